@@ -1,0 +1,91 @@
+//! Each step ships valid `.pyc` files for the Python sources that it adds. An image is read-only, so
+//! a stale one would be compiled again on every import.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use bstr::{BString, ByteSlice};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::scratch::{Scan, at};
+use crate::source::run;
+use crate::tree::{EPOCH, Kind, Tree, split};
+
+/// Bytecode depends on what its process compiled before, so the batches must not follow the cores.
+const BATCH_SIZE: usize = 200;
+const CONDA_PYTHON: &str = "/opt/env/bin/python3";
+const SYSTEM_PYTHON: &str = "/usr/bin/python3";
+
+#[derive(Serialize, Deserialize)]
+pub struct Work {
+    sources: Vec<BString>,
+    /// Whether they came in packages, with bytecode that their makers compiled.
+    packaged: bool,
+}
+
+impl Work {
+    /// The sources in `upper` that `before` lacks or has otherwise, if there are any.
+    pub fn find(upper: &Path, before: &Tree, packaged: bool) -> Result<Option<Self>> {
+        let scan = Scan::of(upper)?;
+        let mut sources = Vec::new();
+        for entry in scan.entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. })) {
+            let is_program = matches!(split(split(&entry.path).0).1.as_bytes(), b"bin" | b"sbin");
+            if !entry.path.ends_with(b".py") || is_program {
+                continue;
+            }
+            if let Some(old) =
+                before.get(&entry.path).filter(|old| old.meta.mode == entry.meta.mode)
+            {
+                let (digest, size) =
+                    Digest::of_reader(fs_err::File::open(at(upper, &entry.path))?)?;
+                if old.kind == (Kind::File { size, digest }) {
+                    continue;
+                }
+            }
+            sources.push([b"/", entry.path.as_slice()].concat().into());
+        }
+        Ok((!sources.is_empty()).then_some(Self { sources, packaged }))
+    }
+
+    /// Runs inside the sandbox.
+    pub fn run(&self) -> Result<()> {
+        let on_path = crate::host::variable("PATH").unwrap_or_default();
+        let default = std::env::split_paths(&on_path)
+            .map(|folder| folder.join("python3"))
+            .find(|it| it.exists());
+        let mut by_python: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for source in &self.sources {
+            let python = if source.starts_with(b"/opt/env/") {
+                Some(Path::new(CONDA_PYTHON))
+            } else if source.starts_with(b"/usr/") && !source.starts_with(b"/usr/local/") {
+                Some(Path::new(SYSTEM_PYTHON))
+            } else {
+                default.as_deref()
+            };
+            by_python.entry(python).or_default().push(OsStr::from_bytes(source));
+        }
+        let batches = by_python
+            .iter()
+            .filter_map(|(python, sources)| Some((python.filter(|it| it.exists())?, sources)));
+        let batches = batches
+            .flat_map(|(python, sources)| sources.chunks(BATCH_SIZE).map(move |it| (python, it)));
+        batches.par_bridge().try_for_each(|(python, sources)| {
+            let mut command = Command::new(python);
+            command.env_remove("PYTHONPATH").env_remove("PYTHONPYCACHEPREFIX").current_dir("/");
+            command.args([
+                "-BS",
+                "-Wignore",
+                "-c",
+                include_str!("bytecode.py"),
+                &EPOCH.to_string(),
+            ]);
+            run(command.arg(if self.packaged { "packaged" } else { "scripted" }).args(sources))
+        })
+    }
+}

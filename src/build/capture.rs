@@ -1,0 +1,115 @@
+//! Turns what a step left in its sandbox into layers.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use bstr::ByteSlice;
+
+use crate::diagnostic::Diagnostic;
+use crate::engine::Engine;
+use crate::layer::{link_duplicates, split_by_size};
+use crate::plan::{Action, Step};
+use crate::sandbox::MOUNT_POINTS;
+use crate::scratch::{Scan, at, make_folder, set_meta};
+use crate::store::Output;
+use crate::tree::{Entry, Kind, Meta, Tree, diff, is_inside};
+
+/// Registries and proxies balk at much larger blobs.
+const BLOB_CONTENT_LIMIT: u64 = 2 << 30;
+const LOADER_CACHE: &str = "etc/ld.so.cache";
+/// Where an image carries its variant's lock.
+const LOCK_PATH: &str = "usr/share/imgbuild/image.lock";
+
+/// Files here record when or where a step ran, or belong to all layers at once. The folders stay.
+const VOLATILE_FOLDERS: [&str; 4] =
+    ["var/cache/fontconfig", "var/cache/ldconfig", "var/cache/man", "var/log"];
+const VOLATILE_FILES: [&str; 7] = [
+    LOADER_CACHE,
+    "etc/machine-id",
+    "var/cache/debconf/config.dat-old",
+    "var/cache/debconf/templates.dat-old",
+    "var/lib/dbus/machine-id",
+    "var/lib/dpkg/diversions-old",
+    "var/lib/dpkg/status-old",
+];
+
+/// Adds to a finish step's upper folder what no layer could: the mount points, and the lock.
+pub fn add_finishing_files(upper: &Path, before: &Tree, lock: &str) -> Result<()> {
+    for (name, mode) in MOUNT_POINTS {
+        if before.get(name).is_none() && name != "build" {
+            make_folder(&upper.join(name), mode)?;
+        }
+    }
+    for folder in
+        Path::new(LOCK_PATH).ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().skip(1)
+    {
+        let mode =
+            before.get(folder.as_os_str().as_encoded_bytes()).map_or(0o755, |it| it.meta.mode);
+        make_folder(&upper.join(folder), mode.into())?;
+    }
+    fs_err::write(upper.join(LOCK_PATH), lock)?;
+    Ok(set_meta(&upper.join(LOCK_PATH), Meta::new(0o644))?)
+}
+
+/// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
+pub fn capture(engine: &Engine<'_>, step: &Step, upper: &Path, before: &Tree) -> Result<Output> {
+    let mut scan = Scan::of(upper)?;
+    let is_finish = matches!(step.action, Action::Finish { .. });
+    scan.entries.retain(|entry| !is_volatile(entry) || is_finish && entry.path == LOADER_CACHE);
+    scan.hash()?;
+    let mut after = before.clone();
+    after.apply(&std::mem::take(&mut scan.entries))?;
+    let changes = diff(before, &after);
+    drop(after);
+    if matches!(step.action, Action::Script { .. }) {
+        changes.iter().try_for_each(|change| check_scripted(change, before))?;
+    }
+
+    let mut output = Output::default();
+    for mut entries in split_by_size(changes, BLOB_CONTENT_LIMIT) {
+        link_duplicates(&mut entries);
+        output.blobs.push(engine.store.add_layer(|writer| {
+            entries.into_iter().try_for_each(|entry| match entry.kind {
+                Kind::File { .. } => {
+                    let content = fs_err::File::open(at(upper, &entry.path))?;
+                    writer.append(entry, content)
+                }
+                _ => writer.append(entry, io::empty()),
+            })
+        })?);
+    }
+    if !output.blobs.is_empty() {
+        engine.scratch.tree(engine.store, &output, Some(upper))?;
+    }
+    Ok(output)
+}
+
+fn is_volatile(entry: &Entry) -> bool {
+    let is_in_volatile_folder =
+        VOLATILE_FOLDERS.iter().any(|it| is_inside(&entry.path, it.as_bytes()));
+    VOLATILE_FILES.iter().any(|file| entry.path == *file)
+        || is_in_volatile_folder && matches!(entry.kind, Kind::File { .. })
+}
+
+fn check_scripted(change: &Entry, before: &Tree) -> Result<()> {
+    let path = &change.path;
+    let is_dpkg_state = (path == "var/lib/dpkg" || is_inside(path, b"var/lib/dpkg"))
+        && !is_inside(path, b"var/lib/dpkg/alternatives")
+        && !path.contains_str("/lock");
+    if is_dpkg_state && change.kind != Kind::Directory {
+        bail!(
+            Diagnostic::failure(format!("the script changed dpkg's state (`/{path}`)"))
+                .hint("list Debian packages under `deb`, or under `build.deb` for the build only")
+        );
+    }
+    let was_link_to_folder = before.get(path).is_some_and(|old| !old.is_directory())
+        && before.follow(path).is_some_and(crate::tree::Node::is_directory);
+    if was_link_to_folder && change.kind == Kind::Directory {
+        bail!(
+            Diagnostic::failure(format!("the script put a folder in place of the link `/{path}`"))
+                .hint("write through the link instead; with tar, pass `--keep-directory-symlink`")
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! Puts a variant's outputs together as an OCI image.
+
+use anyhow::{Result, ensure};
+
+use super::{Build, Progress};
+use crate::diagnostic::Diagnostic;
+use crate::oci::{Config, History, Image, RootFs, Runtime, label};
+use crate::resolve::LockedVariant;
+use crate::store::Blob;
+use crate::tree::EPOCH;
+
+/// What container runtimes can mount.
+const MAX_LAYERS: usize = 127;
+
+impl Build<'_> {
+    /// The image of variant number `number`, whose title is `name`.
+    pub fn image(&self, number: usize, name: &str, progress: &Progress) -> Result<Image> {
+        let (locked, planned) = (&self.variants[number], &self.plan.images[number]);
+        let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();
+        let created = Some(jiff::Timestamp::from_second(EPOCH.into())?.to_string());
+
+        let mut blobs: Vec<&Blob> = Vec::new();
+        let mut history = base.history_of_layers();
+        for (height, &id) in planned.stack.iter().enumerate() {
+            let output = progress.output(id);
+            // An output that is stacked twice counts only where it is highest.
+            if planned.stack[height + 1..].iter().any(|&above| progress.output(above) == output) {
+                continue;
+            }
+            blobs.extend(&output.blobs);
+            let created_by = format!("imgbuild: {}", self.plan.steps[id].variants[&number].name);
+            history.extend(output.blobs.iter().filter(|_| !output.is_whole).map(|_| History {
+                created: created.clone(),
+                created_by: created_by.clone(),
+                empty_layer: false,
+            }));
+        }
+        ensure!(
+            blobs.len() <= MAX_LAYERS,
+            Diagnostic::failure(format!(
+                "the image has {} layers, and runtimes allow {MAX_LAYERS}",
+                blobs.len()
+            ))
+            .hint("merge some small layers into one")
+        );
+
+        let mut runtime = runtime(locked, base.runtime, name)?;
+        runtime.env = planned.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let rootfs =
+            RootFs { kind: "layers".into(), diff_ids: blobs.iter().map(|it| it.diff_id).collect() };
+        let config = Config { created, runtime, rootfs, history, ..Config::default() };
+        Image::new(config, blobs.iter().map(|blob| blob.descriptor.clone()).collect())
+    }
+}
+
+fn runtime(
+    LockedVariant { variant, .. }: &LockedVariant,
+    mut runtime: Runtime,
+    name: &str,
+) -> Result<Runtime> {
+    let startup = variant.startup()?;
+    runtime.entrypoint = startup.entrypoint.unwrap_or(runtime.entrypoint);
+    runtime.cmd = startup.cmd.unwrap_or(runtime.cmd);
+    runtime.working_dir = startup.workdir.unwrap_or(runtime.working_dir);
+
+    let tests: Vec<_> = variant.shipped().iter().flat_map(|layer| &layer.tests).collect();
+    let own = [
+        (label::TITLE, Some(name.into())),
+        (label::DESCRIPTION, variant.description.clone()),
+        (label::TESTS, (!tests.is_empty()).then_some(serde_json::to_string(&tests)?)),
+        (label::VERSION, Some(env!("CARGO_PKG_VERSION").into())),
+    ];
+    for (label, value) in own {
+        runtime.labels.remove(label);
+        runtime.labels.extend(value.map(|value| (label.into(), value)));
+    }
+    runtime
+        .labels
+        .extend(variant.target.as_ref().map(|target| (label::TARGET.into(), target.to_string())));
+    runtime.labels.extend(startup.labels);
+    Ok(runtime)
+}

@@ -1,0 +1,77 @@
+//! A shell in a step's sandbox. Nothing that is done there is stored.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::Build;
+use super::task::{Task, script_path};
+use crate::event::Event;
+use crate::host;
+use crate::plan::{Action, Step, StepId};
+
+impl Build<'_> {
+    /// Enters the step of `layer` that failed, or else its script's sandbox. With no layer, it enters
+    /// the first variant's finished image. Returns the command's exit status.
+    pub fn shell(&self, layer: Option<&str>, command: &[String]) -> Result<i32> {
+        let (cached, steps) = (self.cached(), &self.plan.steps);
+        let is_candidate = |step: &Step| match (&step.action, layer) {
+            (Action::Test { .. } | Action::Finish { .. }, layer) => layer.is_none(),
+            (_, layer) => layer == Some(&step.layer),
+        };
+        let has_failed = |id: &StepId| {
+            self.key(*id, &cached).is_some() && self.failed_path(&steps[*id], &cached).exists()
+        };
+        let mut candidates = (0..steps.len()).filter(|&id| is_candidate(&steps[id]));
+        let failed = candidates.clone().find(has_failed).filter(|&id| cached.get(id).is_none());
+        let script = candidates.find(|&id| matches!(steps[id].action, Action::Script { .. }));
+        let step = failed.or(script).map_or_else(|| self.finished_image(), |id| steps[id].clone());
+
+        let progress = self.run(step.sees.iter().copied())?;
+        let fresh = self.engine.scratch.work()?;
+        let folder =
+            if failed.is_some() { self.failed_path(&step, &progress) } else { fresh.path.clone() };
+        let mut sandbox = self.sandbox(&step, &progress, &folder)?;
+        let mut archives = Vec::new();
+        if failed.is_none() {
+            self.engine.fetcher.fetch_all(&self.downloads(&step))?;
+            if let Task::Script { archives: staged, .. } = self.stage(&step, &mut sandbox)? {
+                archives = staged;
+            }
+        }
+
+        let run = match &step.action {
+            Action::Script { run, .. } => Some(run.clone()),
+            _ => None,
+        };
+        let mut env = self.environment(&step);
+        if command.is_empty() {
+            let state = if failed.is_some() { "as it failed" } else { "before it runs" };
+            let note = match &run {
+                Some(_) => {
+                    format!("Entering `{}` {state}. Its script is {}", step.name, script_path())
+                }
+                None => format!("Entering `{}`", step.name),
+            };
+            self.engine.observer.notify(Event::Note(&note));
+            env.extend(host::text_variable("TERM").map(|term| ("TERM".into(), term)));
+        }
+        sandbox.run_on_terminal(
+            &self.job(Task::Shell { archives, run, command: command.into() }),
+            &env,
+        )
+    }
+
+    /// A step that sees what a test sees.
+    fn finished_image(&self) -> Step {
+        let image = &self.plan.images[0];
+        Step {
+            name: "the image".into(),
+            layer: String::new(),
+            action: Action::Test { run: String::new() },
+            env: image.env.clone(),
+            sees: image.stack.clone(),
+            variants: BTreeMap::new(),
+        }
+    }
+}

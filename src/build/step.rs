@@ -1,0 +1,159 @@
+//! Runs one step in its sandbox.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::capture::{add_finishing_files, capture};
+use super::log::Log;
+use super::task::{HOME, Job, Task};
+use super::{Build, Progress, bytecode};
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::plan::{Action, Key, Step, StepId};
+use crate::sandbox::Sandbox;
+use crate::scratch::remove_tree;
+use crate::shell::quote_if_needed;
+use crate::spec::DEFAULT_PATH;
+use crate::store::Output;
+use crate::tree::EPOCH;
+
+/// What programs say when they find no network.
+const NETWORK_COMPLAINTS: [&str; 5] = [
+    "Could not resolve",
+    "Name or service not known",
+    "Network is unreachable",
+    "Temporary failure",
+    "unable to resolve host",
+];
+
+impl Build<'_> {
+    pub(super) fn run_step(&self, id: StepId, key: Key, progress: &Progress) -> Result<Output> {
+        let (step, label) = (&self.plan.steps[id], self.plan.label(id));
+        if !matches!(step.action, Action::Test { .. }) {
+            self.check_conflicts(id, progress)?;
+        }
+        let failed_path = self.failed_path(step, progress);
+        remove_tree(&failed_path)?;
+        let work = self.engine.scratch.work()?;
+        let mut sandbox = self.sandbox(step, progress, &work.path)?;
+        let task = self.stage(step, &mut sandbox)?;
+
+        let log_path = self.engine.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
+        let mut log = Log::create(&log_path, &label, self.engine.observer)?;
+        let mut run =
+            |task| match sandbox.run(&self.job(task), &self.environment(step), &mut log)? {
+                0 => anyhow::Ok(()),
+                status => {
+                    work.move_to(&failed_path)?;
+                    Err(self.failure(id, status, &log.tail(), &log_path).into())
+                }
+            };
+        run(task)?;
+        if matches!(step.action, Action::Test { .. }) {
+            return Ok(Output::default());
+        }
+
+        let blobs = step.sees.iter().flat_map(|&seen| &progress.output(seen).blobs);
+        let before = self.engine.store.stack(blobs)?.tree;
+        if let Action::Finish { lock } = &step.action {
+            add_finishing_files(&sandbox.upper(), &before, lock)?;
+        }
+        let packaged = !matches!(step.action, Action::Script { .. });
+        if let Some(sources) = bytecode::Work::find(&sandbox.upper(), &before, packaged)? {
+            run(Task::Bytecode(sources))?;
+        }
+        capture(self.engine, step, &sandbox.upper(), &before)
+            .with_context(|| format!("in `{label}`"))
+    }
+
+    /// A sandbox in `folder` whose root is what `step` sees.
+    pub(super) fn sandbox(
+        &self,
+        step: &Step,
+        progress: &Progress,
+        folder: &Path,
+    ) -> Result<Sandbox> {
+        let mut lowers = Vec::new();
+        for output in
+            step.sees.iter().map(|&seen| progress.output(seen)).filter(|it| !it.blobs.is_empty())
+        {
+            let tree = self.engine.scratch.tree(self.engine.store, output, None)?;
+            // Overlayfs takes a folder once, and only its highest place matters.
+            lowers.retain(|lower| *lower != tree);
+            lowers.push(tree);
+        }
+        Sandbox::new(folder, &lowers)
+    }
+
+    /// Where a failure of `step` is kept. The script is no part of the name: it is about to be edited.
+    pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> PathBuf {
+        let contents: Vec<_> =
+            step.sees.iter().map(|&seen| progress.output(seen).content()).collect();
+        self.engine.scratch.failed_path(Digest::of_value(&(
+            &self.identity,
+            &step.name,
+            &step.env,
+            contents,
+        )))
+    }
+
+    pub(super) fn job(&self, task: Task) -> Job {
+        Job { threads: NonZero::new(self.engine.jobs).unwrap_or(NonZero::<usize>::MIN), task }
+    }
+
+    /// All of a step's variables. Nothing comes from the host.
+    pub(super) fn environment(&self, step: &Step) -> BTreeMap<String, String> {
+        let (epoch, jobs) = (EPOCH.to_string(), self.engine.jobs.to_string());
+        let fixed = [
+            ("DEBIAN_FRONTEND", "noninteractive"),
+            ("HOME", HOME),
+            ("LANG", "C.UTF-8"),
+            // Otherwise nvcc writes the names of its temporary files, with a process id, into its output.
+            ("NVCC_APPEND_FLAGS", "--objdir-as-tempdir"),
+            ("PATH", DEFAULT_PATH),
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+            ("PYTHONHASHSEED", "0"),
+            ("SOURCE_DATE_EPOCH", &epoch),
+            ("TZ", "UTC"),
+            ("USER", "root"),
+            ("CMAKE_BUILD_PARALLEL_LEVEL", &jobs),
+            ("JOBS", &jobs),
+            ("MAX_JOBS", &jobs),
+        ];
+        fixed
+            .map(|(name, value)| (name.into(), value.into()))
+            .into_iter()
+            .chain(step.env.clone())
+            .collect()
+    }
+
+    fn failure(&self, id: StepId, status: i32, tail: &str, log: &Path) -> Diagnostic {
+        let step = &self.plan.steps[id];
+        let mut shell = format!("imgbuild shell {}", self.spec_arguments);
+        if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
+            shell = format!("{shell} {}", step.layer);
+        }
+        if let Some(target) = &self.variant_of(step).variant.target {
+            shell = format!("{shell} --gpu {}", quote_if_needed(&target.to_string()));
+        }
+        let mut failure = Diagnostic::failure(format!(
+            "`{}` failed with exit status {status}",
+            self.plan.label(id)
+        ))
+        .quote(tail);
+        if NETWORK_COMPLAINTS.iter().any(|complaint| tail.contains(complaint)) {
+            failure = failure
+                .hint("steps have no network; declare what it downloads under `[sources.NAME]`");
+        }
+        if status == 128 + libc::SIGKILL {
+            failure =
+                failure.hint("it was killed, most likely for lack of memory; try fewer `--jobs`");
+        }
+        failure
+            .hint(format!("the whole log is at {}", log.display()))
+            .hint(format!("to look around, run: {shell}"))
+    }
+}

@@ -1,0 +1,130 @@
+//! What runs inside the sandbox. It is imgbuild's own code, loaded before the root changes, so a
+//! base needs nothing but a shell.
+
+use std::num::NonZero;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::bytecode;
+use crate::lock::Package;
+use crate::sandbox::{BUILD, INPUTS};
+use crate::shell::STRICT_SHELL;
+use crate::source::{archive, conda, deb, run};
+use crate::spec::CONDA_PREFIX;
+
+/// Under `/build`, so that what tools leave at home is in no layer.
+pub const HOME: &str = "/build/.home";
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub threads: NonZero<usize>,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Deb(Vec<PathBuf>),
+    Conda(Vec<(Package, PathBuf)>),
+    Script {
+        archives: Vec<Archive>,
+        run: String,
+    },
+    /// A script's surroundings, with a command or an interactive shell in its place.
+    Shell {
+        archives: Vec<Archive>,
+        run: Option<String>,
+        command: Vec<String>,
+    },
+    Test {
+        run: String,
+    },
+    Bytecode(bytecode::Work),
+    LoaderCache,
+}
+
+/// A source that is one file.
+#[derive(Serialize, Deserialize)]
+pub struct Archive {
+    pub file: PathBuf,
+    pub file_name: String,
+    pub source: String,
+}
+
+pub fn run_task(Job { threads, task }: Job) -> Result<()> {
+    rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+    fs_err::create_dir_all(HOME)?;
+    match task {
+        Task::Deb(files) => deb::install(&files),
+        Task::Conda(packages) => make_loader_cache().and_then(|()| conda::link(&packages)),
+        Task::Script { archives, run } => {
+            prepare(&archives)?;
+            exec_activated(&format!("exec {STRICT_SHELL} {}", write_script(&run)?), &[])
+        }
+        Task::Shell { archives, run, command } => {
+            let start = if command.is_empty() {
+                r#"exec "$(command -v bash || echo sh)""#
+            } else {
+                r#"exec "$@""#
+            };
+            let Some(run) = run else { return exec("/bin/sh", start, &command) };
+            prepare(&archives)?;
+            write_script(&run)?;
+            exec_activated(start, &command)
+        }
+        Task::Test { run } => {
+            exec("/bin/sh", &format!("exec {STRICT_SHELL} {}", write_script(&run)?), &[])
+        }
+        Task::Bytecode(work) => work.run(),
+        Task::LoaderCache => make_loader_cache(),
+    }
+}
+
+pub fn script_path() -> String {
+    format!("{INPUTS}/script")
+}
+
+fn write_script(text: &str) -> Result<String> {
+    fs_err::write(script_path(), text)?;
+    Ok(script_path())
+}
+
+fn prepare(archives: &[Archive]) -> Result<()> {
+    for Archive { file, file_name, source } in archives {
+        archive::unpack(file, file_name, &Path::new(BUILD).join(source))?;
+    }
+    make_loader_cache()
+}
+
+/// No layer holds `ld.so.cache`, since it lists every layer's libraries. musl has none.
+fn make_loader_cache() -> Result<()> {
+    if Path::new("/sbin/ldconfig").exists() && Path::new("/etc/ld.so.conf").exists() {
+        run(Command::new("/sbin/ldconfig").arg("-X"))?;
+    }
+    Ok(())
+}
+
+/// conda's compilers set themselves up in `activate.d`, in scripts that are written for bash.
+fn exec_activated(script: &str, arguments: &[String]) -> Result<()> {
+    let activation = format!(
+        r#"if [ -d {CONDA_PREFIX} ]; then
+    export CONDA_PREFIX={CONDA_PREFIX}
+    activate() {{ . "$activation"; }}
+    for activation in {CONDA_PREFIX}/etc/conda/activate.d/*.sh; do [ -f "$activation" ] && activate; done
+fi
+"#
+    );
+    exec(
+        if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" },
+        &(activation + script),
+        arguments,
+    )
+}
+
+fn exec(shell: &str, script: &str, arguments: &[String]) -> Result<()> {
+    let error = Command::new(shell).args(["-c", script, "sh"]).args(arguments).exec();
+    Err(error).with_context(|| format!("cannot start `{shell}`; the base must have a shell"))
+}

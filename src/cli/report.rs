@@ -1,0 +1,44 @@
+//! Prints an error: its causes, the line that it points at, and what to do.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+use crate::diagnostic::{Diagnostic, Fault};
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    let renderer =
+        if console::colors_enabled_stderr() { Renderer::styled() } else { Renderer::plain() };
+    writeln!(io::stderr(), "{}", render(error, &renderer)).ok();
+    match error.downcast_ref::<Diagnostic>().map(|diagnostic| diagnostic.fault) {
+        Some(Fault::BadInput) => ExitCode::from(2),
+        _ => ExitCode::FAILURE,
+    }
+}
+
+fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
+    let diagnostic = error.downcast_ref::<Diagnostic>();
+    let mut group = Group::with_title(Level::ERROR.primary_title(format!("{error:#}")));
+    if let Some(place) = diagnostic.and_then(|it| it.place.as_ref()) {
+        let marked = AnnotationKind::Primary.span(place.span.clone());
+        group = group.element(Snippet::source(&*place.text).path(&*place.file).annotation(marked));
+    }
+    let mut lines = vec![renderer.render(&[group]).to_string()];
+
+    let quote = diagnostic.and_then(|it| it.quote.as_deref()).unwrap_or_default();
+    lines.extend(quote.lines().map(|line| format!("  | {line}").trim_end().to_owned()));
+    let mut hints = diagnostic.map(|it| it.hints.clone()).unwrap_or_default();
+    let is_full = |cause: &io::Error| {
+        matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    };
+    if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full)
+        || quote.contains("No space left")
+    {
+        hints.push("free some space, or move `IMGBUILD_STORE`, `IMGBUILD_SCRATCH` or `-o` to a larger disk".into());
+    }
+    lines.extend(
+        hints.iter().map(|hint| format!("{} {hint}", console::style("hint:").cyan().for_stderr())),
+    );
+    lines.join("\n")
+}

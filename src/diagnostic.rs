@@ -1,0 +1,96 @@
+//! Errors that a user can act on: what is wrong, where, and what to do about it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A span of a file that the user wrote.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub file: Arc<str>,
+    pub text: Arc<str>,
+    pub span: Range<usize>,
+}
+
+/// Decides the exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    BadInput,
+    Failure,
+}
+
+#[derive(Debug)]
+pub struct Diagnostic {
+    pub fault: Fault,
+    pub message: String,
+    pub place: Option<Box<Place>>,
+    /// Another program's words: a solver's explanation, or the end of a log.
+    pub quote: Option<String>,
+    pub hints: Vec<String>,
+}
+
+impl Diagnostic {
+    pub fn bad_input(message: impl Into<String>) -> Self {
+        Self {
+            fault: Fault::BadInput,
+            message: message.into(),
+            place: None,
+            quote: None,
+            hints: Vec::new(),
+        }
+    }
+
+    pub fn failure(message: impl Into<String>) -> Self {
+        Self { fault: Fault::Failure, ..Self::bad_input(message) }
+    }
+
+    /// A name that is not among the `known` ones. Suggests the nearest, or else lists them.
+    pub fn unknown(what: &str, name: &str, known: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        let error = Self::bad_input(format!("unknown {what} `{name}`"));
+        match nearest(name, &known) {
+            Some(nearest) => error.hint(format!("did you mean `{nearest}`?")),
+            None if known.is_empty() => error,
+            None => error.hint(format!("expected one of {}", quoted_list(&known))),
+        }
+    }
+
+    pub fn at(mut self, place: &Place) -> Self {
+        self.place = Some(Box::new(place.clone()));
+        self
+    }
+
+    pub fn quote(mut self, text: &str) -> Self {
+        self.quote = Some(text.trim_end().to_owned()).filter(|text| !text.is_empty());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hints.push(hint.into());
+        self
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// The known name that `name` is most likely a slip for.
+pub fn nearest<'a>(name: &str, known: &'a [String]) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    let distance = |other: &str| strsim::damerau_levenshtein(&name, &other.to_lowercase());
+    let closest = known.iter().min_by_key(|other| distance(other));
+    closest
+        .filter(|other| distance(other) <= name.len().div_ceil(3))
+        .or_else(|| known.iter().find(|other| name.len() > 3 && other.starts_with(&name)))
+        .map(String::as_str)
+}
+
+pub fn quoted_list(names: impl IntoIterator<Item: fmt::Display>) -> String {
+    let quoted: Vec<_> = names.into_iter().map(|name| format!("`{name}`")).collect();
+    quoted.join(", ")
+}

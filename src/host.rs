@@ -1,0 +1,48 @@
+//! The only door to what differs between machines and runs: the environment, the clock, and the order
+//! of a folder. `clippy.toml` closes the others.
+#![expect(clippy::disallowed_methods, reason = "this is the door")]
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+/// An empty variable counts as unset.
+pub fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+pub fn text_variable(name: &str) -> Option<String> {
+    variable(name)?.into_string().ok()
+}
+
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    variable(name).map(PathBuf::from)
+}
+
+pub fn now() -> SystemTime {
+    SystemTime::now()
+}
+
+/// How long ago a file was written, if it is there.
+pub fn age(path: &Path) -> Option<Duration> {
+    now().duration_since(path.metadata().ok()?.modified().ok()?).ok()
+}
+
+/// The names in a folder, sorted. A folder that is not there has none.
+pub fn list(folder: &Path) -> io::Result<Vec<OsString>> {
+    let mut names = match fs_err::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        entries => entries?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?,
+    };
+    names.sort();
+    Ok(names)
+}
+
+/// A file's content, or `None` if it is not there.
+pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs_err::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        content => content.map(Some),
+    }
+}

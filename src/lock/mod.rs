@@ -1,0 +1,106 @@
+//! The lock: every input of a spec, by hash.
+//!
+//! It names repositories and never the hosts of Debian or conda-forge, so one lock serves every
+//! mirror. It keeps each request beside its answer, so staleness is seen with no network.
+
+mod request;
+mod text;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+pub use request::{Ecosystem, RepoRequest, Request};
+
+use crate::digest::Digest;
+
+/// The name of the one conda channel.
+pub const CONDA_FORGE: &str = "conda-forge";
+
+/// A spec's lock is the union of its variants' locks. A variant has at most one resolution for each
+/// ecosystem, and at most one image.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Lock {
+    pub images: BTreeSet<LockedImage>,
+    pub sources: BTreeSet<LockedSource>,
+    pub deb: BTreeSet<Resolution>,
+    pub conda: BTreeSet<Resolution>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LockedImage {
+    pub reference: String,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LockedSource {
+    pub layer: String,
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    pub size: u64,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(default)]
+pub struct Resolution {
+    pub request: Request,
+    /// When each Debian repository's index was made.
+    pub dates: BTreeMap<String, jiff::Timestamp>,
+    /// Each layer's closure, less those of its needs.
+    pub installs: BTreeMap<String, Vec<Package>>,
+    /// What each layer's script gets on top of all that it sees.
+    pub build_installs: BTreeMap<String, Vec<Package>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Package {
+    pub name: String,
+    pub version: String,
+    pub repo: String,
+    /// Where the file lies in the repository.
+    pub path: String,
+    pub size: u64,
+    pub digest: Digest,
+}
+
+impl Package {
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl Resolution {
+    pub fn packages(&self) -> impl Iterator<Item = &Package> {
+        self.installs.values().chain(self.build_installs.values()).flatten()
+    }
+}
+
+impl Lock {
+    pub fn resolutions(&self, ecosystem: Ecosystem) -> &BTreeSet<Resolution> {
+        match ecosystem {
+            Ecosystem::Deb => &self.deb,
+            Ecosystem::Conda => &self.conda,
+        }
+    }
+
+    pub fn packages(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Package> {
+        self.resolutions(ecosystem).iter().flat_map(Resolution::packages)
+    }
+
+    pub fn union<'a>(locks: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut union = Self::default();
+        for lock in locks.into_iter().cloned() {
+            union.images.extend(lock.images);
+            union.sources.extend(lock.sources);
+            union.deb.extend(lock.deb);
+            union.conda.extend(lock.conda);
+        }
+        union
+    }
+}

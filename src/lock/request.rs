@@ -1,0 +1,94 @@
+//! What a variant asks of one ecosystem: all that decides its resolution, and nothing else.
+//!
+//! Layers without packages do not appear, so adding or editing one never makes a lock stale.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::spec::{Asks, Layer, Text, Variant};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ecosystem {
+    Deb,
+    Conda,
+}
+
+impl Ecosystem {
+    pub const ALL: [Self; 2] = [Self::Deb, Self::Conda];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Deb => "deb",
+            Self::Conda => "conda",
+        }
+    }
+
+    pub fn asks(self, layer: &Layer) -> &Asks {
+        match self {
+            Self::Deb => &layer.deb,
+            Self::Conda => &layer.conda,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// The base image, whose packages count as present.
+    pub image: Option<Digest>,
+    /// conda's virtual packages, as `NAME=VERSION`.
+    pub present: BTreeSet<String>,
+    pub repos: BTreeMap<String, RepoRequest>,
+    pub layers: BTreeMap<String, LayerRequest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RepoRequest {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    pub suites: Vec<String>,
+    pub components: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LayerRequest {
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub asks: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub build_asks: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub build_sees: BTreeSet<String>,
+}
+
+impl Request {
+    /// What the variant's layers ask for, or `None` if none has packages in this ecosystem.
+    pub fn of(variant: &Variant, ecosystem: Ecosystem, image: Option<Digest>) -> Option<Self> {
+        let strings = |texts: &[Text]| texts.iter().map(|text| text.value.clone()).collect();
+        let with_packages = |names: &BTreeSet<String>| {
+            let layers =
+                variant.select(names).filter(|layer| !ecosystem.asks(layer).image.is_empty());
+            layers.map(|layer| layer.name.clone()).collect()
+        };
+        let mut layers = BTreeMap::new();
+        for layer in &variant.layers {
+            let Asks { image, build } = ecosystem.asks(layer);
+            let mut request = LayerRequest::default();
+            if !image.is_empty() {
+                (request.asks, request.needs) = (strings(image), with_packages(&layer.needs));
+            }
+            if !build.is_empty() {
+                (request.build_asks, request.build_sees) =
+                    (strings(build), with_packages(&layer.sees));
+            }
+            if request != LayerRequest::default() {
+                layers.insert(layer.name.clone(), request);
+            }
+        }
+        (!layers.is_empty()).then(|| Self { image, layers, ..Self::default() })
+    }
+}

@@ -1,0 +1,70 @@
+//! Turns locked variants into a graph of steps. Pure: it reads no file and no store.
+//!
+//! A step sees only its own layer and what that needs. Equal steps are one step, whichever variants
+//! use them.
+
+mod key;
+mod stacking;
+mod step;
+
+use std::collections::BTreeMap;
+
+pub use key::{Definition, Key};
+pub use step::{Action, Input, Step, StepId};
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::lock::Lock;
+use crate::spec::Variant;
+
+/// What the plan needs to know of a base image.
+pub struct Base {
+    pub digest: Digest,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// Each step comes after all that it sees.
+    pub steps: Vec<Step>,
+    /// One for each variant, in the order in which they were added.
+    pub images: Vec<PlannedImage>,
+}
+
+pub struct PlannedImage {
+    /// The steps whose outputs are the image's layers, lowest first. The last is the finish.
+    pub stack: Vec<StepId>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Plan {
+    pub fn add_variant(
+        &mut self,
+        variant: &Variant,
+        lock: &Lock,
+        base: Option<&Base>,
+        with_tests: bool,
+    ) -> Result<(), Diagnostic> {
+        let image = stacking::plan_image(self, variant, lock, base, with_tests)?;
+        self.images.push(image);
+        Ok(())
+    }
+
+    /// A step's name, with its targets unless every variant shares it.
+    pub fn label(&self, id: StepId) -> String {
+        let step = &self.steps[id];
+        if step.variants.len() == self.images.len() {
+            return step.name.clone();
+        }
+        let targets: Vec<_> = step
+            .variants
+            .values()
+            .filter_map(|it| it.target.as_ref())
+            .map(ToString::to_string)
+            .collect();
+        format!("{} [{}]", step.name, targets.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests;

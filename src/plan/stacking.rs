@@ -1,0 +1,176 @@
+//! Decides what each of a variant's steps sees.
+//!
+//! dpkg keeps shared state, so deb steps form a chain, and each set of layers gets a chain of its own.
+//! All other steps are made once for their layer, and lie on whichever chain is beneath them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::step::{Action, Input, Step, StepId, Use};
+use super::{Base, Plan, PlannedImage};
+use crate::diagnostic::Diagnostic;
+use crate::lock::{Ecosystem, Lock, Package};
+use crate::spec::{Layer, Script, TOP_LAYER, Variant, environment};
+
+type Env = BTreeMap<String, String>;
+
+pub fn plan_image(
+    plan: &mut Plan,
+    variant: &Variant,
+    lock: &Lock,
+    base: Option<&Base>,
+    with_tests: bool,
+) -> Result<PlannedImage, Diagnostic> {
+    let base_env = base.map(|base| base.env.clone()).unwrap_or_default();
+    let (floor, own_steps) = Default::default();
+    let mut planner = Planner { plan, variant, lock, base_env, floor, own_steps };
+    if let Some(base) = base {
+        let image =
+            planner.add("base image", TOP_LAYER, Action::Image(base.digest), Env::new(), &[]);
+        planner.floor.push(image);
+    }
+
+    let shipped = variant.shipped();
+    let env = environment(&planner.base_env, &shipped)?;
+    let mut stack = planner.stack(&shipped, None)?;
+    let finish = Action::Finish { lock: lock.to_string() };
+    stack.push(planner.add("finish", TOP_LAYER, finish, Env::new(), &stack));
+    for test in shipped.iter().flat_map(|layer| &layer.tests).filter(|_| with_tests) {
+        let env = env.clone().into_iter().chain(test.env.clone()).collect();
+        planner.add(&test.name, TOP_LAYER, Action::Test { run: test.run.clone() }, env, &stack);
+    }
+    Ok(PlannedImage { stack, env })
+}
+
+struct Planner<'a> {
+    plan: &'a mut Plan,
+    variant: &'a Variant,
+    lock: &'a Lock,
+    base_env: Env,
+    /// The base image's step, if there is one.
+    floor: Vec<StepId>,
+    /// Each layer's conda and script steps.
+    own_steps: BTreeMap<&'a str, Vec<StepId>>,
+}
+
+impl<'a> Planner<'a> {
+    fn add(
+        &mut self,
+        name: &str,
+        layer: &str,
+        action: Action,
+        env: Env,
+        sees: &[StepId],
+    ) -> StepId {
+        // Two layers can have one step in common, and it is stacked once.
+        let mut seen = BTreeSet::new();
+        let sees: Vec<_> = sees.iter().copied().filter(|id| seen.insert(*id)).collect();
+        let steps = &mut self.plan.steps;
+        let equal =
+            steps.iter().position(|it| it.action == action && it.env == env && it.sees == sees);
+        let id = equal.unwrap_or_else(|| {
+            let (name, layer) = (name.into(), layer.into());
+            steps.push(Step { name, layer, action, env, sees, variants: BTreeMap::new() });
+            steps.len() - 1
+        });
+        let usage = Use { target: self.variant.target.clone(), name: name.into() };
+        steps[id].variants.entry(self.plan.images.len()).or_insert(usage);
+        id
+    }
+
+    /// The steps that add up to `layers`: the base's, then a deb chain, then the rest.
+    /// `builder` is the layer whose script will run on them, and whose build-only debs end the chain.
+    /// Of a layer that is being planned, only the steps planned so far are in it.
+    fn stack(
+        &mut self,
+        layers: &[&'a Layer],
+        builder: Option<&'a Layer>,
+    ) -> Result<Vec<StepId>, Diagnostic> {
+        let mut stack = self.floor.clone();
+        let mut installed = BTreeSet::new();
+        let (base, rest): (Vec<_>, Vec<_>) = layers
+            .iter()
+            .copied()
+            .partition(|layer| self.variant.base_layers.contains(&layer.name));
+        for group in [base, rest] {
+            let mut chain: Vec<_> = group.iter().map(|layer| (*layer, false)).collect();
+            if let Some(layer) = builder
+                && group.iter().any(|member| member.name == layer.name)
+            {
+                chain.push((layer, true));
+            }
+            for (layer, for_build) in chain {
+                let mut packages = self.packages(Ecosystem::Deb, layer, for_build);
+                packages.retain(|package| installed.insert(package.digest));
+                if !packages.is_empty() {
+                    let name =
+                        format!("{}: {}deb", layer.name, if for_build { "build " } else { "" });
+                    stack.push(self.add(
+                        &name,
+                        &layer.name,
+                        Action::Deb(packages),
+                        Env::new(),
+                        &stack,
+                    ));
+                }
+            }
+            for layer in group {
+                stack.extend(self.own_steps(layer)?);
+            }
+        }
+        Ok(stack)
+    }
+
+    fn own_steps(&mut self, layer: &'a Layer) -> Result<Vec<StepId>, Diagnostic> {
+        if let Some(steps) = self.own_steps.get(layer.name.as_str()) {
+            return Ok(steps.clone());
+        }
+        let mut steps = Vec::new();
+        self.own_steps.insert(&layer.name, steps.clone());
+
+        let packages = self.packages(Ecosystem::Conda, layer, false);
+        if !packages.is_empty() {
+            let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
+            let sees = self.stack(&layers, None)?;
+            let name = format!("{}: conda", layer.name);
+            steps.push(self.add(&name, &layer.name, Action::Conda(packages), Env::new(), &sees));
+            self.own_steps.insert(&layer.name, steps.clone());
+        }
+        if let Some(script) = &layer.script {
+            steps.push(self.script_step(layer, script)?);
+            self.own_steps.insert(&layer.name, steps.clone());
+        }
+        Ok(steps)
+    }
+
+    fn script_step(&mut self, layer: &'a Layer, script: &Script) -> Result<StepId, Diagnostic> {
+        let layers: Vec<_> = self.variant.select(&layer.sees).chain([layer]).collect();
+        let mut sees = self.stack(&layers, Some(layer))?;
+        let packages = self.packages(Ecosystem::Conda, layer, true);
+        if !packages.is_empty() {
+            let name = format!("{}: build conda", layer.name);
+            sees.push(self.add(&name, &layer.name, Action::Conda(packages), Env::new(), &sees));
+        }
+
+        let mut env = environment(&self.base_env, &layers)?;
+        // The image's home is not the build's: what tools leave there must not reach a layer.
+        env.remove("HOME");
+        env.extend(script.env.clone());
+        let sources = script.sources.iter().map(|(name, source)| {
+            let locked =
+                self.lock.sources.iter().find(|it| it.layer == layer.name && it.name == *name);
+            let locked = locked.expect("a variant's lock has all its sources");
+            (
+                name.clone(),
+                Input { source: source.clone(), digest: locked.digest, size: locked.size },
+            )
+        });
+        let action = Action::Script { run: script.run.clone(), sources: sources.collect() };
+        Ok(self.add(&format!("{}: script", layer.name), &layer.name, action, env, &sees))
+    }
+
+    fn packages(&self, ecosystem: Ecosystem, layer: &Layer, for_build: bool) -> Vec<Package> {
+        let resolution = self.lock.resolutions(ecosystem).first();
+        let table = resolution.map(|it| if for_build { &it.build_installs } else { &it.installs });
+        table.and_then(|table| table.get(&layer.name)).cloned().unwrap_or_default()
+    }
+}

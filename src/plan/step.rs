@@ -1,0 +1,85 @@
+//! One unit of work, with no template or condition left in it.
+
+use std::collections::BTreeMap;
+
+use crate::digest::Digest;
+use crate::lock::Package;
+use crate::spec::Source;
+use crate::target::Target;
+
+/// A position in [`super::Plan::steps`].
+pub type StepId = usize;
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// For people, such as `pytorch: conda`.
+    pub name: String,
+    pub layer: String,
+    pub action: Action,
+    /// What it gets on top of the sandbox's fixed environment.
+    pub env: BTreeMap<String, String>,
+    /// The steps whose outputs form its root, lowest first.
+    pub sees: Vec<StepId>,
+    /// The variants that use it, by position.
+    pub variants: BTreeMap<usize, Use>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub target: Option<Target>,
+    /// Variants can reach one step through different layers. An image must not depend on which
+    /// other variants were built with it, so each has its own name for the step.
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Takes in the base image with this digest.
+    Image(Digest),
+    Deb(Vec<Package>),
+    Conda(Vec<Package>),
+    Script {
+        run: String,
+        sources: BTreeMap<String, Input>,
+    },
+    /// Adds what belongs to the whole image: the loader's cache, and the variant's lock.
+    Finish {
+        lock: String,
+    },
+    /// Has no output. Its result records that it passed.
+    Test {
+        run: String,
+    },
+}
+
+/// A source, and the content that the lock expects of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Input {
+    pub source: Source,
+    pub digest: Digest,
+    pub size: u64,
+}
+
+impl Action {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Image(_) => "image",
+            Self::Deb(_) => "deb",
+            Self::Conda(_) => "conda",
+            Self::Script { .. } => "script",
+            Self::Finish { .. } => "finish",
+            Self::Test { .. } => "test",
+        }
+    }
+}
+
+impl Input {
+    /// The name under which a download reaches the sandbox. A path's digest covers its names.
+    pub fn file_name(&self) -> Option<String> {
+        let crate::spec::SourceAddress::Url { url, .. } = &self.source.value else { return None };
+        let last = url.path().rsplit('/').next().unwrap_or_default();
+        let name = percent_encoding::percent_decode_str(last).decode_utf8_lossy();
+        let is_name = !matches!(&*name, "" | "." | "..") && !name.contains(['/', '\0']);
+        Some(if is_name { name.into() } else { "download".into() })
+    }
+}

@@ -1,0 +1,154 @@
+//! Where specs, layers and locks are found: the user's project first, then the embedded catalogue.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use include_dir::{Dir, DirEntry, include_dir};
+
+use crate::diagnostic::Diagnostic;
+use crate::host;
+use crate::lock::Lock;
+use crate::spec::{File, Library, Location, Spec};
+
+static CATALOGUE: Dir<'_> = Dir::new(
+    "",
+    &[
+        DirEntry::Dir(include_dir!("$CARGO_MANIFEST_DIR/layers")),
+        DirEntry::Dir(include_dir!("$CARGO_MANIFEST_DIR/specs")),
+    ],
+);
+
+/// The file or folder at a path of the catalogue, such as `layers/debian-13.toml`.
+pub fn in_catalogue(path: &Path) -> Option<&'static DirEntry<'static>> {
+    let (entry, rest) = (CATALOGUE.entries().iter().zip([LAYERS, SPECS]))
+        .find_map(|(entry, folder)| Some((entry, path.strip_prefix(folder).ok()?)))?;
+    if rest.as_os_str().is_empty() { Some(entry) } else { entry.as_dir()?.get_entry(rest) }
+}
+
+pub const LAYERS: &str = "layers";
+pub const SPECS: &str = "specs";
+
+/// A file's content, or `None` if it is not there.
+pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
+    Ok(match location {
+        Location::Disk(path) => host::read_if_present(path)?,
+        Location::Catalogue(path) => {
+            in_catalogue(path).and_then(DirEntry::as_file).map(|file| file.contents().to_vec())
+        }
+    })
+}
+
+fn read_toml(location: Location) -> Result<Option<File>> {
+    Ok(read(&location)?.map(|bytes| File::new(location, &bytes)).transpose()?)
+}
+
+pub fn read_lock(location: Location) -> Result<Option<Lock>> {
+    Ok(read_toml(location)?.as_ref().map(Lock::parse).transpose()?)
+}
+
+/// A folder with `specs/` and `layers/`, either of which may be missing.
+#[derive(Clone)]
+pub struct Project(PathBuf);
+
+/// A spec with its project and its lock.
+pub struct FoundSpec {
+    pub spec: Spec,
+    pub location: Location,
+    pub project: Project,
+    /// Where its lock is written. A catalogue spec's goes into the project.
+    pub lock_path: PathBuf,
+}
+
+impl Project {
+    pub fn current() -> Self {
+        Self::around(Path::new(""))
+    }
+
+    /// The project that `folder` is, or is the `specs/` or `layers/` of.
+    fn around(folder: &Path) -> Self {
+        let is_part = |folder: &Path| folder.ends_with(SPECS) || folder.ends_with(LAYERS);
+        if is_part(folder) {
+            Self(folder.with_file_name(""))
+        } else if Path::new(".").join(folder).canonicalize().is_ok_and(|folder| is_part(&folder)) {
+            Self(folder.join(".."))
+        } else {
+            Self(folder.into())
+        }
+    }
+
+    pub fn locate(&self, folder: &str, name: &str) -> Option<Location> {
+        let path = Path::new(folder).join(format!("{name}.toml"));
+        if self.0.join(&path).is_file() {
+            return Some(Location::Disk(self.0.join(path)));
+        }
+        in_catalogue(&path).map(|_| Location::Catalogue(path))
+    }
+
+    pub fn file(&self, folder: &str, name: &str) -> Result<Option<File>> {
+        self.locate(folder, name).map_or(Ok(None), read_toml)
+    }
+
+    /// The names of the specs or of the layers, the project's and the catalogue's.
+    pub fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
+        let embedded = in_catalogue(Path::new(folder)).map_or(&[][..], DirEntry::children);
+        let files = host::list(&self.0.join(folder))?.into_iter().map(PathBuf::from);
+        let files = files.chain(embedded.iter().map(|entry| entry.path().into()));
+        let names = files.filter_map(|file| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
+        Ok(names.filter(|name| !name.starts_with('.')).collect())
+    }
+}
+
+impl Library for Project {
+    fn layer(&self, name: &str) -> Result<Option<File>> {
+        self.file(LAYERS, name)
+    }
+
+    fn layer_names(&self) -> Result<Vec<String>> {
+        Ok(self.names(LAYERS)?.into_iter().collect())
+    }
+}
+
+impl FoundSpec {
+    /// `wanted` is a spec's name, or a path to one.
+    pub fn find(wanted: &str) -> Result<Self> {
+        let path = Path::new(wanted);
+        let (project, name, location) = if wanted.contains('/')
+            || path.extension().is_some_and(|it| it == "toml")
+        {
+            if !path.is_file() {
+                bail!(
+                    Diagnostic::bad_input(format!("there is no spec file at `{wanted}`"))
+                        .hint("give a path to a `.toml` file, or a name from `imgbuild list`")
+                );
+            }
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            (Project::around(&path.with_file_name("")), name, Location::Disk(path.into()))
+        } else {
+            let project = Project::current();
+            let Some(location) = project.locate(SPECS, wanted) else {
+                let error = Diagnostic::unknown("spec", wanted, project.names(SPECS)?);
+                bail!(
+                    error.hint("a spec is `specs/NAME.toml` here or in the catalogue, or a path")
+                );
+            };
+            (project, wanted.into(), location)
+        };
+        let lock_path = match &location {
+            Location::Disk(path) => path.with_extension("lock"),
+            Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
+        };
+        let file = read_toml(location.clone())?.context("the spec has vanished")?;
+        Ok(Self { spec: Spec::parse(&name, &file)?, location, project, lock_path })
+    }
+
+    /// The project's lock, or else the one that came with a catalogue spec.
+    pub fn lock(&self) -> Result<Option<Lock>> {
+        match (read_lock(Location::Disk(self.lock_path.clone()))?, &self.location) {
+            (None, Location::Catalogue(path)) => {
+                read_lock(Location::Catalogue(path.with_extension("lock")))
+            }
+            (lock, _) => Ok(lock),
+        }
+    }
+}

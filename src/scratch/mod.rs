@@ -1,0 +1,160 @@
+//! Scratch: node-local space for what can always be remade.
+//!
+//! ```text
+//! imgbuild-UID/group-GID/v1/HOST/BOOT/
+//!     trees/HEX    a step's output, unpacked
+//!     work/NAME    a running step, locked by its builder
+//!     failed/HEX   a failed step, kept for `imgbuild shell`
+//!     indexes/     what the solvers downloaded
+//! ```
+//!
+//! Nothing here is synced. A crash could leave it wrong, so nothing outlives a boot.
+
+mod files;
+mod plant;
+mod scan;
+
+use std::collections::BTreeMap;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+
+pub use files::{at, make_folder, remove_tree, set_meta, set_time};
+pub use scan::Scan;
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::slots::lock;
+use crate::store::{Output, Store};
+use crate::tree::Meta;
+use crate::{atomic, host};
+
+const FORMAT: &str = "v1";
+
+pub struct Scratch {
+    root: PathBuf,
+    /// Whether this process has found each tree whole.
+    checked: Mutex<BTreeMap<Digest, Arc<Mutex<bool>>>>,
+}
+
+/// A private folder. Dropping it deletes it.
+pub struct Work {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Work {
+    pub fn move_to(&self, path: &Path) -> Result<()> {
+        remove_tree(path)?;
+        Ok(fs_err::rename(&self.path, path)?)
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // What is left is swept by a later run.
+        remove_tree(&self.path).ok();
+    }
+}
+
+impl Scratch {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Self::prepare(folder).with_context(|| {
+            Diagnostic::failure("cannot open the scratch space")
+                .hint("set `IMGBUILD_SCRATCH` to a folder on a local disk that you can write to")
+        })
+    }
+
+    fn prepare(folder: &Path) -> Result<Self> {
+        let node = rustix::system::uname().nodename().to_string_lossy().replace('/', "_");
+        let node = private_folder(folder)?.join(FORMAT).join(node);
+        let boot = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let root = node.join(boot.trim());
+        for name in ["failed", "indexes", "trees", "work"] {
+            fs_err::create_dir_all(root.join(name))?;
+        }
+        let paths = |folder: PathBuf| {
+            host::list(&folder).map(|names| names.into_iter().map(move |it| folder.join(it)))
+        };
+        let earlier_boots = paths(node)?.filter(|path| *path != root);
+        let killed = paths(root.join("work"))?.filter(|path| atomic::is_abandoned(path));
+        for leftover in earlier_boots.chain(killed) {
+            // Another process may be removing it too.
+            remove_tree(&leftover).ok();
+        }
+        Ok(Self { root, checked: Mutex::default() })
+    }
+
+    pub fn work(&self) -> Result<Work> {
+        let path = tempfile::tempdir_in(self.root.join("work"))?.keep();
+        let folder = File::open(&path)?;
+        // Without locks, nothing is swept.
+        folder.try_lock().ok();
+        Ok(Work { path, _lock: folder })
+    }
+
+    pub fn failed_path(&self, identity: Digest) -> PathBuf {
+        self.root.join("failed").join(identity.hex())
+    }
+
+    pub fn index_folder(&self, identity: Digest) -> Result<PathBuf> {
+        let folder = self.root.join("indexes").join(identity.short());
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+
+    /// The folder in which `output` lies unpacked. If it has to be made, files are taken from
+    /// `just_built`, the folder that the output was packed from, before they are inflated.
+    pub fn tree(
+        &self,
+        store: &Store,
+        output: &Output,
+        just_built: Option<&Path>,
+    ) -> Result<PathBuf> {
+        let path = self.root.join("trees").join(output.content().hex());
+        let checked = lock(&self.checked).entry(output.content()).or_default().clone();
+        let mut checked = lock(&checked);
+        if *checked {
+            return Ok(path);
+        }
+        let stack = store.stack(&output.blobs)?;
+        let whiteouts = if output.is_whole { Vec::new() } else { plant::whiteouts(&stack) };
+        // Cleaners of temporary folders delete old files one by one.
+        if path.exists() && !plant::is_intact(&path, &stack.tree, &whiteouts) {
+            remove_tree(&path)?;
+        }
+        if !path.exists() {
+            let work = self.work()?;
+            let planted = work.path.join("tree");
+            plant::plant(&planted, &stack, &whiteouts, just_built)
+                .context("cannot unpack a layer")?;
+            // Another builder may have been first.
+            fs_err::rename(planted, &path)
+                .or_else(|error| path.exists().then_some(()).ok_or(error))?;
+        }
+        *checked = true;
+        Ok(path)
+    }
+}
+
+/// This user's folder inside a shared one, with nothing that new files would inherit.
+fn private_folder(shared: &Path) -> Result<PathBuf> {
+    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    let path = shared.join(format!("imgbuild-{}", uid.as_raw()));
+    fs_err::create_dir_all(shared)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)
+        .with_context(|| path.display().to_string())?;
+    let found = fs_err::symlink_metadata(&path)?;
+    ensure!(found.is_dir() && found.uid() == uid.as_raw(), "`{}` is not yours", path.display());
+    // A project's set-gid bit or default ACL would give files a group that the sandbox cannot map.
+    rustix::fs::removexattr(&path, "system.posix_acl_default").ok();
+    set_meta(&path, Meta::new(0o700))?;
+    // Files keep their group when they are made, so each active group has a folder of its own.
+    Ok(path.join(format!("group-{}", gid.as_raw())))
+}

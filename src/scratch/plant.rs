@@ -1,0 +1,113 @@
+//! Lays a tree out on disk as one lower folder of an overlay.
+//!
+//! A step must see the same files whether its inputs were just built or came from the store, so both
+//! take this one route. There are no hard links, no extended attributes and no devices.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::Result;
+use bstr::BString;
+use rayon::prelude::*;
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+
+use super::files::{at, make_folder, set_meta, set_time};
+use crate::layer::{Reader, Stack};
+use crate::tree::{Kind, Meta, Node, Tree};
+
+/// Neighbouring files share compressed members, so each thread takes a run of them.
+const FILES_PER_TASK: usize = 128;
+
+pub fn whiteouts(stack: &Stack) -> Vec<BString> {
+    let entries = stack.layers.iter().flat_map(|layer| &layer.index.entries);
+    entries.filter(|entry| entry.kind == Kind::Whiteout).map(|entry| entry.path.clone()).collect()
+}
+
+pub fn plant(
+    root: &Path,
+    stack: &Stack,
+    whiteouts: &[BString],
+    just_built: Option<&Path>,
+) -> Result<()> {
+    make_folder(root, 0o755)?;
+    let (mut folders, mut files) = (Vec::new(), Vec::new());
+    for (path, node) in stack.tree.walk() {
+        let place = at(root, &path);
+        match &node.kind {
+            Kind::Directory => {
+                fs_err::create_dir(&place)?;
+                folders.push((place, node.meta));
+            }
+            Kind::File { .. } => files.push((path, node)),
+            Kind::Symlink(target) => {
+                fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &place)?;
+                set_time(&place, node.meta.mtime)?;
+            }
+            Kind::Fifo => {
+                mknodat(CWD, &place, FileType::Fifo, Mode::empty(), 0)?;
+                set_meta(&place, node.meta)?;
+            }
+            _ => {}
+        }
+    }
+    for path in whiteouts {
+        // Overlayfs's mark for a deletion, and the one device that anyone may make.
+        mknodat(CWD, at(root, path), FileType::CharacterDevice, Mode::empty(), 0)?;
+    }
+
+    files.sort_by_key(|(_, node)| node.origin);
+    let by_layer = files.chunk_by(|(_, a), (_, b)| a.origin.layer == b.origin.layer);
+    let tasks: Vec<_> = by_layer.flat_map(|files| files.chunks(FILES_PER_TASK)).collect();
+    tasks.into_par_iter().try_for_each(|files| plant_files(root, stack, files, just_built))?;
+
+    for (place, meta) in folders.iter().rev() {
+        set_meta(place, *meta)?;
+    }
+    Ok(set_meta(root, Meta::new(0o755))?)
+}
+
+fn plant_files(
+    root: &Path,
+    stack: &Stack,
+    files: &[(BString, &Node)],
+    just_built: Option<&Path>,
+) -> Result<()> {
+    let mut reader = Reader::open(&stack.layers[files[0].1.origin.layer])?;
+    for (path, node) in files {
+        let place = at(root, path);
+        match just_built.map(|built| at(built, path)).filter(|built| is_plain(built)) {
+            Some(built) => fs_err::rename(built, &place)?,
+            None => reader.copy(node.origin.entry, &mut fs_err::File::create(&place)?)?,
+        }
+        set_meta(&place, node.meta)?;
+    }
+    Ok(())
+}
+
+/// Whether a file is just what inflating it would give.
+fn is_plain(file: &Path) -> bool {
+    let no_buffer: &mut [u8] = &mut [];
+    file.symlink_metadata().is_ok_and(|found| found.is_file() && found.nlink() == 1)
+        && rustix::fs::llistxattr(file, no_buffer).is_ok_and(|length| length == 0)
+}
+
+/// Whether every path is still there, and every file has its size and time.
+pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
+    let matches = |path: &[u8], node: Option<&Node>| {
+        match (at(root, path).symlink_metadata(), node.map(|node| (&node.kind, node.meta))) {
+            (_, Some((Kind::CharDevice { .. } | Kind::BlockDevice { .. }, _))) => true,
+            (Ok(found), Some((Kind::File { size, .. }, meta))) => {
+                found.len() == *size && found.mtime() == i64::from(meta.mtime)
+            }
+            (Ok(_), _) => true,
+            // It lies in a folder that only root can enter.
+            (Err(error), _) => error.kind() == ErrorKind::PermissionDenied,
+        }
+    };
+    let nodes: Vec<_> = tree.walk().collect();
+    nodes.par_iter().all(|(path, node)| matches(path, Some(node)))
+        && whiteouts.iter().all(|path| matches(path, None))
+}

@@ -1,0 +1,134 @@
+//! The SIF file itself: a header, a table of descriptors, and the objects that they describe.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom, Write};
+
+use anyhow::{Result, ensure};
+use bstr::ByteSlice;
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::squashfs::pack;
+use crate::tree::EPOCH;
+
+const LAUNCH_SCRIPT: &[u8] = b"#!/usr/bin/env run-singularity\n";
+const MAGIC_AND_VERSION: &[u8] = b"SIF_MAGIC\x0001\0";
+const AMD64: &[u8] = b"02\0";
+const HEADER_SIZE: usize = 128;
+const TABLE_OFFSET: u64 = 4096;
+/// Apptainer's default. The free ones leave room for signatures.
+const DESCRIPTORS: u64 = 48;
+const DESCRIPTOR_SIZE: u64 = 585;
+const DATA_OFFSET: u64 = TABLE_OFFSET + DESCRIPTORS * DESCRIPTOR_SIZE;
+const PARTITION_ALIGNMENT: u64 = 4096;
+const FIRST_GROUP: u32 = 0xF000_0001;
+const PARTITION: u32 = 0x4004;
+const JSON: u32 = 0x4006;
+const SQUASHFS: u32 = 1;
+const PRIMARY_SYSTEM: u32 = 2;
+const TIME: u64 = EPOCH as u64;
+const MAX_JSON_SIZE: u64 = 16 << 20;
+
+struct Object<'a> {
+    data_type: u32,
+    name: &'a str,
+    offset: u64,
+    size: u64,
+    extra: Vec<u8>,
+}
+
+/// Writes the JSON objects, then the root file system through `partition`, which returns its size.
+pub fn write<W: Write + Seek>(
+    id: Digest,
+    json: &[(&str, Vec<u8>)],
+    out: &mut W,
+    partition: impl FnOnce(&mut W) -> Result<u64>,
+) -> Result<()> {
+    let mut objects = Vec::new();
+    let mut offset = out.seek(SeekFrom::Start(DATA_OFFSET))?;
+    for (name, bytes) in json {
+        let size = bytes.len() as u64;
+        out.write_all(bytes)?;
+        objects.push(Object { data_type: JSON, name, offset, size, extra: Vec::new() });
+        offset += size;
+    }
+    let offset = out.seek(SeekFrom::Start(offset.next_multiple_of(PARTITION_ALIGNMENT)))?;
+    let extra = [&pack![SQUASHFS, PRIMARY_SYSTEM], AMD64].concat();
+    objects.push(Object { data_type: PARTITION, name: "", offset, size: partition(out)?, extra });
+
+    out.seek(SeekFrom::Start(TABLE_OFFSET))?;
+    let mut end = DATA_OFFSET;
+    for (id, object) in (1u32..).zip(&objects) {
+        let Object { data_type, offset, size, .. } = *object;
+        let with_gap = offset + size - end;
+        end = offset + size;
+        let place = pack![data_type, 1u8, id, FIRST_GROUP, 0u32, offset, size, with_gap];
+        let times_and_owner = pack![TIME, TIME, 0u64, 0u64];
+        let (name, extra) = (padded(object.name.as_bytes(), 128), padded(&object.extra, 384));
+        out.write_all(&[place, times_and_owner, name, extra].concat())?;
+    }
+
+    let free = DESCRIPTORS - objects.len() as u64;
+    let table = pack![free, DESCRIPTORS, TABLE_OFFSET, DESCRIPTORS * DESCRIPTOR_SIZE];
+    let header: [&[u8]; 7] = [
+        &padded(LAUNCH_SCRIPT, 32),
+        MAGIC_AND_VERSION,
+        AMD64,
+        &uuid(id),
+        &pack![TIME, TIME],
+        &table,
+        &pack![DATA_OFFSET, end - DATA_OFFSET],
+    ];
+    out.rewind()?;
+    out.write_all(&header.concat())?;
+    Ok(out.flush()?)
+}
+
+fn padded(bytes: &[u8], size: usize) -> Vec<u8> {
+    let mut field = bytes.to_vec();
+    field.resize(size, 0);
+    field
+}
+
+/// A version 8 UUID, the kind that may be derived from a hash.
+fn uuid(digest: Digest) -> Vec<u8> {
+    let mut uuid = digest.bytes()[..16].to_vec();
+    uuid[6] = uuid[6] & 0x0f | 0x80;
+    uuid[8] = uuid[8] & 0x3f | 0x80;
+    uuid
+}
+
+/// The JSON objects of anyone's SIF, by name.
+pub fn read_json_objects(file: &mut (impl Read + Seek)) -> Result<BTreeMap<String, Vec<u8>>> {
+    let length = file.seek(SeekFrom::End(0))?;
+    let mut read = |offset: u64, size: u64| {
+        let mut bytes = Vec::new();
+        file.seek(SeekFrom::Start(offset.min(length)))?;
+        file.take(size.min(MAX_JSON_SIZE)).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let header = read(0, HEADER_SIZE as u64)?;
+    ensure!(
+        header.len() == HEADER_SIZE && header[32..].starts_with(MAGIC_AND_VERSION),
+        Diagnostic::bad_input("it is not a SIF")
+    );
+    let stated = word(&header, 112).saturating_add(word(&header, 120));
+    ensure!(
+        length >= stated,
+        Diagnostic::bad_input(format!("it is cut short: {length} of {stated} bytes are there"))
+            .hint("copy or build it again")
+    );
+
+    let mut objects = BTreeMap::new();
+    let table = read(word(&header, 96), word(&header, 104))?;
+    for descriptor in table.chunks_exact(usize::try_from(DESCRIPTOR_SIZE)?) {
+        if descriptor.starts_with(&pack![JSON, 1u8]) {
+            let name = descriptor[73..201].trim_end_with(|c| c == '\0').to_str_lossy();
+            objects.insert(name.into(), read(word(descriptor, 17), word(descriptor, 25))?);
+        }
+    }
+    Ok(objects)
+}
+
+fn word(record: &[u8], offset: usize) -> u64 {
+    u64::from_le_bytes(*record[offset..].first_chunk().expect("the field lies inside the record"))
+}

@@ -1,0 +1,202 @@
+//! A private state folder for the machine's apt, and how apt is run in it.
+//!
+//! Of the machine's own settings only those that reach a mirror are used: proxies, CAs, credentials.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt::Write;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use anyhow::{Context, Result, bail};
+use bstr::ByteSlice;
+use jiff::Timestamp;
+use url::Url;
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::host;
+use crate::scratch::Scratch;
+
+const SETTINGS: &str = r#"
+Dir::Etc::Main "/dev/null";
+Dir::Etc::Parts "/dev/null";
+Dir::Etc::SourceParts "/dev/null";
+Dir::Etc::PreferencesParts "/dev/null";
+APT::Architecture "amd64";
+APT::Architectures { "amd64"; };
+APT::Install-Recommends "false";
+APT::Cmd::Pattern-Only "true";
+APT::Sandbox::User "";
+APT::Update::Error-Mode "any";
+Acquire::ForceHash "SHA256";
+Acquire::Languages "none";
+Acquire::Retries "3";
+Debug::NoLocking "true";
+"#;
+
+const PLACES: [(&str, &str); 6] = [
+    ("Dir::Cache", "cache"),
+    ("Dir::Etc::Preferences", "preferences"),
+    ("Dir::Etc::SourceList", "repos.sources"),
+    ("Dir::State", "state"),
+    ("Dir::State::Lists", "lists"),
+    ("Dir::State::Status", "status"),
+];
+
+#[derive(serde::Serialize)]
+pub struct AptRepo {
+    pub name: String,
+    pub address: Url,
+    pub suites: Vec<String>,
+    pub components: Vec<String>,
+    pub key: Vec<u8>,
+    pub accept_expired: bool,
+}
+
+pub struct State {
+    folder: PathBuf,
+    pub repos: Vec<AptRepo>,
+    /// The folder, locked: one solver uses it at a time.
+    handle: File,
+}
+
+impl State {
+    /// Fetches the repositories' indexes and checks their signatures. `status` is dpkg's.
+    pub fn open(scratch: &Scratch, repos: Vec<AptRepo>, status: &[u8]) -> Result<Self> {
+        let folder = scratch.index_folder(Digest::of_value(&repos))?;
+        let handle = File::open(&folder)?;
+        handle.lock().context("cannot lock apt's folder in the scratch space")?;
+        let state = Self { folder, repos, handle };
+        for name in ["cache/archives/partial", "lists/partial", "state"] {
+            fs_err::create_dir_all(state.folder.join(name))?;
+        }
+        let network =
+            run(Command::new("apt-config").args(["dump", "Acquire::http", "Acquire::https"]))?;
+        state.write("apt.conf", [&network.stdout, SETTINGS.as_bytes()].concat())?;
+        state.write("status", status)?;
+        state.write("preferences", "")?;
+        state.write("repos.sources", state.sources()?)?;
+
+        let update = state.apt_get(["update", "--quiet"])?;
+        if !update.status.success() {
+            let said = update.stderr.to_str_lossy();
+            let hint = if said.contains("is expired") {
+                "to use an expired index, set `accept_expired = true` for the repository or in config.toml"
+            } else {
+                "check the repository's address, `suites` and `key`, or name a mirror under `[mirrors]`"
+            };
+            bail!(Diagnostic::failure("apt cannot read the repositories").quote(&said).hint(hint));
+        }
+        Ok(state)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        Ok(fs_err::write(self.folder.join(name), content)?)
+    }
+
+    fn sources(&self) -> Result<String> {
+        // apt splits a key's path at spaces and commas. A path through /proc has none.
+        let folder = match self.folder.to_str() {
+            Some(plain) if !plain.contains(|c: char| c.is_whitespace() || c == ',') => plain.into(),
+            _ => format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()),
+        };
+        let mut sources = String::new();
+        for repo in &self.repos {
+            let is_armored = repo.key.contains_str("-----BEGIN PGP PUBLIC KEY BLOCK-----");
+            let key = format!("{}.{}", repo.name, if is_armored { "asc" } else { "gpg" });
+            self.write(&key, &repo.key)?;
+            writeln!(
+                sources,
+                "Types: deb\nURIs: {}\nSuites: {}",
+                repo.address,
+                repo.suites.join(" ")
+            )?;
+            if !repo.components.is_empty() {
+                writeln!(sources, "Components: {}", repo.components.join(" "))?;
+            }
+            let check = if repo.accept_expired { "no" } else { "yes" };
+            writeln!(sources, "Signed-By: {folder}/{key}\nCheck-Valid-Until: {check}\n")?;
+        }
+        Ok(sources)
+    }
+
+    pub fn apt_get(
+        &self,
+        arguments: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
+    ) -> Result<Output> {
+        let mut command = Command::new("apt-get");
+        command.env("APT_CONFIG", self.folder.join("apt.conf")).env("LC_ALL", "C");
+        for (option, name) in PLACES {
+            let mut setting = OsString::from(format!("{option}="));
+            setting.push(self.folder.join(name));
+            command.arg("-o").arg(setting);
+        }
+        run(command.args(arguments))
+    }
+
+    /// The repository that an address from apt lies in, and the path there.
+    pub fn locate(&self, address: &str) -> Result<(&str, String)> {
+        let bare = |url: &Url| {
+            let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
+            format!("{}/{}/", url.origin().ascii_serialization(), path.trim_matches('/'))
+        };
+        let file = bare(&address.parse()?);
+        let paths = self
+            .repos
+            .iter()
+            .filter_map(|repo| Some((repo, file.strip_prefix(&bare(&repo.address))?)));
+        let (repo, path) =
+            paths.min_by_key(|(_, path)| path.len()).context("apt used an unknown repository")?;
+        Ok((&repo.name, path.trim_end_matches('/').into()))
+    }
+
+    /// When each repository's newest index was made.
+    pub fn dates(&self) -> Result<BTreeMap<String, Timestamp>> {
+        let lists = self.folder.join("lists");
+        let names = host::list(&lists)?;
+        let targets = self.apt_get(["indextargets", "--format", "$(REPO_URI) $(FILENAME)"])?;
+        let mut dates = BTreeMap::new();
+        for (address, index) in
+            targets.stdout.to_str_lossy().lines().filter_map(|it| it.split_once(' '))
+        {
+            // An index's file name starts as that of the release file which lists it.
+            let lists_it = |name: &&str| {
+                let start = name.strip_suffix("InRelease").or(name.strip_suffix("Release"));
+                start.is_some_and(|start| index.contains(&format!("/{start}")))
+            };
+            let Some(release) = names.iter().filter_map(|name| name.to_str()).find(lists_it) else {
+                continue;
+            };
+            let release = fs_err::read_to_string(lists.join(release))?;
+            let date = release.lines().find_map(|line| line.strip_prefix("Date: "));
+            if let Some(Ok(date)) =
+                date.map(|date| jiff::fmt::rfc2822::parse(&date.replace("UTC", "+0000")))
+            {
+                let newest =
+                    dates.entry(self.locate(address)?.0.to_owned()).or_insert(date.timestamp());
+                *newest = date.timestamp().max(*newest);
+            }
+        }
+        Ok(dates)
+    }
+}
+
+fn run(command: &mut Command) -> Result<Output> {
+    match command.output() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!(
+                Diagnostic::failure(
+                    "choosing Debian packages needs apt, and this machine has none"
+                )
+                .hint(
+                    "run `imgbuild lock` on a machine with apt; building from the lock needs none"
+                )
+            )
+        }
+        output => output.context("cannot run apt"),
+    }
+}

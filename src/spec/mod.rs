@@ -1,0 +1,81 @@
+//! Specs and layers: from TOML as written to variants with no template or condition left.
+
+mod layer;
+mod recipe;
+mod settings;
+mod text;
+mod variables;
+mod variant;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+
+pub use layer::{Asks, Layer, Repo, Script, Source, SourceAddress, Test};
+pub use recipe::Recipe;
+pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment};
+pub use text::{File, Location, Text};
+pub use variant::{Library, Variant};
+
+use crate::diagnostic::Diagnostic;
+use crate::target::Target;
+use variables::Usage;
+
+/// The layer that a spec's own layer keys form.
+pub const TOP_LAYER: &str = "spec";
+
+pub struct Spec {
+    pub name: String,
+    pub recipe: Recipe,
+    /// The targets that it lists, in its order.
+    pub targets: Vec<Target>,
+}
+
+impl Spec {
+    pub fn parse(name: &str, file: &File) -> Result<Self> {
+        let recipe = Recipe::parse_spec(file)?;
+        if recipe.base.is_none() {
+            bail!(
+                Diagnostic::bad_input("the spec has no `base`")
+                    .at(&file.start())
+                    .hint("add `base = \"debian-13\"`, or name an image: `base = \"oci:./dir\"`")
+            );
+        }
+        let mut targets = Vec::new();
+        for gpu in &recipe.gpus {
+            let target = gpu.parse().map_err(|error: Diagnostic| error.at(&gpu.place()))?;
+            if !targets.contains(&target) {
+                targets.push(target);
+            }
+        }
+        Ok(Self { name: name.into(), recipe, targets })
+    }
+
+    /// One variant for each listed target and then for each of `extra`, or one with no target.
+    /// `overrides` come from `--set`.
+    pub fn variants(
+        &self,
+        extra: &[Target],
+        overrides: &BTreeMap<String, String>,
+        library: &dyn Library,
+    ) -> Result<Vec<Variant>> {
+        let mut targets: Vec<_> = self.targets.iter().map(Some).collect();
+        for target in extra {
+            if !targets.contains(&Some(target)) {
+                targets.push(Some(target));
+            }
+        }
+        if targets.is_empty() {
+            targets.push(None);
+        }
+        let mut usage = Usage::default();
+        let variants = (targets.into_iter())
+            .map(|target| variant::evaluate(self, target, overrides, library, &mut usage))
+            .collect::<Result<_>>()?;
+        usage.check(&self.recipe, overrides)?;
+        Ok(variants)
+    }
+}
+
+#[cfg(test)]
+pub mod tests;

@@ -1,0 +1,110 @@
+//! Layers in the store, and their indexes.
+
+use std::io::{self, BufReader, BufWriter, Read};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Blob, Store};
+use crate::atomic::Draft;
+use crate::digest::{Digest, Hashing};
+use crate::layer::{self, Index, Layer, Stack, Storage, Writer};
+use crate::oci::{Descriptor, GZIP_LAYER_TYPE};
+use crate::slots::lock;
+
+/// An index of another version is ignored, and made again.
+const INDEX_VERSION: u32 = 1;
+const BUFFER_SIZE: usize = 1 << 20;
+
+impl Store {
+    /// Stores the layer that `fill` writes.
+    pub fn add_layer(
+        &self,
+        fill: impl FnOnce(&mut Writer<BufWriter<&mut Draft>>) -> Result<()>,
+    ) -> Result<Blob> {
+        let mut draft = self.draft()?;
+        let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, &mut draft));
+        fill(&mut writer)?;
+        let index = writer.finish()?;
+        let descriptor = Descriptor::new(GZIP_LAYER_TYPE, index.blob, index.size);
+        let blob = Blob { descriptor, diff_id: index.diff_id };
+        self.keep(&blob, draft, index)?;
+        Ok(blob)
+    }
+
+    /// Copies a blob in, unless it is there. One that does not match its digest never enters.
+    pub fn add_blob<R: Read>(
+        &self,
+        wanted: &Descriptor,
+        open: impl FnOnce() -> Result<R>,
+    ) -> Result<()> {
+        if self.has_blob(wanted.digest, wanted.size) {
+            return Ok(());
+        }
+        let mut draft = self.draft()?;
+        let mut hashing = Hashing::new(&mut draft);
+        let source = open()?.take(wanted.size.saturating_add(1));
+        io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, source), &mut hashing)?;
+        let (digest, size) = hashing.digest_and_size();
+        ensure!(
+            (digest, size) == (wanted.digest, wanted.size),
+            "the blob {} does not match its digest and size",
+            wanted.digest
+        );
+        draft.commit(&self.blob_path(digest))
+    }
+
+    /// Opens a stored layer. One that another tool wrote is repacked the first time.
+    pub fn layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        let digest = blob.descriptor.digest;
+        if let Some(layer) = lock(&self.open_layers).get(&digest) {
+            return Ok(layer.clone());
+        }
+        match self.read_index(digest, blob.diff_id) {
+            Some(index) => Ok(self.remember(digest, index)),
+            None => self.repack(blob).with_context(|| format!("cannot read the layer {digest}")),
+        }
+    }
+
+    pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
+        Stack::new(blobs.into_iter().map(|blob| self.layer(blob)).collect::<Result<_>>()?)
+    }
+
+    fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {
+        let bytes = std::fs::read(self.path("indexes", digest)).ok()?;
+        let (header, rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
+        let index: Index =
+            (header == (INDEX_VERSION, diff_id)).then(|| postcard::from_bytes(rest))?.ok()?;
+        self.has_blob(index.blob, index.size).then_some(index)
+    }
+
+    fn repack(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        let original = fs_err::File::open(self.blob_path(blob.descriptor.digest))?;
+        let mut draft = self.draft()?;
+        let (index, diff_id) = layer::repack(
+            BufReader::with_capacity(BUFFER_SIZE, original),
+            BufWriter::with_capacity(BUFFER_SIZE, &mut draft),
+        )?;
+        ensure!(
+            diff_id == blob.diff_id,
+            "its tar is {diff_id}, and its image says {}",
+            blob.diff_id
+        );
+        self.keep(blob, draft, index)
+    }
+
+    /// Keeps `packed` and its index as the readable form of `blob`.
+    fn keep(&self, blob: &Blob, packed: Draft, index: Index) -> Result<Arc<Layer>> {
+        let digest = blob.descriptor.digest;
+        packed.commit(&self.blob_path(index.blob))?;
+        let bytes = postcard::to_stdvec(&(INDEX_VERSION, blob.diff_id, &index))?;
+        self.draft_with(&bytes)?.commit(&self.path("indexes", digest))?;
+        Ok(self.remember(digest, index))
+    }
+
+    fn remember(&self, digest: Digest, index: Index) -> Arc<Layer> {
+        let layer = Arc::new(Layer { storage: Storage::File(self.blob_path(index.blob)), index });
+        lock(&self.open_layers).insert(digest, layer.clone());
+        layer
+    }
+}

@@ -1,0 +1,106 @@
+//! One path of a layer, with everything about it but its content.
+
+use bstr::{BStr, BString, ByteSlice};
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+
+/// The time of every file that imgbuild makes: 1980-01-02. Zip cannot store a local time before
+/// 1980, and the spare day covers every time zone.
+pub const EPOCH: u32 = 315_619_200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meta {
+    /// Permission, set-id and sticky bits.
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    pub mtime: u32,
+}
+
+impl Meta {
+    /// Owned by root and dated [`EPOCH`]. Any file type bits in `mode` are dropped.
+    pub const fn new(mode: u32) -> Self {
+        Self { mode: (mode & 0o7777) as u16, uid: 0, gid: 0, mtime: EPOCH }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Directory,
+    File {
+        size: u64,
+        digest: Digest,
+    },
+    Symlink(BString),
+    CharDevice {
+        major: u32,
+        minor: u32,
+    },
+    BlockDevice {
+        major: u32,
+        minor: u32,
+    },
+    Fifo,
+    /// Another name for the file at this path.
+    HardLink(BString),
+    /// Deletes the path from the layers below.
+    Whiteout,
+    /// Deletes what the layers below have in this folder.
+    Opaque,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Relative to the root, with no `.`, `..` or empty component. Empty for the root itself.
+    pub path: BString,
+    pub meta: Meta,
+    pub kind: Kind,
+}
+
+impl Entry {
+    pub fn new(path: impl Into<BString>, mode: u32, kind: Kind) -> Self {
+        Self { path: path.into(), meta: Meta::new(mode), kind }
+    }
+
+    pub fn file(path: impl Into<BString>, mode: u32, content: &[u8]) -> Self {
+        let kind = Kind::File { size: content.len() as u64, digest: Digest::of(content) };
+        Self::new(path, mode, kind)
+    }
+
+    /// The size of a file's content, and 0 for anything else.
+    pub fn size(&self) -> u64 {
+        match self.kind {
+            Kind::File { size, .. } => size,
+            _ => 0,
+        }
+    }
+}
+
+pub fn join(folder: &[u8], name: &[u8]) -> BString {
+    if folder.is_empty() { name.into() } else { [folder, name].join(&b'/').into() }
+}
+
+/// A path's folder and its last component.
+pub fn split(path: &[u8]) -> (&BStr, &BStr) {
+    let (folder, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
+    (folder.as_bstr(), name.as_bstr())
+}
+
+/// Whether `path` lies strictly inside `folder`.
+pub fn is_inside(path: &[u8], folder: &[u8]) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
+}
+
+/// Spells a path as [`Entry::path`] does. `..` stops at the root, so no path can leave it.
+pub fn normalize(path: &[u8]) -> BString {
+    let mut components = Vec::new();
+    for component in path.split_str("/") {
+        match component {
+            b"" | b"." => {}
+            b".." => drop(components.pop()),
+            name => components.push(name),
+        }
+    }
+    components.join(&b'/').into()
+}
