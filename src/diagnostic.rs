@@ -1,5 +1,6 @@
 //! Errors that a user can act on: what is wrong, where, and what to do about it.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -83,7 +84,9 @@ impl std::error::Error for Diagnostic {}
 pub fn nearest<'a>(name: &str, known: &'a [String]) -> Option<&'a str> {
     let name = name.to_lowercase();
     let distance = |other: &str| strsim::damerau_levenshtein(&name, &other.to_lowercase());
-    let closest = known.iter().min_by_key(|other| distance(other));
+    let shared_start =
+        |other: &str| name.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
+    let closest = known.iter().min_by_key(|other| (distance(other), Reverse(shared_start(other))));
     closest
         .filter(|other| distance(other) <= name.len().div_ceil(3))
         .or_else(|| known.iter().find(|other| name.len() > 3 && other.starts_with(&name)))

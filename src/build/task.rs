@@ -55,7 +55,10 @@ pub struct Archive {
 }
 
 pub fn run_task(Job { threads, task }: Job) -> Result<()> {
-    rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+    // Threads use up process ids, and a script's must not follow the number of jobs.
+    if matches!(task, Task::Deb(_) | Task::Conda(_) | Task::Bytecode(_)) {
+        rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
+    }
     fs_err::create_dir_all(HOME)?;
     match task {
         Task::Deb(files) => deb::install(&files),

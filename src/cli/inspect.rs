@@ -69,14 +69,14 @@ impl Inspect {
                     .hint("name a .sif file, an OCI layout, or a spec that was made")
             );
         } else {
-            Inspected::at(&self.made_from_spec(target)?, None)?
+            Inspected::at(&self.made_from_spec(target.as_ref())?, None)?
         };
         output.print(&inspected)
     }
 
-    fn made_from_spec(&self, target: Option<Target>) -> Result<PathBuf> {
+    fn made_from_spec(&self, target: Option<&Target>) -> Result<PathBuf> {
         let spec = FoundSpec::find(&self.image)?.spec;
-        let stem = match (target.as_ref(), &spec.targets[..]) {
+        let stem = match (target, &spec.targets[..]) {
             (None, []) => spec.name.clone(),
             (Some(target), _) | (None, [target]) => format!("{}-{}", spec.name, target.slug()),
             (None, targets) => bail!(

@@ -24,7 +24,7 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
         let marked = AnnotationKind::Primary.span(place.span.clone());
         group = group.element(Snippet::source(&*place.text).path(&*place.file).annotation(marked));
     }
-    let mut lines = vec![renderer.render(&[group]).to_string()];
+    let mut lines = vec![renderer.render(&[group])];
 
     let quote = diagnostic.and_then(|it| it.quote.as_deref()).unwrap_or_default();
     lines.extend(quote.lines().map(|line| format!("  | {line}").trim_end().to_owned()));

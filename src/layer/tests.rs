@@ -1,1 +1,105 @@
+use std::io::Read;
 
+use proptest::prelude::*;
+
+use super::*;
+use crate::tree::tests::{layer, seeded};
+
+/// Bytes that do not compress, and that differ for each `seed`.
+pub fn noise(seed: usize, length: usize) -> Vec<u8> {
+    let chunks = (0..).flat_map(|count| *Digest::of(format!("{seed} {count}")).bytes());
+    chunks.take(length).collect()
+}
+
+pub fn file(path: &str, content: Vec<u8>) -> (Entry, Vec<u8>) {
+    (Entry::file(path, 0o644, &content), content)
+}
+
+pub fn bare(shorthand: &str) -> Vec<(Entry, Vec<u8>)> {
+    layer(shorthand).into_iter().map(|entry| (entry, Vec::new())).collect()
+}
+
+fn bytes(layer: &Layer) -> &[u8] {
+    let Storage::Memory(bytes) = &layer.storage else { unreachable!() };
+    bytes
+}
+
+fn sample() -> Layer {
+    let long = "n".repeat(200);
+    let mut entries = bare(&format!("d/ d/{long}/ d/link->a//b/./{long}/ -d/gone !d"));
+    entries.push(file("d/text", "a line of text\n".repeat(20_000).into()));
+    entries.push(file("d/noise\nand more", noise(0, BLOCK_SIZE + 1)));
+    entries.extend(bare("d/hard=>d/text"));
+    Layer::in_memory(&entries).unwrap()
+}
+
+/// If this fails after an upgrade, every image's digest has changed: raise the key version.
+#[test]
+fn the_bytes_are_pinned() {
+    insta::assert_snapshot!(sample().index.blob);
+}
+
+#[test]
+fn repacking_our_own_layer_changes_nothing() {
+    let (layer, mut again) = (sample(), Vec::new());
+    let (index, diff_id) = repack(bytes(&layer), &mut again).unwrap();
+    assert_eq!((&index, diff_id), (&layer.index, layer.index.diff_id));
+    assert_eq!(again, bytes(&layer));
+}
+
+#[test]
+fn a_file_that_ends_early_is_an_error() {
+    let error = Writer::new(Vec::new()).append(Entry::file("f", 0o644, b"long"), &b"lo"[..]);
+    assert!(format!("{:#}", error.unwrap_err()).contains("shorter"));
+}
+
+#[test]
+fn a_damaged_member_is_noticed() {
+    let mut layer = Layer::in_memory(&[file("f", noise(0, BLOCK_SIZE))]).unwrap();
+    let Storage::Memory(bytes) = &mut layer.storage else { unreachable!() };
+    bytes[BLOCK_SIZE / 2] ^= 1;
+    assert!(Reader::open(&layer).unwrap().copy(0, &mut Vec::new()).is_err());
+}
+
+#[test]
+fn each_part_of_a_split_change_has_its_folders() {
+    let parts = split_by_size(layer("a/ a/b/ a/b/x=11 a/b/y=22 a/z=3 c=44"), 3);
+    assert_eq!(parts, ["a/ a/b/ a/b/x=11", "a/ a/b/ a/b/y=22 a/z=3", "c=44"].map(layer));
+}
+
+#[test]
+fn only_large_equal_files_become_links() {
+    let large = vec![7; BLOCK_SIZE];
+    let mut entries = layer("small=1 small-too=1");
+    entries.extend(
+        [("a", 0o644), ("b", 0o755), ("c", 0o644)]
+            .map(|(path, mode)| Entry::file(path, mode, &large)),
+    );
+    link_duplicates(&mut entries);
+    let links: Vec<_> =
+        entries.into_iter().filter(|it| matches!(it.kind, Kind::HardLink(_))).collect();
+    assert_eq!(links, layer("c=>a"));
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn gzip_and_the_index_find_the_same_content(
+        sizes in prop::collection::vec((0..3usize, prop_oneof![0..3usize, 0..BLOCK_SIZE, BLOCK_SIZE - 600..BLOCK_SIZE]), 1..8),
+    ) {
+        let sizes = sizes.iter().map(|(blocks, tail)| blocks * BLOCK_SIZE + tail).enumerate();
+        let files: Vec<_> = sizes.map(|(number, size)| file(&format!("f{number}"), noise(number, size))).collect();
+        let layer = Layer::in_memory(&files).unwrap();
+        prop_assert!(layer.index.members.iter().all(|member| member.inflated <= BLOCK_SIZE));
+
+        let mut tar = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes(&layer)));
+        let mut entries = tar.entries().unwrap();
+        for (number, (_, content)) in files.iter().enumerate() {
+            let (mut streamed, mut indexed) = (Vec::new(), Vec::new());
+            entries.next().unwrap().unwrap().read_to_end(&mut streamed).unwrap();
+            Reader::open(&layer).unwrap().copy(number, &mut indexed).unwrap();
+            prop_assert!(streamed == *content && indexed == *content);
+        }
+    }
+}

@@ -87,7 +87,7 @@ impl Definition {
                 0 => {}
                 1..=SHOWN => changes.push(format!("its {what} changed: {shown}")),
                 count => {
-                    changes.push(format!("its {what} changed: {shown} and {} more", count - SHOWN))
+                    changes.push(format!("its {what} changed: {shown} and {} more", count - SHOWN));
                 }
             }
         }

@@ -103,8 +103,10 @@ pub fn resolve(
     let mut variants = found.spec.variants(targets, overrides, &found.project)?;
     let found_lock = found.lock()?;
     let old = found_lock.clone().unwrap_or_default();
-    if let Policy::Update(names) = policy {
-        check_names(names, &old)?;
+    match policy {
+        Policy::Update(names) => check_names(names, &old)?,
+        Policy::Frozen if found_lock.is_none() => bail!(stale("the spec has none")),
+        _ => {}
     }
     let mut locker = Locker { engine, policy, old, new: Lock::default() };
 
@@ -133,7 +135,7 @@ pub fn resolve(
         }
     }
     if policy == Policy::Frozen && is_as_listed && files[0].changed {
-        bail!(stale("it is missing, or holds what the spec no longer asks for"));
+        bail!(stale("it holds what the spec no longer asks for"));
     }
     Ok(Resolved { variants: locked, files })
 }

@@ -89,7 +89,7 @@ impl Scratch {
     }
 
     pub fn work(&self) -> Result<Work> {
-        let path = tempfile::tempdir_in(self.root.join("work"))?.keep();
+        let path = tempfile::Builder::new().prefix("").tempdir_in(self.root.join("work"))?.keep();
         let folder = File::open(&path)?;
         // Without locks, nothing is swept.
         folder.try_lock().ok();

@@ -98,11 +98,10 @@ fn is_plain(file: &Path) -> bool {
 pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
     let matches = |path: &[u8], node: Option<&Node>| {
         match (at(root, path).symlink_metadata(), node.map(|node| (&node.kind, node.meta))) {
-            (_, Some((Kind::CharDevice { .. } | Kind::BlockDevice { .. }, _))) => true,
             (Ok(found), Some((Kind::File { size, .. }, meta))) => {
                 found.len() == *size && found.mtime() == i64::from(meta.mtime)
             }
-            (Ok(_), _) => true,
+            (Ok(_), _) | (_, Some((Kind::CharDevice { .. } | Kind::BlockDevice { .. }, _))) => true,
             // It lies in a folder that only root can enter.
             (Err(error), _) => error.kind() == ErrorKind::PermissionDenied,
         }

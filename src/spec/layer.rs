@@ -185,9 +185,11 @@ fn repo(name: &Text, keys: &recipe::Repo, scope: &Scope) -> Result<Repo> {
         return Err(lacks("deb").hint("give its address: `deb = \"https://…\"`"));
     }
     let words = |texts: &[Text]| {
-        let word = |text: Text| match text.contains(char::is_whitespace) || text.is_empty() {
-            true => Err(text.error(format!("`{text}` is not one word"))),
-            false => Ok(text.value),
+        let word = |text: Text| {
+            if text.contains(char::is_whitespace) || text.is_empty() {
+                return Err(text.error(format!("`{text}` is not one word")));
+            }
+            Ok(text.value)
         };
         scope.expand_all(texts)?.into_iter().map(word).collect::<Result<Vec<_>>>()
     };

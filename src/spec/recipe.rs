@@ -174,7 +174,7 @@ impl Overlay for Written<EnvValue> {
     fn overlay(&mut self, top: Self) {
         match (&mut self.value, &top.value) {
             (EnvValue::Prepend(folders), EnvValue::Prepend(more)) => {
-                folders.extend_from_slice(more)
+                folders.extend_from_slice(more);
             }
             _ => *self = top,
         }

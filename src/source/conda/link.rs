@@ -1,5 +1,6 @@
 //! Links conda packages into the prefix. It runs inside the sandbox.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -20,6 +21,11 @@ use crate::spec::{CONDA_PREFIX, DEFAULT_PATH};
 
 /// On the same mount as the prefix, so that files get there by a link and not by a second write.
 const STAGE: &str = "/.imgbuild-conda";
+/// Some packages are compressed with a window of 128 MiB. One that needs no more than this is light.
+const LIGHT_MEMORY: u64 = 16 << 20;
+const LIGHT_LANES: usize = 4;
+/// A window is filled no further than the content, which is about this many times the file.
+const TYPICAL_RATIO: u64 = 4;
 
 #[derive(Clone)]
 struct Extracted<'a> {
@@ -36,12 +42,7 @@ impl AsRef<PackageRecord> for Extracted<'_> {
 
 /// Each package comes with the path of its file.
 pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
-    let mut largest_first: Vec<_> = packages.iter().collect();
-    largest_first.sort_by_key(|(package, _)| std::cmp::Reverse(package.size));
-    let extracted = largest_first.into_iter().par_bridge().map(|(package, file)| {
-        extract(package, file).with_context(|| format!("cannot extract `{}`", package.file_name()))
-    });
-    let mut extracted: Vec<_> = extracted.collect::<Result<_>>()?;
+    let mut extracted = extract_all(packages)?;
     extracted.sort_by_key(|it| it.package);
     // Where two packages hold one path, the one that depends on the other wins.
     let extracted = PackageRecord::sort_topologically(extracted);
@@ -67,6 +68,36 @@ pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
     }
     fs_err::remove_dir_all(STAGE)?;
     extracted.iter().try_for_each(|package| post_link(&package.record))
+}
+
+/// Packages that need much memory go one at a time, with a few of the others beside them.
+fn extract_all(packages: &[(Package, PathBuf)]) -> Result<Vec<Extracted<'_>>> {
+    let mut largest_first: Vec<_> = packages.iter().collect();
+    largest_first.sort_by_key(|(package, _)| std::cmp::Reverse(package.size));
+    let (heavy, light): (Vec<_>, Vec<_>) =
+        largest_first.into_iter().partition(|(package, file)| {
+            package.size > LIGHT_MEMORY / TYPICAL_RATIO && zstd_window(file) > Some(LIGHT_MEMORY)
+        });
+    let light_lanes = (0..LIGHT_LANES)
+        .map(|lane| light.iter().copied().skip(lane).step_by(LIGHT_LANES).collect());
+    let lanes: Vec<Vec<_>> = [heavy].into_iter().chain(light_lanes).collect();
+    let extracted = lanes.into_par_iter().flatten_iter().map(|(package, file)| {
+        extract(package, file).with_context(|| format!("cannot extract `{}`", package.file_name()))
+    });
+    extracted.collect()
+}
+
+/// How much of its output the decompressor of a `.conda` file keeps in memory.
+fn zstd_window(file: &Path) -> Option<u64> {
+    const SINGLE_SEGMENT: u8 = 0x20;
+    let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
+    (0..archive.len()).find_map(|number| {
+        let mut member = archive.by_index(number).ok()?;
+        let mut frame = [0; 6];
+        member.read_exact(&mut frame).ok().filter(|()| member.name_raw().starts_with(b"pkg-"))?;
+        let [.., flags, window] = frame;
+        Some(if flags & SINGLE_SEGMENT == 0 { 1024 << (window >> 3) } else { u64::MAX })
+    })
 }
 
 fn extract<'a>(package: &'a Package, file: &Path) -> Result<Extracted<'a>> {

@@ -142,7 +142,7 @@ impl State {
     pub fn locate(&self, address: &str) -> Result<(&str, String)> {
         let bare = |url: &Url| {
             let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
-            format!("{}/{}/", url.origin().ascii_serialization(), path.trim_matches('/'))
+            format!("{}{}/", url.origin().ascii_serialization(), path.trim_end_matches('/'))
         };
         let file = bare(&address.parse()?);
         let paths = self

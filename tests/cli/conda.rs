@@ -1,0 +1,176 @@
+//! Solving and linking, on a small channel that the test makes.
+
+use serde_json::{Value, json};
+
+use crate::harness::server::Server;
+use crate::harness::{Project, Run, sha256};
+
+const PLACEHOLDER: &str = "/opt/placeholder_placeholder_placeholder";
+
+struct Channel {
+    project: Project,
+    server: Server,
+    packages: Value,
+}
+
+impl Channel {
+    fn new() -> Self {
+        let project = Project::new();
+        let server =
+            Server::of_folder(project.write("channel/noarch/repodata.json", "{}").path("channel"));
+        project.configure(&format!("mirrors.conda-forge = '{}'", server.url));
+        let mut channel = Self { project, server, packages: json!({}) };
+        channel.add("lib", "1", &[], "");
+        channel.add("lib", "2", &[], "");
+        channel.add("app", "1", &["lib"], "");
+        channel.add("old-app", "1", &["lib <2"], "");
+        channel
+    }
+
+    /// The package holds `share/NAME`, with its version and the prefix in it.
+    fn add(&mut self, name: &str, version: &str, depends: &[&str], post_link: &str) {
+        let file = format!("{name}-{version}-0.tar.bz2");
+        let mut record = json!({
+            "name": name, "version": version, "build": "0", "build_number": 0, "depends": depends, "subdir": "linux-64",
+        });
+        let write = |path: &str, text: String| self.project.write(&format!("stage/{path}"), text);
+        write("info/index.json", record.to_string());
+        write("info/files", format!("share/{name}\nbin/.{name}-post-link.sh\n"));
+        write("info/has_prefix", format!("{PLACEHOLDER} text share/{name}\n"));
+        write(&format!("share/{name}"), format!("{version} in {PLACEHOLDER}"));
+        write(&format!("bin/.{name}-post-link.sh"), post_link.into());
+        let pack = format!(
+            "mkdir -p channel/linux-64; tar -C stage -c info share bin | busybox bzip2 > channel/linux-64/{file}; rm -r stage"
+        );
+        self.project.sh(&pack).ok();
+        let bytes = std::fs::read(self.project.path(&format!("channel/linux-64/{file}"))).unwrap();
+        (record["sha256"], record["size"]) = (json!(sha256(&bytes)), json!(bytes.len()));
+        self.packages[file] = record;
+        self.project.write(
+            "channel/linux-64/repodata.json",
+            json!({ "packages": self.packages }).to_string(),
+        );
+    }
+
+    fn version_of(&self, name: &str) -> String {
+        self.project.cat(&format!("opt/env/share/{name}")).replace(" in /opt/env", "")
+    }
+}
+
+#[test]
+fn packages_are_linked_for_the_image_and_name_no_host() {
+    let mut channel = Channel::new();
+    channel.add(
+        "scripted",
+        "1",
+        &["app"],
+        "cat $PREFIX/share/lib > $PREFIX/post-link; hostname >> $PREFIX/post-link",
+    );
+    let project = &channel.project;
+    project.spec("conda = ['scripted']\n[[test]]\nrun = 'echo $PATH | grep ^/opt/env/bin:'").make();
+    assert_eq!(project.cat("opt/env/post-link"), "2 in /opt/envimgbuild\n");
+    for text in [project.read("specs/app.lock"), project.cat("opt/env/conda-meta/lib-2-0.json")] {
+        assert!(
+            text.contains("conda-forge")
+                && !text.contains("127.0.0.1")
+                && !text.contains("imgbuild-"),
+            "{text}"
+        );
+    }
+    let requests = channel.server.requests().len();
+    assert!(project.make().is_empty());
+    assert_eq!(channel.server.requests().len(), requests);
+}
+
+#[test]
+fn layers_are_solved_together_and_siblings_may_share_a_package() {
+    let channel = Channel::new();
+    channel.project.layer("a", "conda = ['app']\nbuild.run = 'test ! -e /opt/env/share/old-app'");
+    channel.project.layer("b", "conda = ['old-app']").spec("layers = ['a', 'b']").make();
+    assert_eq!(channel.version_of("lib"), "1");
+}
+
+#[test]
+fn a_conflict_names_the_layers_that_asked() {
+    let channel = Channel::new();
+    channel
+        .project
+        .layer("a", "conda = ['lib=2']")
+        .layer("b", "conda = ['old-app']")
+        .spec("layers = ['a', 'b']");
+    assert!(
+        channel
+            .project
+            .imgbuild("lock app")
+            .fails(2, "`a` asks for `lib=2`")
+            .contains("`b` asks for `old-app`")
+    );
+    channel.project.spec("conda = ['nothing']").imgbuild("lock app").fails(2, "specs/app.toml:2");
+}
+
+#[test]
+fn versions_stay_until_they_are_updated() {
+    let mut channel = Channel::new();
+    channel.project.spec("conda = ['app']").make();
+    channel.add("lib", "3", &[], "");
+    channel.add("app", "2", &["lib"], "");
+    channel.add("extra", "1", &[], "");
+    let versions_after = |command: &str| {
+        channel.project.imgbuild(command).ok();
+        channel.project.make();
+        [channel.version_of("app"), channel.version_of("lib")]
+    };
+    channel.project.sh("rm -rf scratch").ok();
+    channel.project.spec("conda = ['app', 'extra']");
+    assert_eq!(versions_after("lock app"), ["1", "2"]);
+    assert_eq!(versions_after("lock app --update lib"), ["1", "3"]);
+    assert_eq!(versions_after("lock app --update"), ["2", "3"]);
+}
+
+#[test]
+fn build_only_packages_stay_out_and_cannot_move_what_the_step_sees() {
+    let channel = Channel::new();
+    let spec = |ask| {
+        format!(
+            "conda = ['lib']\nbuild = {{ conda = ['{ask}'], run = 'cp /opt/env/share/{ask} /built' }}"
+        )
+    };
+    channel.project.spec(&spec("app")).make();
+    assert!(channel.project.has("/built") && !channel.project.has("/opt/env/share/app"));
+    channel
+        .project
+        .spec(&spec("old-app"))
+        .imgbuild("lock app")
+        .fails(2, "`spec` asks for `old-app`");
+}
+
+#[test]
+fn virtual_packages_come_from_the_layers_and_never_from_the_host() {
+    let mut channel = Channel::new();
+    channel.add("needs-glibc", "1", &["__glibc >=2.17"], "");
+    channel.add("needs-cuda", "1", &["__cuda >=12"], "");
+    channel.project.spec("conda = ['needs-glibc']").imgbuild("lock app").fails(2, "__glibc");
+    channel.project.spec("conda = ['needs-cuda']\nsupplies = ['conda:__cuda=12.6']").make();
+}
+
+#[test]
+fn a_base_image_s_packages_are_present_and_pinned() {
+    let channel = Channel::new();
+    let project = &channel.project;
+    project.spec("conda = ['lib=1']").make();
+    project.sh("rm -r base; cp -r out/app.oci base").ok();
+    project.spec("conda = ['app']").make();
+    assert_eq!(channel.version_of("lib"), "1");
+    assert!(!project.read("specs/app.lock").contains("\"lib\""));
+}
+
+#[test]
+fn a_file_that_left_the_channel_is_named() {
+    let channel = Channel::new();
+    channel.project.spec("conda = ['lib']").imgbuild("lock app").ok();
+    channel.project.sh("rm channel/linux-64/lib-2*").ok();
+    channel
+        .project
+        .imgbuild("make app")
+        .fails(1, "cannot fetch `lib-2-0.tar.bz2`: `conda-forge` no longer has it");
+}

@@ -1,0 +1,141 @@
+//! apt and dpkg, on the real Debian 13 and on a signed repository that the test makes.
+
+use crate::harness::server::Server;
+use crate::harness::{Project, Run};
+
+/// `package NAME VERSION FIELDS [PREINST]` adds a package, and `publish [FIELD]` signs the index.
+const REPO_TOOLS: &str = r#"
+export GNUPGHOME=$PWD/gnupg
+trap 'gpgconf --kill gpg-agent' EXIT
+new_key() { gpg -q --batch --passphrase '' --quick-gen-key "$1" ed25519 sign never; gpg --armor --export "$1"; }
+[ -d gnupg ] || { mkdir -pm 700 gnupg; mkdir -p repo/pool repo/dists/one/main/binary-amd64 specs; new_key signer > specs/key.asc; }
+package() {
+    mkdir -p stage/DEBIAN stage/usr/share; echo "$2" > "stage/usr/share/$1"
+    printf "Package: $1\nVersion: $2\nArchitecture: all\nMaintainer: test\nDescription: test\n$3" > stage/DEBIAN/control
+    printf '#!/bin/sh -e\n%s\n' "$4" > stage/DEBIAN/preinst
+    printf '#!/bin/sh\ntouch /usr/share/%s.configured\n' "$1" > stage/DEBIAN/postinst
+    chmod 755 stage/DEBIAN stage/DEBIAN/p*; dpkg-deb --root-owner-group -b stage "repo/pool/$1_$2.deb"; rm -r stage
+}
+publish() (
+    cd repo; index=main/binary-amd64/Packages
+    for deb in pool/*; do
+        dpkg-deb -f $deb; echo "Filename: $deb"; echo "Size: $(stat -c %s $deb)"; echo "SHA256: $(sha256sum $deb | cut -c-64)"; echo
+    done > dists/one/$index
+    cd dists/one
+    printf "Suite: one\nDate: $(date -Ru -d '2 days ago')\n$1Components: main\nArchitectures: amd64\nSHA256:\n %s %s $index\n" \
+        $(sha256sum $index | cut -c-64) $(stat -c %s $index) | gpg -u signer --clearsign > InRelease
+)
+"#;
+
+fn with_repo(project: Project, packages: &str) -> (Project, Server) {
+    project.sh(&format!("{REPO_TOOLS}{packages}; publish")).ok();
+    let server = Server::of_folder(project.path("repo"));
+    (project, server)
+}
+
+fn repo_keys(server: &Server) -> String {
+    format!(
+        "repos.ours = {{ deb = '{}', suites = ['one'], key = '../specs/key.asc' }}\n",
+        server.url
+    )
+}
+
+#[test]
+fn chains_pre_dependencies_and_build_only_packages() {
+    let packages = "package z-early 1 ''; package a-late 1+b1 'Pre-Depends: z-early\n' 'ls /usr/share/z-early.configured'
+        package apart 1 ''; package tool 1 'Depends: z-early, libc6\n'";
+    let (project, server) = with_repo(Project::sharing(), packages);
+    project.layer("apart", "deb = ['apart']").layer("user", "deb = ['a-late']\n[build]\ndeb = ['tool']\nrun = '''
+        dpkg -s tool a-late; test ! -e /usr/share/apart; if false | true; then exit 1; fi; touch /built'''");
+    project.write(
+        "specs/app.toml",
+        format!(
+            "base = 'debian-13'\nlayers = ['apart', 'user']\n{}
+        [[test]]\nrun = 'dpkg -s apart a-late z-early; if dpkg -s tool; then exit 1; fi'",
+            repo_keys(&server)
+        ),
+    );
+    project.make();
+    assert!(
+        project.has("/built")
+            && !project.has("/usr/share/tool")
+            && !project.has("/var/log/dpkg.log")
+    );
+
+    // As a base image, it keeps its packages and brings Debian's repositories with it.
+    project.write(
+        "specs/next.toml",
+        format!(
+            "base = 'oci:../out/app.oci'\ndeb = ['tool', 'hello']\n{}
+        [[test]]\nrun = 'hello'",
+            repo_keys(&server)
+        ),
+    );
+    project.imgbuild("make next").ok();
+    assert_eq!(project.read("specs/next.lock").matches("{ name = ").count(), 2);
+}
+
+#[test]
+fn versions_stay_until_they_are_updated() {
+    let (project, server) = with_repo(Project::new(), "package lib 1 ''; package extra 1 ''");
+    let lib_after = |deb: &str, options: &str| {
+        project.spec(&format!("deb = {deb}\n{}", repo_keys(&server)));
+        project.sh(&format!("IMGBUILD_SCRATCH='with space' imgbuild lock app {options}")).ok();
+        project.read("specs/app.lock").split_once("name = \"lib\", version = \"").unwrap().1[..1]
+            .to_owned()
+    };
+    assert_eq!(lib_after("['lib']", ""), "1");
+    project.sh(&format!("{REPO_TOOLS}package lib 2 ''; sleep 1; publish")).ok();
+    assert_eq!(lib_after("['lib', 'extra']", ""), "1");
+    assert_eq!(lib_after("['lib', 'extra']", "--update extra"), "1");
+    assert_eq!(lib_after("['lib', 'extra']", "--update lib"), "2");
+    assert_eq!(lib_after("['lib=1']", ""), "1");
+}
+
+#[test]
+fn apt_s_refusals_come_with_a_place_and_a_remedy() {
+    let (project, server) =
+        with_repo(Project::new(), "package a 1 'Conflicts: b\n'; package b 1 ''");
+    let lock = |deb: &str| {
+        project.spec(&format!("deb = {deb}\n{}", repo_keys(&server))).imgbuild("lock app")
+    };
+    lock("['nothing']").fails(2, "specs/app.toml:2");
+    assert!(lock("['a', 'b']").fails(2, "Conflicts: b").contains("`spec` asks for `a`"));
+
+    project
+        .sh(&format!(
+            "{REPO_TOOLS}rm -r scratch; publish \"Valid-Until: $(date -Ru -d yesterday)\\n\""
+        ))
+        .ok();
+    project.write("config.toml", "debian_snapshot = false");
+    lock("['a']").fails(1, "accept_expired");
+    project.configure("");
+    lock("['a']").ok();
+
+    project.sh(&format!("{REPO_TOOLS}new_key stranger > specs/key.asc")).ok();
+    lock("['b']").fails(1, "is not signed");
+}
+
+#[test]
+fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
+    let (project, _) = with_repo(Project::new(), "package dropped 1 ''");
+    let snapshot = Server::of_folder(project.path("snapshot"));
+    let settings = format!(
+        "debian_snapshot = '{}'\nmirrors.debian = 'file://{}'",
+        snapshot.url,
+        project.path("repo").display()
+    );
+    project
+        .write("config.toml", settings)
+        .spec("deb = ['dropped']\nrepos.debian = { suites = ['one'], key = 'key.asc' }");
+    project.imgbuild("lock app").ok();
+    let lock = project.read("specs/app.lock");
+    assert!(!lock.contains("file:"));
+    let date = lock.split_once("dates.debian = \"").unwrap().1[..20].replace(['-', ':'], "");
+    project
+        .sh(&format!("mkdir -p snapshot/debian/{date}; mv repo/pool snapshot/debian/{date}"))
+        .ok();
+    // The file arrives. Installing it is refused, since busybox is no Debian.
+    project.imgbuild("make app").fails(1, "the base has no dpkg");
+    assert_eq!(snapshot.requests()[0].path, format!("/debian/{date}/pool/dropped_1.deb"));
+}

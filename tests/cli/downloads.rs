@@ -1,0 +1,128 @@
+//! The downloader, against servers that misbehave.
+
+use std::sync::Barrier;
+
+use crate::harness::server::{Request, Server, ranged, response};
+use crate::harness::{Project, Run, remove, sha256};
+
+fn content() -> Vec<u8> {
+    (0..50_000).flat_map(|number: u32| format!("{number}\n").into_bytes()).collect()
+}
+
+/// A locked project with an empty store, whose source now comes from a server that gives `answer`.
+fn locked(
+    answer: impl Fn(&Request, usize) -> Vec<u8> + Send + Sync + 'static,
+) -> (Project, Server) {
+    let project = Project::new();
+    project
+        .write("www/data", content())
+        .spec("sources.a.url = 'https://example.invalid/data'\nbuild.run = 'cp a/data /'");
+    let mirror =
+        |url: &str| project.configure(&format!("mirrors.'https://example.invalid' = '{url}'"));
+    mirror(&format!("file://{}", project.path("www").display()));
+    project.imgbuild("lock app").ok();
+    remove(&project.path("store"));
+    let server = Server::start(answer);
+    mirror(&server.url.replace("://", "://user:hunter2@"));
+    (project, server)
+}
+
+fn cut(mut response: Vec<u8>, missing: usize) -> Vec<u8> {
+    response.truncate(response.len() - missing);
+    response
+}
+
+fn starts(server: &Server) -> Vec<Option<usize>> {
+    server.requests().iter().map(Request::range_start).collect()
+}
+
+#[test]
+fn a_cut_download_resumes() {
+    let (project, server) = locked(|request, number| {
+        cut(ranged(request, &content()), if number == 0 { 1000 } else { 0 })
+    });
+    project.make();
+    assert_eq!(starts(&server), [None, Some(content().len() - 1000)]);
+    assert!(project.cat("data").as_bytes() == content());
+    assert!(project.make().is_empty());
+    assert_eq!(server.requests().len(), 2);
+}
+
+#[test]
+fn a_server_that_ignores_the_range_is_read_from_the_start() {
+    let (project, _server) =
+        locked(|_, number| cut(response(200, &[], &content()), if number == 0 { 1000 } else { 0 }));
+    project.make();
+    assert!(project.cat("data").as_bytes() == content());
+}
+
+#[test]
+fn the_next_run_goes_on_where_a_failed_one_stopped() {
+    let (project, server) = locked(|request, number| match number {
+        0 => cut(ranged(request, &content()), 1000),
+        1 => response(401, &[], b""),
+        _ => ranged(request, &content()),
+    });
+    project.imgbuild("make app").fails(1, "401");
+    project.make();
+    assert_eq!(starts(&server)[2], Some(content().len() - 1000));
+}
+
+#[test]
+fn a_bad_leftover_is_thrown_away() {
+    let (project, server) = locked(|request, _| ranged(request, &content()));
+    project.write(&format!("store/v1/partial/{}", sha256(content())), "junk").make();
+    assert_eq!(starts(&server), [Some(4), None]);
+}
+
+#[test]
+fn a_busy_server_is_asked_again_but_not_for_ever() {
+    let busy = |status| response(status, &[("Retry-After", "0")], b"");
+    let (project, _server) = locked(move |request, number| match number {
+        0 => busy(429),
+        1 => busy(503),
+        _ => ranged(request, &content()),
+    });
+    project.make();
+
+    let (project, server) = locked(move |_, _| busy(503));
+    assert!(!project.imgbuild("make app").fails(1, "failed 5 times").contains("hunter2"));
+    assert_eq!(Vec::from_iter(server.requests().iter().map(|it| &it.method)), ["GET"; 5]);
+    assert!(server.requests()[0].header("authorization").is_some());
+}
+
+#[test]
+fn changed_bytes_are_named_and_never_stored() {
+    let (project, _server) = locked(|_, _| response(200, &[], b"other bytes"));
+    let said = project.imgbuild("make app").fails(1, "cannot fetch `data`");
+    assert!(said.contains(&sha256(content())) && said.contains(&sha256("other bytes")));
+    assert!(!project.path(&format!("store/v1/blobs/{}", sha256(content()))).exists());
+}
+
+#[test]
+fn offline_makes_no_request() {
+    let (project, server) = locked(|request, _| ranged(request, &content()));
+    project.imgbuild("make app --offline").fails(1, "`--offline` is set");
+    assert!(server.requests().is_empty());
+}
+
+#[test]
+fn downloads_run_in_parallel() {
+    // No answer comes until three requests are open at once.
+    let all_asked = Barrier::new(3);
+    let server = Server::start(move |request, number| {
+        if number >= 3 {
+            all_asked.wait();
+        }
+        response(200, &[], request.path.as_bytes())
+    });
+    let project = Project::new();
+    let sources =
+        ["a", "b", "c"].map(|name| format!("sources.{name}.url = '{}/{name}'\n", server.url));
+    project
+        .spec(&format!("{}build.run = 'cat ?/? > /all'", sources.concat()))
+        .imgbuild("lock app")
+        .ok();
+    project.sh("rm -rf store; timeout 60 imgbuild make app").ok();
+    assert_eq!(project.cat("all"), "/a/b/c");
+}

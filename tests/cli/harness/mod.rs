@@ -1,0 +1,213 @@
+//! A project in a temporary folder, with a store and a scratch space of its own.
+
+pub mod peers;
+pub mod server;
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+/// No account has it, so it has no subordinate ids either.
+const ORDINARY_USER: u32 = 54_321;
+const SETTINGS: &str = "debian_snapshot = false\naccept_expired = true\n";
+
+/// A folder for all tests of one run, so that Debian's packages are fetched and installed once.
+pub static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shared");
+    remove(&folder);
+    std::fs::create_dir_all(&folder).unwrap();
+    folder
+});
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+pub fn remove(path: &Path) {
+    Command::new("chmod").args(["-Rf", "u+rwx"]).arg(path).status().unwrap();
+    Command::new("rm").arg("-rf").arg(path).ok();
+}
+
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let status = output.status.code().unwrap_or(-1);
+        Self { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+}
+
+pub trait Run {
+    fn ran(&mut self) -> Ran;
+
+    /// What it prints. It must succeed.
+    #[track_caller]
+    fn ok(&mut self) -> String {
+        let ran = self.ran();
+        assert_eq!(ran.status, 0, "{}{}", ran.stdout, ran.stderr);
+        ran.stdout
+    }
+
+    /// What it prints to standard error. It must exit with `status`, and say `words`.
+    #[track_caller]
+    fn fails(&mut self, status: i32, words: &str) -> String {
+        let ran = self.ran();
+        assert!(
+            ran.status == status && ran.stderr.contains(words),
+            "{}: {}",
+            ran.status,
+            ran.stderr
+        );
+        ran.stderr
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.ok()).unwrap()
+    }
+}
+
+impl Run for Command {
+    fn ran(&mut self) -> Ran {
+        self.output().unwrap_or_else(|error| panic!("{self:?}: {error}; run tests/run")).into()
+    }
+}
+
+pub struct Project {
+    pub root: PathBuf,
+    /// Where the store and the scratch space are.
+    pub state: PathBuf,
+    is_ordinary: bool,
+}
+
+impl Project {
+    pub fn empty() -> Self {
+        let root = tempfile::Builder::new()
+            .prefix("imgbuild-test-")
+            .tempdir_in("/var/tmp")
+            .unwrap()
+            .keep();
+        let project = Self { state: root.clone(), root, is_ordinary: false };
+        project.configure("");
+        project
+    }
+
+    /// With `base/`, an image of busybox that umoci made.
+    pub fn new() -> Self {
+        let project = Self::empty();
+        Command::new("cp").arg("-r").arg(&*peers::BUSYBOX).arg(project.path("base")).ok();
+        project
+    }
+
+    /// With the run's shared store.
+    pub fn sharing() -> Self {
+        let mut project = Self::empty();
+        project.state.clone_from(&SHARED);
+        project
+    }
+
+    /// If the tests run as root, imgbuild will run as a user with no privileges.
+    pub fn of_an_ordinary_user(mut self) -> Self {
+        self.is_ordinary = is_root();
+        Command::new("cp").arg(env!("CARGO_BIN_EXE_imgbuild")).arg(&self.root).ok();
+        self
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path)
+    }
+
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> &Self {
+        std::fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        std::fs::write(self.path(path), content).unwrap();
+        self
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        std::fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    pub fn chmod(&self, path: &str, mode: u32) {
+        std::fs::set_permissions(self.path(path), PermissionsExt::from_mode(mode)).unwrap();
+    }
+
+    pub fn configure(&self, settings: &str) {
+        self.write("config.toml", format!("{SETTINGS}{settings}"));
+    }
+
+    /// Writes the spec `app`, on busybox.
+    pub fn spec(&self, keys: &str) -> &Self {
+        self.write("specs/app.toml", format!("base = 'oci:../base'\n{keys}"))
+    }
+
+    pub fn layer(&self, name: &str, keys: &str) -> &Self {
+        self.write(&format!("layers/{name}.toml"), keys)
+    }
+
+    /// A shell script in the project's folder, in which `imgbuild` is on `PATH`.
+    pub fn sh(&self, script: &str) -> Command {
+        let mut binary = Path::new(env!("CARGO_BIN_EXE_imgbuild")).parent().unwrap();
+        let mut command = Command::new("bash");
+        if self.is_ordinary {
+            Command::new("chown")
+                .args(["-R", &format!("{ORDINARY_USER}:{ORDINARY_USER}")])
+                .arg(&self.root)
+                .ok();
+            command.uid(ORDINARY_USER).gid(ORDINARY_USER).env("HOME", &self.root);
+            binary = &self.root;
+        }
+        command.args(["-ec", script]).current_dir(&self.root);
+        command.env("PATH", format!("{}:/usr/bin:/bin:/usr/sbin", binary.display()));
+        command.env("IMGBUILD_CONFIG", self.path("config.toml"));
+        command.env("IMGBUILD_STORE", self.state.join("store"));
+        command.env("IMGBUILD_SCRATCH", self.state.join("scratch"));
+        command
+    }
+
+    /// `arguments` are split and unquoted as a shell would.
+    pub fn imgbuild(&self, arguments: &str) -> Command {
+        self.sh(&format!("exec imgbuild {arguments}"))
+    }
+
+    /// Makes `app`, and returns the labels of the steps that ran.
+    #[track_caller]
+    pub fn make(&self) -> Vec<String> {
+        serde_json::from_value(self.imgbuild("make app --json").json()["ran"].take()).unwrap()
+    }
+
+    /// A file of `out/app.sif`, as unsquashfs reads it.
+    #[track_caller]
+    pub fn cat(&self, path: &str) -> String {
+        peers::unsquashfs(&self.path("out/app.sif"), &["-cat"]).arg(path).ok()
+    }
+
+    /// Every path in `out/app.sif`.
+    pub fn paths(&self) -> Vec<String> {
+        let listing = peers::unsquashfs(&self.path("out/app.sif"), &["-l", "-d", ""]).ok();
+        listing.lines().map(String::from).collect()
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.paths().iter().any(|it| it == path)
+    }
+}
+
+impl Drop for Project {
+    fn drop(&mut self) {
+        remove(&self.root);
+    }
+}

@@ -1,0 +1,97 @@
+//! An HTTP server on loopback whose every answer a test decides, down to where it breaks off.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1.as_str())
+    }
+
+    /// Where the `Range` header asks to start.
+    pub fn range_start(&self) -> Option<usize> {
+        self.header("range")?.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()
+    }
+
+    fn read(stream: &TcpStream) -> Option<Self> {
+        let mut reader = BufReader::new(stream);
+        let mut lines =
+            reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let first = lines.next()?;
+        let headers =
+            lines.filter_map(|it| it.split_once(": ").map(|(a, b)| (a.into(), b.into()))).collect();
+        let mut words = first.split(' ').map(String::from);
+        let mut request =
+            Self { method: words.next()?, path: words.next()?, headers, body: Vec::new() };
+        let length = request.header("content-length").map_or(0, |length| length.parse().unwrap());
+        reader.take(length).read_to_end(&mut request.body).ok()?;
+        Some(request)
+    }
+}
+
+/// A whole response. Truncate it to cut the connection.
+pub fn response(status: u16, headers: &[(&str, &str)], body: &[u8]) -> Vec<u8> {
+    let mut head =
+        vec![format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}", body.len())];
+    head.extend(headers.iter().map(|(name, value)| format!("{name}: {value}")));
+    [head.join("\r\n").as_bytes(), b"\r\n\r\n", body].concat()
+}
+
+/// `content`, or the part of it that the request's `Range` asks for.
+pub fn ranged(request: &Request, content: &[u8]) -> Vec<u8> {
+    let Some(start) = request.range_start() else { return response(200, &[], content) };
+    let range = format!("bytes {start}-{}/{}", content.len() - 1, content.len());
+    response(206, &[("Content-Range", &range)], &content[start..])
+}
+
+pub struct Server {
+    pub url: String,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+impl Server {
+    /// `answer` gets each request, and the number of requests before it.
+    pub fn start(answer: impl Fn(&Request, usize) -> Vec<u8> + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (requests, answer) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(answer));
+        let log = requests.clone();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().map_while(Result::ok) {
+                let (log, answer) = (log.clone(), answer.clone());
+                std::thread::spawn(move || {
+                    let request = Request::read(&stream)?;
+                    let mut log = log.lock().unwrap();
+                    log.push(request.clone());
+                    let number = log.len() - 1;
+                    drop(log);
+                    stream.write_all(&answer(&request, number)).ok()
+                });
+            }
+        });
+        Self { url, requests }
+    }
+
+    /// Serves the files under `folder`.
+    pub fn of_folder(folder: std::path::PathBuf) -> Self {
+        Self::start(move |request, _| {
+            let path =
+                percent_encoding::percent_decode_str(&request.path[1..]).decode_utf8().unwrap();
+            std::fs::read(folder.join(&*path))
+                .map_or_else(|_| response(404, &[], b""), |file| ranged(request, &file))
+        })
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.lock().unwrap().clone()
+    }
+}

@@ -1,0 +1,81 @@
+//! When the lock changes, and where it goes.
+
+use crate::harness::server::Server;
+use crate::harness::{Project, Run};
+
+#[test]
+fn locked_refuses_every_change_and_make_takes_it() {
+    let project = Project::new();
+    project
+        .write("code/file", "1")
+        .spec("sources.code.path = '../code'\nbuild.run = 'cp code/file /'");
+    project.imgbuild("make app --locked").fails(2, "out of date");
+    project.imgbuild("plan app").ok();
+    assert!(!project.path("specs/app.lock").exists());
+    project.make();
+    project.imgbuild("make app --locked --offline").ok();
+    assert_eq!(project.cat("usr/share/imgbuild/image.lock"), project.read("specs/app.lock"));
+
+    let first = project.read("specs/app.lock");
+    project
+        .write("code/file", "2")
+        .imgbuild("make app --locked")
+        .fails(2, "the source `code` changed");
+    assert_eq!(project.read("specs/app.lock"), first);
+    project.make();
+    assert_eq!(project.cat("file"), "2");
+}
+
+#[test]
+fn a_url_stays_as_locked_until_it_is_updated() {
+    let project = Project::new();
+    let server = Server::of_folder(project.write("www/file", "1").path("www"));
+    project
+        .spec(&format!("sources.code.url = '{}/file'\nbuild.run = 'cp code/file /'", server.url))
+        .make();
+    assert_eq!(server.requests().len(), 1);
+    assert!(project.write("www/file", "2").make().is_empty());
+    project.imgbuild("lock app --update code").ok();
+    project.make();
+    assert_eq!(project.cat("file"), "2");
+}
+
+#[test]
+fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
+    let project = Project::new();
+    project.write("one/file", "1").write("two/file", "2");
+    project
+        .spec("vars.from = 'one'\nsources.code.path = '../{{from}}'\nbuild.run = 'cp code/file /'")
+        .make();
+    let lock = project.read("specs/app.lock");
+    project.imgbuild("make app --set from=two --name other --gpu gfx90a:xnack-").ok();
+    assert_eq!(project.read("specs/app.lock"), lock);
+    assert!(project.read("out/other-gfx90a-xnack_off.lock").contains("../two"));
+    assert_eq!(
+        project.imgbuild("inspect out/other-gfx90a-xnack_off.sif --json").json()["target"],
+        "gfx90a:xnack-"
+    );
+}
+
+#[test]
+fn a_spec_can_be_named_by_its_path_from_anywhere() {
+    let project = Project::new();
+    project.layer("a", "build.run = 'touch /a'").spec("layers = ['a']");
+    let by_name = project.imgbuild("make app").ok();
+    assert_eq!(
+        project.sh("mkdir elsewhere; cd elsewhere; imgbuild make ../specs/app.toml").ok(),
+        by_name
+    );
+    assert_eq!(project.sh("cd specs; imgbuild make app.toml").ok(), by_name);
+}
+
+#[test]
+fn a_lock_that_cannot_be_read_is_kept() {
+    let project = Project::new();
+    for (lock, complaint) in
+        [("version = 99", "upgrade imgbuild"), ("<<<<<<< HEAD", "restore the lock")]
+    {
+        project.spec("").write("specs/app.lock", lock).imgbuild("make app").fails(2, complaint);
+        assert_eq!(project.read("specs/app.lock"), lock);
+    }
+}

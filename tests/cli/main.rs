@@ -1,0 +1,23 @@
+//! Runs the real binary, on real packages, and checks its images with the real peers.
+//! `tests/run` installs those. A test whose tool is missing fails.
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+#![expect(clippy::disallowed_methods, reason = "tests look at the machine as it is")]
+
+mod harness;
+
+// Each builds on a tiny base in well under a second.
+mod base_image;
+mod caching;
+mod conda;
+mod downloads;
+mod errors;
+mod failures;
+mod locking;
+mod outputs;
+mod sandbox;
+mod sif;
+mod sources;
+
+// These fetch from Debian and conda-forge.
+mod catalogue;
+mod debian;

@@ -1,0 +1,28 @@
+"""Installs the peers that come from conda-forge, each into a folder of its own under the given one."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+
+PEERS = {
+    "linters": ["actionlint"],
+    "apptainer-1.3.6": ["apptainer=1.3.6"],
+    "apptainer-1.4.5": ["apptainer=1.4.5"],
+}
+
+
+async def install(folder: Path) -> None:
+    for name, packages in PEERS.items():
+        done = folder / name / ".installed"
+        if done.exists() and done.read_text() == repr(packages):
+            continue
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
+        await rattler.install(records, folder / name, show_progress=False)
+        done.write_text(repr(packages))
+
+
+if __name__ == "__main__":
+    asyncio.run(install(Path(sys.argv[1])))
