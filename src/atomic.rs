@@ -34,6 +34,13 @@ impl Draft {
         Ok(Self(file))
     }
 
+    /// A draft of `path`, a file of the user's. Its folder is made, and swept.
+    pub fn beside(path: &Path, mode: u32) -> Result<Self> {
+        fs_err::create_dir_all(folder_of(path))?;
+        sweep(folder_of(path))?;
+        Self::new(folder_of(path), mode)
+    }
+
     pub fn file(&self) -> &File {
         self.0.as_file()
     }
@@ -99,6 +106,18 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
     let mut draft = Draft::new(folder_of(path), WRITABLE)?;
     draft.write_all(content)?;
     draft.commit(path)
+}
+
+/// The name of the file that tells backup programs, and `path` sources, to leave a folder out.
+pub const CACHE_TAG: &str = "CACHEDIR.TAG";
+
+pub fn mark_as_cache(folder: &Path) -> Result<()> {
+    let tag = folder.join(CACHE_TAG);
+    if tag.exists() {
+        Ok(())
+    } else {
+        write(&tag, b"Signature: 8a477f597d28d172789f06886806bc55\n")
+    }
 }
 
 /// Deletes the drafts of writers that were killed.

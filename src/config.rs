@@ -7,8 +7,9 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use url::Url;
 
-use crate::diagnostic::Diagnostic;
-use crate::host;
+use crate::diagnostic::{Diagnostic, nearest};
+use crate::host::{self, user_folder};
+use crate::oci::Name;
 use crate::spec::{File, Location, Text};
 
 const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
@@ -20,6 +21,26 @@ pub struct Config {
     pub mirrors: BTreeMap<String, Url>,
     pub debian_snapshot: Option<Url>,
     pub accept_expired: bool,
+    /// Where the team keeps its images and its cache: `HOST[/NAMESPACE]`.
+    registry: Option<Text>,
+    /// By host.
+    pub registries: BTreeMap<String, Registry>,
+    /// Set by `--plain-http`.
+    pub plain_http: bool,
+}
+
+pub struct Registry {
+    pub plain_http: bool,
+    pub ca: Option<PathBuf>,
+    pub max_blob_size: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RegistryKeys {
+    plain_http: bool,
+    ca: Option<Text>,
+    max_blob_size: Option<bytesize::ByteSize>,
 }
 
 #[derive(Default, Deserialize)]
@@ -30,6 +51,8 @@ struct Keys {
     mirrors: BTreeMap<String, Text>,
     debian_snapshot: Option<Snapshot>,
     accept_expired: bool,
+    registry: Option<Text>,
+    registries: BTreeMap<String, RegistryKeys>,
 }
 
 #[derive(Deserialize)]
@@ -54,11 +77,7 @@ impl Config {
         let scratch = place("IMGBUILD_SCRATCH", keys.scratch.as_ref())
             .or_else(|| host::path_variable("TMPDIR"))
             .unwrap_or_else(|| "/var/tmp".into());
-        let mirrors = keys.mirrors.iter().map(|(from, to)| match Url::parse(to) {
-            Ok(url) if !url.cannot_be_a_base() => Ok((from.clone(), url)),
-            _ => Err(Diagnostic::bad_input(format!("the mirror for `{from}` is not an address"))
-                .hint(format!("in `{}`, start it with `https://` or `file:///`", to.place().file))),
-        });
+        let mirrors = keys.mirrors.iter().map(|(from, to)| mirror(from, to));
         Ok(Self {
             store: std::path::absolute(store)?,
             scratch: std::path::absolute(scratch)?,
@@ -69,7 +88,32 @@ impl Config {
                 Some(Snapshot::At(url)) => Some(url),
             },
             accept_expired: keys.accept_expired,
+            registry: keys.registry,
+            registries: keys
+                .registries
+                .into_iter()
+                .map(|(host, keys)| (host, keys.into()))
+                .collect(),
+            plain_http: false,
         })
+    }
+
+    /// The repository `name` in the team's registry, if one is set.
+    pub fn in_registry(&self, name: &str) -> Result<Option<Name>> {
+        let Some(registry) = &self.registry else { return Ok(None) };
+        let prefix = registry.trim_start_matches("docker://").trim_end_matches('/');
+        let name = format!("{prefix}/{name}").parse();
+        Ok(Some(name.map_err(|error: Diagnostic| error.at(&registry.place()))?))
+    }
+}
+
+impl From<RegistryKeys> for Registry {
+    fn from(RegistryKeys { plain_http, ca, max_blob_size }: RegistryKeys) -> Self {
+        Self {
+            plain_http,
+            ca: ca.as_ref().and_then(path),
+            max_blob_size: max_blob_size.map(|it| it.0),
+        }
     }
 }
 
@@ -83,15 +127,30 @@ fn read_keys() -> Result<Keys> {
     Ok(File::new(Location::Disk(path), &bytes)?.parse()?)
 }
 
-fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
-    host::path_variable(variable).or_else(|| Some(host::path_variable("HOME")?.join(in_home)))
+fn place(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
+    host::path_variable(variable).or_else(|| path(key?))
 }
 
-fn place(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
-    host::path_variable(variable).or_else(|| {
-        match (key?.strip_prefix("~/"), key?.locate(&key?.value)) {
-            (Some(in_home), _) => Some(host::path_variable("HOME")?.join(in_home)),
-            (None, Location::Disk(path) | Location::Catalogue(path)) => Some(path),
-        }
-    })
+fn path(key: &Text) -> Option<PathBuf> {
+    match (key.strip_prefix("~/"), key.locate(&key.value)) {
+        (Some(in_home), _) => Some(host::path_variable("HOME")?.join(in_home)),
+        (None, Location::Disk(path) | Location::Catalogue(path)) => Some(path),
+    }
+}
+
+fn mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
+    // Any name can be a recipe's repository, but one this close to a built-in name is a slip.
+    let built_in = ["conda-forge", "debian", "debian-security"].map(String::from);
+    if let Some(meant) = nearest(from, &built_in).filter(|&it| it != from && it.len() == from.len())
+    {
+        return Err(to
+            .error(format!("no repository is called `{from}`"))
+            .hint(format!("did you mean `{meant}`?")));
+    }
+    let url = Url::parse(to).ok().filter(|url| !url.cannot_be_a_base());
+    let problem = || {
+        to.error(format!("the mirror for `{from}` is not an address"))
+            .hint("start it with `https://` or `file:///`")
+    };
+    Ok((from.into(), url.ok_or_else(problem)?))
 }

@@ -1,37 +1,57 @@
-//! What locking and building work with.
+//! What locking, building and moving images work with.
 
 use std::num::NonZero;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 
 use crate::config::Config;
 use crate::event::Observer;
-use crate::fetch::{Fetcher, Mirrors};
+use crate::fetch::Fetcher;
 use crate::scratch::Scratch;
 use crate::store::Store;
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub jobs: Option<NonZero<usize>>,
+    pub offline: bool,
+    pub plain_http: bool,
+}
 
 pub struct Engine<'a> {
     pub config: &'a Config,
     pub store: &'a Store,
-    pub scratch: &'a Scratch,
     pub fetcher: Fetcher<'a>,
     pub observer: &'a dyn Observer,
-    pub jobs: usize,
+    pub jobs: NonZero<usize>,
+    scratch: OnceLock<Scratch>,
 }
 
 impl Engine<'_> {
-    /// Opens the store and the scratch space for `work`. Call it once in a process.
+    /// Opens the store for `work`. Call it once in a process.
     pub fn run<T>(
-        jobs: Option<NonZero<usize>>,
-        offline: bool,
+        options: Options,
         observer: &dyn Observer,
         work: impl FnOnce(&Engine<'_>) -> Result<T>,
     ) -> Result<T> {
-        let jobs = jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
-        rayon::ThreadPoolBuilder::new().num_threads(jobs).build_global()?;
-        let config = &Config::load()?;
-        let (store, scratch) = (&Store::open(&config.store)?, &Scratch::open(&config.scratch)?);
-        let fetcher = Fetcher::new(Mirrors::new(config), store, observer, offline);
-        work(&Engine { config, store, scratch, fetcher, observer, jobs })
+        let jobs = options
+            .jobs
+            .or(std::thread::available_parallelism().ok())
+            .unwrap_or(NonZero::<usize>::MIN);
+        rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
+        let mut config = Config::load()?;
+        config.plain_http = options.plain_http;
+        let (config, store) = (&config, &Store::open(&config.store)?);
+        let fetcher = Fetcher::new(config, store, observer, options.offline);
+        work(&Engine { config, store, fetcher, observer, jobs, scratch: OnceLock::new() })
+    }
+
+    /// Opened on first use: moving images needs none.
+    pub fn scratch(&self) -> Result<&Scratch> {
+        if let Some(scratch) = self.scratch.get() {
+            return Ok(scratch);
+        }
+        let scratch = Scratch::open(&self.config.scratch)?;
+        Ok(self.scratch.get_or_init(|| scratch))
     }
 }

@@ -5,15 +5,17 @@ use std::time::Duration;
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
     Note(&'a str),
-    /// A batch of downloads, which a `DownloadEnded` closes. `bytes` is 0 if it is not known.
-    DownloadQueued {
+    Warning(&'a str),
+    /// A batch of transfers, which a `TransferEnded` closes. `bytes` is 0 if it is not known.
+    TransferQueued {
+        direction: Direction,
         files: usize,
         bytes: u64,
     },
-    DownloadAdvanced {
+    TransferAdvanced {
         bytes: u64,
     },
-    DownloadEnded,
+    TransferEnded,
     Started {
         label: &'a str,
     },
@@ -27,6 +29,12 @@ pub enum Event<'a> {
         took: Duration,
         ok: bool,
     },
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Down,
+    Up,
 }
 
 pub trait Observer: Sync {
@@ -43,5 +51,19 @@ pub fn activity<T>(
     observer.notify(Event::Started { label });
     let result = work();
     observer.notify(Event::Ended { label, took: start.elapsed(), ok: result.is_ok() });
+    result
+}
+
+/// Runs `work` between a `TransferQueued` and a `TransferEnded` event.
+pub fn transfers<T>(
+    observer: &dyn Observer,
+    direction: Direction,
+    files: usize,
+    bytes: u64,
+    work: impl FnOnce() -> T,
+) -> T {
+    observer.notify(Event::TransferQueued { direction, files, bytes });
+    let result = work();
+    observer.notify(Event::TransferEnded);
     result
 }

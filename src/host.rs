@@ -20,6 +20,11 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     variable(name).map(PathBuf::from)
 }
 
+/// The folder that `variable` names, or else the one at `in_home`.
+pub fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
+    path_variable(variable).or_else(|| Some(path_variable("HOME")?.join(in_home)))
+}
+
 pub fn now() -> SystemTime {
     SystemTime::now()
 }

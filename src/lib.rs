@@ -25,15 +25,20 @@ mod tree;
 // Formats: bytes in, bytes out.
 mod layer;
 mod oci;
+mod sbom;
 mod sif;
+mod signature;
 mod squashfs;
 
 // Effects: the disk, the network, other programs.
 mod atomic;
 mod config;
 mod fetch;
+mod gpus;
 mod host;
+mod medium;
 mod project;
+mod registry;
 mod sandbox;
 mod scratch;
 mod slots;
@@ -44,6 +49,7 @@ mod store;
 mod build;
 mod engine;
 mod resolve;
+mod transfer;
 
 // The only code that prints.
 mod cli;

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail};
 use include_dir::{Dir, DirEntry, include_dir};
 
 use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
 use crate::host;
 use crate::lock::Lock;
-use crate::spec::{File, Library, Location, Spec};
+use crate::spec::{File, Library, Location, Site, SourceAddress, Spec, Variant};
 
 static CATALOGUE: Dir<'_> = Dir::new(
     "",
@@ -28,6 +29,7 @@ pub fn in_catalogue(path: &Path) -> Option<&'static DirEntry<'static>> {
 
 pub const LAYERS: &str = "layers";
 pub const SPECS: &str = "specs";
+pub const SITES: &str = "specs/sites";
 
 /// A file's content, or `None` if it is not there.
 pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
@@ -58,6 +60,15 @@ pub struct FoundSpec {
     pub project: Project,
     /// Where its lock is written. A catalogue spec's goes into the project.
     pub lock_path: PathBuf,
+    /// The folder in which its bundle is unpacked, if it came from one.
+    pub bundle: Option<PathBuf>,
+}
+
+/// Where a bundle has a `path` source that lies outside the recipes.
+pub fn bundled_source(digest: Digest, path: &str) -> PathBuf {
+    Path::new("sources")
+        .join(digest.hex())
+        .join(Path::new(path).file_name().unwrap_or("root".as_ref()))
 }
 
 impl Project {
@@ -89,11 +100,39 @@ impl Project {
         self.locate(folder, name).map_or(Ok(None), read_toml)
     }
 
+    pub fn site(&self, name: &str) -> Result<Site> {
+        match self.file(SITES, name)? {
+            Some(file) => Ok(Site::parse(&file)?),
+            None => bail!(Diagnostic::unknown("site", name, self.names(SITES)?)),
+        }
+    }
+
+    /// The path of `location` inside the project, if it lies there. The catalogue counts as a part of it.
+    pub fn relative(&self, location: &Location) -> Option<PathBuf> {
+        let tidy = |path: &Path| {
+            let absolute = std::path::absolute(Path::new(".").join(path)).ok()?;
+            Some(crate::scratch::at(
+                Path::new("/"),
+                &crate::tree::normalize(absolute.as_os_str().as_encoded_bytes()),
+            ))
+        };
+        match location {
+            Location::Catalogue(path) => Some(path.clone()),
+            Location::Disk(path) => Some(tidy(path)?.strip_prefix(tidy(&self.0)?).ok()?.into()),
+        }
+    }
+
+    /// Like [`Self::relative`], for what lies in `layers/` or `specs/`.
+    pub fn among_recipes(&self, location: &Location) -> Option<PathBuf> {
+        self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
+    }
+
     /// The names of the specs or of the layers, the project's and the catalogue's.
     pub fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
         let embedded = in_catalogue(Path::new(folder)).map_or(&[][..], DirEntry::children);
         let files = host::list(&self.0.join(folder))?.into_iter().map(PathBuf::from);
-        let files = files.chain(embedded.iter().map(|entry| entry.path().into()));
+        let files =
+            files.chain(embedded.iter().filter_map(|entry| Some(entry.path().file_name()?.into())));
         let names = files.filter_map(|file| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
         Ok(names.filter(|name| !name.starts_with('.')).collect())
     }
@@ -139,7 +178,34 @@ impl FoundSpec {
             Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
         };
         let file = read_toml(location.clone())?.context("the spec has vanished")?;
-        Ok(Self { spec: Spec::parse(&name, &file)?, location, project, lock_path })
+        Ok(Self { spec: Spec::parse(&name, &file)?, location, project, lock_path, bundle: None })
+    }
+
+    pub fn in_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
+        Ok(Self { bundle: Some(bundle.into()), ..Self::find(&spec.to_string_lossy())? })
+    }
+
+    pub fn spec_in_project(&self) -> PathBuf {
+        self.project.relative(&self.location).expect("a spec's project is around it")
+    }
+
+    /// Points the `path` sources of a bundled spec at the bundle's copies.
+    pub fn relocate_sources(&self, variant: &mut Variant, lock: &Lock) {
+        let Some(bundle) = &self.bundle else { return };
+        for layer in &mut variant.layers {
+            for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
+                if let SourceAddress::Path { path, location, .. } = &mut source.value
+                    && self.project.among_recipes(location).is_none()
+                {
+                    let mut locked =
+                        lock.sources.iter().filter(|it| it.layer == layer.name && it.name == *name);
+                    let digest = locked
+                        .find(|it| it.path.as_ref() == Some(path))
+                        .map_or(Digest::of(""), |it| it.digest);
+                    *location = Location::Disk(bundle.join(bundled_source(digest, path)));
+                }
+            }
+        }
     }
 
     /// The project's lock, or else the one that came with a catalogue spec.

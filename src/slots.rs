@@ -1,7 +1,9 @@
-//! A counting semaphore, which the standard library lacks.
+//! Ways to bound how much is done at once, for work that waits and so cannot use rayon.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+/// A counting semaphore.
 pub struct Slots {
     free: Mutex<usize>,
     freed: Condvar,
@@ -31,4 +33,29 @@ impl Drop for Slot<'_> {
 /// Locks a mutex whose content stays valid if a holder panics.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls `work` with each number below `count`, on up to `threads` threads. None starts after a failure.
+pub fn side_by_side(
+    count: usize,
+    threads: usize,
+    work: impl Fn(usize) -> anyhow::Result<()> + Sync,
+) -> anyhow::Result<()> {
+    let (next, failure) = (AtomicUsize::new(0), Mutex::new(None));
+    let take_turns = || {
+        for number in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&it| it < count)
+        {
+            if let Err(error) = work(number) {
+                next.store(count, Ordering::Relaxed);
+                lock(&failure).get_or_insert(error);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..threads.min(count) {
+            scope.spawn(take_turns);
+        }
+    });
+    lock(&failure).take().map_or(Ok(()), Err)
 }

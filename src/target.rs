@@ -85,6 +85,23 @@ impl Target {
         self.0.split(':').all(|part| other.0.split(':').any(|other| other == part))
     }
 
+    /// Whether code for this target runs on `device`. The higher the number, the better it fits.
+    pub fn fit_on(&self, device: &Self) -> Option<u32> {
+        let capability =
+            |it: &Self| it.0.strip_prefix("sm_")?.trim_end_matches(['a', 'f']).parse::<u32>().ok();
+        if self == device {
+            Some(u32::MAX)
+        } else if let Some((code, chip)) = capability(self).zip(capability(device)) {
+            (code == chip || !self.0.ends_with('a') && code / 10 == chip / 10 && code < chip)
+                .then_some(code)
+        } else if self.covers(device) {
+            Some(1)
+        } else {
+            // A device whose features are not known is taken to have those that the code needs.
+            device.covers(self).then_some(0)
+        }
+    }
+
     /// The form used in file names. Image references and bind options split at a colon.
     pub fn slug(&self) -> String {
         self.0.replace('-', "_off").replace('+', "_on").replace(':', "-")
@@ -199,6 +216,22 @@ mod tests {
         assert!(target("gfx90a").covers(&target("gfx90a:xnack-")));
         assert!(!target("gfx90a:xnack-").covers(&target("gfx90a")));
         assert!(!target("gfx90a:xnack-").covers(&target("gfx90a:xnack+")));
+    }
+
+    #[test]
+    fn code_fits_its_own_family_only() {
+        for (code, device, fits) in [
+            ("sm_80", "sm_86", true),
+            ("sm_86", "sm_80", false),
+            ("sm_80", "sm_90", false),
+            ("sm_90a", "sm_90", true),
+            ("sm_100a", "sm_103", false),
+            ("gfx90a", "gfx90a:xnack-", true),
+            ("gfx90a:xnack+", "gfx90a:xnack-", false),
+            ("gfx1100", "gfx1101", false),
+        ] {
+            assert_eq!(target(code).fit_on(&target(device)).is_some(), fits, "{code} on {device}");
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ from pathlib import Path
 import rattler
 
 PEERS = {
+    "containers": ["buildah=1.43", "cosign=3", "podman=5"],
     "linters": ["actionlint"],
     "apptainer-1.3.6": ["apptainer=1.3.6"],
     "apptainer-1.4.5": ["apptainer=1.4.5"],

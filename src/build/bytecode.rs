@@ -1,7 +1,7 @@
 //! Each step ships valid `.pyc` files for the Python sources that it adds. An image is read-only, so
 //! a stale one would be compiled again on every import.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -35,8 +35,7 @@ impl Work {
         let scan = Scan::of(upper)?;
         let mut sources = Vec::new();
         for entry in scan.entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. })) {
-            let is_program = matches!(split(split(&entry.path).0).1.as_bytes(), b"bin" | b"sbin");
-            if !entry.path.ends_with(b".py") || is_program {
+            if !entry.path.ends_with(b".py") {
                 continue;
             }
             if let Some(old) =
@@ -55,15 +54,20 @@ impl Work {
 
     /// Runs inside the sandbox.
     pub fn run(&self) -> Result<()> {
+        self.remove_outdated()?;
         let on_path = crate::host::variable("PATH").unwrap_or_default();
         let default = std::env::split_paths(&on_path)
             .map(|folder| folder.join("python3"))
             .find(|it| it.exists());
         let mut by_python: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for source in &self.sources {
-            let python = if source.starts_with(b"/opt/env/") {
+            let python = if matches!(split(split(source).0).1.as_bytes(), b"bin" | b"sbin") {
+                None
+            } else if source.starts_with(b"/opt/env/") {
                 Some(Path::new(CONDA_PYTHON))
-            } else if source.starts_with(b"/usr/") && !source.starts_with(b"/usr/local/") {
+            } else if source.contains_str("/dist-packages/")
+                || source.starts_with(b"/usr/") && !source.starts_with(b"/usr/local/")
+            {
                 Some(Path::new(SYSTEM_PYTHON))
             } else {
                 default.as_deref()
@@ -87,5 +91,28 @@ impl Work {
             ]);
             run(command.arg(if self.packaged { "packaged" } else { "scripted" }).args(sources))
         })
+    }
+
+    /// Removes the bytecode that lower layers have for these sources, whichever Python made it. With the
+    /// same time, and perhaps the same size, it would pass for valid.
+    fn remove_outdated(&self) -> Result<()> {
+        let mut modules: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for (folder, name) in self.sources.iter().map(|source| split(source)) {
+            modules.entry(folder).or_default().insert(name[..name.len() - ".py".len()].as_bytes());
+        }
+        for (folder, modules) in modules {
+            let cache = at(Path::new("/"), folder).join("__pycache__");
+            for name in crate::host::list(&cache).unwrap_or_default() {
+                let module = name.as_bytes().split_once_str(".").unwrap_or_default().0;
+                let is_ours = || {
+                    std::fs::read(cache.join(&name))
+                        .is_ok_and(|it| it.get(8..12) == Some(&EPOCH.to_le_bytes()))
+                };
+                if modules.contains(module) && is_ours() {
+                    fs_err::remove_file(cache.join(&name))?;
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -10,16 +10,16 @@ use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::layer::{link_duplicates, split_by_size};
 use crate::plan::{Action, Step};
+use crate::resolve::record;
 use crate::sandbox::MOUNT_POINTS;
-use crate::scratch::{Scan, at, make_folder, set_meta};
+use crate::scratch::{Scan, at, hide_lower, make_folder};
+use crate::source::files::FileSet;
 use crate::store::Output;
-use crate::tree::{Entry, Kind, Meta, Tree, diff, is_inside};
+use crate::tree::{Entry, Kind, Tree, diff, is_inside};
 
 /// Registries and proxies balk at much larger blobs.
 const BLOB_CONTENT_LIMIT: u64 = 2 << 30;
 const LOADER_CACHE: &str = "etc/ld.so.cache";
-/// Where an image carries its variant's lock.
-const LOCK_PATH: &str = "usr/share/imgbuild/image.lock";
 
 /// Files here record when or where a step ran, or belong to all layers at once. The folders stay.
 const VOLATILE_FOLDERS: [&str; 4] =
@@ -34,22 +34,21 @@ const VOLATILE_FILES: [&str; 7] = [
     "var/lib/dpkg/status-old",
 ];
 
-/// Adds to a finish step's upper folder what no layer could: the mount points, and the lock.
-pub fn add_finishing_files(upper: &Path, before: &Tree, lock: &str) -> Result<()> {
+/// Adds to a finish step's upper folder what no layer could: the mount points, and the record.
+pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Result<()> {
     for (name, mode) in MOUNT_POINTS {
         if before.get(name).is_none() && name != "build" {
             make_folder(&upper.join(name), mode)?;
         }
     }
-    for folder in
-        Path::new(LOCK_PATH).ancestors().skip(1).collect::<Vec<_>>().into_iter().rev().skip(1)
-    {
-        let mode =
-            before.get(folder.as_os_str().as_encoded_bytes()).map_or(0o755, |it| it.meta.mode);
-        make_folder(&upper.join(folder), mode.into())?;
+    let folder = before.real_path(record::FOLDER)?;
+    for (end, _) in folder.iter().enumerate().filter(|(_, byte)| **byte == b'/') {
+        let mode = before.get(&folder[..end]).map_or(0o755, |it| it.meta.mode);
+        make_folder(&at(upper, &folder[..end]), mode.into())?;
     }
-    fs_err::write(upper.join(LOCK_PATH), lock)?;
-    Ok(set_meta(&upper.join(LOCK_PATH), Meta::new(0o644))?)
+    record.copy_to(&at(upper, &folder))?;
+    // It replaces a base image's record.
+    Ok(hide_lower(&at(upper, &folder))?)
 }
 
 /// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
@@ -80,7 +79,7 @@ pub fn capture(engine: &Engine<'_>, step: &Step, upper: &Path, before: &Tree) ->
         })?);
     }
     if !output.blobs.is_empty() {
-        engine.scratch.tree(engine.store, &output, Some(upper))?;
+        engine.scratch()?.tree(engine.store, &output, Some(upper))?;
     }
     Ok(output)
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::{Build, Progress};
 use crate::diagnostic::Diagnostic;
-use crate::plan::StepId;
+use crate::plan::{Action, StepId};
 use crate::tree::{Change, find_conflict};
 
 impl Build<'_> {
@@ -26,7 +26,8 @@ impl Build<'_> {
         for &step in stack.iter().chain(moved.iter().flat_map(|&step| &steps[step].sees)) {
             // Every step saw the base image.
             let output = progress.output(step);
-            let blobs = output.blobs.iter().filter(|_| !output.is_whole);
+            let blobs =
+                output.blobs.iter().filter(|_| !output.is_whole && !self.is_away(step, progress));
             layers.insert(
                 step,
                 blobs.map(|blob| self.engine.store.layer(blob)).collect::<Result<Vec<_>>>()?,
@@ -37,13 +38,24 @@ impl Build<'_> {
             (step, Change { entries, saw: moved.contains(&step).then_some(&steps[step].sees) })
         });
         let Some(conflict) = find_conflict(&changes.collect(), stack) else { return Ok(()) };
+        // What a step saw can explain its change, so it is fetched from a cache now, and only now.
+        let away: Vec<_> =
+            layers.keys().copied().filter(|&step| self.is_away(step, progress)).collect();
+        away.iter().try_for_each(|&step| self.bring(step, progress))?;
+        if away.iter().any(|&step| !self.is_away(step, progress)) {
+            return self.check_conflicts(id, progress);
+        }
         let (lower, upper) = (&steps[conflict.lower].layer, &steps[conflict.upper].layer);
+        let remedy = match steps[conflict.lower].action {
+            Action::Deb(_) => format!("Debian packages go beneath all scripts; make `{upper}` need `{lower}`"),
+            _ => "they were built without seeing each other; put one in the other's `needs`, or change the path".into(),
+        };
         bail!(
             Diagnostic::failure(format!(
                 "the layers `{lower}` and `{upper}` disagree on `/{}`: {}",
                 conflict.path, conflict.difference
             ))
-            .hint("they were built without seeing each other; put one in the other's `needs`, or change the path")
+            .hint(remedy)
         )
     }
 }

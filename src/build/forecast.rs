@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::survey::Survey;
 use super::{Build, Progress};
 use crate::diagnostic::quoted_list;
 use crate::digest::Digest;
@@ -12,6 +13,8 @@ use crate::plan::{Definition, Step, StepId};
 
 pub enum Forecast {
     Cached,
+    /// Its result is known, and its files will be fetched.
+    Fetched,
     Runs(Vec<String>),
     /// Nothing of its own changed. It runs if one of these steps gives a new output.
     Follows(Vec<StepId>),
@@ -30,7 +33,7 @@ type History = BTreeMap<String, Vec<Record>>;
 
 impl Build<'_> {
     fn history_subject(&self, variant: usize) -> impl Serialize {
-        ("history", &self.identity, &self.variants[variant].variant.target)
+        ("history", &self.naming.identity, &self.variants[variant].variant.target)
     }
 
     fn history(&self, variant: usize) -> History {
@@ -62,12 +65,14 @@ impl Build<'_> {
     }
 
     /// One for each step.
-    pub fn forecast(&self) -> Vec<Forecast> {
-        let cached = self.cached();
+    pub fn forecast(&self) -> Result<Vec<Forecast>> {
+        let Survey { progress: cached, needed } = self.survey(&self.goals())?;
         let histories: Vec<_> =
             (0..self.variants.len()).map(|variant| self.history(variant)).collect();
         let forecast = |(id, step): (StepId, &Step)| {
-            if cached.get(id).is_some() {
+            if needed.contains(&id) && self.is_away(id, &cached) {
+                return Forecast::Fetched;
+            } else if cached.get(id).is_some() {
                 return Forecast::Cached;
             }
             let records =
@@ -85,7 +90,7 @@ impl Build<'_> {
                 (true, true) => Forecast::Runs(vec!["its result has left the store".into()]),
             }
         };
-        self.plan.steps.iter().enumerate().map(forecast).collect()
+        Ok(self.plan.steps.iter().enumerate().map(forecast).collect())
     }
 
     fn changes(&self, step: &Step, old: &Record, cached: &Progress) -> Vec<String> {

@@ -2,19 +2,18 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Build, Progress};
+use super::{Build, Naming, Progress};
 use crate::diagnostic::Diagnostic;
-use crate::oci::{Config, History, Image, RootFs, Runtime, label};
+use crate::oci::{Blob, Config, History, Image, RootFs, Runtime, label};
 use crate::resolve::LockedVariant;
-use crate::store::Blob;
 use crate::tree::EPOCH;
 
 /// What container runtimes can mount.
 const MAX_LAYERS: usize = 127;
 
 impl Build<'_> {
-    /// The image of variant number `number`, whose title is `name`.
-    pub fn image(&self, number: usize, name: &str, progress: &Progress) -> Result<Image> {
+    /// The image of variant number `number`.
+    pub fn image(&self, number: usize, progress: &Progress) -> Result<Image> {
         let (locked, planned) = (&self.variants[number], &self.plan.images[number]);
         let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();
         let created = Some(jiff::Timestamp::from_second(EPOCH.into())?.to_string());
@@ -44,7 +43,7 @@ impl Build<'_> {
             .hint("merge some small layers into one")
         );
 
-        let mut runtime = runtime(locked, base.runtime, name)?;
+        let mut runtime = runtime(locked, base.runtime, &self.naming)?;
         runtime.env = planned.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let rootfs =
             RootFs { kind: "layers".into(), diff_ids: blobs.iter().map(|it| it.diff_id).collect() };
@@ -56,7 +55,7 @@ impl Build<'_> {
 fn runtime(
     LockedVariant { variant, .. }: &LockedVariant,
     mut runtime: Runtime,
-    name: &str,
+    naming: &Naming,
 ) -> Result<Runtime> {
     let startup = variant.startup()?;
     runtime.entrypoint = startup.entrypoint.unwrap_or(runtime.entrypoint);
@@ -64,8 +63,11 @@ fn runtime(
     runtime.working_dir = startup.workdir.unwrap_or(runtime.working_dir);
 
     let tests: Vec<_> = variant.shipped().iter().flat_map(|layer| &layer.tests).collect();
+    let mut rebuild = naming.rebuild_arguments.clone();
+    rebuild.extend(variant.target.iter().flat_map(|target| ["--gpu".into(), target.to_string()]));
     let own = [
-        (label::TITLE, Some(name.into())),
+        (label::TITLE, Some(naming.title.clone())),
+        (label::RECIPE, Some(serde_json::to_string(&rebuild)?)),
         (label::DESCRIPTION, variant.description.clone()),
         (label::TESTS, (!tests.is_empty()).then_some(serde_json::to_string(&tests)?)),
         (label::VERSION, Some(env!("CARGO_PKG_VERSION").into())),

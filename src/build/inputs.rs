@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use super::Build;
 use super::task::{Archive, Task};
 use crate::diagnostic::Diagnostic;
-use crate::fetch::{Download, Origin};
-use crate::lock::{Ecosystem, Package};
+use crate::fetch::Download;
+use crate::lock::Package;
 use crate::plan::{Action, Input, Step};
 use crate::resolve::LockedVariant;
 use crate::sandbox::Sandbox;
@@ -22,42 +22,16 @@ impl Build<'_> {
     }
 
     pub(super) fn downloads(&self, step: &Step) -> Vec<Download> {
-        let package = |ecosystem, package: &Package| {
-            let resolution = self.variant_of(step).lock.resolutions(ecosystem).first();
-            let repo = resolution.and_then(|it| it.request.repos.get(&package.repo));
-            let origin = Origin::Repo {
-                name: package.repo.clone(),
-                address: repo.and_then(|repo| repo.address.as_ref()?.parse().ok()),
-                path: package.path.clone(),
-                date: resolution.and_then(|it| it.dates.get(&package.repo).copied()),
-            };
-            Download {
-                name: package.file_name().into(),
-                digest: package.digest,
-                size: package.size,
-                origin,
+        let wanted: Vec<_> = match &step.action {
+            Action::Deb(packages) | Action::Conda(packages) => {
+                packages.iter().map(|it| it.digest).collect()
             }
+            Action::Script { sources, .. } => sources.values().map(|input| input.digest).collect(),
+            Action::Image(_) | Action::Finish { .. } | Action::Test { .. } => return Vec::new(),
         };
-        let source = |input: &Input| {
-            let SourceAddress::Url { url, .. } = &input.source.value else { return None };
-            let origin = Origin::Url(url.clone());
-            Some(Download {
-                name: input.file_name()?,
-                digest: input.digest,
-                size: input.size,
-                origin,
-            })
-        };
-        match &step.action {
-            Action::Deb(packages) => {
-                packages.iter().map(|it| package(Ecosystem::Deb, it)).collect()
-            }
-            Action::Conda(packages) => {
-                packages.iter().map(|it| package(Ecosystem::Conda, it)).collect()
-            }
-            Action::Script { sources, .. } => sources.values().filter_map(source).collect(),
-            Action::Image(_) | Action::Finish { .. } | Action::Test { .. } => Vec::new(),
-        }
+        let mut downloads = self.variant_of(step).downloads();
+        downloads.retain(|download| wanted.contains(&download.digest));
+        downloads
     }
 
     /// Puts a step's inputs in place, and returns what is to be done inside.
@@ -97,20 +71,20 @@ impl Build<'_> {
             SourceAddress::Url { .. } => {
                 (input.file_name().unwrap_or_default(), self.engine.store.blob_path(input.digest))
             }
-            SourceAddress::Path { path, exclude } => {
-                let files = PathSource::read(&input.source, path, exclude)?;
+            SourceAddress::Path { location, exclude, .. } => {
+                let read = PathSource::read(&input.source, location, exclude)?;
                 ensure!(
-                    files.digest() == input.digest,
+                    read.digest() == input.digest,
                     Diagnostic::failure(format!("the source `{name}` changed during the build"))
-                        .hint("run it again")
+                        .hint("run it again; if the build itself writes there, a log say, list that file under `exclude`")
                 );
-                let Some(file_name) = files.single_file() else {
-                    files.copy_to(&sandbox.build_folder().join(name))?;
+                let Some(file_name) = read.single_file() else {
+                    read.files.copy_to(&sandbox.build_folder().join(name))?;
                     set_meta(&sandbox.build_folder(), Meta::new(0o755))?;
                     return Ok(None);
                 };
                 remove_tree(&outside)?;
-                files.copy_to(&outside)?;
+                read.files.copy_to(&outside)?;
                 (file_name.clone(), outside.join(file_name))
             }
         };

@@ -1,9 +1,9 @@
 //! Runs a plan: each step that the store has no result for, side by side where the graph allows.
 
 mod bytecode;
+mod cache;
 mod capture;
 mod conflicts;
-mod export;
 mod forecast;
 mod image;
 mod inputs;
@@ -11,47 +11,69 @@ mod log;
 mod schedule;
 mod shell;
 mod step;
+mod survey;
 mod task;
 
 use anyhow::Result;
 
-pub use export::{write_layout, write_sif};
+pub use cache::CacheAddress;
 pub use forecast::Forecast;
 pub use schedule::Progress;
 pub use task::run_task;
 
 use crate::engine::Engine;
-use crate::plan::{Base, Plan};
+use crate::plan::{Base, Plan, Subject};
 use crate::resolve::LockedVariant;
+use cache::Cache;
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub skips_tests: bool,
+    pub writes_cache: bool,
+}
+
+/// How a build is called, in its images and in messages.
+pub struct Naming {
+    pub title: String,
+    /// Tells this spec's history from that of others in the store.
+    pub identity: String,
+    /// The words after `imgbuild shell` that select this spec.
+    pub shell_arguments: String,
+    /// The words after `imgbuild make`, less the target, that build an image again from its recipe.
+    pub rebuild_arguments: Vec<String>,
+}
 
 pub struct Build<'a> {
     engine: &'a Engine<'a>,
-    pub variants: &'a [LockedVariant],
+    variants: &'a [LockedVariant],
+    caches: Vec<Cache<'a>>,
+    options: Options,
+    naming: Naming,
     pub plan: Plan,
-    /// Tells this spec's history from that of others in the store.
-    identity: String,
-    /// The words after `imgbuild shell` that select this spec.
-    spec_arguments: String,
 }
 
 impl<'a> Build<'a> {
     pub fn new(
         engine: &'a Engine<'a>,
         variants: &'a [LockedVariant],
-        with_tests: bool,
-        identity: String,
-        spec_arguments: String,
+        caches: Vec<CacheAddress>,
+        options: Options,
+        naming: Naming,
     ) -> Result<Self> {
         let mut plan = Plan::default();
-        for LockedVariant { variant, lock, base } in variants {
+        for LockedVariant { variant, lock, base, record } in variants {
             let base = base.as_ref().map(|base| Base {
                 digest: base.image.digest(),
                 env: base.image.config.runtime.variables(),
             });
-            plan.add_variant(variant, lock, base.as_ref(), with_tests)?;
+            plan.add_variant(
+                &Subject { variant, lock, base: base.as_ref(), record: record.digest() },
+                !options.skips_tests,
+            )?;
             // Layers that disagree are refused now, and not after hours of work.
             variant.startup()?;
         }
-        Ok(Self { engine, variants, plan, identity, spec_arguments })
+        let caches = caches.into_iter().map(|address| Cache::new(engine, address)).collect();
+        Ok(Self { engine, variants, caches, options, naming, plan })
     }
 }

@@ -4,11 +4,12 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, OnceLock};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 
 use super::Build;
+use super::survey::Survey;
 use crate::event::{Event, activity};
-use crate::plan::{Action, Definition, Key, StepId};
+use crate::plan::StepId;
 use crate::slots::{Slots, lock};
 use crate::store::Output;
 
@@ -22,6 +23,14 @@ pub struct Done {
 pub struct Progress(Vec<OnceLock<Option<Done>>>);
 
 impl Progress {
+    pub(super) fn new(steps: usize) -> Self {
+        Self((0..steps).map(|_| OnceLock::new()).collect())
+    }
+
+    pub(super) fn set(&self, id: StepId, done: Done) {
+        self.0[id].get_or_init(|| Some(done));
+    }
+
     pub fn get(&self, id: StepId) -> Option<&Done> {
         self.0[id].get()?.as_ref()
     }
@@ -41,31 +50,8 @@ impl Drop for Settle<'_> {
 }
 
 impl Build<'_> {
-    /// A step's key, if all that it sees is done.
-    pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<Key> {
-        let step = &self.plan.steps[id];
-        let outputs = step.sees.iter().map(|&seen| Some(&progress.get(seen)?.output));
-        let outputs: Vec<_> = outputs.collect::<Option<_>>()?;
-        let contents: Vec<_> =
-            outputs.into_iter().filter(|it| !it.blobs.is_empty()).map(Output::content).collect();
-        Some(Definition::of(step).key(&contents))
-    }
-
-    /// What the store already has.
-    pub fn cached(&self) -> Progress {
-        let progress = Progress(self.plan.steps.iter().map(|_| OnceLock::new()).collect());
-        for (id, result) in progress.0.iter().enumerate() {
-            if let Some(output) =
-                self.key(id, &progress).and_then(|key| self.engine.store.result(key))
-            {
-                result.get_or_init(|| Some(Done { output, ran: false }));
-            }
-        }
-        progress
-    }
-
     pub fn run_all(&self) -> Result<Progress> {
-        let progress = self.run(0..self.plan.steps.len())?;
+        let progress = self.run(&self.goals())?;
         // Keys do not say which layers saw each other, so a cached finish proves nothing about that.
         for finish in self.plan.images.iter().filter_map(|image| image.stack.last().copied()) {
             if progress.get(finish).is_some_and(|done| !done.ran) {
@@ -75,31 +61,24 @@ impl Build<'_> {
         Ok(progress)
     }
 
-    /// Brings the `wanted` steps, and all that they see, to a result.
-    pub(super) fn run(&self, wanted: impl IntoIterator<Item = StepId>) -> Result<Progress> {
-        let mut wanted = BTreeSet::from_iter(wanted);
-        for (id, step) in self.plan.steps.iter().enumerate().rev() {
-            if wanted.contains(&id) {
-                wanted.extend(&step.sees);
-            }
-        }
+    /// Brings `goals` to a result, with their files in the store.
+    pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<Progress> {
+        let Survey { progress, needed } = self.gather(goals)?;
         let run = Run {
             build: self,
-            progress: self.cached(),
-            jobs: Slots::new(self.engine.jobs),
+            progress,
+            jobs: Slots::new(self.engine.jobs.get()),
             failure: Mutex::default(),
         };
         std::thread::scope(|scope| {
-            for id in wanted.into_iter().filter(|&id| run.progress.get(id).is_none()) {
+            for id in needed.into_iter().filter(|&id| run.progress.get(id).is_none()) {
                 let run = &run;
                 scope.spawn(move || run.settle(id));
             }
         });
-        let recorded = self.record_history(&run.progress);
-        match lock(&run.failure).take() {
-            Some(failure) => Err(failure),
-            None => recorded,
-        }?;
+        // What was finished before a failure is worth keeping and sharing.
+        let kept = self.record_history(&run.progress).and_then(|()| self.publish(&run.progress));
+        lock(&run.failure).take().map_or(kept, Err)?;
         Ok(run.progress)
     }
 }
@@ -135,7 +114,7 @@ impl Run<'_> {
         let Some(key) = build.key(id, &self.progress) else { return Ok(None) };
         let waiting = format!("Waiting for another build of {label}");
         let _exclusive = engine.store.lock(key.0, || engine.observer.notify(Event::Note(&waiting)));
-        if let Some(output) = engine.store.result(key) {
+        if let Some(output) = build.finished_elsewhere(key)? {
             return Ok(Some(Done { output, ran: false }));
         }
         fetched?;
@@ -144,12 +123,7 @@ impl Run<'_> {
         if lock(&self.failure).is_some() {
             return Ok(None);
         }
-        let output = activity(engine.observer, &label, || match &step.action {
-            Action::Image(_) => {
-                build.variant_of(step).base.as_ref().context("no base")?.import(engine.store)
-            }
-            _ => build.run_step(id, key, &self.progress),
-        })?;
+        let output = activity(engine.observer, &label, || build.run_step(id, key, &self.progress))?;
         Ok(Some(Done { output: engine.store.set_result(key, &output)?, ran: true }))
     }
 }

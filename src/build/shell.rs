@@ -1,6 +1,6 @@
 //! A shell in a step's sandbox. Nothing that is done there is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
@@ -14,23 +14,24 @@ impl Build<'_> {
     /// Enters the step of `layer` that failed, or else its script's sandbox. With no layer, it enters
     /// the first variant's finished image. Returns the command's exit status.
     pub fn shell(&self, layer: Option<&str>, command: &[String]) -> Result<i32> {
-        let (cached, steps) = (self.cached(), &self.plan.steps);
+        let (cached, steps) = (self.survey(&BTreeSet::new())?.progress, &self.plan.steps);
         let is_candidate = |step: &Step| match (&step.action, layer) {
             (Action::Test { .. } | Action::Finish { .. }, layer) => layer.is_none(),
             (_, layer) => layer == Some(&step.layer),
         };
         let has_failed = |id: &StepId| {
-            self.key(*id, &cached).is_some() && self.failed_path(&steps[*id], &cached).exists()
+            self.key(*id, &cached).is_some()
+                && self.failed_path(&steps[*id], &cached).is_ok_and(|it| it.exists())
         };
         let mut candidates = (0..steps.len()).filter(|&id| is_candidate(&steps[id]));
         let failed = candidates.clone().find(has_failed).filter(|&id| cached.get(id).is_none());
         let script = candidates.find(|&id| matches!(steps[id].action, Action::Script { .. }));
         let step = failed.or(script).map_or_else(|| self.finished_image(), |id| steps[id].clone());
 
-        let progress = self.run(step.sees.iter().copied())?;
-        let fresh = self.engine.scratch.work()?;
+        let progress = self.run(&step.sees.iter().copied().collect())?;
+        let fresh = self.engine.scratch()?.work()?;
         let folder =
-            if failed.is_some() { self.failed_path(&step, &progress) } else { fresh.path.clone() };
+            if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
         let mut sandbox = self.sandbox(&step, &progress, &folder)?;
         let mut archives = Vec::new();
         if failed.is_none() {

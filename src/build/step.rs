@@ -1,7 +1,6 @@
 //! Runs one step in its sandbox.
 
 use std::collections::BTreeMap;
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -35,10 +34,12 @@ impl Build<'_> {
         if !matches!(step.action, Action::Test { .. }) {
             self.check_conflicts(id, progress)?;
         }
-        let failed_path = self.failed_path(step, progress);
+        let failed_path = self.failed_path(step, progress)?;
         remove_tree(&failed_path)?;
-        let work = self.engine.scratch.work()?;
+        let work = self.engine.scratch()?.work()?;
         let mut sandbox = self.sandbox(step, progress, &work.path)?;
+        // As under Apptainer.
+        sandbox.is_read_only = matches!(step.action, Action::Test { .. });
         let task = self.stage(step, &mut sandbox)?;
 
         let log_path = self.engine.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
@@ -58,11 +59,10 @@ impl Build<'_> {
 
         let blobs = step.sees.iter().flat_map(|&seen| &progress.output(seen).blobs);
         let before = self.engine.store.stack(blobs)?.tree;
-        if let Action::Finish { lock } = &step.action {
-            add_finishing_files(&sandbox.upper(), &before, lock)?;
-        }
         let packaged = !matches!(step.action, Action::Script { .. });
-        if let Some(sources) = bytecode::Work::find(&sandbox.upper(), &before, packaged)? {
+        if matches!(step.action, Action::Finish { .. }) {
+            add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;
+        } else if let Some(sources) = bytecode::Work::find(&sandbox.upper(), &before, packaged)? {
             run(Task::Bytecode(sources))?;
         }
         capture(self.engine, step, &sandbox.upper(), &before)
@@ -80,7 +80,7 @@ impl Build<'_> {
         for output in
             step.sees.iter().map(|&seen| progress.output(seen)).filter(|it| !it.blobs.is_empty())
         {
-            let tree = self.engine.scratch.tree(self.engine.store, output, None)?;
+            let tree = self.engine.scratch()?.tree(self.engine.store, output, None)?;
             // Overlayfs takes a folder once, and only its highest place matters.
             lowers.retain(|lower| *lower != tree);
             lowers.push(tree);
@@ -89,19 +89,15 @@ impl Build<'_> {
     }
 
     /// Where a failure of `step` is kept. The script is no part of the name: it is about to be edited.
-    pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> PathBuf {
+    pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> Result<PathBuf> {
         let contents: Vec<_> =
             step.sees.iter().map(|&seen| progress.output(seen).content()).collect();
-        self.engine.scratch.failed_path(Digest::of_value(&(
-            &self.identity,
-            &step.name,
-            &step.env,
-            contents,
-        )))
+        let identity = Digest::of_value(&(&self.naming.identity, &step.name, &step.env, contents));
+        Ok(self.engine.scratch()?.failed_path(identity))
     }
 
     pub(super) fn job(&self, task: Task) -> Job {
-        Job { threads: NonZero::new(self.engine.jobs).unwrap_or(NonZero::<usize>::MIN), task }
+        Job { threads: self.engine.jobs, task }
     }
 
     /// All of a step's variables. Nothing comes from the host.
@@ -132,7 +128,7 @@ impl Build<'_> {
 
     fn failure(&self, id: StepId, status: i32, tail: &str, log: &Path) -> Diagnostic {
         let step = &self.plan.steps[id];
-        let mut shell = format!("imgbuild shell {}", self.spec_arguments);
+        let mut shell = format!("imgbuild shell {}", self.naming.shell_arguments);
         if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
             shell = format!("{shell} {}", step.layer);
         }

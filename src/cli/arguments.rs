@@ -1,25 +1,29 @@
-//! The arguments that `make`, `plan` and `shell` have in common.
+//! The arguments that the commands on a spec have in common.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::build::Build;
+use super::Terminal;
+use super::image::parse_targets;
+use crate::build::{self, Build, CacheAddress};
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
-use crate::event::Observer;
 use crate::project::FoundSpec;
 use crate::resolve::{LockedVariant, Policy, Resolved, Selection, resolve};
 use crate::shell::quote_if_needed;
-use crate::target::Target;
+use crate::transfer::bundle::{self, Order};
 
 pub const DEFAULT_OUT: &str = "out";
+/// The repository of the `registry` setting that holds finished steps.
+const TEAM_CACHE: &str = "imgbuild-cache";
 
+/// Which images are meant.
 #[derive(Args)]
 pub struct SpecArguments {
-    /// A spec's name, or a path to one
+    /// A spec's name, a path to one, or a bundle
     spec: String,
     /// Only this GPU target, listed in the spec or not; may be repeated
     #[arg(long = "gpu", value_name = "TARGET", value_delimiter = ',')]
@@ -30,9 +34,6 @@ pub struct SpecArguments {
     /// What to call the image [default: the spec's name]
     #[arg(long, value_parser = file_name)]
     name: Option<String>,
-    /// The folder for the images
-    #[arg(short, long = "output", value_name = "DIR", default_value = DEFAULT_OUT)]
-    pub out: PathBuf,
     /// Fail if the lock is missing or out of date
     #[arg(long)]
     locked: bool,
@@ -42,6 +43,19 @@ pub struct SpecArguments {
     /// How many steps, threads and compile jobs to use [default: one for each core]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
+}
+
+/// Which images are meant, and how they are built.
+#[derive(Args)]
+pub struct BuildArguments {
+    #[command(flatten)]
+    spec: SpecArguments,
+    /// The folder for the images
+    #[arg(short, long = "output", value_name = "DIR", default_value = DEFAULT_OUT)]
+    pub out: PathBuf,
+    /// Take finished steps from this folder or `docker://REGISTRY/REPOSITORY`; may be repeated
+    #[arg(long = "cache", value_name = "REF")]
+    caches: Vec<String>,
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
@@ -57,39 +71,92 @@ fn file_name(text: &str) -> Result<String, &'static str> {
 }
 
 /// A spec that has been found and locked.
-pub struct Session<'a> {
+pub struct Invocation<'a> {
     pub engine: &'a Engine<'a>,
-    /// What its images are called.
-    pub name: &'a str,
-    arguments: &'a SpecArguments,
-    found: &'a FoundSpec,
+    pub found: &'a FoundSpec,
+    pub order: Order,
 }
 
 impl SpecArguments {
     pub fn open<T>(
         &self,
-        observer: &dyn Observer,
-        work: impl FnOnce(&Session<'_>, Resolved) -> Result<T>,
+        terminal: &Terminal,
+        out: &Path,
+        work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
     ) -> Result<T> {
-        let targets =
-            self.gpus.iter().map(|gpu| gpu.parse()).collect::<Result<Vec<Target>, Diagnostic>>()?;
-        let selection = Selection { targets, overrides: self.overrides.iter().cloned().collect() };
-        let found = &FoundSpec::find(&self.spec)?;
-        let name = self.name.as_ref().unwrap_or(&found.spec.name);
-        let policy = if self.locked { Policy::Frozen } else { Policy::AsNeeded };
-        Engine::run(self.jobs, self.offline, observer, |engine| {
-            let resolved = resolve(engine, found, &selection, policy, (&self.out, name))?;
-            work(&Session { engine, name, arguments: self, found }, resolved)
+        terminal.with_engine(self.jobs, self.offline, |engine| {
+            let path = Path::new(&self.spec);
+            let (opened, found);
+            let (found, mut order) = if bundle::is_bundle(path) {
+                opened = bundle::open(engine, path)?;
+                (&opened.found, opened.order.clone())
+            } else {
+                found = FoundSpec::find(&self.spec)?;
+                (&found, Order { name: found.spec.name.clone(), ..Order::default() })
+            };
+            order.name = file_name(self.name.as_ref().unwrap_or(&order.name))
+                .map_err(Diagnostic::bad_input)?;
+            order.set.extend(self.overrides.iter().cloned());
+            if !self.gpus.is_empty() {
+                order.gpus.clone_from(&self.gpus);
+            }
+            let selection =
+                Selection { targets: parse_targets(&order.gpus)?, overrides: order.set.clone() };
+            let policy = if self.locked || found.bundle.is_some() {
+                Policy::Frozen
+            } else {
+                Policy::AsNeeded
+            };
+            let resolved = resolve(engine, found, &selection, policy, (out, &order.name))?;
+            work(&Invocation { engine, found, order }, resolved)
         })
+    }
+}
+
+impl BuildArguments {
+    pub fn open<T>(
+        &self,
+        terminal: &Terminal,
+        work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
+    ) -> Result<T> {
+        self.spec.open(terminal, &self.out, work)
+    }
+
+    pub fn build<'a>(
+        &self,
+        Invocation { engine, found, order }: &Invocation<'a>,
+        variants: &'a [LockedVariant],
+        options: build::Options,
+    ) -> Result<Build<'a>> {
+        let mut caches = self.caches.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?;
+        caches.extend(engine.config.in_registry(TEAM_CACHE)?.map(CacheAddress::Registry));
+        ensure!(
+            !options.writes_cache || !caches.is_empty(),
+            Diagnostic::bad_input("there is no cache to write to")
+                .hint("add `--cache REF`, or set `registry` in config.toml")
+        );
+        let origin =
+            if found.bundle.is_some() { Path::new(&self.spec.spec) } else { &found.lock_path };
+        let mut rebuild = vec![
+            format!("./{}", found.spec_in_project().display()),
+            "--name".into(),
+            order.name.clone(),
+        ];
+        rebuild.extend(assignments(&order.set));
+        let naming = build::Naming {
+            title: order.name.clone(),
+            identity: format!("{} {}", std::path::absolute(origin)?.display(), order.name),
+            shell_arguments: self.repeat(),
+            rebuild_arguments: rebuild,
+        };
+        Build::new(engine, variants, caches, options, naming)
     }
 
     /// The arguments that select the same spec and lock again, apart from the target.
     fn repeat(&self) -> String {
-        let mut words = vec![self.spec.clone()];
-        for (name, value) in &self.overrides {
-            words.extend(["--set".into(), format!("{name}={value}")]);
-        }
-        words.extend(self.name.iter().flat_map(|name| ["--name".into(), name.clone()]));
+        let mut words = vec![self.spec.spec.clone()];
+        words.extend(assignments(&self.spec.overrides.iter().cloned().collect()));
+        words.extend(self.spec.name.iter().flat_map(|name| ["--name".into(), name.clone()]));
         if self.out.as_os_str() != DEFAULT_OUT {
             words.extend(["-o".into(), self.out.display().to_string()]);
         }
@@ -97,10 +164,6 @@ impl SpecArguments {
     }
 }
 
-impl<'a> Session<'a> {
-    pub fn build(&self, variants: &'a [LockedVariant], with_tests: bool) -> Result<Build<'a>> {
-        let identity =
-            format!("{} {}", std::path::absolute(&self.found.lock_path)?.display(), self.name);
-        Build::new(self.engine, variants, with_tests, identity, self.arguments.repeat())
-    }
+fn assignments(values: &std::collections::BTreeMap<String, String>) -> Vec<String> {
+    values.iter().flat_map(|(name, value)| ["--set".into(), format!("{name}={value}")]).collect()
 }

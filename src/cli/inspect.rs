@@ -1,25 +1,27 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde::Serialize;
 
+use super::Terminal;
 use super::arguments::DEFAULT_OUT;
-use super::output::{Output, size, table};
-use crate::diagnostic::{Diagnostic, quoted_list};
+use super::image::{ImageArgument, parse_targets};
+use super::output::{size, table};
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::oci::{Image, Layout, LayoutReference, Runtime, label};
-use crate::project::FoundSpec;
+use crate::medium::{Medium, Want};
+use crate::oci::{Image, Runtime, label};
 use crate::shell::quote_if_needed;
-use crate::sif::{self, Description};
+use crate::sif;
 use crate::spec::Test;
 use crate::target::Target;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// A .sif file, an OCI layout (DIR or oci:DIR[:TAG]), or the name of a spec that was made
+    /// A .sif file, an OCI layout, an image reference, or the name of a spec that was made
     image: String,
     /// Which variant, where there are several
     #[arg(long, value_name = "TARGET")]
@@ -53,58 +55,49 @@ struct Layer {
 }
 
 impl Inspect {
-    pub fn run(&self, output: &Output) -> Result<()> {
-        let target = self.gpu.as_deref().map(str::parse::<Target>).transpose()?;
-        let path = Path::new(&self.image);
-        let inspected = if path.is_file() || Layout::at(path).exists() {
-            Inspected::at(path, target.as_ref())?
-        } else if self.image.contains(':') {
-            let LayoutReference { folder, tag } = self.image.parse()?;
-            Inspected::of(&Layout::at(&folder).image(tag.as_deref(), target.as_ref())?)?
-        } else if self.image.contains('/')
-            || path.extension().is_some_and(|it| it == "sif" || it == "oci")
-        {
-            bail!(
-                Diagnostic::bad_input(format!("there is no image at `{}`", self.image))
-                    .hint("name a .sif file, an OCI layout, or a spec that was made")
-            );
-        } else {
-            Inspected::at(&self.made_from_spec(target.as_ref())?, None)?
-        };
-        output.print(&inspected)
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let targets = parse_targets(self.gpu.as_slice())?;
+        terminal.output.print(&self.inspect(
+            terminal,
+            &ImageArgument::parse(&self.image)?,
+            &targets,
+        )?)
     }
 
-    fn made_from_spec(&self, target: Option<&Target>) -> Result<PathBuf> {
-        let spec = FoundSpec::find(&self.image)?.spec;
-        let stem = match (target, &spec.targets[..]) {
-            (None, []) => spec.name.clone(),
-            (Some(target), _) | (None, [target]) => format!("{}-{}", spec.name, target.slug()),
-            (None, targets) => bail!(
-                Diagnostic::bad_input("the spec has several variants")
-                    .hint(format!("choose with `--gpu`: {}", quoted_list(targets)))
-            ),
-        };
-        let mut made =
-            ["sif", "oci"].map(|ending| self.out.join(format!("{stem}.{ending}"))).into_iter();
-        made.find(|path| path.exists()).with_context(|| {
-            Diagnostic::bad_input(format!("`{}` has no image `{stem}`", self.out.display()))
-                .hint(format!("run `imgbuild make {}` first", quote_if_needed(&self.image)))
-        })
+    fn inspect(
+        &self,
+        terminal: &Terminal,
+        image: &ImageArgument,
+        targets: &[Target],
+    ) -> Result<Inspected> {
+        match image {
+            ImageArgument::Sif(path) => {
+                let description = sif::describe(&mut fs_err::File::open(path)?);
+                let description =
+                    description.with_context(|| format!("cannot read `{}`", path.display()))?;
+                description.image.map_or_else(
+                    || Inspected::of_runtime(&description.runtime),
+                    |it| Inspected::of(&it),
+                )
+            }
+            ImageArgument::Reference(reference) => terminal.with_engine(None, false, |engine| {
+                let medium = Medium::open(&engine.fetcher, reference, None)?;
+                Inspected::of(&medium.choose(&Want::exactly(targets.first()))?.1.into_image()?)
+            }),
+            ImageArgument::Name(name) => {
+                match &ImageArgument::made(name, targets, &self.out, &["sif", "oci"])?[..] {
+                    [only] => self.inspect(terminal, only, &[]),
+                    _ => bail!(
+                        Diagnostic::bad_input("the spec has several variants")
+                            .hint("choose one with `--gpu`")
+                    ),
+                }
+            }
+        }
     }
 }
 
 impl Inspected {
-    fn at(path: &Path, target: Option<&Target>) -> Result<Self> {
-        if path.is_dir() {
-            return Self::of(&Layout::at(path).image(None, target)?);
-        }
-        let description = sif::describe(&mut fs_err::File::open(path)?);
-        match description.with_context(|| format!("cannot read `{}`", path.display()))? {
-            Description::Ours(image) => Self::of(&image),
-            Description::Foreign(runtime) => Self::of_runtime(&runtime),
-        }
-    }
-
     fn of(image: &Image) -> Result<Self> {
         let layers = image.manifest.layers.iter().zip(image.config.history_of_layers());
         let layers = layers.map(|(it, history)| Layer {

@@ -4,13 +4,14 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::output::{Output, table};
-use crate::project::{LAYERS, Project, SPECS};
+use crate::project::{LAYERS, Project, SITES, SPECS};
 use crate::spec::{Location, Recipe};
 
 #[derive(Serialize)]
 struct Listing {
     specs: Vec<Item>,
     layers: Vec<Item>,
+    sites: Vec<Item>,
 }
 
 #[derive(Default, Serialize)]
@@ -31,20 +32,23 @@ pub fn run(output: &Output) -> Result<()> {
             project.names(folder)?.into_iter().map(|it| item(&project, folder, it)).collect(),
         )
     };
-    output.print(&Listing { specs: items(SPECS)?, layers: items(LAYERS)? })
+    output.print(&Listing { specs: items(SPECS)?, layers: items(LAYERS)?, sites: items(SITES)? })
 }
 
 fn item(project: &Project, folder: &str, name: String) -> Item {
     let is_embedded = matches!(project.locate(folder, &name), Some(Location::Catalogue(_)));
-    let recipe = || {
-        anyhow::Ok(Recipe::parse_spec(&project.file(folder, &name)?.context("it is not a file")?)?)
+    let read = || {
+        if folder == SITES {
+            let site = project.site(&name)?;
+            return anyhow::Ok((site.description, vec![site.target.to_string()]));
+        }
+        let recipe =
+            Recipe::parse_spec(&project.file(folder, &name)?.context("it is not a file")?)?;
+        let description = recipe.description.map(|text| text.value).unwrap_or_default();
+        Ok((description, recipe.gpus.into_iter().map(|gpu| gpu.value).collect()))
     };
-    let item = match recipe() {
-        Ok(recipe) => Item {
-            description: recipe.description.map(|text| text.value).unwrap_or_default(),
-            gpus: recipe.gpus.into_iter().map(|gpu| gpu.value).collect(),
-            ..Item::default()
-        },
+    let item = match read() {
+        Ok((description, gpus)) => Item { description, gpus, ..Item::default() },
         Err(error) => Item { error: Some(format!("{error:#}")), ..Item::default() },
     };
     Item { name, from: if is_embedded { "catalogue" } else { "project" }, ..item }
@@ -52,21 +56,20 @@ fn item(project: &Project, folder: &str, name: String) -> Item {
 
 impl Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let about = |it: &Item| {
-            it.error.as_ref().map_or(it.description.clone(), |error| format!("error: {error}"))
-        };
-        let specs = self
-            .specs
-            .iter()
-            .map(|it| [it.name.clone(), it.from.into(), it.gpus.join(" "), about(it)]);
-        let layers = self.layers.iter().map(|it| [it.name.clone(), it.from.into(), about(it)]);
-        let specs = table(
-            [["SPEC", "FROM", "TARGETS", "DESCRIPTION"].map(String::from)].into_iter().chain(specs),
-        );
-        write!(
-            f,
-            "{specs}\n{}",
-            table([["LAYER", "FROM", "DESCRIPTION"].map(String::from)].into_iter().chain(layers))
-        )
+        let mut rows = Vec::new();
+        for (kind, items) in [("SPEC", &self.specs), ("LAYER", &self.layers), ("SITE", &self.sites)]
+        {
+            rows.push([kind, "FROM", "TARGETS", "DESCRIPTION"].map(String::from));
+            rows.extend(items.iter().map(|item| {
+                let about = item
+                    .error
+                    .as_ref()
+                    .map_or(item.description.clone(), |error| format!("error: {error}"));
+                [item.name.clone(), item.from.into(), item.gpus.join(" "), about]
+            }));
+            rows.push(Default::default());
+        }
+        rows.pop();
+        f.write_str(&table(rows))
     }
 }

@@ -6,11 +6,10 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
+use super::Terminal;
 use super::arguments::DEFAULT_OUT;
-use super::output::{Output, count};
+use super::output::count;
 use crate::atomic;
-use crate::engine::Engine;
-use crate::event::Observer;
 use crate::lock::Ecosystem;
 use crate::project::FoundSpec;
 use crate::resolve::{LockFile, Policy, Selection, resolve};
@@ -19,7 +18,7 @@ use crate::resolve::{LockFile, Policy, Selection, resolve};
 pub struct Lock {
     /// A spec's name, or a path to one
     spec: String,
-    /// Move to the newest versions: of everything, or of these packages and sources
+    /// Move to the newest versions: of everything, or of these packages and sources, or of the `base` image
     #[arg(long, value_name = "NAME", num_args = 0..)]
     update: Option<Vec<String>>,
     /// Fail instead of using the network
@@ -37,10 +36,10 @@ struct Locked {
 }
 
 impl Lock {
-    pub fn run(&self, output: &Output, observer: &dyn Observer) -> Result<()> {
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let found = FoundSpec::find(&self.spec)?;
         let policy = self.update.as_deref().map_or(Policy::AsNeeded, Policy::Update);
-        let resolved = Engine::run(None, self.offline, observer, |engine| {
+        let resolved = terminal.with_engine(None, self.offline, |engine| {
             resolve(
                 engine,
                 &found,
@@ -52,7 +51,7 @@ impl Lock {
         let LockFile { path, lock, changed } = &resolved.files[0];
         atomic::write(path, lock.to_string().as_bytes())?;
         let packages = |ecosystem| lock.packages(ecosystem).collect::<BTreeSet<_>>().len();
-        output.print(&Locked {
+        terminal.output.print(&Locked {
             path: path.display().to_string(),
             changed: *changed,
             deb: packages(Ecosystem::Deb),

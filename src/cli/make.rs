@@ -5,17 +5,22 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
-use super::arguments::SpecArguments;
-use super::output::{Output, count, size, table};
-use crate::build::{write_layout, write_sif};
+use super::Terminal;
+use super::arguments::BuildArguments;
+use super::output::{count, size, table};
+use crate::build::Options;
 use crate::digest::Digest;
+use crate::engine::Engine;
 use crate::event::{Event, Observer};
+use crate::oci::Image;
+use crate::resolve::file_stem;
 use crate::target::Target;
+use crate::transfer::{Form, write_file, write_layout};
 
 #[derive(Args)]
 pub struct Make {
     #[command(flatten)]
-    spec: SpecArguments,
+    spec: BuildArguments,
     /// What to write
     #[arg(
         long = "format",
@@ -27,6 +32,9 @@ pub struct Make {
     /// Do not run the image's tests
     #[arg(long)]
     no_test: bool,
+    /// Write the finished steps to the first cache
+    #[arg(long)]
+    cache_write: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -35,6 +43,8 @@ enum Format {
     Oci,
     /// An Apptainer image, NAME-TARGET.sif
     Sif,
+    /// A squashfs for enroot and pyxis, NAME-TARGET.sqsh
+    Sqsh,
 }
 
 #[derive(Serialize)]
@@ -51,63 +61,76 @@ struct MadeImage {
     target: Option<Target>,
     digest: Digest,
     oci: Option<String>,
-    sif: Option<Sif>,
+    sif: Option<File>,
+    sqsh: Option<File>,
 }
 
 #[derive(Serialize)]
-struct Sif {
+struct File {
     path: String,
     digest: Digest,
     size: u64,
 }
 
 impl Make {
-    pub fn run(&self, output: &Output, observer: &dyn Observer) -> Result<()> {
-        let made = self.spec.open(observer, |session, resolved| {
-            let store = session.engine.store;
-            resolved.save(session.engine)?;
-            let build = session.build(&resolved.variants, !self.no_test)?;
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let made = self.spec.open(terminal, |invocation, resolved| {
+            resolved.save(invocation.engine)?;
+            let options = Options { skips_tests: self.no_test, writes_cache: self.cache_write };
+            let build = self.spec.build(invocation, &resolved.variants, options)?;
             // A folder that cannot be made should be found out before the build, not after it.
             fs_err::create_dir_all(&self.spec.out)?;
             let progress = build.run_all()?;
 
             let mut images = Vec::new();
             for (number, locked) in resolved.variants.iter().enumerate() {
-                let image = build.image(number, session.name, &progress)?;
-                let path = |format, ending| -> Option<PathBuf> {
-                    let name = format!("{}.{ending}", locked.file_stem(session.name));
-                    self.formats.contains(&format).then(|| self.spec.out.join(name))
-                };
-                let oci = path(Format::Oci, "oci").map(|path| {
-                    write_layout(store, &image, &path).map(|()| path.display().to_string())
-                });
-                let sif = path(Format::Sif, "sif").map(|path| {
-                    let digest = write_sif(store, observer, &image, &path)?;
-                    anyhow::Ok(Sif {
-                        size: fs_err::metadata(&path)?.len(),
-                        path: path.display().to_string(),
-                        digest,
-                    })
-                });
-                images.push(MadeImage {
-                    name: session.name.into(),
-                    target: locked.variant.target.clone(),
-                    digest: image.digest(),
-                    oci: oci.transpose()?,
-                    sif: sif.transpose()?,
-                });
+                let (image, target) =
+                    (build.image(number, &progress)?, locked.variant.target.clone());
+                images.push(self.write(
+                    invocation.engine,
+                    &image,
+                    &invocation.order.name,
+                    target,
+                )?);
             }
             let steps = 0..build.plan.steps.len();
             let ran = steps.clone().filter(|&id| progress.get(id).is_some_and(|done| done.ran));
             let ran: Vec<_> = ran.map(|id| build.plan.label(id)).collect();
             Ok(Made { images, cached: steps.len() - ran.len(), ran })
         })?;
-        observer.notify(Event::Note(&format!(
+        terminal.progress.notify(Event::Note(&format!(
             "Ran {}, {} cached",
             count(made.ran.len(), "step"),
             made.cached
         )));
-        output.print(&made)
+        terminal.output.print(&made)
+    }
+
+    fn write(
+        &self,
+        engine: &Engine<'_>,
+        image: &Image,
+        name: &str,
+        target: Option<Target>,
+    ) -> Result<MadeImage> {
+        let path = |format, ending: &str| -> Option<PathBuf> {
+            let name = format!("{}.{ending}", file_stem(name, target.as_ref()));
+            self.formats.contains(&format).then(|| self.spec.out.join(name))
+        };
+        let file = |format, form: Form| {
+            let Some(path) = path(format, form.ending()) else { return anyhow::Ok(None) };
+            let digest = write_file(engine.store, engine.observer, image, form, &path)?;
+            Ok(Some(File {
+                size: fs_err::metadata(&path)?.len(),
+                path: path.display().to_string(),
+                digest,
+            }))
+        };
+        let oci = path(Format::Oci, "oci");
+        oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
+        let (sif, sqsh) = (file(Format::Sif, Form::Sif)?, file(Format::Sqsh, Form::Sqsh)?);
+        let oci = oci.map(|path| path.display().to_string());
+        Ok(MadeImage { name: name.into(), target, digest: image.digest(), oci, sif, sqsh })
     }
 }
 
@@ -121,8 +144,9 @@ impl Display for Made {
             rows.extend(
                 image
                     .sif
-                    .as_ref()
-                    .map(|sif| [sif.path.clone(), sif.digest.to_string(), size(sif.size)]),
+                    .iter()
+                    .chain(&image.sqsh)
+                    .map(|it| [it.path.clone(), it.digest.to_string(), size(it.size)]),
             );
         }
         f.write_str(&table(rows))

@@ -1,6 +1,8 @@
 //! The command line. Results go to standard output, and all else to standard error.
 
 mod arguments;
+mod bundle;
+mod image;
 mod inspect;
 mod list;
 mod lock;
@@ -8,13 +10,20 @@ mod make;
 mod output;
 mod plan;
 mod progress;
+mod pull;
+mod push;
 mod report;
 mod shell;
 
+use std::num::NonZero;
+use std::path::Path;
 use std::process::ExitCode;
 
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 
+use crate::diagnostic::Diagnostic;
+use crate::engine::{self, Engine};
 use output::Output;
 use progress::Progress;
 
@@ -30,6 +39,9 @@ struct Cli {
     /// Print no progress
     #[arg(short, long, global = true)]
     quiet: bool,
+    /// Allow a registry that has no HTTPS; one on loopback always may
+    #[arg(long, global = true)]
+    plain_http: bool,
 }
 
 #[derive(Subcommand)]
@@ -42,23 +54,60 @@ enum Command {
     Plan(plan::Plan),
     /// Open a shell in a layer's sandbox, or in the finished image
     Shell(shell::Shell),
-    /// List the specs and layers of this project and of the catalogue
+    /// Turn any image into a SIF
+    Pull(pull::Pull),
+    /// Publish images in a registry
+    Push(push::Push),
+    /// Pack all that a spec needs into one file, for `make` on a machine with no network
+    Bundle(bundle::Bundle),
+    /// List the specs, layers and sites of this project and of the catalogue
     List,
     /// Describe an image
     Inspect(inspect::Inspect),
 }
 
+/// What every command is run with.
+struct Terminal {
+    output: Output,
+    progress: Progress,
+    plain_http: bool,
+}
+
+impl Terminal {
+    fn with_engine<T>(
+        &self,
+        jobs: Option<NonZero<usize>>,
+        offline: bool,
+        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+    ) -> Result<T> {
+        Engine::run(
+            engine::Options { jobs, offline, plain_http: self.plain_http },
+            &self.progress,
+            work,
+        )
+    }
+}
+
+fn read_key<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    let text = fs_err::read(path).context(Diagnostic::bad_input("cannot read the key"))?;
+    parse(&text).with_context(|| format!("cannot use the key `{}`", path.display()))
+}
+
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let (output, progress) = (&Output { json: cli.json }, &Progress::new(cli.quiet));
-    let result = match cli.command {
-        Command::Make(command) => command.run(output, progress),
-        Command::Lock(command) => command.run(output, progress),
-        Command::Plan(command) => command.run(output, progress),
-        Command::List => list::run(output),
-        Command::Inspect(command) => command.run(output),
+    let Cli { command, json, quiet, plain_http } = Cli::parse();
+    let terminal =
+        &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };
+    let result = match command {
+        Command::Make(command) => command.run(terminal),
+        Command::Lock(command) => command.run(terminal),
+        Command::Plan(command) => command.run(terminal),
+        Command::Pull(command) => command.run(terminal),
+        Command::Push(command) => command.run(terminal),
+        Command::Bundle(command) => command.run(terminal),
+        Command::List => list::run(&terminal.output),
+        Command::Inspect(command) => command.run(terminal),
         Command::Shell(command) => {
-            return command.run(progress).unwrap_or_else(|it| report::report(&it));
+            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
         }
     };
     result.map_or_else(|error| report::report(&error), |()| ExitCode::SUCCESS)

@@ -4,9 +4,10 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
-use super::arguments::SpecArguments;
-use super::output::{Output, table};
-use crate::build::Forecast;
+use super::Terminal;
+use super::arguments::BuildArguments;
+use super::output::table;
+use crate::build::{Forecast, Options};
 use crate::diagnostic::quoted_list;
 use crate::event::{Event, Observer};
 use crate::target::Target;
@@ -14,7 +15,7 @@ use crate::target::Target;
 #[derive(Args)]
 pub struct Plan {
     #[command(flatten)]
-    spec: SpecArguments,
+    spec: BuildArguments,
     /// Leave the image's tests out
     #[arg(long)]
     no_test: bool,
@@ -33,21 +34,28 @@ struct PlannedStep {
     targets: Vec<Target>,
     /// Positions in `steps`.
     sees: Vec<usize>,
-    /// `cached`, `run` or `maybe`.
+    /// `cached`, `fetch`, `run` or `maybe`.
     status: &'static str,
     reasons: Vec<String>,
 }
 
 impl Plan {
-    pub fn run(&self, output: &Output, observer: &dyn Observer) -> Result<()> {
-        let steps = self.spec.open(observer, |session, resolved| {
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let steps = self.spec.open(terminal, |invocation, resolved| {
             for file in resolved.files.iter().filter(|file| file.changed) {
-                observer.notify(Event::Note(&format!("`make` will write {}", file.path.display())));
+                terminal
+                    .progress
+                    .notify(Event::Note(&format!("`make` will write {}", file.path.display())));
             }
-            let build = session.build(&resolved.variants, !self.no_test)?;
+            let build = self.spec.build(
+                invocation,
+                &resolved.variants,
+                Options { skips_tests: self.no_test, ..Options::default() },
+            )?;
             let planned = |(id, forecast)| {
                 let (status, reasons) = match forecast {
                     Forecast::Cached => ("cached", Vec::new()),
+                    Forecast::Fetched => ("fetch", Vec::new()),
                     Forecast::Runs(reasons) => ("run", reasons),
                     Forecast::Follows(steps) => {
                         let steps = quoted_list(steps.into_iter().map(|id| build.plan.label(id)));
@@ -65,9 +73,9 @@ impl Plan {
                     reasons,
                 }
             };
-            Ok(build.forecast().into_iter().enumerate().map(planned).collect())
+            Ok(build.forecast()?.into_iter().enumerate().map(planned).collect())
         })?;
-        output.print(&Planned { steps })
+        terminal.output.print(&Planned { steps })
     }
 }
 

@@ -9,22 +9,25 @@ use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::output::{count, size};
-use crate::event::{Event, Observer};
+use crate::event::{Direction, Event, Observer};
 use crate::slots::lock;
 
 const TICK: Duration = Duration::from_millis(200);
-/// How often a log hears of downloads that go on.
+/// How often a log hears of transfers that go on.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Less than this is manifests and signatures.
+const WORTH_TELLING: u64 = 100_000;
 
 pub struct Progress {
     quiet: bool,
     is_live: bool,
     bars: MultiProgress,
     activities: Mutex<BTreeMap<String, ProgressBar>>,
-    downloads: Mutex<Option<Downloads>>,
+    transfers: Mutex<Option<Transfers>>,
 }
 
-struct Downloads {
+struct Transfers {
     bar: ProgressBar,
     files: usize,
     pending: usize,
@@ -36,21 +39,25 @@ impl Progress {
         let is_live = !quiet && io::stderr().is_terminal();
         let target =
             if is_live { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
-        let (activities, downloads) = Default::default();
+        let (activities, transfers) = Default::default();
         Self {
             quiet,
             is_live,
             bars: MultiProgress::with_draw_target(target),
             activities,
-            downloads,
+            transfers,
         }
     }
 
     fn say(&self, line: &str) {
         if !self.quiet {
-            // A closed standard error is no reason to stop a build.
-            self.bars.suspend(|| writeln!(io::stderr(), "{line}").ok());
+            self.print(line);
         }
+    }
+
+    fn print(&self, line: &str) {
+        // A closed standard error is no reason to stop a build.
+        self.bars.suspend(|| writeln!(io::stderr(), "{line}").ok());
     }
 
     fn bar(&self, template: &str) -> ProgressBar {
@@ -62,42 +69,48 @@ impl Progress {
         bar
     }
 
-    fn download(&self, event: Event<'_>) {
-        let mut slot = lock(&self.downloads);
-        let downloads = slot.get_or_insert_with(|| Downloads {
-            bar: self.bar("{spinner} download [{bar:30}] {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}"),
+    fn transfer(&self, event: Event<'_>) {
+        let mut slot = lock(&self.transfers);
+        let transfers = slot.get_or_insert_with(|| Transfers {
+            bar: self.bar("{spinner} {prefix} [{bar:30}] {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}"),
             files: 0,
             pending: 0,
             last_told: Instant::now(),
         });
-        let bar = &downloads.bar;
+        let bar = &transfers.bar;
         match event {
-            Event::DownloadQueued { files, bytes } => {
-                downloads.files += files;
-                downloads.pending += 1;
+            Event::TransferQueued { direction, files, bytes } => {
+                bar.set_prefix(match direction {
+                    Direction::Down => "Download",
+                    Direction::Up => "Upload",
+                });
+                transfers.files += files;
+                transfers.pending += 1;
                 bar.inc_length(bytes);
             }
-            Event::DownloadAdvanced { bytes } => {
+            Event::TransferAdvanced { bytes } => {
                 bar.inc(bytes);
                 // An index's size is not known ahead.
                 bar.set_length(bar.position().max(bar.length().unwrap_or(0)));
-                if !self.is_live && downloads.last_told.elapsed() > PLAIN_INTERVAL {
-                    downloads.last_told = Instant::now();
+                if !self.is_live && transfers.last_told.elapsed() > PLAIN_INTERVAL {
+                    transfers.last_told = Instant::now();
                     self.say(&format!(
-                        "Downloading: {} of {}",
+                        "{}ing: {} of {}",
+                        bar.prefix(),
                         size(bar.position()),
                         size(bar.length().unwrap_or(0))
                     ));
                 }
             }
-            _ if downloads.pending > 1 => downloads.pending -= 1,
+            _ if transfers.pending > 1 => transfers.pending -= 1,
             _ => {
                 bar.finish_and_clear();
-                if bar.position() > 0 {
+                if bar.position() > WORTH_TELLING {
                     self.say(&format!(
-                        "Downloaded {} for {}",
+                        "{}ed {} for {}",
+                        bar.prefix(),
                         size(bar.position()),
-                        count(downloads.files, "file")
+                        count(transfers.files, "file")
                     ));
                 }
                 *slot = None;
@@ -110,10 +123,13 @@ impl Observer for Progress {
     fn notify(&self, event: Event<'_>) {
         match event {
             Event::Note(note) => self.say(note),
-            Event::DownloadQueued { .. }
-            | Event::DownloadAdvanced { .. }
-            | Event::DownloadEnded => {
-                self.download(event);
+            Event::Warning(warning) => {
+                self.print(&format!("{} {warning}", style("warning:").yellow().for_stderr()))
+            }
+            Event::TransferQueued { .. }
+            | Event::TransferAdvanced { .. }
+            | Event::TransferEnded => {
+                self.transfer(event);
             }
             Event::Started { label } if self.is_live => {
                 let bar = self.bar("{spinner} {prefix:.bold} {elapsed} {wide_msg:.dim}");

@@ -22,7 +22,9 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     let mut group = Group::with_title(Level::ERROR.primary_title(format!("{error:#}")));
     if let Some(place) = diagnostic.and_then(|it| it.place.as_ref()) {
         let marked = AnnotationKind::Primary.span(place.span.clone());
-        group = group.element(Snippet::source(&*place.text).path(&*place.file).annotation(marked));
+        group = group.element(
+            Snippet::source(without_passwords(&place.text)).path(&*place.file).annotation(marked),
+        );
     }
     let mut lines = vec![renderer.render(&[group])];
 
@@ -41,4 +43,21 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
         hints.iter().map(|hint| format!("{} {hint}", console::style("hint:").cyan().for_stderr())),
     );
     lines.join("\n")
+}
+
+/// Stars out what stands between `://` and `@` on a line. The length stays, so that spans still fit.
+fn without_passwords(text: &str) -> String {
+    let mask = |piece: &str| match piece.split(['\n', ' ']).next().and_then(|word| word.rfind('@'))
+    {
+        Some(end) => "*".repeat(end) + &piece[end..],
+        None => piece.to_owned(),
+    };
+    let mut pieces = text.split("://");
+    pieces
+        .next()
+        .map(String::from)
+        .into_iter()
+        .chain(pieces.map(mask))
+        .collect::<Vec<_>>()
+        .join("://")
 }

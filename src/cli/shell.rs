@@ -3,15 +3,16 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
-use super::arguments::SpecArguments;
+use super::Terminal;
+use super::arguments::BuildArguments;
+use crate::build::Options;
 use crate::diagnostic::{Diagnostic, quoted_list};
-use crate::event::Observer;
 use crate::resolve::LockedVariant;
 
 #[derive(Args)]
 pub struct Shell {
     #[command(flatten)]
-    spec: SpecArguments,
+    spec: BuildArguments,
     /// The layer, or `spec` for the spec's own; leave it out for the finished image
     layer: Option<String>,
     /// Run this instead of an interactive shell
@@ -20,12 +21,12 @@ pub struct Shell {
 }
 
 impl Shell {
-    pub fn run(&self, observer: &dyn Observer) -> Result<ExitCode> {
-        let status = self.spec.open(observer, |session, mut resolved| {
-            resolved.save(session.engine)?;
+    pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
+        let status = self.spec.open(terminal, |invocation, mut resolved| {
+            resolved.save(invocation.engine)?;
             let variant = self.choose(resolved.variants.as_mut_slice())?;
-            session
-                .build(std::slice::from_ref(variant), true)?
+            self.spec
+                .build(invocation, std::slice::from_ref(variant), Options::default())?
                 .shell(self.layer.as_deref(), &self.command)
         })?;
         Ok(ExitCode::from(u8::try_from(status)?))

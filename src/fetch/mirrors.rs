@@ -2,21 +2,22 @@
 //! ecosystem's default.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use url::Url;
 
-use super::machine;
+use super::{Gateway, machine};
 use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::host;
 use crate::lock::CONDA_FORGE;
 
-#[derive(Clone, Debug)]
 pub enum Origin {
     Url(Url),
+    /// An address that only its gateway can reach.
+    Guarded(Url, Arc<dyn Gateway>),
     Repo {
         name: String,
         /// What its recipe gives. Debian's repositories and conda-forge have none.
@@ -25,6 +26,15 @@ pub enum Origin {
         /// When the index that listed the file was made.
         date: Option<Timestamp>,
     },
+}
+
+impl Origin {
+    pub(super) fn gateway(&self) -> Option<&dyn Gateway> {
+        match self {
+            Self::Guarded(_, gateway) => Some(&**gateway),
+            _ => None,
+        }
+    }
 }
 
 pub struct Mirrors<'a> {
@@ -64,6 +74,7 @@ impl<'a> Mirrors<'a> {
     pub fn addresses(&self, origin: &Origin) -> Result<Vec<Url>> {
         let (name, address, path, date) = match origin {
             Origin::Url(url) => return Ok(vec![self.redirect(url)]),
+            Origin::Guarded(url, _) => return Ok(vec![url.clone()]),
             Origin::Repo { name, address, path, date } => (name, address, path, date),
         };
         let mut repos = Vec::from_iter(self.mirror(name, address.as_ref()));

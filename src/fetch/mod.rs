@@ -1,32 +1,32 @@
 //! The one downloader. It fetches exactly the files that a lock names, and checks each by hash.
 
+mod download;
+pub mod http;
 mod machine;
 mod mirrors;
-mod transfer;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Seek;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail};
 use url::Url;
 
+pub use download::{Gateway, Missing};
 pub use machine::debian_codename;
 pub use mirrors::{Mirrors, Origin, join, redacted};
-pub use transfer::Missing;
 
 use crate::atomic;
+use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::event::{Event, Observer};
-use crate::slots::{Slots, lock};
+use crate::event::{Direction, Observer, transfers};
+use crate::slots::{Slots, side_by_side};
 use crate::store::Store;
-use transfer::Client;
+use download::Downloader;
 
 const CONNECTIONS: usize = 8;
 
-#[derive(Clone, Debug)]
 pub struct Download {
     pub name: String,
     pub digest: Digest,
@@ -35,22 +35,27 @@ pub struct Download {
 }
 
 pub struct Fetcher<'a> {
+    pub config: &'a Config,
     pub mirrors: Mirrors<'a>,
-    store: &'a Store,
-    observer: &'a dyn Observer,
-    client: Client<'a>,
+    pub store: &'a Store,
+    pub observer: &'a dyn Observer,
+    client: Downloader<'a>,
     connections: Slots,
 }
 
 impl<'a> Fetcher<'a> {
     pub fn new(
-        mirrors: Mirrors<'a>,
+        config: &'a Config,
         store: &'a Store,
         observer: &'a dyn Observer,
         offline: bool,
     ) -> Self {
-        let (client, connections) = (Client::new(observer, offline), Slots::new(CONNECTIONS));
-        Self { mirrors, store, observer, client, connections }
+        let (client, connections) = (Downloader::new(observer, offline), Slots::new(CONNECTIONS));
+        Self { config, mirrors: Mirrors::new(config), store, observer, client, connections }
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.client.offline
     }
 
     /// Refuses a network address under `--offline`.
@@ -63,30 +68,30 @@ impl<'a> Fetcher<'a> {
         self.client.cancel();
     }
 
-    /// Brings into the store those of `downloads` that it lacks, largest first.
+    /// Brings into the store those of `downloads` that it lacks.
     pub fn fetch_all(&self, downloads: &[Download]) -> Result<()> {
-        let mut missing: Vec<_> = downloads.iter().filter(|it| !self.has(it)).collect();
-        if missing.is_empty() {
-            return Ok(());
-        }
-        missing.sort_by_key(|download| std::cmp::Reverse(download.size));
-        let (next, failure) = (AtomicUsize::new(0), Mutex::new(None));
-        let work = || {
-            while let Some(download) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                if let Err(error) = self.fetch(download) {
-                    next.store(missing.len(), Ordering::Relaxed);
-                    lock(&failure)
-                        .get_or_insert(error.context(format!("cannot fetch `{}`", download.name)));
+        self.fetch_each(downloads, |_| Ok(()))
+    }
+
+    /// Like [`Self::fetch_all`], and calls `then` with each one's position as soon as it is there.
+    pub fn fetch_each(
+        &self,
+        downloads: &[Download],
+        then: impl Fn(usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let mut largest_first: Vec<_> = downloads.iter().enumerate().collect();
+        largest_first.sort_by_key(|(_, download)| std::cmp::Reverse(download.size));
+        let missing: BTreeMap<_, _> =
+            downloads.iter().filter(|it| !self.has(it)).map(|it| (it.digest, it.size)).collect();
+        transfers(self.observer, Direction::Down, missing.len(), missing.values().sum(), || {
+            side_by_side(downloads.len(), CONNECTIONS, |turn| {
+                let (position, download) = largest_first[turn];
+                if !self.has(download) {
+                    self.fetch(download)
+                        .with_context(|| format!("cannot fetch `{}`", download.name))?;
                 }
-            }
-        };
-        self.watched(missing.len(), missing.iter().map(|download| download.size).sum(), || {
-            std::thread::scope(|scope| {
-                for _ in 0..CONNECTIONS.min(missing.len()) {
-                    scope.spawn(work);
-                }
-            });
-            lock(&failure).take().map_or(Ok(()), Err)
+                then(position)
+            })
         })
     }
 
@@ -138,7 +143,7 @@ impl<'a> Fetcher<'a> {
     fn fetch_from(&self, url: &Url, download: &Download, mut file: &File) -> Result<()> {
         loop {
             let was_resumed = file.metadata()?.len() > 0;
-            self.client.transfer(url, file, Some(download.size))?;
+            self.client.download(url, download.origin.gateway(), file, Some(download.size))?;
             file.rewind()?;
             let (digest, size) = Digest::of_reader(file)?;
             if (digest, size) == (download.digest, download.size) {
@@ -149,14 +154,14 @@ impl<'a> Fetcher<'a> {
             if !was_resumed {
                 bail!(
                     Diagnostic::failure(format!(
-                        "{} is not the file that was locked",
+                        "{} does not match its digest",
                         redacted(url)
                     ))
                     .quote(&format!(
                         "expected {} ({} bytes)\nreceived {digest} ({size} bytes)",
                         download.digest, download.size
                     ))
-                    .hint("if the change is intended, run `imgbuild lock --update`")
+                    .hint("if it is a locked file and the change is intended, run `imgbuild lock --update`")
                 );
             }
         }
@@ -174,18 +179,8 @@ impl<'a> Fetcher<'a> {
 
     /// Fetches a file that changes over time.
     pub fn fetch_index(&self, url: &Url, file: &File) -> Result<()> {
-        self.watched(1, 0, || self.client.transfer(url, file, None))
-    }
-
-    fn watched(
-        &self,
-        files: usize,
-        bytes: u64,
-        transfer: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        self.observer.notify(Event::DownloadQueued { files, bytes });
-        let result = transfer();
-        self.observer.notify(Event::DownloadEnded);
-        result
+        transfers(self.observer, Direction::Down, 1, 0, || {
+            self.client.download(url, None, file, None)
+        })
     }
 }

@@ -3,6 +3,8 @@
 //! Each whole block of a file is a member of its own. Headers, padding, small files and tails are
 //! packed into mixed members, and no tail is cut in two. `docs/design/formats.md` has the bytes.
 
+mod adopt;
+mod entries;
 mod foreign;
 mod header;
 mod member;
@@ -14,7 +16,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use foreign::{decompress, repack};
+pub use adopt::adopt;
+pub use foreign::{decompress, is_compressed, repack};
 pub use member::{Member, deflate_zlib};
 pub use reader::Reader;
 pub use split::{link_duplicates, split_by_size};
@@ -112,9 +115,12 @@ impl Stack {
         Ok(())
     }
 
-    /// The content of the file at `path`, if there is one.
+    /// The content of the file at `path`, if there is one that is small enough to hold in memory.
     pub fn read(&self, path: impl AsRef<[u8]>) -> anyhow::Result<Option<Vec<u8>>> {
-        let file = self.tree.follow(path).filter(|node| matches!(node.kind, Kind::File { .. }));
+        let file = self
+            .tree
+            .follow(path)
+            .filter(|node| matches!(node.kind, Kind::File { size, .. } if size <= 64 << 20));
         let Some(Origin { layer, entry }) = file.map(|node| node.origin) else {
             return Ok(None);
         };

@@ -42,7 +42,7 @@ fn the_bytes_are_pinned() {
 #[test]
 fn repacking_our_own_layer_changes_nothing() {
     let (layer, mut again) = (sample(), Vec::new());
-    let (index, diff_id) = repack(bytes(&layer), &mut again).unwrap();
+    let (index, diff_id) = repack(bytes(&layer), layer.index.size, &mut again).unwrap();
     assert_eq!((&index, diff_id), (&layer.index, layer.index.diff_id));
     assert_eq!(again, bytes(&layer));
 }
@@ -102,4 +102,84 @@ proptest! {
             prop_assert!(streamed == *content && indexed == *content);
         }
     }
+}
+
+#[test]
+fn our_layer_is_adopted_by_its_bytes_and_no_other_is() {
+    let layer = sample();
+    let adopted = adopt(bytes(&layer), layer.index.blob, layer.index.size).unwrap();
+    assert_eq!(
+        (&adopted.members, &adopted.entries, adopted.diff_id),
+        (&layer.index.members, &layer.index.entries, layer.index.diff_id)
+    );
+    for entry in (0..adopted.entries.len()).filter(|&it| adopted.entries[it].size() > 0) {
+        assert_eq!(adopted.positions[entry], layer.index.positions[entry]);
+    }
+
+    // Well-formed members that are cut elsewhere, and a member that lies about its Adler-32.
+    let mut tar = Vec::new();
+    flate2::read::MultiGzDecoder::new(bytes(&layer)).read_to_end(&mut tar).unwrap();
+    let recut: Vec<_> = tar.chunks(BLOCK_SIZE).flat_map(|chunk| member::encode(chunk).0).collect();
+    let mut lying = bytes(&layer).to_vec();
+    lying[20] ^= 1;
+    for blob in [recut, lying] {
+        assert!(adopt(blob.as_slice(), layer.index.blob, 0).is_err());
+        assert_eq!(repack(blob.as_slice(), 0, Vec::new()).unwrap().0, layer.index);
+    }
+}
+
+fn header(name: &str, kind: tar::EntryType, size: u64) -> Vec<u8> {
+    let mut header = tar::Header::new_ustar();
+    header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+    header.set_entry_type(kind);
+    header.set_size(size);
+    header.set_cksum();
+    header.as_bytes().to_vec()
+}
+
+fn with_pax(key: &str, value: &str) -> Vec<u8> {
+    let length = (0..).find(|length| format!("{length} {key}={value}\n").len() == *length).unwrap();
+    let mut tar = header("pax", tar::EntryType::XHeader, length as u64);
+    tar.extend(format!("{length} {key}={value}\n").bytes());
+    tar.resize(tar.len().next_multiple_of(512), 0);
+    [tar, header("short", tar::EntryType::Regular, 0)].concat()
+}
+
+#[test]
+fn a_pax_value_may_hold_a_newline() {
+    let (index, _) = repack(with_pax("path", "two\nlines").as_slice(), 0, Vec::new()).unwrap();
+    assert_eq!(index.entries[0].path, "two\nlines");
+}
+
+#[test]
+fn a_layer_past_a_limit_is_refused_at_its_header() {
+    for (tar, complaint) in [
+        (header("bomb", tar::EntryType::Regular, 1 << 40), "expands to more than"),
+        (header("pax", tar::EntryType::XHeader, 1 << 30), "extended header"),
+        (with_pax("path", &"a/".repeat(3000)), "over 4096 bytes"),
+        (with_pax("path", &"a".repeat(256)), "over 255 bytes"),
+        (header("cut", tar::EntryType::Regular, 9), "shorter"),
+        (vec![b'x'; 512], "not a tar"),
+    ] {
+        let error = format!("{:#}", repack(tar.as_slice(), 1000, Vec::new()).unwrap_err());
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn endless_entries_are_refused() {
+    struct Endless(Vec<u8>);
+    impl Read for Endless {
+        fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+            let length = self.0.as_slice().read(buffer)?;
+            self.0.rotate_left(length);
+            Ok(length)
+        }
+    }
+    let error = entries::read_entries(
+        Endless(header(".wh..wh.x", tar::EntryType::Regular, 0)),
+        0,
+        |_, _, _| Ok(()),
+    );
+    assert!(error.unwrap_err().to_string().contains("more than 2000000 entries"));
 }

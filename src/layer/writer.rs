@@ -7,13 +7,10 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::{Context, Result, ensure};
 
 use super::header::{self, RECORD_SIZE};
-use super::member::{self, Member};
+use super::member::{self, Member, QUEUED_PER_THREAD};
 use super::{BLOCK_SIZE, Index, Position};
 use crate::digest::Hashing;
-use crate::tree::{Entry, Kind};
-
-/// Members in flight for each thread: enough to keep it busy, few enough to bound memory.
-const QUEUED_PER_THREAD: usize = 16;
+use crate::tree::Entry;
 
 /// Waits on rayon's pool, so it must not be used from one of that pool's threads.
 pub struct Writer<W: Write> {
@@ -41,21 +38,16 @@ impl<W: Write> Writer<W> {
     }
 
     /// Adds an entry. `content` is read only for a file, whose size and digest the entry states.
-    pub fn append(&mut self, entry: Entry, mut content: impl Read) -> Result<()> {
-        self.append_content(&entry, &mut content)
-            .with_context(|| format!("cannot pack `/{}`", entry.path))?;
+    pub fn append(&mut self, entry: Entry, content: impl Read) -> Result<()> {
+        self.write(&entry, content)?;
         self.entries.push(entry);
         Ok(())
     }
 
-    /// Like [`Self::append`], but works out a file's digest from its content.
-    pub(super) fn append_unhashed(&mut self, entry: Entry, content: impl Read) -> Result<()> {
-        let mut content = Hashing::new(content);
-        self.append(entry, &mut content)?;
-        if let Some(Entry { kind: Kind::File { digest, .. }, .. }) = self.entries.last_mut() {
-            *digest = content.digest_and_size().0;
-        }
-        Ok(())
+    /// Like [`Self::append`], for a caller that gives the index its entries itself.
+    pub(super) fn write(&mut self, entry: &Entry, mut content: impl Read) -> Result<()> {
+        self.append_content(entry, &mut content)
+            .with_context(|| format!("cannot pack `/{}`", entry.path))
     }
 
     fn append_content(&mut self, entry: &Entry, content: &mut impl Read) -> Result<()> {

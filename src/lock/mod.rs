@@ -93,6 +93,18 @@ impl Lock {
         self.resolutions(ecosystem).iter().flat_map(Resolution::packages)
     }
 
+    /// This lock, and from `other` the answers to what this one does not answer.
+    pub fn or(mut self, mut other: Self) -> Self {
+        other.images.retain(|new| self.images.iter().all(|it| it.reference != new.reference));
+        other
+            .sources
+            .retain(|new| new.url.is_none() || self.sources.iter().all(|it| it.url != new.url));
+        for (own, more) in [(&mut self.deb, &mut other.deb), (&mut self.conda, &mut other.conda)] {
+            more.retain(|new| own.iter().all(|it| it.request != new.request));
+        }
+        Self::union([&self, &other])
+    }
+
     pub fn union<'a>(locks: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut union = Self::default();
         for lock in locks.into_iter().cloned() {

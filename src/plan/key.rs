@@ -22,7 +22,7 @@ pub struct Definition {
     version: u32,
     imgbuild: String,
     kind: String,
-    /// The script, the lock or the base image.
+    /// The script, the record or the base image.
     body: Option<Digest>,
     /// By file name.
     packages: BTreeMap<String, Digest>,
@@ -40,7 +40,9 @@ impl Definition {
             ..Self::default()
         };
         match &step.action {
-            Action::Image(digest) => definition.body = Some(*digest),
+            Action::Image(digest) | Action::Finish { record: digest } => {
+                definition.body = Some(*digest)
+            }
             Action::Deb(packages) | Action::Conda(packages) => {
                 let files = packages.iter().map(|it| (it.file_name().to_owned(), it.digest));
                 definition.packages = files.collect();
@@ -51,9 +53,7 @@ impl Definition {
                     sources.iter().map(|(name, it)| (name.clone(), (it.file_name(), it.digest)));
                 definition.sources = sources.collect();
             }
-            Action::Finish { lock: text } | Action::Test { run: text } => {
-                definition.body = Some(Digest::of(text));
-            }
+            Action::Test { run } => definition.body = Some(Digest::of(run)),
         }
         definition
     }
@@ -71,8 +71,7 @@ impl Definition {
         }
         if self.body != old.body {
             changes.push(match self.kind.as_str() {
-                "image" => "the base image changed".into(),
-                "finish" => "the lock changed".into(),
+                "finish" => "a recipe or the lock changed".into(),
                 _ => "its script changed".into(),
             });
         }

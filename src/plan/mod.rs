@@ -17,6 +17,15 @@ use crate::digest::Digest;
 use crate::lock::Lock;
 use crate::spec::Variant;
 
+/// A locked variant.
+pub struct Subject<'a> {
+    pub variant: &'a Variant,
+    pub lock: &'a Lock,
+    pub base: Option<&'a Base>,
+    /// The digest of the recipes, the lock and the bill of materials that its image carries.
+    pub record: Digest,
+}
+
 /// What the plan needs to know of a base image.
 pub struct Base {
     pub digest: Digest,
@@ -40,12 +49,10 @@ pub struct PlannedImage {
 impl Plan {
     pub fn add_variant(
         &mut self,
-        variant: &Variant,
-        lock: &Lock,
-        base: Option<&Base>,
+        subject: &Subject<'_>,
         with_tests: bool,
     ) -> Result<(), Diagnostic> {
-        let image = stacking::plan_image(self, variant, lock, base, with_tests)?;
+        let image = stacking::plan_image(self, subject, with_tests)?;
         self.images.push(image);
         Ok(())
     }

@@ -6,18 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::step::{Action, Input, Step, StepId, Use};
-use super::{Base, Plan, PlannedImage};
+use super::{Plan, PlannedImage, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::lock::{Ecosystem, Lock, Package};
-use crate::spec::{Layer, Script, TOP_LAYER, Variant, environment};
+use crate::spec::{Layer, Script, TOP_LAYER, Variant, environment, script_environment};
 
 type Env = BTreeMap<String, String>;
 
 pub fn plan_image(
     plan: &mut Plan,
-    variant: &Variant,
-    lock: &Lock,
-    base: Option<&Base>,
+    &Subject { variant, lock, base, record }: &Subject<'_>,
     with_tests: bool,
 ) -> Result<PlannedImage, Diagnostic> {
     let base_env = base.map(|base| base.env.clone()).unwrap_or_default();
@@ -32,7 +30,7 @@ pub fn plan_image(
     let shipped = variant.shipped();
     let env = environment(&planner.base_env, &shipped)?;
     let mut stack = planner.stack(&shipped, None)?;
-    let finish = Action::Finish { lock: lock.to_string() };
+    let finish = Action::Finish { record };
     stack.push(planner.add("finish", TOP_LAYER, finish, Env::new(), &stack));
     for test in shipped.iter().flat_map(|layer| &layer.tests).filter(|_| with_tests) {
         let env = env.clone().into_iter().chain(test.env.clone()).collect();
@@ -151,10 +149,7 @@ impl<'a> Planner<'a> {
             sees.push(self.add(&name, &layer.name, Action::Conda(packages), Env::new(), &sees));
         }
 
-        let mut env = environment(&self.base_env, &layers)?;
-        // The image's home is not the build's: what tools leave there must not reach a layer.
-        env.remove("HOME");
-        env.extend(script.env.clone());
+        let env = script_environment(&self.base_env, &layers)?;
         let sources = script.sources.iter().map(|(name, source)| {
             let locked =
                 self.lock.sources.iter().find(|it| it.layer == layer.name && it.name == *name);

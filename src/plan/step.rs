@@ -42,9 +42,9 @@ pub enum Action {
         run: String,
         sources: BTreeMap<String, Input>,
     },
-    /// Adds what belongs to the whole image: the loader's cache, and the variant's lock.
+    /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
     Finish {
-        lock: String,
+        record: Digest,
     },
     /// Has no output. Its result records that it passed.
     Test {

@@ -21,8 +21,12 @@ fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
             debs.installs.insert(layer.name.clone(), packages(&layer.deb.image));
             debs.build_installs.insert(layer.name.clone(), packages(&layer.deb.build));
         }
-        plan.add_variant(&variant, &Lock { deb: [debs].into(), ..Lock::default() }, None, true)
-            .unwrap();
+        let lock = &Lock { deb: [debs].into(), ..Lock::default() };
+        plan.add_variant(
+            &Subject { variant: &variant, lock, base: None, record: Digest::of("") },
+            true,
+        )
+        .unwrap();
     }
     let line = |(id, step): (StepId, &Step)| format!("{id} {} < {:?}", plan.label(id), step.sees);
     plan.steps.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")

@@ -1,7 +1,9 @@
 //! Locking: from a spec to variants whose every input is known by hash, and to the lock's file.
 
 mod closures;
+mod downloads;
 mod packages;
+pub mod record;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -15,9 +17,13 @@ use crate::engine::Engine;
 use crate::event::Event;
 use crate::lock::{Ecosystem, Lock, LockedImage};
 use crate::project::{FoundSpec, read_lock};
-use crate::source::image::BaseImage;
+use crate::source::files::FileSet;
+use crate::source::image::{BaseImage, Pin};
 use crate::spec::{Location, Variant};
 use crate::target::Target;
+
+/// What `--update` calls the base image.
+const BASE: &str = "base";
 
 /// Which variants of a spec are wanted.
 #[derive(Default)]
@@ -48,17 +54,13 @@ pub struct LockedVariant {
     pub variant: Variant,
     pub lock: Lock,
     pub base: Option<BaseImage>,
+    /// What its image carries in [`record::FOLDER`].
+    pub record: FileSet,
 }
 
-impl LockedVariant {
-    /// `NAME-TARGET`, as its files are called.
-    pub fn file_stem(&self, name: &str) -> String {
-        file_stem(name, &self.variant)
-    }
-}
-
-fn file_stem(name: &str, variant: &Variant) -> String {
-    variant.target.as_ref().map_or(name.into(), |target| format!("{name}-{}", target.slug()))
+/// `NAME-TARGET`, as a variant's files are called.
+pub fn file_stem(name: &str, target: Option<&Target>) -> String {
+    target.map_or(name.into(), |target| format!("{name}-{}", target.slug()))
 }
 
 pub struct Resolved {
@@ -100,7 +102,8 @@ pub fn resolve(
     let is_selected = |variant: &Variant| {
         targets.is_empty() || variant.target.as_ref().is_some_and(|it| targets.contains(it))
     };
-    let mut variants = found.spec.variants(targets, overrides, &found.project)?;
+    let variants = found.spec.variants(targets, overrides, &found.project)?;
+    let (selected, others): (Vec<_>, Vec<_>) = variants.into_iter().partition(is_selected);
     let found_lock = found.lock()?;
     let old = found_lock.clone().unwrap_or_default();
     match policy {
@@ -108,43 +111,42 @@ pub fn resolve(
         Policy::Frozen if found_lock.is_none() => bail!(stale("the spec has none")),
         _ => {}
     }
-    let mut locker = Locker { engine, policy, old, new: Lock::default() };
+    let mut locker = Locker { engine, found, policy, old: old.clone(), new: Lock::default() };
+    let mut resolved = Resolved { variants: Vec::new(), files: Vec::new() };
 
-    let is_as_listed =
-        overrides.is_empty() && targets.iter().all(|it| found.spec.targets.contains(it));
-    let mut files = Vec::new();
-    let mut locked = Vec::new();
-    if is_as_listed {
-        locked = variants.into_iter().map(|variant| locker.lock(variant)).collect::<Result<_>>()?;
-        let changed = found_lock.as_ref() != Some(&locker.new);
-        files.push(LockFile { path: found.lock_path.clone(), lock: locker.new, changed });
-        locked.retain(|it| is_selected(&it.variant));
-    } else {
-        variants.retain(is_selected);
-        for variant in variants {
-            let path = out.join(format!("{}.lock", file_stem(name, &variant)));
-            let own = read_lock(Location::Disk(path.clone()))?;
-            locker.old = Lock::union(found_lock.iter().chain(&own));
-            let variant = locker.lock(variant)?;
-            files.push(LockFile {
-                path,
-                lock: variant.lock.clone(),
-                changed: own.as_ref() != Some(&variant.lock),
+    if overrides.is_empty() && targets.iter().all(|it| found.spec.targets.contains(it)) {
+        resolved.variants =
+            selected.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
+        // The lock in an image or a bundle holds only some variants, and is enough for those.
+        if others.is_empty() || Lock::union([&old, &locker.new]) != old || found_lock.is_none() {
+            others.into_iter().try_for_each(|variant| locker.lock(variant).map(drop))?;
+            let changed = found_lock.as_ref() != Some(&locker.new);
+            locker.allow_change(!changed, "it holds what the spec no longer asks for")?;
+            resolved.files.push(LockFile {
+                path: found.lock_path.clone(),
+                lock: locker.new,
+                changed,
             });
-            locked.push(variant);
         }
+        return Ok(resolved);
     }
-    if policy == Policy::Frozen && is_as_listed && files[0].changed {
-        bail!(stale("it holds what the spec no longer asks for"));
+    for variant in selected {
+        let path = out.join(format!("{}.variant.lock", file_stem(name, variant.target.as_ref())));
+        let own = read_lock(Location::Disk(path.clone()))?;
+        locker.old = old.clone().or(own.clone().unwrap_or_default());
+        let variant = locker.lock(variant)?;
+        let changed = own.as_ref() != Some(&variant.lock);
+        resolved.files.push(LockFile { path, lock: variant.lock.clone(), changed });
+        resolved.variants.push(variant);
     }
-    Ok(Resolved { variants: locked, files })
+    Ok(resolved)
 }
 
 fn check_names(names: &[String], lock: &Lock) -> Result<()> {
     let packages = Ecosystem::ALL.into_iter().flat_map(|ecosystem| lock.packages(ecosystem));
     let known: std::collections::BTreeSet<_> =
         packages.map(|it| &it.name).chain(lock.sources.iter().map(|it| &it.name)).collect();
-    match names.iter().find(|name| !known.contains(name)) {
+    match names.iter().find(|name| !known.contains(name) && *name != BASE) {
         Some(name) => bail!(Diagnostic::unknown("locked package or source", name, known)),
         None => Ok(()),
     }
@@ -157,6 +159,7 @@ fn stale(reason: &str) -> Diagnostic {
 
 struct Locker<'a> {
     engine: &'a Engine<'a>,
+    found: &'a FoundSpec,
     policy: Policy<'a>,
     old: Lock,
     /// What this run has locked so far. Variants with equal requests share it.
@@ -164,21 +167,38 @@ struct Locker<'a> {
 }
 
 impl Locker<'_> {
-    fn lock(&mut self, variant: Variant) -> Result<LockedVariant> {
+    fn lock(&mut self, mut variant: Variant) -> Result<LockedVariant> {
+        self.found.relocate_sources(&mut variant, &self.old);
+        let base = self.base(&variant)?;
         let mut lock = Lock::default();
-        let mut base = None;
-        if let Some(reference) = &variant.base_image {
-            let image = base.insert(BaseImage::open(reference, variant.target.as_ref())?);
-            let image =
-                LockedImage { reference: reference.value.clone(), digest: image.image.digest() };
-            self.allow_change(self.old.images.contains(&image), "the base image changed")?;
-            lock.images.insert(image);
-        }
+        let image = variant.base_image.as_ref().zip(base.as_ref());
+        lock.images.extend(image.map(|(written, base)| LockedImage {
+            reference: written.value.clone(),
+            digest: base.root,
+        }));
+        self.allow_change(lock.images.is_subset(&self.old.images), "the base image changed")?;
         lock.sources = self.sources(&variant)?;
         lock.deb.extend(self.deb(&variant, base.as_ref())?);
         lock.conda.extend(self.conda(&variant, base.as_ref(), &lock)?);
         self.new = Lock::union([&self.new, &lock]);
-        Ok(LockedVariant { variant, lock, base })
+        Ok(LockedVariant {
+            record: record::record(self.found, &variant, &lock)?,
+            variant,
+            lock,
+            base,
+        })
+    }
+
+    fn base(&self, variant: &Variant) -> Result<Option<BaseImage>> {
+        let Some(written) = &variant.base_image else { return Ok(None) };
+        let kept = self.old.images.iter().filter(|_| !self.policy.updates(BASE));
+        let pin = match self.new.images.iter().chain(kept).find(|it| it.reference == written.value)
+        {
+            Some(image) if self.found.bundle.is_some() => Pin::Stored(image.digest),
+            Some(image) => Pin::Locked(image.digest),
+            None => self.allow_change(false, "the base image changed").map(|()| Pin::None)?,
+        };
+        BaseImage::open(&self.engine.fetcher, written, variant.target.as_ref(), pin).map(Some)
     }
 
     fn allow_change(&self, is_unchanged: bool, reason: &str) -> Result<()> {

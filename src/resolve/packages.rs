@@ -56,7 +56,7 @@ impl Locker<'_> {
                         .hint("use `base = \"debian-13\"`, or declare one under `[repos.NAME]`")
                 );
             }
-            let mut apt = Apt::open(self.engine.scratch, repos, &status.unwrap_or_default())?;
+            let mut apt = Apt::open(self.engine.scratch()?, repos, &status.unwrap_or_default())?;
             Ok(Resolution { dates: apt.dates()?, ..closures::solve(&mut apt, request, preferred)? })
         })
         .map(Some)
@@ -95,7 +95,7 @@ impl Locker<'_> {
                 );
             }
             let refresh = matches!(self.policy, Policy::Update(_)) && self.new.conda.is_empty();
-            let (fetcher, scratch) = (&self.engine.fetcher, self.engine.scratch);
+            let (fetcher, scratch) = (&self.engine.fetcher, self.engine.scratch()?);
             closures::solve(
                 &mut Conda::open(fetcher, scratch, refresh, &present, base.as_ref())?,
                 request,
@@ -141,7 +141,7 @@ impl Locker<'_> {
 
     fn files_of(&self, base: Option<&BaseImage>) -> Result<Option<Stack>> {
         let store = self.engine.store;
-        base.map(|base| store.stack(&base.import(store)?.blobs)).transpose()
+        base.map(|base| store.stack(&base.import(&self.engine.fetcher)?.blobs)).transpose()
     }
 
     /// The declared repositories. A Debian base image brings Debian's own, signed by its keys.

@@ -18,9 +18,9 @@ impl Locker<'_> {
         for layer in &variant.layers {
             for (name, source) in layer.sources() {
                 let (path, url, (digest, size)) = match &source.value {
-                    SourceAddress::Path { path, exclude } => {
-                        let files = PathSource::read(source, path, exclude)?;
-                        (Some(path.clone()), None, (files.digest(), files.size()))
+                    SourceAddress::Path { path, location, exclude } => {
+                        let read = PathSource::read(source, location, exclude)?;
+                        (Some(path.clone()), None, (read.digest(), read.files.size()))
                     }
                     SourceAddress::Url { url, sha256 } => {
                         (None, Some(url.to_string()), self.url(name, source, url, *sha256)?)

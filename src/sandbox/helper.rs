@@ -73,7 +73,7 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     } else if !request.on_terminal {
         process::setsid()?;
     }
-    root::assemble(request.lowers, &request.inputs)?;
+    root::assemble(request.lowers, &request.inputs, request.is_read_only)?;
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
     rustix::system::setdomainname(b"(none)")?;
     confine::raise_loopback().context("cannot bring up the loopback interface")?;

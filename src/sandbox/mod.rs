@@ -45,6 +45,7 @@ struct Request<T> {
     /// The links in `inputs/`.
     inputs: Vec<String>,
     env: BTreeMap<String, String>,
+    is_read_only: bool,
     on_terminal: bool,
     task: T,
 }
@@ -54,6 +55,8 @@ pub struct Sandbox {
     folder: PathBuf,
     lowers: usize,
     inputs: Vec<String>,
+    /// Whether only `/build` and `/tmp` can be written to.
+    pub is_read_only: bool,
 }
 
 impl Sandbox {
@@ -81,7 +84,12 @@ impl Sandbox {
         for (name, mode) in MOUNT_POINTS {
             make_folder(&lower(lowers.len() + 1).join(name), mode)?;
         }
-        Ok(Self { folder: folder.into(), lowers: lowers.len() + 2, inputs: Vec::new() })
+        Ok(Self {
+            folder: folder.into(),
+            lowers: lowers.len() + 2,
+            inputs: Vec::new(),
+            is_read_only: false,
+        })
     }
 
     /// All that was written outside `/build` and `/tmp`.
@@ -145,6 +153,7 @@ impl Sandbox {
             lowers: self.lowers,
             inputs: self.inputs.clone(),
             env: env.clone(),
+            is_read_only: self.is_read_only,
             on_terminal,
             task,
         };

@@ -15,13 +15,14 @@ const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
 const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 /// Starts in the sandbox's folder, and ends in `/build` with the host's files out of reach.
-pub fn assemble(lowers: usize, inputs: &[String]) -> Result<()> {
+pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let lowers: Vec<_> = (0..lowers).rev().map(|number| format!("l/{number}")).collect();
     // Volatile, because the output is synced when it is packed.
     let options =
         format!("lowerdir={},upperdir=upper,workdir=work,userxattr,volatile", lowers.join(":"));
-    mount_new("overlay", "root", MountFlags::empty(), &options)?;
+    let flags = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+    mount_new("overlay", "root", flags, &options)?;
     mount::mount_bind("build", "root/build")?;
     mount::mount_bind("tmp", "root/tmp")?;
     // Read-only, because the host's root could otherwise write to the kernel's settings.

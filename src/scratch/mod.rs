@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 
 pub use files::{at, make_folder, remove_tree, set_meta, set_time};
-pub use scan::Scan;
+pub use scan::{Scan, hide_lower};
 
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
@@ -76,6 +76,7 @@ impl Scratch {
         for name in ["failed", "indexes", "trees", "work"] {
             fs_err::create_dir_all(root.join(name))?;
         }
+        atomic::mark_as_cache(&root)?;
         let paths = |folder: PathBuf| {
             host::list(&folder).map(|names| names.into_iter().map(move |it| folder.join(it)))
         };

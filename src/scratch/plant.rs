@@ -16,14 +16,21 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use super::files::{at, make_folder, set_meta, set_time};
 use crate::layer::{Reader, Stack};
-use crate::tree::{Kind, Meta, Node, Tree};
+use crate::tree::{Kind, Meta, Node, Tree, split};
 
 /// Neighbouring files share compressed members, so each thread takes a run of them.
 const FILES_PER_TASK: usize = 128;
 
 pub fn whiteouts(stack: &Stack) -> Vec<BString> {
     let entries = stack.layers.iter().flat_map(|layer| &layer.index.entries);
-    entries.filter(|entry| entry.kind == Kind::Whiteout).map(|entry| entry.path.clone()).collect()
+    // A layer from a cache is anyone's. Through a link, its whiteout would land outside the tree.
+    let is_in_place = |path: &BString| {
+        let folder = split(path).0;
+        stack.tree.get(path).is_none()
+            && stack.tree.real_path(folder).is_ok_and(|real| real == folder)
+    };
+    let whiteouts = entries.filter(|entry| entry.kind == Kind::Whiteout);
+    whiteouts.map(|entry| entry.path.clone()).filter(is_in_place).collect()
 }
 
 pub fn plant(

@@ -12,6 +12,8 @@ use crate::digest::Digest;
 use crate::host;
 use crate::tree::{Entry, Kind, join};
 
+const OPAQUE: &str = "user.overlay.opaque";
+
 /// The upper folder as a layer. While it lives, the user can read every file, even one of mode 000.
 pub struct Scan {
     root: PathBuf,
@@ -89,5 +91,10 @@ impl Drop for Scan {
 
 fn is_opaque(folder: &Path) -> bool {
     let mut value = [0];
-    rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
+    rustix::fs::lgetxattr(folder, OPAQUE, &mut value).is_ok() && value == *b"y"
+}
+
+/// Marks a folder of an upper folder as replacing the one beneath it.
+pub fn hide_lower(folder: &Path) -> std::io::Result<()> {
+    Ok(rustix::fs::lsetxattr(folder, OPAQUE, b"y", rustix::fs::XattrFlags::empty())?)
 }

@@ -24,10 +24,17 @@ const PARTITION_ALIGNMENT: u64 = 4096;
 const FIRST_GROUP: u32 = 0xF000_0001;
 const PARTITION: u32 = 0x4004;
 const JSON: u32 = 0x4006;
+const SBOM: u32 = 0x4009;
+const SPDX_JSON: u32 = 4;
 const SQUASHFS: u32 = 1;
 const PRIMARY_SYSTEM: u32 = 2;
 const TIME: u64 = EPOCH as u64;
 const MAX_JSON_SIZE: u64 = 16 << 20;
+
+pub enum Content {
+    Json,
+    Spdx,
+}
 
 struct Object<'a> {
     data_type: u32,
@@ -40,16 +47,20 @@ struct Object<'a> {
 /// Writes the JSON objects, then the root file system through `partition`, which returns its size.
 pub fn write<W: Write + Seek>(
     id: Digest,
-    json: &[(&str, Vec<u8>)],
+    json: &[(Content, &str, Vec<u8>)],
     out: &mut W,
     partition: impl FnOnce(&mut W) -> Result<u64>,
 ) -> Result<()> {
     let mut objects = Vec::new();
     let mut offset = out.seek(SeekFrom::Start(DATA_OFFSET))?;
-    for (name, bytes) in json {
+    for (content, name, bytes) in json {
+        let (data_type, extra) = match content {
+            Content::Json => (JSON, Vec::new()),
+            Content::Spdx => (SBOM, pack![SPDX_JSON]),
+        };
         let size = bytes.len() as u64;
         out.write_all(bytes)?;
-        objects.push(Object { data_type: JSON, name, offset, size, extra: Vec::new() });
+        objects.push(Object { data_type, name, offset, size, extra });
         offset += size;
     }
     let offset = out.seek(SeekFrom::Start(offset.next_multiple_of(PARTITION_ALIGNMENT)))?;
@@ -121,7 +132,7 @@ pub fn read_json_objects(file: &mut (impl Read + Seek)) -> Result<BTreeMap<Strin
     let mut objects = BTreeMap::new();
     let table = read(word(&header, 96), word(&header, 104))?;
     for descriptor in table.chunks_exact(usize::try_from(DESCRIPTOR_SIZE)?) {
-        if descriptor.starts_with(&pack![JSON, 1u8]) {
+        if [JSON, SBOM].iter().any(|data_type| descriptor.starts_with(&pack![data_type, 1u8])) {
             let name = descriptor[73..201].trim_end_with(|c| c == '\0').to_str_lossy();
             objects.insert(name.into(), read(word(descriptor, 17), word(descriptor, 25))?);
         }

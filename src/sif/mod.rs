@@ -1,7 +1,9 @@
-//! Apptainer's image format. A SIF is a pure function of an OCI image.
+//! The files that clusters run: Apptainer's SIF, and the bare squashfs of enroot. Each is a pure
+//! function of an OCI image.
 
+mod apptainer;
 mod container;
-mod runtime;
+mod enroot;
 
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, Write};
@@ -10,8 +12,9 @@ use anyhow::Result;
 
 use crate::layer::{Layer, Stack};
 use crate::oci::{Image, Runtime};
-use crate::squashfs;
-use runtime::Scripts;
+use crate::{sbom, squashfs};
+use apptainer::Scripts;
+use container::Content;
 
 /// What `apptainer inspect` answers from.
 const INSPECT_OBJECT: &str = "inspect-metadata.json";
@@ -19,39 +22,49 @@ const INSPECT_OBJECT: &str = "inspect-metadata.json";
 const RUNTIME_OBJECT: &str = "oci-config.json";
 const MANIFEST_OBJECT: &str = "imgbuild-manifest.json";
 const CONFIG_OBJECT: &str = "imgbuild-config.json";
+const SBOM_OBJECT: &str = "sbom.spdx.json";
 
 /// Writes `image`, whose layers are `stack`.
 pub fn write(image: &Image, mut stack: Stack, out: &mut (impl Write + Seek)) -> Result<()> {
     let scripts = Scripts::of(&image.config.runtime)?;
     stack.push(Layer::in_memory(&scripts.entries(&stack.tree))?)?;
-    let objects = [
-        (CONFIG_OBJECT, image.config_json.clone()),
-        (MANIFEST_OBJECT, image.manifest_json.clone()),
-        (INSPECT_OBJECT, scripts.inspect_metadata()?),
-        (RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
+    let mut objects = vec![
+        (Content::Json, CONFIG_OBJECT, image.config_json.clone()),
+        (Content::Json, MANIFEST_OBJECT, image.manifest_json.clone()),
+        (Content::Json, INSPECT_OBJECT, scripts.inspect_metadata()?),
+        (Content::Json, RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
     ];
+    objects.extend(stack.read(sbom::PATH)?.map(|sbom| (Content::Spdx, SBOM_OBJECT, sbom)));
     container::write(image.digest(), &objects, out, |out| squashfs::write(&stack, out))
 }
 
+pub fn write_for_enroot(
+    image: &Image,
+    mut stack: Stack,
+    out: &mut (impl Write + Seek),
+) -> Result<()> {
+    stack.push(Layer::in_memory(&enroot::entries(&image.config.runtime, &stack)?)?)?;
+    squashfs::write(&stack, out)?;
+    Ok(out.flush()?)
+}
+
 /// What a SIF says about itself.
-pub enum Description {
-    /// imgbuild made it of this image.
-    Ours(Box<Image>),
-    Foreign(Runtime),
+pub struct Description {
+    /// The image that imgbuild made it of.
+    pub image: Option<Image>,
+    pub runtime: Runtime,
+    pub sbom: Option<Vec<u8>>,
 }
 
 pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
     let mut objects = container::read_json_objects(file)?;
-    if let Some((manifest, config)) =
-        objects.remove(MANIFEST_OBJECT).zip(objects.remove(CONFIG_OBJECT))
-    {
-        return Ok(Description::Ours(Image::parse(manifest, config)?.into()));
-    }
+    let ours = objects.remove(MANIFEST_OBJECT).zip(objects.remove(CONFIG_OBJECT));
+    let image = ours.map(|(manifest, config)| Image::parse(manifest, config)).transpose()?;
     let json = |name| objects.get(name).map_or(&b"{}"[..], Vec::as_slice);
     let mut runtime: Runtime = serde_json::from_slice(json(RUNTIME_OBJECT))?;
     let mut metadata: serde_json::Value = serde_json::from_slice(json(INSPECT_OBJECT))?;
     if let Some(labels) = metadata.pointer_mut("/data/attributes/labels") {
         runtime.labels.extend(serde_json::from_value::<BTreeMap<_, _>>(labels.take())?);
     }
-    Ok(Description::Foreign(runtime))
+    Ok(Description { image, runtime, sbom: objects.remove(SBOM_OBJECT) })
 }

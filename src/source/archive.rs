@@ -1,6 +1,6 @@
 //! Unpacks a source that is one file. It runs inside the sandbox, where no entry can reach the host.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -21,7 +21,7 @@ pub fn unpack(file: &Path, name: &str, folder: &Path) -> Result<()> {
     let staged = folder.with_file_name(".unpacking");
     let mut source = fs_err::File::open(file)?;
     make_folder(&staged, 0o755)?;
-    let unpacked = if has_ending(&TAR_ENDINGS) {
+    let unpacked = if has_ending(&TAR_ENDINGS) || holds_tar(file) {
         let mut archive = tar::Archive::new(decompress(BufReader::new(source))?);
         archive.unpack(&staged).map_err(Into::into).and_then(|()| settle_times(&staged, false))
     } else if has_ending(&[".zip"]) {
@@ -42,6 +42,13 @@ pub fn unpack(file: &Path, name: &str, folder: &Path) -> Result<()> {
         }
         _ => Ok(fs_err::rename(staged, folder)?),
     }
+}
+
+/// Forges serve archives at addresses with no ending.
+fn holds_tar(file: &Path) -> bool {
+    let mut header = [0; 512];
+    let read = |file| decompress(BufReader::new(file))?.read_exact(&mut header);
+    std::fs::File::open(file).and_then(read).is_ok() && header[257..].starts_with(b"ustar")
 }
 
 /// Takes the time of unpacking off everything. A tar's files keep their own, which make relies on.

@@ -1,45 +1,74 @@
-//! A base image in a local OCI layout.
+//! A base image, from wherever its reference points.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::diagnostic::Diagnostic;
-use crate::oci::{Image, Layout, LayoutReference};
+use crate::digest::Digest;
+use crate::fetch::Fetcher;
+use crate::medium::{Medium, Want};
+use crate::oci::{Image, Reference};
 use crate::spec::{Location, Text};
-use crate::store::{Blob, Output, Store};
+use crate::store::Output;
 use crate::target::Target;
 
-#[derive(Clone)]
 pub struct BaseImage {
     pub image: Image,
-    layout: Layout,
+    /// What the reference points at, which may be an index of variants. This is what is locked.
+    pub root: Digest,
+    reference: Reference,
+}
+
+/// What a lock says of a base image.
+#[derive(Clone, Copy)]
+pub enum Pin {
+    None,
+    /// A registry's tag stays at this digest. Local files count as they are now.
+    Locked(Digest),
+    /// A bundle has put this image into the store.
+    Stored(Digest),
 }
 
 impl BaseImage {
-    pub fn open(written: &Text, target: Option<&Target>) -> Result<Self> {
+    pub fn open(
+        fetcher: &Fetcher<'_>,
+        written: &Text,
+        target: Option<&Target>,
+        pin: Pin,
+    ) -> Result<Self> {
         let open = || {
-            let LayoutReference { folder, tag } = written.parse()?;
-            let (Location::Disk(folder) | Location::Catalogue(folder)) = written.locate(folder);
-            let layout = Layout::at(&folder);
-            anyhow::Ok(Self { image: layout.image(tag.as_deref(), target)?, layout })
+            let mut reference = written.parse()?;
+            if let Reference::Local { path, .. } = &mut reference {
+                let (Location::Disk(located) | Location::Catalogue(located)) =
+                    written.locate(&path);
+                *path = located;
+            }
+            let medium = match pin {
+                Pin::None => Medium::open(fetcher, &reference, None)?,
+                Pin::Locked(root) => Medium::open(fetcher, &reference, Some(root))?,
+                Pin::Stored(root) => Medium::in_store(fetcher.store, root),
+            };
+            let image = medium.choose(&Want::exactly(target))?.1.into_image()?;
+            anyhow::Ok(Self { image, root: medium.root, reference })
         };
-        open().map_err(|error| match error.downcast::<Diagnostic>() {
-            Ok(diagnostic) => diagnostic.at(&written.place()).into(),
-            Err(error) => error.context(written.error("cannot read the base image")),
+        open().map_err(|mut error| {
+            if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+                diagnostic.place = Some(written.place().into());
+            }
+            error.context("cannot use the base image")
         })
     }
 
-    /// Brings the image's layers into the store as they are, so that an image on top shares them.
-    pub fn import(&self, store: &Store) -> Result<Output> {
-        let layers = self.image.manifest.layers.iter().zip(&self.image.config.rootfs.diff_ids);
-        let mut blobs = Vec::new();
-        for (descriptor, &diff_id) in layers {
-            let path = self.layout.blob_path(descriptor.digest);
-            (store.add_blob(descriptor, || Ok(fs_err::File::open(&path)?)))
-                .with_context(|| format!("cannot take in `{}`", path.display()))?;
-            let blob = Blob { descriptor: descriptor.as_oci_layer(), diff_id };
-            store.layer(&blob)?;
-            blobs.push(blob);
+    /// Its layers as they are, so that an image on top shares them.
+    pub fn output(&self) -> Output {
+        Output { blobs: self.image.blobs(), is_whole: true }
+    }
+
+    /// Brings its layers into the store.
+    pub fn import(&self, fetcher: &Fetcher<'_>) -> Result<Output> {
+        let output = self.output();
+        if !fetcher.store.has_output(&output) {
+            Medium::open(fetcher, &self.reference, Some(self.root))?.import(&output.blobs)?;
         }
-        Ok(Output { blobs, is_whole: true })
+        Ok(output)
     }
 }

@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod conda;
 pub mod deb;
+pub mod files;
 pub mod image;
 pub mod path;
 

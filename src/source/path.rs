@@ -1,50 +1,46 @@
 //! `path` sources: a file or a folder of the project's, or of the catalogue's.
 //!
-//! Only what git would keep counts: names, content, links and the executable bit. So the digest is the
-//! same in every checkout, under every umask.
+//! Only names, content, links and the executable bit count. So the digest is the same in every
+//! checkout, under every umask.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use globset::{Glob, GlobSet, GlobSetBuilder};
 use include_dir::DirEntry;
 
-use crate::digest::{Digest, Hashing};
+use super::files::{Content, FileSet};
+use crate::digest::Digest;
 use crate::lock::Lock;
-use crate::scratch::{at, make_folder, set_meta, set_time};
 use crate::spec::{Location, Source};
-use crate::tree::{EPOCH, Entry, Kind, join};
-use crate::{host, project};
+use crate::tree::{Entry, Kind, join};
+use crate::{atomic, host, project};
 
-/// Never part of a source: history, and imgbuild's own products, which change with the source.
-const ALWAYS_EXCLUDED: [&str; 4] = [".git", "*.sif", "*.oci", ".imgbuild-draft-*"];
+/// Never part of a source: history, and what a build itself writes, which would change it.
+const ALWAYS_EXCLUDED: [&str; 7] =
+    [".git", "*.sif", "*.oci", "*.sqsh", "*.bundle", ".imgbuild-draft-*", "slurm-*.out"];
 
 pub struct PathSource {
-    /// Files and links, sorted. A source that is one file has that file's name.
-    items: Vec<(Entry, Content)>,
+    /// A source that is one file has that file's name.
+    pub files: FileSet,
     is_file: bool,
 }
 
-enum Content {
-    Disk(PathBuf),
-    Embedded(&'static [u8]),
-}
-
 impl PathSource {
-    pub fn read(source: &Source, path: &str, exclude: &[String]) -> Result<Self> {
+    pub fn read(source: &Source, location: &Location, exclude: &[String]) -> Result<Self> {
         let mut excluded = GlobSetBuilder::new();
         for pattern in ALWAYS_EXCLUDED.into_iter().chain(exclude.iter().map(String::as_str)) {
             let glob = Glob::new(pattern.trim_start_matches("./").trim_end_matches('/'));
             excluded.add(glob.map_err(|error| source.error(format!("bad `exclude`: {error}")))?);
         }
-        let mut walk = Walk { excluded: excluded.build()?, items: Vec::new() };
-        let location = source.locate(path);
-        let name = Path::new(path).file_name().unwrap_or_default().as_bytes();
-        let is_file = match &location {
+        let mut walk = Walk { excluded: excluded.build()?, files: FileSet::default() };
+        let (Location::Disk(path) | Location::Catalogue(path)) = location;
+        let name = path.file_name().unwrap_or_default().as_bytes();
+        let is_file = match location {
             Location::Disk(file) if file.is_file() => {
                 walk.disk(&fs_err::canonicalize(file)?, name).map(|()| true)?
             }
@@ -62,67 +58,28 @@ impl PathSource {
                     .hint("a relative path counts from the file that holds it")
             ),
         };
-        walk.items.sort_by(|(a, _), (b, _)| a.path.cmp(&b.path));
-        Ok(Self { items: walk.items, is_file })
+        Ok(Self { files: walk.files, is_file })
     }
 
     pub fn digest(&self) -> Digest {
-        let described = self.items.iter().map(|(entry, _)| match &entry.kind {
-            Kind::File { digest, .. } => (&entry.path, entry.meta.mode, *digest),
-            Kind::Symlink(target) => (&entry.path, 0, Digest::of(target)),
-            other => unreachable!("a source has no {other:?}"),
-        });
-        Digest::of_value(&(self.is_file, described.collect::<Vec<_>>()))
+        Digest::of_value(&(self.is_file, self.files.digest()))
     }
 
     /// Its name, if the source is one file and not a folder.
     pub fn single_file(&self) -> Option<String> {
-        self.items.first().filter(|_| self.is_file).map(|(entry, _)| entry.path.to_string())
+        self.files.iter().next().filter(|_| self.is_file).map(|(entry, _)| entry.path.to_string())
     }
 
-    pub fn size(&self) -> u64 {
-        self.items.iter().map(|(entry, _)| entry.size()).sum()
-    }
-
-    /// Copies it into a new folder, with fixed modes and times.
-    pub fn copy_to(&self, root: &Path) -> Result<()> {
-        let mut folders = std::collections::BTreeSet::from([root.to_owned()]);
-        for (entry, content) in &self.items {
-            let place = at(root, &entry.path);
-            folders
-                .extend(place.ancestors().skip(1).take_while(|it| *it != root).map(Path::to_owned));
-            fs_err::create_dir_all(place.with_file_name(""))?;
-            if let Kind::Symlink(target) = &entry.kind {
-                fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &place)?;
-                set_time(&place, EPOCH)?;
-                continue;
-            }
-            let mut copy = Hashing::new(fs_err::File::create(&place)?);
-            io::copy(&mut content.open()?, &mut copy)?;
-            let (digest, size) = copy.digest_and_size();
-            ensure!(
-                entry.kind == Kind::File { size, digest },
-                "`{}` changed while it was read",
-                entry.path
-            );
-            set_meta(&place, entry.meta)?;
-        }
-        Ok(folders.iter().rev().try_for_each(|folder| make_folder(folder, 0o755))?)
-    }
-}
-
-impl Content {
-    fn open(&self) -> io::Result<Box<dyn Read>> {
-        Ok(match self {
-            Self::Disk(path) => Box::new(fs_err::File::open(path)?),
-            Self::Embedded(bytes) => Box::new(*bytes),
-        })
+    /// Adds it to `files`, as the file or the folder at `path`.
+    pub fn add_to(&self, files: &mut FileSet, path: &Path) {
+        let folder = path.parent().filter(|_| self.is_file).unwrap_or(path);
+        files.graft(crate::tree::normalize(folder.as_os_str().as_bytes()), &self.files);
     }
 }
 
 struct Walk {
     excluded: GlobSet,
-    items: Vec<(Entry, Content)>,
+    files: FileSet,
 }
 
 impl Walk {
@@ -136,7 +93,10 @@ impl Walk {
     fn disk_folder(&mut self, folder: &Path, path: &[u8]) -> Result<()> {
         for name in host::list(folder)? {
             let (place, path) = (folder.join(&name), join(path, name.as_bytes()));
-            if !self.is_excluded(&path) && !is_lock(&place) {
+            if !self.is_excluded(&path)
+                && !is_lock(&place)
+                && !place.join(atomic::CACHE_TAG).exists()
+            {
                 self.disk(&place, &path)?;
             }
         }
@@ -160,16 +120,13 @@ impl Walk {
         } else {
             return Ok(());
         };
-        self.items.push((entry, Content::Disk(place.into())));
+        self.files.insert(entry, Content::Disk(place.into()));
         Ok(())
     }
 
     fn embedded(&mut self, entry: &'static DirEntry<'static>, path: &[u8]) {
         if let Some(file) = entry.as_file() {
-            self.items.push((
-                Entry::file(path, 0o644, file.contents()),
-                Content::Embedded(file.contents()),
-            ));
+            self.files.insert_bytes(path, file.contents());
         }
         for child in entry.children() {
             let path = join(path, child.path().file_name().unwrap_or_default().as_bytes());

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::recipe::{self, EnvValue, Recipe};
-use super::settings::{CONDA_PREFIX, Settings};
-use super::text::{Text, Written};
+use super::settings::{Environment, Settings};
+use super::text::{Location, Text, Written};
 use super::variables::Scope;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
@@ -58,8 +58,9 @@ pub struct Repo {
 #[derive(Debug, Default)]
 pub struct Script {
     pub run: String,
-    /// The layer's variables, the target's if it is `per_gpu`, and `build.env`.
-    pub env: BTreeMap<String, String>,
+    /// The layer's variables, and the target's if it is `per_gpu`.
+    pub variables: BTreeMap<String, String>,
+    pub env: Environment,
     pub sources: BTreeMap<String, Source>,
 }
 
@@ -67,8 +68,16 @@ pub type Source = Written<SourceAddress>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SourceAddress {
-    Path { path: String, exclude: Vec<String> },
-    Url { url: Url, sha256: Option<Digest> },
+    /// `path` is as it was written.
+    Path {
+        path: String,
+        location: Location,
+        exclude: Vec<String>,
+    },
+    Url {
+        url: Url,
+        sha256: Option<Digest>,
+    },
 }
 
 /// Also the form in which an image carries its tests.
@@ -230,14 +239,16 @@ fn script(
             None => Ok(None),
         };
     };
-    for (name, value) in &build.env {
-        env.insert(identifier(name)?, scope.expand(value)?.value);
-    }
     let sources = recipe
         .sources
         .iter()
         .map(|(name, keys)| Ok((plain_name(name)?, source(name, keys, scope)?)));
-    Ok(Some(Script { run: run.value.clone(), env, sources: sources.collect::<Result<_>>()? }))
+    Ok(Some(Script {
+        run: run.value.clone(),
+        variables: env,
+        env: environment(&build.env, scope)?,
+        sources: sources.collect::<Result<_>>()?,
+    }))
 }
 
 fn source(name: &Text, keys: &recipe::Source, scope: &Scope) -> Result<Source> {
@@ -245,7 +256,11 @@ fn source(name: &Text, keys: &recipe::Source, scope: &Scope) -> Result<Source> {
     match (scope.expand_option(keys.path.as_ref())?, scope.expand_option(keys.url.as_ref())?) {
         (Some(path), None) if sha256.is_none() => {
             let exclude = scope.expand_strings(&keys.exclude)?;
-            Ok(path.with(SourceAddress::Path { path: path.value.clone(), exclude }))
+            Ok(path.with(SourceAddress::Path {
+                path: path.value.clone(),
+                location: path.locate(&path.value),
+                exclude,
+            }))
         }
         (None, Some(address)) if keys.exclude.is_empty() => {
             let parse =
@@ -276,9 +291,9 @@ fn tests(
     (1..).zip(&recipe.test).map(test).collect()
 }
 
-fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
-    let mut settings = Settings::default();
-    for (name, written) in &recipe.env {
+fn environment(keys: &BTreeMap<Text, Written<EnvValue>>, scope: &Scope) -> Result<Environment> {
+    let mut env = Environment::new();
+    for (name, written) in keys {
         let expand = |value: &String| Ok(scope.expand(&written.with(value.clone()))?.value);
         let value = match &written.value {
             EnvValue::Replace(value) if refers_to(value, name) => {
@@ -293,15 +308,13 @@ fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
                 EnvValue::Prepend(folders.iter().map(expand).collect::<Result<_>>()?)
             }
         };
-        settings.env.insert(identifier(name)?, written.with(value));
+        env.insert(identifier(name)?, written.with(value));
     }
-    if let Some(package) = recipe.conda.first() {
-        let path =
-            settings.env.entry("PATH".into()).or_insert(package.with(EnvValue::Prepend(vec![])));
-        if let EnvValue::Prepend(folders) = &mut path.value {
-            folders.push(format!("{CONDA_PREFIX}/bin"));
-        }
-    }
+    Ok(env)
+}
+
+fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
+    let mut settings = Settings { env: environment(&recipe.env, scope)?, ..Settings::default() };
     for (name, value) in &recipe.labels {
         if name.starts_with(super::settings::RESERVED_LABELS) {
             return Err(name

@@ -3,6 +3,7 @@
 mod layer;
 mod recipe;
 mod settings;
+mod site;
 mod text;
 mod variables;
 mod variant;
@@ -13,7 +14,8 @@ use anyhow::{Result, bail};
 
 pub use layer::{Asks, Layer, Repo, Script, Source, SourceAddress, Test};
 pub use recipe::Recipe;
-pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment};
+pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
+pub use site::Site;
 pub use text::{File, Location, Text};
 pub use variant::{Library, Variant};
 
@@ -27,6 +29,7 @@ pub const TOP_LAYER: &str = "spec";
 pub struct Spec {
     pub name: String,
     pub recipe: Recipe,
+    file: File,
     /// The targets that it lists, in its order.
     pub targets: Vec<Target>,
 }
@@ -48,7 +51,7 @@ impl Spec {
                 targets.push(target);
             }
         }
-        Ok(Self { name: name.into(), recipe, targets })
+        Ok(Self { name: name.into(), recipe, file: file.clone(), targets })
     }
 
     /// One variant for each listed target and then for each of `extra`, or one with no target.

@@ -66,7 +66,7 @@ pub struct Build {
     pub per_gpu: Option<Written<bool>>,
     pub deb: Vec<Text>,
     pub conda: Vec<Text>,
-    pub env: BTreeMap<Text, Text>,
+    pub env: BTreeMap<Text, Written<EnvValue>>,
     pub run: Option<Text>,
 }
 

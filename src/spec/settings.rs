@@ -15,9 +15,11 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 pub const CONDA_PREFIX: &str = "/opt/env";
 pub(super) const RESERVED_LABELS: &str = "imgbuild.";
 
+pub type Environment = BTreeMap<String, Written<EnvValue>>;
+
 #[derive(Debug, Default)]
 pub struct Settings {
-    pub env: BTreeMap<String, Written<EnvValue>>,
+    pub env: Environment,
     pub labels: BTreeMap<String, Text>,
     pub entrypoint: Option<Written<Vec<String>>>,
     pub cmd: Option<Written<Vec<String>>>,
@@ -55,7 +57,10 @@ pub fn environment(
     layers: &[&Layer],
 ) -> Result<BTreeMap<String, String>, Diagnostic> {
     let mut env = base.clone();
-    env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+    let path = env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+    if layers.iter().any(|layer| !layer.conda.image.is_empty()) {
+        add_conda(path);
+    }
     let names: BTreeSet<_> = layers.iter().flat_map(|layer| layer.settings.env.keys()).collect();
     for name in names {
         let replaces = |value: &&Written<EnvValue>| matches!(value.value, EnvValue::Replace(_));
@@ -78,11 +83,43 @@ pub fn environment(
     Ok(env)
 }
 
-/// A folder that is already on the path keeps its place.
+/// The environment of the script of the last of `layers`.
+pub fn script_environment(
+    base: &BTreeMap<String, String>,
+    layers: &[&Layer],
+) -> Result<BTreeMap<String, String>, Diagnostic> {
+    let mut env = environment(base, layers)?;
+    let Some((layer, script)) =
+        layers.last().and_then(|layer| Some((layer, layer.script.as_ref()?)))
+    else {
+        return Ok(env);
+    };
+    if !layer.conda.build.is_empty() {
+        add_conda(env.entry("PATH".into()).or_default());
+    }
+    // The image's home is not the build's: what tools leave there must not reach a layer.
+    env.remove("HOME");
+    env.extend(script.variables.clone());
+    for (name, written) in &script.env {
+        let value = env.entry(name.clone()).or_default();
+        *value = match &written.value {
+            EnvValue::Replace(new) => new.clone(),
+            EnvValue::Prepend(folders) => prepend(folders, value),
+        };
+    }
+    Ok(env)
+}
+
+fn add_conda(path: &mut String) {
+    let bin = format!("{CONDA_PREFIX}/bin");
+    if !path.split(':').any(|folder| folder == bin) {
+        *path = prepend(&[bin], path);
+    }
+}
+
 fn prepend(folders: &[String], path: &str) -> String {
-    let old: Vec<_> = path.split(':').filter(|folder| !folder.is_empty()).collect();
-    let new = folders.iter().map(String::as_str).filter(|folder| !old.contains(folder));
-    new.chain(old.iter().copied()).collect::<Vec<_>>().join(":")
+    let old = path.split(':').filter(|old| !old.is_empty() && folders.iter().all(|new| new != old));
+    folders.iter().map(String::as_str).chain(old).collect::<Vec<_>>().join(":")
 }
 
 impl Variant {

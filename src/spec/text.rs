@@ -73,6 +73,14 @@ impl File {
         Ok(Self { location: location.into(), text: text.into() })
     }
 
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn start(&self) -> Place {
         self.place(0..0)
     }

@@ -29,6 +29,8 @@ pub struct Variant {
     pub base_layers: BTreeSet<String>,
     /// By depth and then name, so each follows all that it sees. The spec's own is last.
     pub layers: Vec<Layer>,
+    /// The spec and the layers, as they were written.
+    pub files: Vec<File>,
 }
 
 impl Variant {
@@ -59,7 +61,17 @@ pub(super) fn evaluate(
 
     let (layers, declared, path) = Default::default();
     let overrides = scope.values;
-    let mut graph = Graph { target, overrides, library, usage, base: None, layers, declared, path };
+    let mut graph = Graph {
+        target,
+        overrides,
+        library,
+        usage,
+        base: None,
+        layers,
+        declared,
+        path,
+        files: vec![spec.file.clone()],
+    };
     let base_image = base.contains(':').then(|| base.clone());
     let mut base_layers = BTreeSet::new();
     if base_image.is_none() {
@@ -74,7 +86,14 @@ pub(super) fn evaluate(
 
     let mut layers: Vec<_> = graph.layers.into_values().collect();
     layers.sort_by_key(|layer| layer.depth);
-    Ok(Variant { target: target.cloned(), description, base_image, base_layers, layers })
+    Ok(Variant {
+        target: target.cloned(),
+        description,
+        base_image,
+        base_layers,
+        layers,
+        files: graph.files,
+    })
 }
 
 fn defaults(recipe: &Recipe) -> impl Iterator<Item = (String, String)> {
@@ -93,6 +112,7 @@ struct Graph<'a> {
     declared: BTreeMap<String, BTreeMap<String, String>>,
     /// The layers being visited, outermost first.
     path: Vec<String>,
+    files: Vec<File>,
 }
 
 impl Graph<'_> {
@@ -117,6 +137,7 @@ impl Graph<'_> {
             bail!(Diagnostic::unknown("layer", &name, known).at(&reference.place()));
         };
         let recipe = Recipe::parse_layer(&file)?;
+        self.files.push(file);
         self.usage.note_declared(&recipe);
         self.path.push(name.clone());
         let scope = self.add(&name, &recipe.for_target(self.target)?)?;

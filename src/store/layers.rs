@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Blob, Store};
+use super::Store;
 use crate::atomic::Draft;
 use crate::digest::{Digest, Hashing};
 use crate::layer::{self, Index, Layer, Stack, Storage, Writer};
-use crate::oci::{Descriptor, GZIP_LAYER_TYPE};
+use crate::oci::{Blob, Descriptor, GZIP_LAYER_TYPE};
 use crate::slots::lock;
 
 /// An index of another version is ignored, and made again.
@@ -28,7 +28,8 @@ impl Store {
         let index = writer.finish()?;
         let descriptor = Descriptor::new(GZIP_LAYER_TYPE, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
-        self.keep(&blob, draft, index)?;
+        draft.commit(&self.blob_path(index.blob))?;
+        self.keep(&blob, index)?;
         Ok(blob)
     }
 
@@ -54,7 +55,7 @@ impl Store {
         draft.commit(&self.blob_path(digest))
     }
 
-    /// Opens a stored layer. One that another tool wrote is repacked the first time.
+    /// Opens a stored layer. The first time, it is indexed, or repacked if another tool wrote it.
     pub fn layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
         let digest = blob.descriptor.digest;
         if let Some(layer) = lock(&self.open_layers).get(&digest) {
@@ -62,7 +63,7 @@ impl Store {
         }
         match self.read_index(digest, blob.diff_id) {
             Some(index) => Ok(self.remember(digest, index)),
-            None => self.repack(blob).with_context(|| format!("cannot read the layer {digest}")),
+            None => self.index(blob).with_context(|| format!("cannot read the layer {digest}")),
         }
     }
 
@@ -78,25 +79,32 @@ impl Store {
         self.has_blob(index.blob, index.size).then_some(index)
     }
 
-    fn repack(&self, blob: &Blob) -> Result<Arc<Layer>> {
-        let original = fs_err::File::open(self.blob_path(blob.descriptor.digest))?;
+    fn index(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        let Descriptor { digest, size, .. } = blob.descriptor;
+        let open = || {
+            fs_err::File::open(self.blob_path(digest))
+                .map(|it| BufReader::with_capacity(BUFFER_SIZE, it))
+        };
+        if let Some(index) =
+            layer::adopt(open()?, digest, size).ok().filter(|it| it.diff_id == blob.diff_id)
+        {
+            return self.keep(blob, index);
+        }
         let mut draft = self.draft()?;
-        let (index, diff_id) = layer::repack(
-            BufReader::with_capacity(BUFFER_SIZE, original),
-            BufWriter::with_capacity(BUFFER_SIZE, &mut draft),
-        )?;
+        let (index, diff_id) =
+            layer::repack(open()?, size, BufWriter::with_capacity(BUFFER_SIZE, &mut draft))?;
         ensure!(
             diff_id == blob.diff_id,
             "its tar is {diff_id}, and its image says {}",
             blob.diff_id
         );
-        self.keep(blob, draft, index)
+        draft.commit(&self.blob_path(index.blob))?;
+        self.keep(blob, index)
     }
 
-    /// Keeps `packed` and its index as the readable form of `blob`.
-    fn keep(&self, blob: &Blob, packed: Draft, index: Index) -> Result<Arc<Layer>> {
+    /// Keeps `index`, and with it the blob that it describes, as the readable form of `blob`.
+    fn keep(&self, blob: &Blob, index: Index) -> Result<Arc<Layer>> {
         let digest = blob.descriptor.digest;
-        packed.commit(&self.blob_path(index.blob))?;
         let bytes = postcard::to_stdvec(&(INDEX_VERSION, blob.diff_id, &index))?;
         self.draft_with(&bytes)?.commit(&self.path("indexes", digest))?;
         Ok(self.remember(digest, index))

@@ -25,7 +25,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use results::{Blob, Output};
+pub use results::Output;
 
 use crate::atomic::{self, Draft};
 use crate::diagnostic::Diagnostic;
@@ -50,7 +50,13 @@ impl Store {
             })?;
         }
         atomic::sweep(&root.join("partial"))?;
-        Ok(Self { root, open_layers: Mutex::default() })
+        atomic::mark_as_cache(&root)?;
+        Ok(Self::for_reading(folder))
+    }
+
+    /// A store that may be another user's, or not there at all.
+    pub fn for_reading(folder: &Path) -> Self {
+        Self { root: folder.join(FORMAT), open_layers: Mutex::default() }
     }
 
     fn path(&self, folder: &str, digest: Digest) -> PathBuf {
@@ -63,6 +69,21 @@ impl Store {
 
     pub fn has_blob(&self, digest: Digest, size: u64) -> bool {
         self.blob_path(digest).metadata().is_ok_and(|file| file.len() == size)
+    }
+
+    /// A blob that is read whole, if it is here and matches its digest.
+    pub fn small_blob(&self, digest: Digest) -> Option<Vec<u8>> {
+        let path = self.blob_path(digest);
+        crate::oci::check_json_size(path.metadata().ok()?.len()).ok()?;
+        std::fs::read(path).ok().filter(|bytes| Digest::of(bytes) == digest)
+    }
+
+    pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
+        let digest = Digest::of(bytes);
+        if self.small_blob(digest).is_none() {
+            self.draft_with(bytes)?.commit(&self.blob_path(digest))?;
+        }
+        Ok(digest)
     }
 
     pub fn draft(&self) -> Result<Draft> {

@@ -5,15 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::digest::Digest;
-use crate::oci::Descriptor;
+use crate::oci::Blob;
 use crate::plan::Key;
-
-/// A layer as an image lists it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blob {
-    pub descriptor: Descriptor,
-    pub diff_id: Digest,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
@@ -32,12 +25,18 @@ impl Output {
 }
 
 impl Store {
-    /// The output stored for `key`, if all of it is there.
+    /// The output stored for `key`. Its blobs need not be here: a key is made of digests alone, so a
+    /// step that only others were built on never has to be fetched.
     pub fn result(&self, key: Key) -> Option<Output> {
-        let json = std::fs::read(self.path("results", key.0)).ok()?;
-        let output: Output = serde_json::from_slice(&json).ok()?;
-        let is_there = |blob: &Blob| self.has_blob(blob.descriptor.digest, blob.descriptor.size);
-        output.blobs.iter().all(is_there).then_some(output)
+        serde_json::from_slice(&std::fs::read(self.path("results", key.0)).ok()?).ok()
+    }
+
+    pub fn has_output(&self, output: &Output) -> bool {
+        output.blobs.iter().all(|blob| self.has_blob(blob.descriptor.digest, blob.descriptor.size))
+    }
+
+    pub fn whole_result(&self, key: Key) -> Option<Output> {
+        self.result(key).filter(|output| self.has_output(output))
     }
 
     /// Returns the output that now stands for `key`. The first one stored wins, so that builders who
@@ -45,7 +44,9 @@ impl Store {
     pub fn set_result(&self, key: Key, output: &Output) -> Result<Output> {
         let (path, json) = (self.path("results", key.0), serde_json::to_vec(output)?);
         self.draft_with(&json)?.commit_unless_present(&path)?;
-        if let Some(first) = self.result(key) {
+        if let Some(first) =
+            self.result(key).filter(|first| first == output || self.has_output(first))
+        {
             return Ok(first);
         }
         self.draft_with(&json)?.commit(&path)?;

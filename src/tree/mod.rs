@@ -167,6 +167,11 @@ impl Tree {
         Ok(walked.into_iter().map(|(name, _)| name.into()).collect())
     }
 
+    /// Where `path` really is, once symbolic links are followed.
+    pub fn real_path(&self, path: impl AsRef<[u8]>) -> Result<BString> {
+        Ok(bstr::join("/", self.resolve(path.as_ref())?).into())
+    }
+
     /// The node at `path`, following a symbolic link there too.
     pub fn follow(&self, path: impl AsRef<[u8]>) -> Option<&Node> {
         let names = self.resolve(path.as_ref()).ok()?;

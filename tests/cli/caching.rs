@@ -38,7 +38,7 @@ fn an_edit_runs_its_layer_and_what_needs_it() {
 fn an_edit_with_the_same_output_stops_there() {
     let project = three_layers();
     project.layer("low", "build.run = 'echo 1 | cat > /low'");
-    assert_eq!(project.make(), ["low: script"]);
+    assert_eq!(project.make(), ["low: script", "finish"]);
 }
 
 #[test]
@@ -47,7 +47,10 @@ fn descriptions_names_and_jobs_are_in_no_key() {
     project
         .spec("layers = ['top', 'aside']")
         .layer("aside", "description = 'x'\nbuild.run = 'touch /apart'");
-    assert_eq!(project.imgbuild("make app --jobs 7 --json").json()["ran"], serde_json::json!([]));
+    assert_eq!(
+        project.imgbuild("make app --jobs 7 --json").json()["ran"],
+        serde_json::json!(["finish"])
+    );
 }
 
 #[test]
@@ -106,9 +109,9 @@ fn a_step_sees_the_same_files_from_the_store_as_just_built() {
 
     // A cleaner of temporary folders takes single files, and a reboot takes them all.
     project.sh("rm scratch/*/*/v1/*/*/trees/*/d/twin").ok();
-    assert_eq!(project.spec(&spec(1)).make(), ["spec: script"]);
+    assert_eq!(project.spec(&spec(1)).make(), ["spec: script", "finish"]);
     remove(&project.path("scratch"));
-    assert_eq!(project.spec(&spec(2)).make(), ["spec: script"]);
+    assert_eq!(project.spec(&spec(2)).make(), ["spec: script", "finish"]);
     assert_eq!(project.cat("seen"), just_built);
 }
 

@@ -2,6 +2,8 @@
 //!
 //! They are locked afresh, because mirrors drop old files and tests keep off the snapshot service.
 
+use std::collections::BTreeSet;
+
 use bstr::ByteSlice;
 
 use crate::harness::peers::{APPTAINERS, apptainer, assert_same_tree, unsquashfs};
@@ -11,30 +13,23 @@ use crate::harness::{Project, Run};
 fn make_twice(name: &str) -> Project {
     let (first, second) = (Project::sharing(), Project::empty().of_an_ordinary_user());
     first.imgbuild(&format!("lock {name} --update")).ok();
-    let lock = format!("specs/{name}.lock");
     let made = first.imgbuild(&format!("make {name} --locked --jobs 2")).ok();
-
-    // The second gets the downloads, to spare the mirrors, and nothing that was built.
-    second.write(&lock, first.read(&lock));
-    let copy = format!(
-        "mkdir -p store/v1/blobs; grep -oP 'sha256:\\K\\w+' {lock} | sort -u |
-        while read -r blob; do [ ! -e \"$FROM/$blob\" ] || cp \"$FROM/$blob\" store/v1/blobs; done"
-    );
-    let mut as_owner = std::process::Command::new("bash");
-    as_owner
-        .args(["-ec", &copy])
-        .current_dir(&second.root)
-        .env("FROM", first.state.join("store/v1/blobs"))
-        .ok();
+    // A bundle holds downloads, and nothing that was built.
+    first.imgbuild(&format!("bundle {name} -o {}", second.path("all.bundle").display())).ok();
     assert_eq!(
-        second
-            .sh(&format!(
-                "umask 077; TZ=Asia/Tokyo imgbuild make {name} --locked --offline --jobs 5"
-            ))
-            .ok(),
+        second.sh("umask 077; TZ=Asia/Tokyo imgbuild make all.bundle --offline --jobs 5").ok(),
         made
     );
     first
+}
+
+/// The GPUs that a program has code for: AMD's bundles name theirs, and a cubin's is in its ELF flags.
+fn targets_in(program: &[u8]) -> BTreeSet<String> {
+    let amd = program.split_str("hipv4-amdgcn-amd-amdhsa--").skip(1).map(|rest| {
+        rest.iter().copied().take_while(u8::is_ascii_alphanumeric).map(char::from).collect()
+    });
+    let cubins = program.find_iter(b"\x7fELF").filter(|at| program[at + 18] == 190);
+    amd.chain(cubins.map(|at| format!("sm_{}", program[at + 48]))).collect()
 }
 
 #[test]
@@ -50,15 +45,11 @@ fn every_shipped_lock_is_current() {
 #[test]
 fn gpu_hello() {
     let project = make_twice("gpu-hello");
-    let marks =
-        [("gfx90a", "amdhsa--gfx90a"), ("gfx1100", "amdhsa--gfx1100"), ("sm_80", "-arch sm_80")];
-    for (target, _) in marks {
+    for target in ["gfx90a", "gfx1100", "sm_80"] {
         let sif = project.path(&format!("out/gpu-hello-{target}.sif"));
         let program =
             unsquashfs(&sif, &["-cat"]).arg("usr/local/bin/gpu-hello").output().unwrap().stdout;
-        for (other, mark) in marks {
-            assert_eq!(program.contains_str(mark), other == target, "{other} in {target}");
-        }
+        assert_eq!(Vec::from_iter(targets_in(&program)), [target]);
         let paths = unsquashfs(&sif, &["-l"]).ok();
         assert!(
             ["/hipcc", "/nvcc", "/bin/clang", "/bin/gcc", "/opt/env"]
@@ -79,6 +70,27 @@ fn gpu_hello() {
             );
         }
         assert_same_tree(&sif.with_extension("oci"), &sif);
+    }
+
+    // The bill of materials tells what is shipped from what only built it.
+    let sbom = unsquashfs(&project.path("out/gpu-hello-gfx90a.sif"), &["-cat"])
+        .arg("usr/share/imgbuild/sbom.spdx.json")
+        .ok();
+    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").ok();
+    let sbom: serde_json::Value = serde_json::from_str(&sbom).unwrap();
+    for (name, side, role) in [
+        ("libamdhip64-5", "relatedSpdxElement", "CONTAINS"),
+        ("hipcc", "spdxElementId", "BUILD_DEPENDENCY_OF"),
+    ] {
+        let id = &sbom["packages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == name)
+            .unwrap()["SPDXID"];
+        let relation =
+            sbom["relationships"].as_array().unwrap().iter().find(|it| it[side] == *id).unwrap();
+        assert_eq!(relation["relationshipType"], role);
     }
 
     let layers = |target| {

@@ -139,6 +139,10 @@ fn build_only_packages_stay_out_and_cannot_move_what_the_step_sees() {
     assert!(channel.project.has("/built") && !channel.project.has("/opt/env/share/app"));
     channel
         .project
+        .spec("build = { conda = ['app'], run = 'echo $PATH | grep ^/opt/env/bin:' }")
+        .make();
+    channel
+        .project
         .spec(&spec("old-app"))
         .imgbuild("lock app")
         .fails(2, "`spec` asks for `old-app`");

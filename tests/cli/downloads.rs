@@ -94,7 +94,7 @@ fn a_busy_server_is_asked_again_but_not_for_ever() {
 #[test]
 fn changed_bytes_are_named_and_never_stored() {
     let (project, _server) = locked(|_, _| response(200, &[], b"other bytes"));
-    let said = project.imgbuild("make app").fails(1, "cannot fetch `data`");
+    let said = project.imgbuild("make app").fails(1, "cannot fetch `a`");
     assert!(said.contains(&sha256(content())) && said.contains(&sha256("other bytes")));
     assert!(!project.path(&format!("store/v1/blobs/{}", sha256(content()))).exists());
 }

@@ -105,3 +105,23 @@ fn a_folder_in_the_way_of_the_layout_is_left_alone() {
         .fails(2, "is in the way");
     assert_eq!(project.read("out/app.oci/mine"), "precious");
 }
+
+#[test]
+fn a_layout_with_another_image_in_it_is_left_alone() {
+    let project = Project::new();
+    project.spec("").make();
+    project.sh("umoci tag --image out/app.oci:latest precious").ok();
+    project.imgbuild("make app").fails(2, "is in the way");
+    project
+        .sh("rm -r out/app.oci; cp -r base out/app.oci; imgbuild make app")
+        .fails(2, "is in the way");
+}
+
+#[test]
+fn a_mistake_in_the_settings_shows_no_password() {
+    let project = Project::new();
+    project.spec("").configure("mirrors.debian = https://alice:hunter2@mirror.invalid/debian");
+    assert!(!project.imgbuild("make app").fails(2, "@mirror.invalid").contains("hunter2"));
+    project.configure("mirrors.conda_forge = 'https://mirror.invalid'");
+    project.imgbuild("make app").fails(2, "did you mean `conda-forge`?");
+}

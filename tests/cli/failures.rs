@@ -78,3 +78,12 @@ fn a_shell_on_a_terminal_has_job_control_and_hands_the_terminal_back() {
         .ok();
     assert!(screen.contains("control-2") && screen.contains("back"), "{screen}");
 }
+
+#[test]
+fn a_test_finds_the_image_read_only_as_under_apptainer() {
+    let project = Project::new();
+    project
+        .spec("[[test]]\nrun = 'touch here /tmp/there; touch /opt/file'")
+        .imgbuild("make app")
+        .fails(1, "/opt/file: Read-only");
+}

@@ -14,7 +14,10 @@ fn locked_refuses_every_change_and_make_takes_it() {
     assert!(!project.path("specs/app.lock").exists());
     project.make();
     project.imgbuild("make app --locked --offline").ok();
-    assert_eq!(project.cat("usr/share/imgbuild/image.lock"), project.read("specs/app.lock"));
+    assert_eq!(
+        project.cat("usr/share/imgbuild/recipe/specs/app.lock"),
+        project.read("specs/app.lock")
+    );
 
     let first = project.read("specs/app.lock");
     project
@@ -50,7 +53,7 @@ fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
     let lock = project.read("specs/app.lock");
     project.imgbuild("make app --set from=two --name other --gpu gfx90a:xnack-").ok();
     assert_eq!(project.read("specs/app.lock"), lock);
-    assert!(project.read("out/other-gfx90a-xnack_off.lock").contains("../two"));
+    assert!(project.read("out/other-gfx90a-xnack_off.variant.lock").contains("../two"));
     assert_eq!(
         project.imgbuild("inspect out/other-gfx90a-xnack_off.sif --json").json()["target"],
         "gfx90a:xnack-"
@@ -77,5 +80,18 @@ fn a_lock_that_cannot_be_read_is_kept() {
     {
         project.spec("").write("specs/app.lock", lock).imgbuild("make app").fails(2, complaint);
         assert_eq!(project.read("specs/app.lock"), lock);
+    }
+}
+
+#[test]
+fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
+    let project = Project::new();
+    project.spec(&format!(
+        "sources.s.url = 'file://{}'\nbuild.run = 'cp s/file /'",
+        project.path("file").display()
+    ));
+    for round in ["1", "2", "3", "4"] {
+        project.write("file", round).imgbuild("lock app --update").ok();
+        assert_eq!(project.imgbuild("shell app --gpu sm_90 -- cat /file").ok(), round);
     }
 }

@@ -18,6 +18,15 @@ mod sandbox;
 mod sif;
 mod sources;
 
+// These move images, through a real registry where there is one.
+mod bundles;
+mod credentials;
+mod foreign;
+mod registry;
+mod registry_faults;
+mod shared_cache;
+mod signatures;
+
 // These fetch from Debian and conda-forge.
 mod catalogue;
 mod debian;

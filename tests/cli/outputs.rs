@@ -141,3 +141,24 @@ fn every_user_umask_and_thread_count_gives_the_same_bytes() {
         )
     );
 }
+
+#[test]
+fn bytecode_of_an_edited_source_goes_even_where_its_python_is_not() {
+    let project = Project::new();
+    project.write("old.pyc", [&b"any.\0\0\0\0"[..], &315_619_200u32.to_le_bytes()].concat());
+    project.layer("source", "build.run = 'echo 1 > /opt/m.py'");
+    project.layer("compiled", "needs = ['source']\nsources.s.path = '../old.pyc'\nbuild.run = 'mkdir /opt/__pycache__; cp s/* /opt/__pycache__/m.cpython-39.pyc'");
+    project.spec("layers = ['compiled']").make();
+    assert!(project.has("/opt/__pycache__/m.cpython-39.pyc"));
+    project.spec("layers = ['compiled']\nbuild.run = 'echo 2 > /opt/m.py'").make();
+    assert!(!project.has("/opt/__pycache__/m.cpython-39.pyc"));
+}
+
+#[test]
+fn the_record_goes_through_a_linked_folder() {
+    let project = Project::new();
+    project.spec("build.run = 'mkdir /opt/share; ln -s /opt/share /usr/share'").make();
+    assert!(
+        project.has("/opt/share/imgbuild/sbom.spdx.json") && !project.has("/usr/share/imgbuild")
+    );
+}

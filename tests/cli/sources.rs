@@ -6,7 +6,7 @@ use crate::harness::{Project, Run, sha256};
 const LIST: &str = "build.run = 'find code | sort | xargs stat -c \"%N %a\" > /seen'";
 
 #[test]
-fn a_folder_brings_what_git_would_keep() {
+fn a_folder_brings_names_content_links_and_the_executable_bit() {
     let project = Project::new();
     project.sh("mkdir -p code/empty code/.git code/sub; cd code; touch .git/HEAD a.o sub/b.o sub/file tool
         chmod 600 sub/file; chmod 700 tool; ln -s /etc/passwd link").ok();
@@ -18,9 +18,7 @@ fn a_folder_brings_what_git_would_keep() {
 
 #[test]
 fn a_project_can_be_its_own_source() {
-    let mut project = Project::new();
-    let elsewhere = Project::empty();
-    project.state.clone_from(&elsewhere.root);
+    let project = Project::new();
     project.spec(&format!("sources.code.path = '..'\n{LIST}")).make();
     assert!(project.make().is_empty());
 }
@@ -30,11 +28,11 @@ fn archives_lose_their_one_top_folder_and_other_files_stay_whole() {
     let project = Project::new();
     project.sh("mkdir -p www pack/v1/sub; cd pack; echo text > v1/sub/file; echo text > ../www/'a b.txt'
         tar -cf t v1; cp t ../www/a.tar
-        gzip < t > ../www/a.tar.gz; xz < t > ../www/a.tar.xz; busybox bzip2 < t > ../www/a.tar.bz2
+        gzip < t | tee ../www/v1.0 > ../www/a.tar.gz; xz < t > ../www/a.tar.xz; busybox bzip2 < t > ../www/a.tar.bz2
         python3 -m zipfile -c ../www/a.zip v1; tar -C v1/sub -czf ../www/flat.tgz file").ok();
     let server = Server::of_folder(project.path("www"));
-    let nested =
-        ["a.tar", "a.tar.gz", "a.tar.xz", "a.tar.bz2", "a.zip"].map(|name| (name, "sub/file"));
+    let nested = ["a.tar", "a.tar.gz", "a.tar.xz", "a.tar.bz2", "a.zip", "v1.0"]
+        .map(|name| (name, "sub/file"));
     for (name, inside) in nested.into_iter().chain([("flat.tgz", "file"), ("a b.txt", "a b.txt")]) {
         for source in [format!("url = '{}/{name}'", server.url), format!("path = '../www/{name}'")]
         {

@@ -1,6 +1,7 @@
 //! A project in a temporary folder, with a store and a scratch space of its own.
 
 pub mod peers;
+pub mod registry;
 pub mod server;
 
 use std::os::unix::fs::PermissionsExt;
@@ -154,11 +155,23 @@ impl Project {
         self.write("specs/app.toml", format!("base = 'oci:../base'\n{keys}"))
     }
 
+    /// Writes and makes the spec `app`, with a variant for gfx90a and one for `sm_80`.
+    pub fn with_two_variants(self) -> Self {
+        self.layer("data", "build.run = 'seq 200000 > /data'");
+        self.spec("layers = ['data']\ngpus = ['gfx90a', 'sm_80']\nbuild = { per_gpu = true, run = 'echo $GPU_TARGET > /target' }");
+        self.make();
+        self
+    }
+
+    pub fn digest_of(&self, path: &str) -> String {
+        sha256(std::fs::read(self.path(path)).unwrap())
+    }
+
     pub fn layer(&self, name: &str, keys: &str) -> &Self {
         self.write(&format!("layers/{name}.toml"), keys)
     }
 
-    /// A shell script in the project's folder, in which `imgbuild` is on `PATH`.
+    /// A shell script in the project's folder, with its `bin/`, `imgbuild` and the peers on `PATH`.
     pub fn sh(&self, script: &str) -> Command {
         let mut binary = Path::new(env!("CARGO_BIN_EXE_imgbuild")).parent().unwrap();
         let mut command = Command::new("bash");
@@ -171,7 +184,14 @@ impl Project {
             binary = &self.root;
         }
         command.args(["-ec", script]).current_dir(&self.root);
-        command.env("PATH", format!("{}:/usr/bin:/bin:/usr/sbin", binary.display()));
+        let peers = ["containers", "python"]
+            .map(|name| peers::installed(name).display().to_string())
+            .join(":");
+        let own = self.path("bin");
+        command.env(
+            "PATH",
+            format!("{}:{}:/usr/bin:/bin:/usr/sbin:{peers}", own.display(), binary.display()),
+        );
         command.env("IMGBUILD_CONFIG", self.path("config.toml"));
         command.env("IMGBUILD_STORE", self.state.join("store"));
         command.env("IMGBUILD_SCRATCH", self.state.join("scratch"));

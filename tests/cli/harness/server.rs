@@ -4,12 +4,14 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Request {
     pub method: String,
     pub path: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
+    /// The body's. A server's log keeps this, and not the body.
+    pub length: usize,
 }
 
 impl Request {
@@ -22,18 +24,35 @@ impl Request {
         self.header("range")?.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()
     }
 
+    /// The answer of the server at `address` to this request.
+    pub fn forward(&self, address: &str) -> Vec<u8> {
+        let mut head = vec![format!("{} {} HTTP/1.1\r\nConnection: close", self.method, self.path)];
+        head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}")));
+        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
+        stream.write_all(&[head.join("\r\n").as_bytes(), b"\r\n\r\n", &self.body].concat()).ok();
+        stream.read_to_end(&mut answer).ok();
+        answer
+    }
+
     fn read(stream: &TcpStream) -> Option<Self> {
         let mut reader = BufReader::new(stream);
+        // A TLS handshake has no end of line to wait for.
+        reader.fill_buf().ok()?.first().filter(|byte| byte.is_ascii_uppercase())?;
         let mut lines =
             reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
         let headers =
             lines.filter_map(|it| it.split_once(": ").map(|(a, b)| (a.into(), b.into()))).collect();
         let mut words = first.split(' ').map(String::from);
-        let mut request =
-            Self { method: words.next()?, path: words.next()?, headers, body: Vec::new() };
+        let mut request = Self {
+            method: words.next()?,
+            path: words.next()?,
+            headers,
+            body: Vec::new(),
+            length: 0,
+        };
         let length = request.header("content-length").map_or(0, |length| length.parse().unwrap());
-        reader.take(length).read_to_end(&mut request.body).ok()?;
+        request.length = reader.take(length).read_to_end(&mut request.body).ok()?;
         Some(request)
     }
 }
@@ -71,7 +90,15 @@ impl Server {
                 std::thread::spawn(move || {
                     let request = Request::read(&stream)?;
                     let mut log = log.lock().unwrap();
-                    log.push(request.clone());
+                    let (method, path, headers) =
+                        (request.method.clone(), request.path.clone(), request.headers.clone());
+                    log.push(Request {
+                        method,
+                        path,
+                        headers,
+                        body: Vec::new(),
+                        length: request.length,
+                    });
                     let number = log.len() - 1;
                     drop(log);
                     stream.write_all(&answer(&request, number)).ok()
@@ -89,6 +116,11 @@ impl Server {
             std::fs::read(folder.join(&*path))
                 .map_or_else(|_| response(404, &[], b""), |file| ranged(request, &file))
         })
+    }
+
+    /// `HOST:PORT`
+    pub fn address(&self) -> &str {
+        &self.url["http://".len()..]
     }
 
     pub fn requests(&self) -> Vec<Request> {

@@ -2,6 +2,7 @@
 //!
 //! Every value is quoted once and never evaluated, so it arrives byte for byte.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::Result;
@@ -9,7 +10,7 @@ use serde_json::json;
 
 use crate::oci::{Runtime, label};
 use crate::shell::{STRICT_SHELL, is_identifier, quote};
-use crate::tree::{Entry, Kind, Tree};
+use crate::tree::{Entry, Kind, Node, Tree, split};
 
 const HOME: &str = ".singularity.d";
 const IMAGE_ENVIRONMENT: &str = "env/10-docker2singularity.sh";
@@ -46,8 +47,13 @@ pub struct Scripts<'a> {
 
 impl<'a> Scripts<'a> {
     pub fn of(runtime: &'a Runtime) -> Result<Self> {
-        let (environment, run, test) = (environment(runtime)?, run(runtime), test(runtime)?);
-        Ok(Self { runtime, environment, run, test })
+        let environment = format!("#!/bin/sh\n{}", exports(&runtime.variables())?);
+        Ok(Self {
+            runtime,
+            environment,
+            run: format!("#!/bin/sh\n{}", start(runtime)),
+            test: test(runtime)?,
+        })
     }
 
     fn help(&self) -> String {
@@ -57,15 +63,9 @@ impl<'a> Scripts<'a> {
 
     /// The layer that goes on top of `tree`.
     pub fn entries(&self, tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
-        let folder = |path: &str, mode| (Entry::new(path, mode, Kind::Directory), Vec::new());
-        let file =
-            |path: &str, mode, text: &str| (Entry::file(path, mode, text.as_bytes()), text.into());
         let own = |name: &str| format!("{HOME}/{name}");
 
-        let mut entries = Vec::new();
-        entries.extend(MOUNT_FOLDERS.iter().map(|(path, mode)| folder(path, *mode)));
-        entries.extend(MOUNT_FILES.iter().map(|path| file(path, 0o644, "")));
-        entries.retain(|(entry, _)| tree.get(&entry.path).is_none());
+        let mut entries = mount_points(tree);
         entries.extend([
             folder(HOME, 0o755),
             folder(&own("env"), 0o755),
@@ -97,23 +97,43 @@ impl<'a> Scripts<'a> {
     }
 }
 
-fn environment(runtime: &Runtime) -> Result<String> {
-    let mut script = String::from("#!/bin/sh\n");
-    for (name, value) in runtime.variables().iter().filter(|(name, _)| is_identifier(name)) {
+fn folder(path: &str, mode: u32) -> (Entry, Vec<u8>) {
+    (Entry::new(path, mode, Kind::Directory), Vec::new())
+}
+
+fn file(path: &str, mode: u32, text: &str) -> (Entry, Vec<u8>) {
+    (Entry::file(path, mode, text.as_bytes()), text.into())
+}
+
+/// Those that `tree` lacks and has room for.
+pub fn mount_points(tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
+    let folders = MOUNT_FOLDERS.iter().map(|(path, mode)| folder(path, *mode));
+    let has_room = |(entry, _): &(Entry, _)| {
+        let parent = split(&entry.path).0;
+        let is_in_folder =
+            tree.get(parent).is_none() || tree.follow(parent).is_some_and(Node::is_directory);
+        is_in_folder && tree.get(&entry.path).is_none()
+    };
+    folders.chain(MOUNT_FILES.iter().map(|path| file(path, 0o644, ""))).filter(has_room).collect()
+}
+
+pub fn exports(variables: &BTreeMap<String, String>) -> Result<String> {
+    let mut script = String::new();
+    for (name, value) in variables.iter().filter(|(name, _)| is_identifier(name)) {
         writeln!(script, "export {name}={}", quote(value))?;
     }
     Ok(script)
 }
 
 /// Runs the entrypoint with the user's arguments, or with `Cmd` if there are none.
-fn run(runtime: &Runtime) -> String {
+pub fn start(runtime: &Runtime) -> String {
     let words = |words: &[String]| words.iter().map(|word| quote(word) + " ").collect::<String>();
     let default = match (&runtime.entrypoint[..], &runtime.cmd[..]) {
         ([], []) => "/bin/sh".into(),
         (_, cmd) => words(cmd),
     };
     let entrypoint = words(&runtime.entrypoint);
-    format!("#!/bin/sh\n[ $# -gt 0 ] || set -- {default}\nexec {entrypoint}\"$@\"\n")
+    format!("[ $# -gt 0 ] || set -- {default}\nexec {entrypoint}\"$@\"\n")
 }
 
 /// Runs each test as the build did: in an empty folder, with its variables.

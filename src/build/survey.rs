@@ -1,0 +1,165 @@
+//! Finds out which steps have a result already, here or in a cache, and which of those are needed.
+//!
+//! A key takes only digests, so a step that is not shipped, and that nothing has to run on, stays
+//! wherever it is. A colleague's compiler is never downloaded.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+
+use super::Build;
+use super::schedule::{Done, Progress};
+use crate::event::{Event, activity};
+use crate::plan::{Action, Definition, Key, StepId};
+use crate::slots::side_by_side;
+use crate::store::Output;
+
+pub struct Survey {
+    pub progress: Progress,
+    /// The steps that must have a result, and whose files must be here.
+    pub needed: BTreeSet<StepId>,
+}
+
+impl Build<'_> {
+    /// A step's key, if all that it sees is done.
+    pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<Key> {
+        let step = &self.plan.steps[id];
+        let outputs = step.sees.iter().map(|&seen| Some(&progress.get(seen)?.output));
+        let outputs: Vec<_> = outputs.collect::<Option<_>>()?;
+        let contents: Vec<_> =
+            outputs.into_iter().filter(|it| !it.blobs.is_empty()).map(Output::content).collect();
+        Some(Definition::of(step).key(&contents))
+    }
+
+    /// The images' layers and their tests.
+    pub(super) fn goals(&self) -> BTreeSet<StepId> {
+        let is_test = |id: &StepId| matches!(self.plan.steps[*id].action, Action::Test { .. });
+        let stacks = self.plan.images.iter().flat_map(|image| image.stack.iter().copied());
+        stacks.chain((0..self.plan.steps.len()).filter(is_test)).collect()
+    }
+
+    pub(super) fn survey(&self, goals: &BTreeSet<StepId>) -> Result<Survey> {
+        // Results that are known, needed, and not to be had. Their steps run again.
+        let mut lost = BTreeSet::<StepId>::new();
+        loop {
+            let progress = Progress::new(self.plan.steps.len());
+            for id in (0..self.plan.steps.len()).filter(|id| !lost.contains(id)) {
+                if let Some(output) = self.look_up(id, &progress)? {
+                    progress.set(id, Done { output, ran: false });
+                }
+            }
+            let mut needed = goals.clone();
+            for (id, step) in self.plan.steps.iter().enumerate().rev() {
+                if needed.contains(&id) && progress.get(id).is_none() {
+                    needed.extend(&step.sees);
+                }
+            }
+            let count = lost.len();
+            lost.extend(
+                needed
+                    .iter()
+                    .filter(|&&id| self.is_away(id, &progress) && !self.is_offered(id, &progress)),
+            );
+            if lost.len() == count {
+                return Ok(Survey { progress, needed });
+            }
+        }
+    }
+
+    /// Surveys, and brings here the files of every needed step that has a result.
+    pub(super) fn gather(&self, goals: &BTreeSet<StepId>) -> Result<Survey> {
+        loop {
+            let survey = self.survey(goals)?;
+            let away: Vec<_> =
+                survey.needed.iter().filter(|&&id| self.is_away(id, &survey.progress)).collect();
+            if away.is_empty() {
+                return Ok(survey);
+            }
+            // A cache that fails here offers nothing in the next round.
+            side_by_side(away.len(), self.engine.jobs.get(), |number| {
+                self.bring(*away[number], &survey.progress)
+            })?;
+        }
+    }
+
+    fn look_up(&self, id: StepId, progress: &Progress) -> Result<Option<Output>> {
+        let (step, store) = (&self.plan.steps[id], self.engine.store);
+        if matches!(step.action, Action::Image(_)) {
+            return Ok(self
+                .variant_of(step)
+                .base
+                .as_ref()
+                .map(crate::source::image::BaseImage::output));
+        }
+        let Some(key) = self.key(id, progress) else { return Ok(None) };
+        if let Some(output) = store.result(key) {
+            return Ok(Some(output));
+        }
+        self.caches
+            .iter()
+            .find_map(|cache| cache.result(key))
+            .map(|it| store.set_result(key, &it))
+            .transpose()
+    }
+
+    /// Whether the step has a result whose files are not in the store.
+    pub(super) fn is_away(&self, id: StepId, progress: &Progress) -> bool {
+        progress.get(id).is_some_and(|done| !self.engine.store.has_output(&done.output))
+    }
+
+    fn is_offered(&self, id: StepId, progress: &Progress) -> bool {
+        matches!(self.plan.steps[id].action, Action::Image(_))
+            || self.cache_with(id, progress).is_some()
+    }
+
+    fn cache_with(&self, id: StepId, progress: &Progress) -> Option<&super::cache::Cache<'_>> {
+        let key = self.key(id, progress)?;
+        self.caches.iter().find(|cache| cache.result(key).as_ref() == Some(progress.output(id)))
+    }
+
+    pub(super) fn bring(&self, id: StepId, progress: &Progress) -> Result<()> {
+        let step = &self.plan.steps[id];
+        activity(self.engine.observer, &format!("fetch {}", self.plan.label(id)), || {
+            if matches!(step.action, Action::Image(_)) {
+                self.variant_of(step)
+                    .base
+                    .as_ref()
+                    .context("no base")?
+                    .import(&self.engine.fetcher)?;
+            } else if let Some(cache) = self.cache_with(id, progress) {
+                cache.fetch(progress.output(id));
+            }
+            Ok(())
+        })
+    }
+
+    /// A result with its files, for a key that was not known when the build began.
+    pub(super) fn finished_elsewhere(&self, key: Key) -> Result<Option<Output>> {
+        let store = self.engine.store;
+        if let Some(output) = store.whole_result(key) {
+            return Ok(Some(output));
+        }
+        let fetched =
+            self.caches.iter().find_map(|cache| cache.result(key).filter(|it| cache.fetch(it)));
+        fetched.map(|output| store.set_result(key, &output)).transpose()
+    }
+
+    /// Writes every finished step whose files are here to the first cache.
+    pub(super) fn publish(&self, progress: &Progress) -> Result<()> {
+        let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
+            return Ok(());
+        };
+        let is_ours = |id: &StepId| {
+            !matches!(self.plan.steps[*id].action, Action::Image(_)) && !self.is_away(*id, progress)
+        };
+        let results = (0..self.plan.steps.len()).filter(is_ours);
+        let results: Vec<_> = results
+            .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
+            .collect();
+        let added = cache.publish(&results).context("cannot write to the cache")?;
+        self.engine
+            .observer
+            .notify(Event::Note(&format!("Added {added} of {} steps to the cache", results.len())));
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, ValueEnum};
+
+use super::Terminal;
+use super::image::ImageArgument;
+use super::output::size;
+use crate::diagnostic::Diagnostic;
+use crate::gpus;
+use crate::medium::Want;
+use crate::oci::Reference;
+use crate::project::Project;
+use crate::resolve::file_stem;
+use crate::signature::PublicKey;
+use crate::target::Target;
+use crate::transfer::{Form, Pulled, pull};
+
+#[derive(Args)]
+pub struct Pull {
+    /// docker://…, oras://…, oci:…, oci-archive:…, docker-archive:…, or NAME[:TAG] in the `registry` that is set
+    image: String,
+    /// The variant for this GPU [default: the one for this machine's]
+    #[arg(long, value_name = "TARGET")]
+    gpu: Option<String>,
+    /// The variant for this site's GPU
+    #[arg(long, conflicts_with = "gpu")]
+    site: Option<String>,
+    /// The file to write, or a folder for it [default: NAME-TARGET.sif]
+    #[arg(short, long = "output", value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// What to write [default: by the file's ending, or else sif]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Refuse an image that this public key has not signed
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    /// For Apptainer
+    Sif,
+    /// For enroot and pyxis
+    Sqsh,
+}
+
+impl Pull {
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let target = match (&self.gpu, &self.site) {
+            (Some(gpu), _) => Some(gpu.parse::<Target>()?),
+            (None, Some(site)) => Some(Project::current().site(site)?.target),
+            (None, None) => None,
+        };
+        let key =
+            self.key.as_deref().map(|path| super::read_key(path, PublicKey::parse)).transpose()?;
+        let is_named_sqsh =
+            self.out.as_deref().and_then(Path::extension).is_some_and(|it| it == "sqsh");
+        let form = if self.format.map_or(is_named_sqsh, |it| it == Format::Sqsh) {
+            Form::Sqsh
+        } else {
+            Form::Sif
+        };
+
+        let pulled = terminal.with_engine(None, false, |engine| {
+            let reference = self.reference(engine.config)?;
+            let path = |target: Option<&Target>| {
+                let stem = reference.file_stem();
+                // A variant's own tag has the target in it already.
+                let target = target.filter(|target| !stem.ends_with(&target.slug()));
+                let name = format!("{}.{}", file_stem(&stem, target), form.ending());
+                match &self.out {
+                    Some(folder)
+                        if folder.is_dir()
+                            || folder.as_os_str().as_encoded_bytes().ends_with(b"/") =>
+                    {
+                        folder.join(name)
+                    }
+                    out => out.clone().unwrap_or(name.into()),
+                }
+            };
+            let want = target.as_ref().map_or(Want::Detected(&gpus::detect), Want::Target);
+            pull(engine, &reference, &want, key.as_ref(), form, path)
+                .with_context(|| format!("cannot pull `{}`", self.image))
+        })?;
+        terminal.output.print(&pulled)
+    }
+
+    fn reference(&self, config: &crate::config::Config) -> Result<Reference> {
+        let text = &self.image;
+        let is_short =
+            !text.contains('/') && text.parse::<Reference>().is_err() && !Path::new(text).is_file();
+        if is_short && !Path::new(text).join(crate::oci::layout::MARKER.0).exists() {
+            return config.in_registry(text)?.map(Reference::Docker).with_context(|| {
+                Diagnostic::bad_input(format!("there is no registry in which to look for `{text}`"))
+                    .hint("write `docker://REGISTRY/NAME`, or set `registry` in imgbuild's config.toml")
+            });
+        }
+        match ImageArgument::parse(text)? {
+            ImageArgument::Reference(reference) => Ok(reference),
+            _ => bail!(Diagnostic::bad_input(format!("`{text}` is a file, not a reference"))
+                .hint("a SIF needs no pulling; for an archive, put `oci-archive:` or `docker-archive:` in front")),
+        }
+    }
+}
+
+impl Display for Pulled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}  {}  {}", self.path, self.digest, size(self.size))
+    }
+}

@@ -1,0 +1,171 @@
+//! Gets one address into one file, through dropped connections and busy servers.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::StatusCode;
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::header::{CONTENT_RANGE, RANGE};
+use url::Url;
+
+use super::http::{self, Patience, Setback};
+use super::mirrors::redacted;
+use crate::event::{Event, Observer};
+use crate::slots::lock;
+
+/// The server says that it has no such file.
+#[derive(Debug)]
+pub struct Missing(String);
+
+impl std::fmt::Display for Missing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+/// A way to a server that wants more than a plain request, such as a registry with its tokens.
+pub trait Gateway: Send + Sync {
+    fn send(
+        &self,
+        url: &Url,
+        request: &dyn Fn(&Client) -> Result<RequestBuilder>,
+    ) -> Result<Response, Setback>;
+}
+
+pub struct Downloader<'a> {
+    client: Mutex<Option<Client>>,
+    observer: &'a dyn Observer,
+    pub offline: bool,
+    cancelled: AtomicBool,
+}
+
+impl Gateway for Downloader<'_> {
+    fn send(
+        &self,
+        _: &Url,
+        request: &dyn Fn(&Client) -> Result<RequestBuilder>,
+    ) -> Result<Response, Setback> {
+        let mut slot = lock(&self.client);
+        let client = slot.clone().map_or_else(|| http::client(Vec::new()), Ok)?;
+        *slot = Some(client.clone());
+        drop(slot);
+        http::send(request(&client)?)
+    }
+}
+
+impl<'a> Downloader<'a> {
+    pub fn new(observer: &'a dyn Observer, offline: bool) -> Self {
+        Self { client: Mutex::default(), observer, offline, cancelled: AtomicBool::new(false) }
+    }
+
+    pub fn permit(&self, url: &Url) -> Result<()> {
+        ensure!(!self.offline || url.scheme() == "file", http::offline_error());
+        Ok(())
+    }
+
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+
+    /// Fills `file`. With a known `size` it goes on from what the file holds, since a hash will show
+    /// whether the pieces fit, and stops one byte past that size.
+    pub fn download(
+        &self,
+        url: &Url,
+        via: Option<&dyn Gateway>,
+        file: &File,
+        size: Option<u64>,
+    ) -> Result<()> {
+        self.permit(url)?;
+        let held = || anyhow::Ok(if size.is_some() { file.metadata()?.len() } else { 0 });
+        let mut patience = Patience::default();
+        loop {
+            let from = held()?;
+            if size.is_some_and(|size| from > 0 && from >= size) {
+                return Ok(());
+            }
+            match self.attempt(url, via.unwrap_or(self), file, from, size) {
+                Ok(()) => return Ok(()),
+                Err(setback) => patience.bear(setback, &redacted(url), held()?)?,
+            }
+        }
+    }
+
+    fn attempt(
+        &self,
+        url: &Url,
+        via: &dyn Gateway,
+        mut file: &File,
+        from: u64,
+        size: Option<u64>,
+    ) -> Result<(), Setback> {
+        self.check_cancelled()?;
+        let (start, body): (u64, Box<dyn Read>) = if url.scheme() == "file" {
+            (0, Box::new(open_local(url)?))
+        } else {
+            let (start, response) = request(url, via, from)?;
+            (start, Box::new(response))
+        };
+        file.set_len(start)?;
+        file.seek(SeekFrom::Start(start))?;
+        let mut body =
+            body.take(size.map_or(u64::MAX, |size| size.saturating_sub(start).saturating_add(1)));
+        let mut buffer = vec![0; 1 << 18];
+        loop {
+            self.check_cancelled()?;
+            let read =
+                body.read(&mut buffer).map_err(|error| Setback::passing(without_address(error)))?;
+            if read == 0 {
+                return Ok(());
+            }
+            file.write_all(&buffer[..read]).context("cannot save it in the store")?;
+            self.observer.notify(Event::TransferAdvanced { bytes: read as u64 });
+        }
+    }
+
+    fn check_cancelled(&self) -> Result<()> {
+        ensure!(!self.cancelled.load(Ordering::Relaxed), "the build has stopped");
+        Ok(())
+    }
+}
+
+/// After a redirect, the address may be a signed one.
+fn without_address(error: std::io::Error) -> anyhow::Error {
+    error.downcast::<reqwest::Error>().map_or_else(Into::into, |error| error.without_url().into())
+}
+
+/// Asks for the bytes from `from` on. Returns where the answer's body really starts.
+fn request(url: &Url, via: &dyn Gateway, from: u64) -> Result<(u64, Response), Setback> {
+    let response = via.send(url, &|client| {
+        let request = client.get(url.clone());
+        Ok(if from > 0 { request.header(RANGE, format!("bytes={from}-")) } else { request })
+    })?;
+    let answer = format!("the server answered {}", response.status());
+    let starts_there = http::header(&response, CONTENT_RANGE)
+        .is_some_and(|it| it.starts_with(&format!("bytes {from}-")));
+    match response.status() {
+        StatusCode::OK => Ok((0, response)),
+        StatusCode::PARTIAL_CONTENT if starts_there => Ok((from, response)),
+        StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE if from > 0 => {
+            request(url, via, 0)
+        }
+        // Object stores answer 403 for a file that they lack.
+        StatusCode::NOT_FOUND | StatusCode::GONE | StatusCode::FORBIDDEN => {
+            Err(Missing(answer).into())
+        }
+        _ => Err(anyhow!(answer).into()),
+    }
+}
+
+fn open_local(url: &Url) -> Result<File> {
+    let path = url.to_file_path().map_err(|()| anyhow!("it is not a local path"))?;
+    File::open(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound => Missing("there is no such file".into()).into(),
+        _ => error.into(),
+    })
+}

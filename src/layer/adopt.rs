@@ -1,0 +1,84 @@
+//! Indexes a layer that is already in our form. It is known by its bytes, never by an annotation.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Cursor, Read};
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use anyhow::{Context, Result, ensure};
+
+use super::entries::read_entries;
+use super::member::{self, Member, QUEUED_PER_THREAD};
+use super::{BLOCK_SIZE, Index, Position};
+use crate::digest::Digest;
+
+/// The index of `blob`, if its members can serve as squashfs blocks as they are. Every member is
+/// inflated and checked on the way. Any error means no more than that it has to be repacked.
+pub fn adopt(blob: impl BufRead, digest: Digest, size: u64) -> Result<Index> {
+    let (members, inflating, current) = Default::default();
+    let mut stream = Inflater { blob, offset: 0, members, inflating, current };
+    let mut offsets = Vec::new();
+    let (entries, diff_id) = read_entries(&mut stream, size, |_, offset, _| {
+        offsets.push(offset);
+        Ok(())
+    })?;
+
+    let members = stream.members;
+    let (mut member, mut member_start, mut positions) = (0, 0, Vec::new());
+    for (entry, offset) in entries.iter().zip(offsets) {
+        while entry.size() > 0 && member_start + members[member].inflated as u64 <= offset {
+            member_start += members[member].inflated as u64;
+            member += 1;
+        }
+        let offset = if entry.size() > 0 { (offset - member_start).try_into()? } else { 0 };
+        positions.push(Position { member, offset });
+    }
+    let index = Index { blob: digest, size, diff_id, members, entries, positions };
+    for entry in 0..index.entries.len() {
+        let extent = index.extent(entry);
+        let blocks = index.members.get(extent.blocks.clone()).context("a file's blocks are cut")?;
+        let is_aligned = blocks.is_empty() || index.positions[entry].offset == 0;
+        let holds_tail = extent.tail.is_none_or(|tail| {
+            index.members.get(tail.member).is_some_and(|member| member.inflated >= tail.bytes.end)
+        });
+        ensure!(
+            is_aligned && holds_tail && blocks.iter().all(|it| it.inflated == BLOCK_SIZE),
+            "a file is cut"
+        );
+    }
+    Ok(index)
+}
+
+/// The tar of a blob, whose members are inflated ahead on all cores.
+struct Inflater<R> {
+    blob: R,
+    offset: u64,
+    members: Vec<Member>,
+    inflating: VecDeque<Receiver<Option<Vec<u8>>>>,
+    current: Cursor<Vec<u8>>,
+}
+
+impl<R: BufRead> Inflater<R> {
+    fn advance(&mut self) -> Result<bool> {
+        let ahead = QUEUED_PER_THREAD * rayon::current_num_threads();
+        while self.inflating.len() < ahead && !self.blob.fill_buf()?.is_empty() {
+            let (bytes, member) = member::read(&mut self.blob)?;
+            self.members.push(Member { start: self.offset + member.start, ..member });
+            self.offset += bytes.len() as u64;
+            let (sender, receiver) = sync_channel(1);
+            rayon::spawn(move || drop(sender.send(member::decode(&bytes, member))));
+            self.inflating.push_back(receiver);
+        }
+        let Some(next) = self.inflating.pop_front() else { return Ok(false) };
+        self.current = Cursor::new(next.recv()?.context("a member is damaged")?);
+        Ok(true)
+    }
+}
+
+impl<R: BufRead> Read for Inflater<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.fill_buf()?.is_empty() && !self.advance().map_err(io::Error::other)? {
+            return Ok(0);
+        }
+        self.current.read(buffer)
+    }
+}

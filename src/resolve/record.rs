@@ -1,0 +1,58 @@
+//! What an image carries of its own making: enough to build it again, and its bill of materials.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+
+use crate::lock::Lock;
+use crate::project::FoundSpec;
+use crate::sbom;
+use crate::source::files::FileSet;
+use crate::source::path::PathSource;
+use crate::spec::{SourceAddress, Variant};
+
+/// The folder of an image that holds its record.
+pub const FOLDER: &str = "usr/share/imgbuild";
+
+/// A project that has just what `variant` uses. Of the `path` sources it has those that lie among the
+/// recipes, such as patches. A user's own checkout must not be published by accident.
+pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+    let mut files = FileSet::default();
+    for file in &variant.files {
+        if let Some(path) = found.project.relative(file.location()) {
+            files.insert_bytes(path.as_os_str().as_bytes(), file.text());
+        }
+    }
+    files.insert_bytes(
+        found.spec_in_project().with_extension("lock").as_os_str().as_bytes(),
+        lock.to_string(),
+    );
+    for layer in &variant.layers {
+        for key in layer.repos.values().map(|repo| repo.key.locate(&repo.key.value)) {
+            if let Some((path, bytes)) =
+                found.project.among_recipes(&key).zip(crate::project::read(&key)?)
+            {
+                files.insert_bytes(path.as_os_str().as_bytes(), bytes);
+            }
+        }
+        for (_, source) in layer.sources() {
+            if let SourceAddress::Path { location, exclude, .. } = &source.value
+                && let Some(path) = found.project.among_recipes(location)
+            {
+                PathSource::read(source, location, exclude)?.add_to(&mut files, &path);
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// All that goes into [`FOLDER`].
+pub fn record(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+    let mut files = FileSet::default();
+    files.graft("recipe", &project(found, variant, lock)?);
+    files.insert_bytes(
+        &sbom::PATH[FOLDER.len() + 1..],
+        sbom::spdx(&found.spec.name, variant, lock)?,
+    );
+    Ok(files)
+}

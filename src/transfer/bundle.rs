@@ -1,0 +1,231 @@
+//! One file from which a spec builds on a machine with an empty store and no network. It is a tar:
+//!
+//! ```text
+//! bundle.json          the format's version, and what to build
+//! imgbuild             the binary that wrote it, since only the same version gives the same bytes
+//! project/             the spec, its layers and its lock
+//! sources/HEX/NAME     the `path` sources that lie outside those
+//! blobs/HEX            packages, `url` sources and the base image
+//! ```
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tar::{EntryType, Header};
+
+use crate::atomic::{self, Draft};
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::engine::Engine;
+use crate::event::{Event, activity};
+use crate::lock::Lock;
+use crate::oci::{Descriptor, MAX_JSON_SIZE};
+use crate::project::{FoundSpec, bundled_source};
+use crate::resolve::{LockedVariant, record};
+use crate::scratch::Work;
+use crate::source::files::FileSet;
+use crate::source::path::PathSource;
+use crate::spec::SourceAddress;
+use crate::tree::{EPOCH, Kind};
+
+const FORMAT_VERSION: u32 = 1;
+const HEAD: &str = "bundle.json";
+
+/// What a bundle was made for. `make` builds this unless it is told otherwise.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Order {
+    pub name: String,
+    pub gpus: Vec<String>,
+    pub set: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    version: u32,
+    imgbuild: String,
+    spec: PathBuf,
+    order: Order,
+}
+
+pub fn is_bundle(path: &Path) -> bool {
+    let mut start = [0; HEAD.len() + 1];
+    path.is_file()
+        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start.strip_suffix(&[0]) == Some(HEAD.as_bytes())
+}
+
+/// Returns the number of blobs in it.
+pub fn write(
+    engine: &Engine<'_>,
+    found: &FoundSpec,
+    variants: &[LockedVariant],
+    order: Order,
+    path: &Path,
+) -> Result<usize> {
+    ensure!(
+        !path.exists() || is_bundle(path),
+        Diagnostic::bad_input(format!("`{}` is in the way, and is not a bundle", path.display()))
+            .hint("name another file with `-o`")
+    );
+    let blobs = fetch_blobs(engine, variants)?;
+    let files = files(found, variants)?;
+    let head = Head {
+        version: FORMAT_VERSION,
+        imgbuild: env!("CARGO_PKG_VERSION").into(),
+        spec: found.spec_in_project(),
+        order,
+    };
+
+    activity(engine.observer, &format!("write {}", path.display()), || {
+        let mut draft = Draft::beside(path, atomic::WRITABLE)?;
+        let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 20, &mut draft));
+        let head = serde_json::to_vec_pretty(&head)?;
+        tar.append_data(&mut header(head.len() as u64, 0o644), HEAD, head.as_slice())?;
+        append_file(&mut tar, "imgbuild", Path::new("/proc/self/exe"), 0o755)?;
+        for (entry, content) in files.iter() {
+            let (mut header, name) =
+                (header(entry.size(), entry.meta.mode.into()), OsStr::from_bytes(&entry.path));
+            if let Kind::Symlink(target) = &entry.kind {
+                header.set_entry_type(EntryType::Symlink);
+                // `append_link` tidies a target, which would change the source's digest.
+                match header.set_link_name_literal(target) {
+                    Ok(()) => tar.append_data(&mut header, name, std::io::empty())?,
+                    Err(_) => tar.append_link(&mut header, name, OsStr::from_bytes(target))?,
+                }
+            } else {
+                tar.append_data(&mut header, name, content.open()?.take(entry.size()))?;
+            }
+        }
+        for digest in &blobs {
+            append_file(
+                &mut tar,
+                &format!("blobs/{}", digest.hex()),
+                &engine.store.blob_path(*digest),
+                0o644,
+            )?;
+        }
+        tar.into_inner()?.flush()?;
+        draft.commit(path)
+    })?;
+    Ok(blobs.len())
+}
+
+fn fetch_blobs(
+    engine: &Engine<'_>,
+    variants: &[LockedVariant],
+) -> Result<std::collections::BTreeSet<Digest>> {
+    let downloads: Vec<_> = variants.iter().flat_map(LockedVariant::downloads).collect();
+    engine.fetcher.fetch_all(&downloads)?;
+    let mut blobs: std::collections::BTreeSet<_> =
+        downloads.iter().map(|download| download.digest).collect();
+    for base in variants.iter().filter_map(|variant| variant.base.as_ref()) {
+        blobs.extend(base.import(&engine.fetcher)?.blobs.iter().map(|blob| blob.descriptor.digest));
+        blobs.extend([base.root, base.image.digest(), base.image.manifest.config.digest]);
+    }
+    Ok(blobs)
+}
+
+fn files(found: &FoundSpec, variants: &[LockedVariant]) -> Result<FileSet> {
+    let lock = Lock::union(variants.iter().map(|it| &it.lock));
+    let mut files = FileSet::default();
+    for LockedVariant { variant, .. } in variants {
+        files.graft("project", &record::project(found, variant, &lock)?);
+        for (_, source) in variant.layers.iter().flat_map(crate::spec::Layer::sources) {
+            if let SourceAddress::Path { path, location, exclude } = &source.value
+                && found.project.among_recipes(location).is_none()
+            {
+                let source = PathSource::read(source, location, exclude)?;
+                source.add_to(&mut files, &bundled_source(source.digest(), path));
+            }
+        }
+    }
+    Ok(files)
+}
+
+fn header(size: u64, mode: u32) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(mode);
+    header.set_mtime(EPOCH.into());
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}
+
+fn append_file(
+    tar: &mut tar::Builder<impl Write>,
+    name: &str,
+    file: &Path,
+    mode: u32,
+) -> Result<()> {
+    let file = fs_err::File::open(file)?;
+    Ok(tar.append_data(&mut header(file.metadata()?.len(), mode), name, file)?)
+}
+
+pub struct Opened {
+    pub found: FoundSpec,
+    pub order: Order,
+    /// Holds the project for as long as it is used.
+    _folder: Work,
+}
+
+/// Takes a bundle's blobs into the store, each checked by hash, and its project into scratch.
+pub fn open(engine: &Engine<'_>, path: &Path) -> Result<Opened> {
+    let damaged = || Diagnostic::bad_input(format!("cannot read the bundle `{}`", path.display()));
+    let folder = engine.scratch()?.work()?;
+    let head = activity(engine.observer, &format!("read {}", path.display()), || {
+        unpack(engine, path, &folder.path)
+    });
+    let head = head.map_err(|error| {
+        if error.is::<Diagnostic>() {
+            error
+        } else {
+            error.context(damaged().hint("copy it again"))
+        }
+    })?;
+    if head.imgbuild != env!("CARGO_PKG_VERSION") {
+        let warning = format!(
+            "imgbuild {} made this bundle; for the same bytes, use the `imgbuild` inside it",
+            head.imgbuild
+        );
+        engine.observer.notify(Event::Warning(&warning));
+    }
+    let spec = crate::scratch::at(
+        &folder.path.join("project"),
+        &crate::tree::normalize(head.spec.as_os_str().as_bytes()),
+    );
+    let found = FoundSpec::in_bundle(&spec, &folder.path).with_context(damaged)?;
+    Ok(Opened { found, order: head.order, _folder: folder })
+}
+
+fn unpack(engine: &Engine<'_>, path: &Path, folder: &Path) -> Result<Head> {
+    let mut archive = tar::Archive::new(fs_err::File::open(path)?);
+    let mut entries = archive.entries_with_seek()?;
+    let head: serde_json::Value =
+        serde_json::from_reader(entries.next().context("it is empty")??.take(MAX_JSON_SIZE))?;
+    if head["version"] != FORMAT_VERSION {
+        bail!(
+            Diagnostic::bad_input(format!(
+                "the bundle has format version {}, and this imgbuild reads {FORMAT_VERSION}",
+                head["version"]
+            ))
+            .hint("take the right imgbuild out of it: `tar -xf BUNDLE imgbuild`")
+        );
+    }
+    for entry in entries {
+        let mut entry = entry?;
+        let name = entry.path()?.into_owned();
+        if let Ok(digest) = name.strip_prefix("blobs") {
+            let blob = Descriptor::new("", digest.to_string_lossy().parse()?, entry.size());
+            engine.store.add_blob(&blob, || Ok(entry))?;
+        } else if name.starts_with("project") || name.starts_with("sources") {
+            entry.unpack_in(folder)?;
+        }
+    }
+    Ok(serde_json::from_value(head)?)
+}

@@ -1,0 +1,10 @@
+//! Moving images: out of the store, between machines, and through registries.
+
+pub mod bundle;
+mod export;
+mod pull;
+mod push;
+
+pub use export::{Form, write_file, write_layout};
+pub use pull::{Pulled, pull};
+pub use push::{Cargo, Pushed, push};

@@ -1,0 +1,199 @@
+//! Publishes variants: each under `TAG-TARGET`, and under `TAG` an index of them all.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::engine::Engine;
+use crate::event::{Event, activity};
+use crate::medium::Medium;
+use crate::oci::{
+    Descriptor, EMPTY_JSON, INDEX_TYPE, Image, Index, MANIFEST_TYPE, Manifest, Name, Platform,
+    SIF_CONFIG_TYPE, SIF_LAYER_TYPES, is_tag, label,
+};
+use crate::registry::{Access, Repository, Upload};
+use crate::signature::{self, PrivateKey};
+use crate::target::Target;
+use crate::{sbom, sif};
+
+/// One variant, ready to be sent.
+pub struct Cargo {
+    target: Option<Target>,
+    manifest: Descriptor,
+    manifest_json: Vec<u8>,
+    blobs: Vec<Upload>,
+    sbom: Option<Vec<u8>>,
+}
+
+#[derive(Serialize)]
+pub struct Pushed {
+    pub tags: Vec<Tagged>,
+    /// The size of the layers and configs that the registry lacked.
+    pub sent: u64,
+}
+
+#[derive(Serialize)]
+pub struct Tagged {
+    pub reference: String,
+    pub digest: Digest,
+}
+
+impl Cargo {
+    pub fn of_image(engine: &Engine<'_>, medium: &Medium<'_>, image: &Image) -> Result<Self> {
+        let upload = |blob: &Descriptor, path: PathBuf| Upload {
+            digest: blob.digest,
+            size: blob.size,
+            path,
+        };
+        let config = engine.store.blob_path(engine.store.add_bytes(&image.config_json)?);
+        let mut blobs = vec![upload(&image.manifest.config, config)];
+        for layer in &image.manifest.layers {
+            blobs.push(upload(layer, medium.path_of(layer)?));
+        }
+        // Our own images have it in their last layer, which is small.
+        let is_ours =
+            image.config.history.last().is_some_and(|it| it.created_by == "imgbuild: finish");
+        let finish = Vec::from_iter(image.blobs().pop().filter(|_| is_ours));
+        medium.import(&finish)?;
+        let sbom = engine.store.stack(&finish)?.read(sbom::PATH)?;
+        let (manifest, manifest_json) = (image.descriptor(), image.manifest_json.clone());
+        Ok(Self { target: image.target(), manifest, manifest_json, blobs, sbom })
+    }
+
+    /// The SIF itself, in the form that Apptainer gives it.
+    pub fn of_sif(engine: &Engine<'_>, path: &Path) -> Result<Self> {
+        let description = sif::describe(&mut fs_err::File::open(path)?)
+            .with_context(|| format!("cannot read `{}`", path.display()))?;
+        let (digest, size) = Digest::of_reader(fs_err::File::open(path)?)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let annotations = [(label::TITLE.into(), name.into())].into();
+        let layer = Descriptor { annotations, ..Descriptor::new(SIF_LAYER_TYPES[0], digest, size) };
+        let mut manifest = Manifest::new(Descriptor::of(SIF_CONFIG_TYPE, EMPTY_JSON), vec![layer]);
+        let target = description.image.as_ref().and_then(Image::target);
+        manifest
+            .annotations
+            .extend(target.as_ref().map(|target| (label::TARGET.into(), target.to_string())));
+
+        let config = engine.store.add_bytes(EMPTY_JSON)?;
+        let config = Upload {
+            digest: config,
+            size: manifest.config.size,
+            path: engine.store.blob_path(config),
+        };
+        let blobs = vec![config, Upload { digest, size, path: path.into() }];
+        let manifest_json = serde_json::to_vec(&manifest)?;
+        let manifest = Descriptor::of(MANIFEST_TYPE, &manifest_json);
+        Ok(Self { target, manifest, manifest_json, blobs, sbom: description.sbom })
+    }
+}
+
+pub fn push(
+    engine: &Engine<'_>,
+    variants: &[Cargo],
+    name: &Name,
+    key: Option<&PrivateKey>,
+) -> Result<Pushed> {
+    let tag = name.tag_or_latest();
+    let tag_of = |cargo: &Cargo| {
+        cargo.target.as_ref().map_or(tag.into(), |it| format!("{tag}-{}", it.slug()))
+    };
+    ensure!(
+        name.digest.is_none() && variants.iter().all(|cargo| is_tag(&tag_of(cargo))),
+        Diagnostic::bad_input(format!("cannot push to `{name}`"))
+            .hint("name a tag, short enough to take `-TARGET`")
+    );
+    let repository = &Repository::new(&engine.fetcher, name, Access::Push);
+    let mut publisher =
+        Publisher { engine, repository, key, pushed: Pushed { tags: Vec::new(), sent: 0 } };
+    let mut entries = Vec::new();
+    for cargo in variants {
+        activity(engine.observer, &format!("push {}", tag_of(cargo)), || {
+            publisher.pushed.sent += repository.upload(&cargo.blobs)?;
+            publisher.publish(
+                &tag_of(cargo),
+                &cargo.manifest,
+                &cargo.manifest_json,
+                cargo.sbom.as_deref(),
+            )
+        })?;
+        entries.extend(cargo.target.as_ref().map(|target| Descriptor {
+            platform: Some(Platform::default()),
+            annotations: [(label::TARGET.into(), target.to_string())].into(),
+            ..cargo.manifest.clone()
+        }));
+    }
+    if !entries.is_empty() {
+        let json = serde_json::to_vec(&Index::new(publisher.with_other_targets(tag, entries)?))?;
+        publisher.publish(tag, &Descriptor::of(INDEX_TYPE, &json), &json, None)?;
+    }
+    Ok(publisher.pushed)
+}
+
+struct Publisher<'a> {
+    engine: &'a Engine<'a>,
+    repository: &'a Repository<'a>,
+    key: Option<&'a PrivateKey>,
+    pushed: Pushed,
+}
+
+impl Publisher<'_> {
+    /// The tag moves last, so that whoever finds the manifest finds its signature too.
+    fn publish(
+        &mut self,
+        tag: &str,
+        manifest: &Descriptor,
+        json: &[u8],
+        sbom: Option<&[u8]>,
+    ) -> Result<()> {
+        let repository = self.repository;
+        repository.put_manifest(&manifest.digest.to_string(), &manifest.media_type, json)?;
+        if let Some(sbom) = sbom {
+            repository.attach(manifest, sbom::MEDIA_TYPE, sbom, &[])?;
+        }
+        if let Some(key) = self.key {
+            repository.attach(
+                manifest,
+                signature::BUNDLE_TYPE,
+                &key.sign(manifest.digest)?,
+                &signature::ANNOTATIONS,
+            )?;
+        }
+        repository.put_manifest(tag, &manifest.media_type, json)?;
+        let reference = Name { tag: Some(tag.into()), ..repository.name.clone() }.to_string();
+        self.pushed.tags.push(Tagged { reference, digest: manifest.digest });
+        Ok(())
+    }
+
+    /// Variants may be pushed one at a time, so those that the tag has for other targets stay. A signed
+    /// index vouches for all that it lists, so it keeps only those that the same key has signed.
+    fn with_other_targets(
+        &self,
+        tag: &str,
+        mut entries: Vec<Descriptor>,
+    ) -> Result<Vec<Descriptor>> {
+        let target_of = |entry: &Descriptor| entry.annotations.get(label::TARGET).cloned();
+        let old = Index::entries_of(self.repository.manifest(tag)?.as_deref()).unwrap_or_default();
+        for entry in old {
+            let Some(target) = target_of(&entry) else { continue };
+            if entries.iter().any(|new| target_of(new) == target_of(&entry)) {
+                continue;
+            }
+            if self
+                .key
+                .map_or(Ok(true), |key| self.repository.is_signed(entry.digest, &key.public()))?
+            {
+                entries.push(entry);
+            } else {
+                let warning = format!(
+                    "`{target}` is left out of `{tag}`, because this key has not signed it"
+                );
+                self.engine.observer.notify(Event::Warning(&warning));
+            }
+        }
+        entries.sort_by_key(target_of);
+        Ok(entries)
+    }
+}

@@ -1,0 +1,97 @@
+//! Building again elsewhere: from a bundle, and from what an image carries.
+
+use crate::harness::registry::Registry;
+use crate::harness::server::Server;
+use crate::harness::{Project, Run, peers};
+
+#[test]
+fn a_bundle_is_all_that_an_offline_machine_needs() {
+    let (home, outside, registry) = (Project::new(), Project::empty(), Registry::start());
+    let server = Server::of_folder(home.write("www/file", "url\n").path("www"));
+    home.write("checkout/file", "folder\n")
+        .write("layers/a/patch", "patch\n")
+        .sh("ln -s a//b/./ checkout/link")
+        .ok();
+    let far = outside.write("far.txt", "far\n").path("far.txt");
+    home.layer(
+        "a",
+        &format!(
+            "vars.v = '1'
+        sources = {{ a.url = '{}/file', b.path = '../checkout', c.path = 'a', d.path = '{}' }}
+        build = {{ per_gpu = true, run = 'cat ?/[fp]* > /all; echo $v $GPU_TARGET >> /all' }}",
+            server.url,
+            far.display()
+        ),
+    );
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+
+    for (base, options) in [
+        ("oci:../base".into(), ""),
+        (registry.docker("base"), "--gpu sm_80 --set v=2 --name other"),
+    ] {
+        home.write(
+            "specs/app.toml",
+            format!("base = '{base}'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']"),
+        );
+        let made = home.imgbuild(&format!("make app {options}")).ok();
+        let island = Project::empty().of_an_ordinary_user();
+        home.imgbuild(&format!("bundle app {options} -o {}", island.path("app.bundle").display()))
+            .ok();
+        let offline = "mkdir tool; tar -C tool -xf app.bundle imgbuild; unshare -Urn tool/imgbuild make app.bundle --offline";
+        outside.sh("mv far.txt away").ok();
+        assert_eq!(island.sh(offline).ok(), made);
+        outside.sh("mv away far.txt").ok();
+    }
+}
+
+#[test]
+fn a_damaged_bundle_is_refused() {
+    let (home, island) = (Project::new(), Project::empty());
+    home.spec("").imgbuild("bundle app").ok();
+    let bundle = std::fs::read(home.path("app.bundle")).unwrap();
+    island
+        .write("cut.bundle", &bundle[..bundle.len() - 500_000])
+        .imgbuild("make cut.bundle")
+        .fails(2, "copy it again");
+    home.write("notes", "precious").imgbuild("bundle app -o notes").fails(2, "is in the way");
+}
+
+#[test]
+fn an_image_can_be_built_again_from_what_it_carries() {
+    let (home, registry) = (Project::new(), Registry::start());
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+    home.write("layers/a/tool", "#!/bin/sh").chmod("layers/a/tool", 0o755);
+    home.layer("a", "vars.v = '1'\nsources.s.path = 'a'\nbuild = { per_gpu = true, run = 'cp s/tool /$v-$GPU_TARGET' }");
+    home.write(
+        "specs/app.toml",
+        format!("base = '{}'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']", registry.docker("base")),
+    );
+    for options in ["", "--set 'v=it s' --name other"] {
+        let made = home.imgbuild(&format!("make app {options} --json")).json()["images"][1].take();
+        let (sif, stranger) = (home.path(made["sif"]["path"].as_str().unwrap()), Project::empty());
+        peers::unsquashfs(&sif, &["-d", "root"])
+            .arg("usr/share/imgbuild")
+            .current_dir(&stranger.root)
+            .ok();
+        let image = home.imgbuild(&format!("inspect {} --json", sif.display())).json();
+        let arguments: Vec<String> =
+            serde_json::from_str(image["labels"]["imgbuild.recipe"].as_str().unwrap()).unwrap();
+        let mut again =
+            stranger.sh("cd root/usr/share/imgbuild/recipe; imgbuild make \"$@\" --locked --json");
+        assert_eq!(again.arg("sh").args(arguments).json()["images"][0], made);
+    }
+}
+
+#[test]
+fn a_checkout_is_not_carried_and_a_base_s_recipe_is_replaced() {
+    let project = Project::new();
+    project
+        .write("code/private", "")
+        .layer("old", "")
+        .spec("layers = ['old']\nsources.code.path = '../code'\nbuild.run = 'touch /made'")
+        .make();
+    assert!(project.paths().iter().all(|path| !path.contains("private")));
+    project.sh("rm -r base; mv out/app.oci base").ok();
+    project.spec("").make();
+    assert!(project.paths().iter().all(|path| !path.contains("old.toml")));
+}

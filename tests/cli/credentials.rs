@@ -1,0 +1,102 @@
+//! The real registry with TLS and a password.
+
+use crate::harness::registry::Registry;
+use crate::harness::{Project, Run};
+
+const RIGHT: &str = "YWxpY2U6aHVudGVyMg==";
+const WRONG: &str = "YWxpY2U6d3Jvbmc=";
+
+/// A command that finds no login but those under the project.
+fn at_home(project: &Project, arguments: &str) -> std::process::Command {
+    let mut command = project.imgbuild(arguments);
+    command.env("HOME", &project.root).env("XDG_RUNTIME_DIR", project.path("run"));
+    command
+        .env_remove("XDG_CONFIG_HOME")
+        .env_remove("DOCKER_CONFIG")
+        .env_remove("REGISTRY_AUTH_FILE");
+    command
+}
+
+fn trusting(registry: &Registry) -> Project {
+    let project = Project::new();
+    project.write(
+        &format!(".config/containers/certs.d/{}/ca.crt", registry.address),
+        registry.folder.read("ca.crt"),
+    );
+    project
+}
+
+fn auths(key: &str, auth: &str) -> String {
+    format!(r#""auths": {{"{key}": {{"auth": "{auth}"}}}}"#)
+}
+
+#[test]
+fn a_private_ca_must_be_known() {
+    let (registry, project) = (Registry::secure(), Project::new());
+    let push = || at_home(&project, &format!("push oci:base {}", registry.docker("app")));
+    project.write(".docker/config.json", format!("{{{}}}", auths(&registry.address, RIGHT)));
+    push().fails(1, "certificate is not trusted");
+    push().env("SSL_CERT_FILE", registry.folder.path("ca.crt")).ok();
+    project.configure(&format!(
+        "registries.'{}'.ca = '{}'",
+        registry.address,
+        registry.folder.path("ca.crt").display()
+    ));
+    push().ok();
+}
+
+#[test]
+fn every_tool_s_login_is_found() {
+    let registry = Registry::secure();
+    let project = trusting(&registry);
+    let push = || at_home(&project, &format!("push oci:base {}", registry.docker("team/app")));
+    push().fails(1, "log in with");
+    for (file, key) in [
+        (".docker/config.json", format!("https://{}/v1/", registry.address)),
+        (".apptainer/docker-config.json", registry.address.clone()),
+        (".config/containers/auth.json", registry.address.clone()),
+        ("run/containers/auth.json", format!("{}/team", registry.address)),
+    ] {
+        project.write(file, format!("{{{}}}", auths(&key, RIGHT)));
+        push().ok();
+        project.write(file, format!("{{{}}}", auths(&key, WRONG)));
+        assert!(!push().fails(1, "401").contains(WRONG));
+    }
+}
+
+#[test]
+fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
+    let registry = Registry::secure();
+    let project = trusting(&registry);
+    let helper = |name: &str, password: &str, status: u8| {
+        let path = format!("bin/docker-credential-{name}");
+        let script = format!(
+            "#!/bin/sh\nread -r server\necho '{{\"Username\": \"alice\", \"Secret\": \"{password}\"}}'\nexit {status}"
+        );
+        project.write(&path, script).chmod(&path, 0o755);
+    };
+    let all = format!(
+        r#"{{{}, "credsStore": "general", "credHelpers": {{"{}": "own"}}}}"#,
+        auths(&registry.address, WRONG),
+        registry.address
+    );
+    project.write(".docker/config.json", all);
+    helper("general", "wrong", 0);
+    helper("own", "hunter2", 0);
+    at_home(&project, &format!("push oci:base {}", registry.docker("base"))).ok();
+
+    project.write("specs/app.toml", format!("base = '{}'", registry.docker("base")));
+    let ran = at_home(&project, "make app").ran();
+    assert!(ran.status == 0 && !ran.stderr.contains("hunter2"));
+    let search = format!(
+        "umoci raw unpack --rootless --image out/app.oci root; ! grep -rq -e hunter2 -e {RIGHT} specs store out root"
+    );
+    project.sh(&search).ok();
+
+    helper("own", "hunter2", 1);
+    assert!(
+        !at_home(&project, &format!("pull {}", registry.docker("base")))
+            .fails(1, "helper")
+            .contains("hunter2")
+    );
+}

@@ -1,0 +1,89 @@
+//! Debian's docker-registry, on loopback.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use super::server::{Request, Server};
+use super::{Project, Run};
+
+pub struct Registry {
+    /// `HOST:PORT`
+    pub address: String,
+    /// Holds its data, and `ca.crt` if it has TLS.
+    pub folder: Project,
+    process: Child,
+}
+
+impl Registry {
+    pub fn start() -> Self {
+        Self::with(Project::empty(), "", "")
+    }
+
+    /// With a certificate from a private CA, and for the user `alice` with the password `hunter2` only.
+    pub fn secure() -> Self {
+        let folder = Project::empty();
+        folder
+            .sh("new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'
+            $new -subj /CN=ca -keyout ca.key -out ca.crt
+            $new -subj /CN=registry -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key \\
+                -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE
+            htpasswd -cbB users alice hunter2")
+            .ok();
+        Self::with(
+            folder,
+            ", tls: { certificate: tls.crt, key: tls.key }",
+            "auth: { htpasswd: { realm: test, path: users } }",
+        )
+    }
+
+    fn with(folder: Project, http: &str, rest: &str) -> Self {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let storage = format!(
+            "storage: {{ filesystem: {{ rootdirectory: {}/data }} }}",
+            folder.root.display()
+        );
+        folder.write(
+            "config.yml",
+            format!("version: 0.1\n{storage}\nhttp: {{ addr: '{address}'{http} }}\n{rest}"),
+        );
+        let mut command = Command::new("docker-registry");
+        command
+            .args(["serve", "config.yml"])
+            .current_dir(&folder.root)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut process = command.spawn().expect("docker-registry is installed by tests/run");
+        while TcpStream::connect(&address).is_err() {
+            assert!(process.try_wait().unwrap().is_none(), "the registry has ended");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Self { address, folder, process }
+    }
+
+    /// `docker://…/NAME`
+    pub fn docker(&self, name: &str) -> String {
+        format!("docker://{}/{name}", self.address)
+    }
+
+    /// A server in front of it. `meddle` gets each request, and a way to pass it on.
+    pub fn behind(
+        &self,
+        meddle: impl Fn(&Request, &dyn Fn() -> Vec<u8>) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Server {
+        let address = self.address.clone();
+        Server::start(move |request, _| meddle(request, &|| request.forward(&address)))
+    }
+
+    /// A server in front of it that only keeps a log.
+    pub fn watched(&self) -> Server {
+        self.behind(|_, pass_on| pass_on())
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}

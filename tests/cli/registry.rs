@@ -1,0 +1,222 @@
+//! `push` and `pull`, with the real registry and the peers at its other end.
+
+use crate::harness::peers::{self, APPTAINERS, apptainer};
+use crate::harness::registry::Registry;
+use crate::harness::{Project, Run};
+
+/// podman and buildah with a storage of their own, in a user namespace so that any user can run them.
+const CONTAINERS: &str = r#"
+echo '{"default": [{"type": "insecureAcceptAnything"}]}' > policy.json
+printf '[engine]\nhelper_binaries_dir = ["%s"]\nevents_logger = "none"\n' "$(dirname "$(command -v podman)")/../lib/podman" > containers.conf
+export CONTAINERS_CONF=$PWD/containers.conf
+storage="--root $PWD/containers --runroot $PWD/run --storage-driver vfs"
+flags="--signature-policy policy.json --tls-verify=false --quiet"
+"#;
+
+fn pushed() -> (Project, Registry) {
+    let (project, registry) = (Project::new().with_two_variants(), Registry::start());
+    project.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).ok();
+    (project, registry)
+}
+
+#[test]
+fn pull_gives_the_very_bytes_that_make_wrote() {
+    let (maker, registry) = pushed();
+    let user = Project::empty().of_an_ordinary_user();
+    let image = registry.docker("team/app:v1");
+    user.imgbuild(&format!("pull {image} --gpu MI250X")).ok();
+    assert_eq!(user.digest_of("app_v1-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
+    user.imgbuild(&format!("pull {image}-sm_80")).ok();
+    assert_eq!(user.digest_of("app_v1-sm_80.sif"), maker.digest_of("out/app-sm_80.sif"));
+
+    maker.imgbuild("make app --format sqsh").ok();
+    user.imgbuild(&format!("pull {image} --site perlmutter -o app.sqsh")).ok();
+    assert_eq!(user.digest_of("app.sqsh"), maker.digest_of("out/app-sm_80.sqsh"));
+    assert_eq!(
+        user.imgbuild(&format!("inspect {image} --gpu sm_80")).ok(),
+        maker.imgbuild("inspect app --gpu sm_80").ok()
+    );
+}
+
+#[test]
+fn only_changed_blobs_travel_in_either_direction() {
+    let (maker, registry) = pushed();
+    let (user, front) = (Project::empty(), registry.watched());
+    let image = format!("docker://{}/team/app:v1", front.address());
+    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).ok();
+    assert_eq!(maker.imgbuild(&format!("push app {image} --json")).json()["sent"], 0);
+
+    maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
+    assert!(
+        maker.imgbuild(&format!("push app {image} --json")).json()["sent"].as_u64().unwrap()
+            < 20_000
+    );
+    let before = front.requests().len();
+    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).ok();
+    // The config, the edited layer and the finish.
+    assert_eq!(
+        front.requests()[before..].iter().filter(|it| it.path.contains("/blobs/")).count(),
+        3
+    );
+    assert_eq!(user.digest_of("app.sif"), maker.digest_of("out/app-sm_80.sif"));
+}
+
+#[test]
+fn the_variant_follows_the_gpu_or_the_choices_are_listed() {
+    let (_maker, registry) = pushed();
+    let user = Project::empty();
+    let pull = |options: &str| {
+        user.imgbuild(&format!("pull {} {options} --json", registry.docker("team/app:v1")))
+    };
+    let with_gpu = |capability: &str| {
+        user.write("bin/nvidia-smi", format!("#!/bin/sh\necho {capability}"))
+            .chmod("bin/nvidia-smi", 0o755);
+        pull("")
+    };
+    with_gpu("").fails(2, "choose with `--gpu` or `--site`: `gfx90a`, `sm_80`");
+    with_gpu("9.0").fails(2, "no variant for this machine's `sm_90`");
+    assert_eq!(with_gpu("8.6").json()["target"], "sm_80");
+    assert_eq!(pull("--site frontier").json()["target"], "gfx90a");
+    pull("--gpu gfx1100").fails(2, "no variant for `gfx1100`");
+    pull("--site frontir").fails(2, "did you mean `frontier`?");
+    user.imgbuild(&format!("pull {} --gpu gfx90a", registry.docker("team/app:v1-sm_80")))
+        .fails(2, "no variant for");
+    user.imgbuild(&format!("pull {}", registry.docker("team/app:v2")))
+        .fails(1, "the registry has no");
+}
+
+#[test]
+fn variants_can_be_pushed_one_at_a_time() {
+    let (maker, registry) = (Project::new().with_two_variants(), Registry::start());
+    let image = registry.docker("app");
+    maker
+        .sh(&format!(
+            "imgbuild push app {image} --gpu sm_80; imgbuild push out/app-gfx90a.sif {image}"
+        ))
+        .ok();
+    let index = maker.sh(&format!("skopeo inspect --raw --tls-verify=false {image}")).json();
+    let targets = index["manifests"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| &it["annotations"]["imgbuild.target"]);
+    assert_eq!(Vec::from_iter(targets), ["gfx90a", "sm_80"]);
+}
+
+#[test]
+fn a_team_s_registry_serves_images_by_name() {
+    let (maker, user, registry) =
+        (Project::new().with_two_variants(), Project::empty(), Registry::start());
+    user.imgbuild("pull app").fails(2, "set `registry`");
+    for project in [&maker, &user] {
+        project.configure(&format!("registry = '{}/team'", registry.address));
+    }
+    maker.imgbuild("push app").ok();
+    user.imgbuild("pull app --site lumi").ok();
+    assert_eq!(user.digest_of("app-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
+}
+
+#[test]
+fn apptainer_takes_what_we_push_and_we_take_its_sif() {
+    let (maker, registry) = pushed();
+    let oras = |name| format!("oras://{}/{name}", registry.address);
+    maker.imgbuild(&format!("push app {}", oras("sifs:v1"))).ok();
+    for version in APPTAINERS {
+        let pull = |name: &str, image: &str| {
+            let sif = maker.path(&format!("{name}-{version}.sif"));
+            apptainer(version, &["pull", "--no-https", "--disable-cache"], &sif)
+                .arg(image)
+                .env("APPTAINER_USERNS", "1")
+                .ok();
+            sif
+        };
+        let converted = pull("docker", &registry.docker("team/app:v1-sm_80"));
+        assert_eq!(
+            apptainer(version, &["exec"], &converted).args(["cat", "/target"]).ok(),
+            "sm_80\n"
+        );
+        pull("oras", &oras("sifs:v1-gfx90a"));
+        assert_eq!(
+            maker.digest_of(&format!("oras-{version}.sif")),
+            maker.digest_of("out/app-gfx90a.sif")
+        );
+
+        apptainer(version, &["push", "--no-https", "--allow-unsigned"], &converted)
+            .arg(oras("theirs:v1"))
+            .ok();
+        maker.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).ok();
+        assert_eq!(maker.digest_of("back.sif"), maker.digest_of(&format!("docker-{version}.sif")));
+        assert_eq!(maker.imgbuild("inspect back.sif --json").json()["target"], "sm_80");
+    }
+    maker.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).ok();
+    assert_eq!(maker.digest_of("ours.sif"), maker.digest_of("out/app-sm_80.sif"));
+}
+
+#[test]
+fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
+    let (project, registry) = pushed();
+    let at = &registry.address;
+    project.write("extra", "from buildah\n").write("round.sh", format!("{CONTAINERS}
+        podman $storage pull $flags {at}/team/app:v1-sm_80
+        podman $storage push $flags --format v2s2 {at}/team/app:v1-sm_80 docker://{at}/podman
+        container=$(buildah $storage from $flags --pull=never {at}/team/app:v1-sm_80)
+        buildah $storage copy --quiet $container extra /extra
+        buildah $storage commit $flags --compression-format zstd $container docker://{at}/buildah
+        skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://{at}/team/app:v1 docker://{at}/skopeo"));
+    project
+        .sh(if crate::harness::is_root() {
+            "sh -e round.sh"
+        } else {
+            "unshare -Urm sh -e round.sh"
+        })
+        .ok();
+    for (name, file, content) in [
+        ("podman", "target", "sm_80\n"),
+        ("buildah", "extra", "from buildah\n"),
+        ("skopeo", "target", "sm_80\n"),
+    ] {
+        project
+            .sh(&format!(
+                "IMGBUILD_STORE={name} imgbuild pull docker://{at}/{name} --gpu sm_80 -o {name}.sif"
+            ))
+            .ok();
+        assert_eq!(
+            peers::unsquashfs(&project.path(&format!("{name}.sif")), &["-cat"]).arg(file).ok(),
+            content
+        );
+    }
+    assert_eq!(project.digest_of("skopeo.sif"), project.digest_of("out/app-sm_80.sif"));
+}
+
+#[test]
+fn a_base_in_a_registry_is_locked_by_digest_and_asked_for_once() {
+    let (maker, registry) = pushed();
+    let (user, front) = (Project::empty(), registry.watched());
+    let spec = format!(
+        "base = 'docker://{}/team/app:v1'\ngpus = ['sm_80']\nbuild.run = 'cp /target /seen'",
+        front.address()
+    );
+    user.write("specs/app.toml", spec).make();
+    let seen = || user.imgbuild("shell app -- cat /seen").ok();
+    let requests = front.requests().len();
+    assert_eq!((user.make(), seen()), (vec![], "sm_80\n".into()));
+    assert_eq!(front.requests().len(), requests);
+
+    maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
+    maker.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).ok();
+    user.sh("rm -rf store").ok();
+    assert_eq!(seen(), "sm_80\n");
+    user.imgbuild("lock app --update base").ok();
+    assert_eq!(seen(), "new sm_80\n");
+}
+
+#[test]
+fn pull_replaces_an_image_and_nothing_else() {
+    let project = Project::new();
+    project
+        .write("notes.txt", "precious")
+        .imgbuild("pull oci:base -o notes.txt")
+        .fails(2, "is in the way");
+    assert_eq!(project.read("notes.txt"), "precious");
+    project.sh("imgbuild pull oci:base; rm -r store; imgbuild pull base; imgbuild pull base -o images/; cmp base.sif images/base.sif").ok();
+}

@@ -1,0 +1,131 @@
+//! Signatures that cosign accepts, and the bill of materials in each of its places.
+
+use crate::harness::peers::{APPTAINERS, apptainer};
+use crate::harness::registry::Registry;
+use crate::harness::server::{Server, response};
+use crate::harness::{Project, Run};
+
+struct Signer {
+    project: Project,
+    registry: Registry,
+    /// cosign is given no way out but this, and must not try it.
+    outside: Server,
+}
+
+impl Signer {
+    fn new() -> Self {
+        let (project, outside) =
+            (Project::new().with_two_variants(), Server::start(|_, _| response(403, &[], b"")));
+        project.write(
+            "root.json",
+            r#"{"mediaType": "application/vnd.dev.sigstore.trustedroot+json;version=0.1"}"#,
+        );
+        project.write(
+            "signing.json",
+            r#"{"mediaType": "application/vnd.dev.sigstore.signingconfig.v0.2+json"}"#,
+        );
+        let signer = Self { project, registry: Registry::start(), outside };
+        signer.sh("cosign generate-key-pair; openssl ecparam -name prime256v1 -genkey -out other.key; openssl ec -in other.key -pubout -out other.pub").ok();
+        signer
+    }
+
+    /// `$at` is the registry, and `verify` is cosign's.
+    fn sh(&self, script: &str) -> std::process::Command {
+        let verify =
+            "verify() { cosign verify --trusted-root root.json --insecure-ignore-tlog \"$@\"; }";
+        let mut command = self.project.sh(&format!("{verify}\n{script}"));
+        command
+            .env("at", &self.registry.address)
+            .env("COSIGN_PASSWORD", "secret")
+            .env("HTTPS_PROXY", &self.outside.url);
+        command.env("HOME", &self.project.root);
+        command
+    }
+}
+
+#[test]
+fn cosign_verifies_what_we_sign_and_we_verify_what_it_signs() {
+    let signer = Signer::new();
+    signer.sh("imgbuild push app docker://$at/ours --key cosign.key; imgbuild push app oras://$at/sifs --key other.key
+        verify --key cosign.pub $at/ours $at/ours:latest-sm_80; verify --key other.pub $at/sifs:latest-gfx90a
+        imgbuild pull docker://$at/ours --gpu sm_80 --key cosign.pub; imgbuild pull oras://$at/sifs --gpu sm_80 --key other.pub").ok();
+    assert_ne!(signer.sh("verify --key other.pub $at/ours").ran().status, 0);
+
+    let pull = "imgbuild pull docker://$at/theirs --gpu sm_80 --key cosign.pub";
+    signer
+        .sh(&format!("imgbuild push app docker://$at/theirs; {pull}"))
+        .fails(1, "is not signed by this key");
+    assert!(!signer.project.path("theirs-sm_80.sif").exists());
+    signer.sh(&format!("cosign sign --yes --key cosign.key --signing-config signing.json --trusted-root root.json $at/theirs; {pull}")).ok();
+    assert!(signer.outside.requests().is_empty());
+}
+
+#[test]
+fn a_signature_holds_for_its_own_key_and_its_own_image_only() {
+    let signer = Signer::new();
+    signer.sh("imgbuild push app docker://$at/app --key cosign.key --gpu sm_80").ok();
+    signer
+        .sh("imgbuild pull docker://$at/app --key other.pub")
+        .fails(1, "is not signed by this key");
+
+    // Someone adds a variant, and copies the signed one's referrers to it.
+    signer.sh("imgbuild push app docker://$at/app --gpu gfx90a
+        tag() { echo sha256-$(skopeo inspect --raw --tls-verify=false docker://$at/app:latest-$1 | sha256sum | cut -c-64); }
+        skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://$at/app:$(tag sm_80) docker://$at/app:$(tag gfx90a)").ok();
+    let pull = "imgbuild pull docker://$at/app --key cosign.pub --gpu gfx90a";
+    signer.sh(pull).fails(1, "is not signed by this key");
+    // The next signed push must not vouch for it.
+    let said = signer
+        .sh(&format!("imgbuild push app docker://$at/app --key cosign.key --gpu sm_80; {pull}"))
+        .fails(2, "no variant for");
+    assert!(said.contains("`gfx90a` is left out"));
+}
+
+#[test]
+fn a_key_that_cannot_be_used_is_refused_before_anything_is_sent() {
+    let signer = Signer::new();
+    signer
+        .sh("COSIGN_PASSWORD=wrong imgbuild push app docker://$at/app --key cosign.key")
+        .fails(2, "COSIGN_PASSWORD");
+    signer
+        .sh("imgbuild push app docker://$at/app --key cosign.pub")
+        .fails(2, "not a private P-256 key");
+    assert!(!signer.registry.folder.path("data").exists());
+}
+
+#[test]
+fn one_valid_sbom_is_in_the_image_the_sif_and_the_registry() {
+    let (project, registry) = (Project::new(), Registry::start());
+    project
+        .write("code/file", "")
+        .spec("sources.code.path = '../code'\nbuild.run = 'touch /made'")
+        .make();
+    let sbom = project.cat("usr/share/imgbuild/sbom.spdx.json");
+    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").ok();
+    project
+        .write("bad.spdx.json", sbom.replace("SPDXRef-Image", "Image"))
+        .sh("! pyspdxtools --infile bad.spdx.json")
+        .ok();
+
+    let sif = project.path("out/app.sif");
+    assert!(apptainer(APPTAINERS[0], &["sif", "list"], &sif).ok().contains("SBOM"));
+    assert_eq!(apptainer(APPTAINERS[0], &["sif", "dump", "5"], &sif).ok(), sbom);
+
+    let pushed = project.imgbuild(&format!("push app {} --json", registry.docker("app"))).json();
+    let raw = |suffix: String| {
+        project
+            .sh(&format!(
+                "skopeo inspect --raw --tls-verify=false {}{suffix}",
+                registry.docker("app")
+            ))
+            .json()
+    };
+    let referrers =
+        raw(format!(":{}", pushed["tags"][0]["digest"].as_str().unwrap().replace(':', "-")));
+    assert_eq!(referrers["manifests"][0]["artifactType"], "application/spdx+json");
+    let attached = raw(format!("@{}", referrers["manifests"][0]["digest"].as_str().unwrap()));
+    assert_eq!(
+        attached["layers"][0]["digest"],
+        format!("sha256:{}", crate::harness::sha256(&sbom))
+    );
+}
