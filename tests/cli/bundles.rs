@@ -61,7 +61,7 @@ fn an_image_can_be_built_again_from_what_it_carries() {
     let (home, registry) = (Project::new(), Registry::start());
     home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
     home.write("layers/a/tool", "#!/bin/sh").chmod("layers/a/tool", 0o755);
-    home.layer("a", "vars.v = '1'\nsources.s.path = 'a'\nbuild = { per_gpu = true, run = 'cp s/tool /$v-$GPU_TARGET' }");
+    home.layer("a", "vars.v = '1'\nsources.s.path = 'a'\nbuild = { per_gpu = true, run = 'cp s/tool \"/$v-$GPU_TARGET\"' }");
     home.write(
         "specs/app.toml",
         format!("base = '{}'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']", registry.docker("base")),

@@ -17,6 +17,7 @@ struct Item {
     mode: u32,
     link: String,
     size: usize,
+    owner: u64,
 }
 
 fn item(path: &str, kind: EntryType, link: &str) -> Item {
@@ -25,7 +26,7 @@ fn item(path: &str, kind: EntryType, link: &str) -> Item {
         kind,
         mode: 0o755,
         link: link.into(),
-        size: usize::from(kind.is_file()),
+        size: usize::from(kind.is_file()), owner: 0,
     }
 }
 
@@ -37,8 +38,8 @@ fn tar(items: &[Item]) -> Vec<u8> {
         header.set_link_name_literal(&item.link).unwrap();
         header.set_entry_type(item.kind);
         header.set_mode(item.mode);
-        header.set_uid(42);
-        header.set_gid(7);
+        header.set_uid(item.owner);
+        header.set_gid(item.owner / 6);
         header.set_mtime(1_000_000 + number as u64);
         header.set_size(item.size as u64);
         header.set_cksum();
@@ -155,7 +156,8 @@ fn every_form_of_one_image_gives_one_tree() {
 fn attestations_and_other_platforms_are_passed_over_and_owners_are_kept() {
     let project = Project::empty();
     let entry = |name, architecture: &str, os: &str| {
-        let mut descriptor = write_image(&project, &[vec![item(name, EntryType::Regular, "")]]);
+        let owned = Item { owner: 42, ..item(name, EntryType::Regular, "") };
+let mut descriptor = write_image(&project, &[vec![owned]]);
         descriptor["platform"] = json!({ "architecture": architecture, "os": os });
         descriptor
     };

@@ -161,7 +161,8 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
         podman $storage push $flags --format v2s2 {at}/team/app:v1-sm_80 docker://{at}/podman
         container=$(buildah $storage from $flags --pull=never {at}/team/app:v1-sm_80)
         buildah $storage copy --quiet $container extra /extra
-        buildah $storage commit $flags --compression-format zstd $container docker://{at}/buildah
+        buildah $storage commit $flags $container localhost/made
+        buildah $storage push $flags --compression-format zstd localhost/made docker://{at}/buildah
         skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://{at}/team/app:v1 docker://{at}/skopeo"));
     project
         .sh(if crate::harness::is_root() {
