@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
@@ -102,8 +102,14 @@ impl Config {
     pub fn in_registry(&self, name: &str) -> Result<Option<Name>> {
         let Some(registry) = &self.registry else { return Ok(None) };
         let prefix = registry.trim_start_matches("docker://").trim_end_matches('/');
-        let name = format!("{prefix}/{name}").parse();
-        Ok(Some(name.map_err(|error: Diagnostic| error.at(&registry.place()))?))
+        let host = prefix.split('/').next().unwrap_or_default();
+        // No place: an excerpt would print a password.
+        ensure!(
+            !prefix.contains('@') && (host.contains(['.', ':']) || host == "localhost"),
+            Diagnostic::bad_input("the setting `registry` does not start with a host's full name")
+                .hint("write `HOST.DOMAIN/NAMESPACE` or `HOST:443/NAMESPACE`, with no credentials")
+        );
+        Ok(Some(format!("{prefix}/{name}").parse::<Name>()?))
     }
 }
 

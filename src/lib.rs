@@ -23,8 +23,10 @@ mod target;
 mod tree;
 
 // Formats: bytes in, bytes out.
+mod binary;
 mod layer;
 mod oci;
+mod region;
 mod sbom;
 mod sif;
 mod signature;
@@ -47,6 +49,7 @@ mod store;
 
 // Work: whole operations, which report through events.
 mod build;
+mod check;
 mod engine;
 mod resolve;
 mod transfer;

@@ -29,14 +29,15 @@ impl FromStr for CacheAddress {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        if !text.contains("://") {
+        // `HOST:PORT/NAME` is a reference that lacks its scheme.
+        if !text.split('/').next().is_some_and(|first| first.contains(':')) {
             return Ok(Self::Folder(text.into()));
         }
-        match text.parse()? {
-            Reference::Docker(name @ Name { tag: None, digest: None, .. }) => {
+        match text.parse() {
+            Ok(Reference::Docker(name @ Name { tag: None, digest: None, .. })) => {
                 Ok(Self::Registry(name))
             }
-            _ => Err(Diagnostic::bad_input(format!("`{text}` cannot be a cache"))
+            _ => Err(Diagnostic::bad_input("`--cache` names no cache")
                 .hint("name a folder, or `docker://REGISTRY/REPOSITORY` with no tag")),
         }
     }

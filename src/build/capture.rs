@@ -8,13 +8,15 @@ use bstr::ByteSlice;
 
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
-use crate::layer::{link_duplicates, split_by_size};
+use crate::layer::{link_duplicates, split_by_gpu, split_by_size};
+use crate::oci::Blob;
 use crate::plan::{Action, Step};
 use crate::resolve::record;
 use crate::sandbox::MOUNT_POINTS;
 use crate::scratch::{Scan, at, hide_lower, make_folder};
 use crate::source::files::FileSet;
-use crate::store::Output;
+use crate::spec::PathPatterns;
+use crate::store::{Output, Store};
 use crate::tree::{Entry, Kind, Tree, diff, is_inside};
 
 /// Registries and proxies balk at much larger blobs.
@@ -66,22 +68,28 @@ pub fn capture(engine: &Engine<'_>, step: &Step, upper: &Path, before: &Tree) ->
     }
 
     let mut output = Output::default();
-    for mut entries in split_by_size(changes, BLOB_CONTENT_LIMIT) {
-        link_duplicates(&mut entries);
-        output.blobs.push(engine.store.add_layer(|writer| {
-            entries.into_iter().try_for_each(|entry| match entry.kind {
-                Kind::File { .. } => {
-                    let content = fs_err::File::open(at(upper, &entry.path))?;
-                    writer.append(entry, content)
-                }
-                _ => writer.append(entry, io::empty()),
-            })
-        })?);
+    for (gpu, part) in split_by_gpu(changes, &PathPatterns::new(&step.kernel_files)?) {
+        for entries in split_by_size(part, BLOB_CONTENT_LIMIT) {
+            output.push(pack(engine.store, entries, upper)?, gpu.clone());
+        }
     }
-    if !output.blobs.is_empty() {
-        engine.scratch()?.tree(engine.store, &output, Some(upper))?;
+    for part in output.parts() {
+        engine.scratch()?.tree(engine.store, &part, Some(upper))?;
     }
     Ok(output)
+}
+
+fn pack(store: &Store, mut entries: Vec<Entry>, upper: &Path) -> Result<Blob> {
+    link_duplicates(&mut entries);
+    store.add_layer(|writer| {
+        entries.into_iter().try_for_each(|entry| match entry.kind {
+            Kind::File { .. } => {
+                let content = fs_err::File::open(at(upper, &entry.path))?;
+                writer.append(entry, content)
+            }
+            _ => writer.append(entry, io::empty()),
+        })
+    })
 }
 
 fn is_volatile(entry: &Entry) -> bool {

@@ -18,7 +18,7 @@ impl Build<'_> {
         let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();
         let created = Some(jiff::Timestamp::from_second(EPOCH.into())?.to_string());
 
-        let mut blobs: Vec<&Blob> = Vec::new();
+        let mut blobs: Vec<Blob> = Vec::new();
         let mut history = base.history_of_layers();
         for (height, &id) in planned.stack.iter().enumerate() {
             let output = progress.output(id);
@@ -26,7 +26,8 @@ impl Build<'_> {
             if planned.stack[height + 1..].iter().any(|&above| progress.output(above) == output) {
                 continue;
             }
-            blobs.extend(&output.blobs);
+            let output = output.for_target(locked.variant.target.as_ref());
+            blobs.extend_from_slice(&output.blobs);
             let created_by = format!("imgbuild: {}", self.plan.steps[id].variants[&number].name);
             history.extend(output.blobs.iter().filter(|_| !output.is_whole).map(|_| History {
                 created: created.clone(),
@@ -50,6 +51,13 @@ impl Build<'_> {
         let config = Config { created, runtime, rootfs, history, ..Config::default() };
         Image::new(config, blobs.iter().map(|blob| blob.descriptor.clone()).collect())
     }
+
+    /// The bytes of other GPUs' kernel files that variant number `number` is spared.
+    pub fn left_out(&self, number: usize, progress: &Progress) -> u64 {
+        let target = self.variants[number].variant.target.as_ref();
+        let outputs = self.plan.images[number].stack.iter().map(|&id| progress.output(id));
+        outputs.map(|output| output.size() - output.for_target(target).size()).sum()
+    }
 }
 
 fn runtime(
@@ -63,6 +71,8 @@ fn runtime(
     runtime.working_dir = startup.workdir.unwrap_or(runtime.working_dir);
 
     let tests: Vec<_> = variant.shipped().iter().flat_map(|layer| &layer.tests).collect();
+    let mut waivers = runtime.waivers()?;
+    waivers.extend(variant.shipped().iter().flat_map(|layer| layer.waivers.clone()));
     let mut rebuild = naming.rebuild_arguments.clone();
     rebuild.extend(variant.target.iter().flat_map(|target| ["--gpu".into(), target.to_string()]));
     let own = [
@@ -70,6 +80,7 @@ fn runtime(
         (label::RECIPE, Some(serde_json::to_string(&rebuild)?)),
         (label::DESCRIPTION, variant.description.clone()),
         (label::TESTS, (!tests.is_empty()).then_some(serde_json::to_string(&tests)?)),
+        (label::WAIVERS, (!waivers.is_empty()).then_some(serde_json::to_string(&waivers)?)),
         (label::VERSION, Some(env!("CARGO_PKG_VERSION").into())),
     ];
     for (label, value) in own {

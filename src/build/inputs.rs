@@ -46,7 +46,7 @@ impl Build<'_> {
             Action::Conda(packages) => Task::Conda(
                 packages.iter().map(|it| Ok((it.clone(), package(it)?))).collect::<Result<_>>()?,
             ),
-            Action::Script { run, sources } => {
+            Action::Script { run, sources, .. } => {
                 let mut archives = Vec::new();
                 for (name, input) in sources {
                     archives.extend(self.stage_source(name, input, sandbox)?);

@@ -13,6 +13,7 @@ mod shell;
 mod step;
 mod survey;
 mod task;
+mod verdict;
 
 use anyhow::Result;
 
@@ -29,6 +30,7 @@ use cache::Cache;
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     pub skips_tests: bool,
+    pub skips_check: bool,
     pub writes_cache: bool,
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Error, Result};
 use super::Build;
 use super::survey::Survey;
 use crate::event::{Event, activity};
-use crate::plan::StepId;
+use crate::plan::{Step, StepId};
 use crate::slots::{Slots, lock};
 use crate::store::Output;
 
@@ -38,6 +38,12 @@ impl Progress {
     pub fn output(&self, id: StepId) -> &Output {
         &self.get(id).expect("it is asked for only after it is done").output
     }
+
+    /// The outputs that form the root of `step`, lowest first.
+    pub(super) fn seen_by(&self, step: &Step) -> impl Iterator<Item = Output> {
+        let outputs = step.sees.iter().map(|&id| self.output(id).for_target(step.view.as_ref()));
+        outputs.filter(|output| !output.blobs.is_empty())
+    }
 }
 
 /// Settles a step as not done if its thread ends in any other way, so that nobody waits for ever.
@@ -64,6 +70,9 @@ impl Build<'_> {
     /// Brings `goals` to a result, with their files in the store.
     pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<Progress> {
         let Survey { progress, needed } = self.gather(goals)?;
+        for &id in &needed {
+            progress.get(id).map_or(Ok(()), |done| self.check_gpu_code(id, &done.output))?;
+        }
         let run = Run {
             build: self,
             progress,
@@ -76,9 +85,13 @@ impl Build<'_> {
                 scope.spawn(move || run.settle(id));
             }
         });
-        // What was finished before a failure is worth keeping and sharing.
-        let kept = self.record_history(&run.progress).and_then(|()| self.publish(&run.progress));
-        lock(&run.failure).take().map_or(kept, Err)?;
+        let recorded = self.record_history(&run.progress);
+        if let Some(failure) = lock(&run.failure).take() {
+            // What was finished before it is worth sharing.
+            self.publish(&run.progress).ok();
+            return Err(failure);
+        }
+        recorded?;
         Ok(run.progress)
     }
 }
@@ -94,7 +107,9 @@ struct Run<'a> {
 impl Run<'_> {
     fn settle(&self, id: StepId) {
         let result = Settle(&self.progress.0[id]);
-        match self.reach(id) {
+        // The result is stored first, so that a waiver costs no second compile.
+        let checked = |done: Done| self.build.check_gpu_code(id, &done.output).map(|()| done);
+        match self.reach(id).and_then(|done| done.map(checked).transpose()) {
             Ok(done) => drop(result.0.set(done)),
             Err(error) => {
                 lock(&self.failure).get_or_insert(error);

@@ -1,6 +1,6 @@
 //! A shell in a step's sandbox. Nothing that is done there is stored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
@@ -66,13 +66,7 @@ impl Build<'_> {
     /// A step that sees what a test sees.
     fn finished_image(&self) -> Step {
         let image = &self.plan.images[0];
-        Step {
-            name: "the image".into(),
-            layer: String::new(),
-            action: Action::Test { run: String::new() },
-            env: image.env.clone(),
-            sees: image.stack.clone(),
-            variants: BTreeMap::new(),
-        }
+        let step = Step::new("the image", "", Action::Test { run: String::new() }, &image.stack);
+        Step { env: image.env.clone(), view: self.variants[0].variant.target.clone(), ..step }
     }
 }

@@ -57,8 +57,8 @@ impl Build<'_> {
             return Ok(Output::default());
         }
 
-        let blobs = step.sees.iter().flat_map(|&seen| &progress.output(seen).blobs);
-        let before = self.engine.store.stack(blobs)?.tree;
+        let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
+        let before = self.engine.store.stack(&blobs)?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
         if matches!(step.action, Action::Finish { .. }) {
             add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;
@@ -77,10 +77,8 @@ impl Build<'_> {
         folder: &Path,
     ) -> Result<Sandbox> {
         let mut lowers = Vec::new();
-        for output in
-            step.sees.iter().map(|&seen| progress.output(seen)).filter(|it| !it.blobs.is_empty())
-        {
-            let tree = self.engine.scratch()?.tree(self.engine.store, output, None)?;
+        for part in progress.seen_by(step).flat_map(|output| output.parts()) {
+            let tree = self.engine.scratch()?.tree(self.engine.store, &part, None)?;
             // Overlayfs takes a folder once, and only its highest place matters.
             lowers.retain(|lower| *lower != tree);
             lowers.push(tree);

@@ -24,10 +24,8 @@ impl Build<'_> {
     /// A step's key, if all that it sees is done.
     pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<Key> {
         let step = &self.plan.steps[id];
-        let outputs = step.sees.iter().map(|&seen| Some(&progress.get(seen)?.output));
-        let outputs: Vec<_> = outputs.collect::<Option<_>>()?;
-        let contents: Vec<_> =
-            outputs.into_iter().filter(|it| !it.blobs.is_empty()).map(Output::content).collect();
+        step.sees.iter().try_for_each(|&seen| progress.get(seen).map(drop))?;
+        let contents: Vec<_> = progress.seen_by(step).map(|output| output.content()).collect();
         Some(Definition::of(step).key(&contents))
     }
 
@@ -145,7 +143,7 @@ impl Build<'_> {
     }
 
     /// Writes every finished step whose files are here to the first cache.
-    pub(super) fn publish(&self, progress: &Progress) -> Result<()> {
+    pub fn publish(&self, progress: &Progress) -> Result<()> {
         let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
             return Ok(());
         };

@@ -1,15 +1,37 @@
-//! What an `IMAGE` argument means, for `inspect`, `push` and `pull`.
+//! What an `IMAGE` argument means, and which variant of it.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use clap::Args;
 
 use crate::diagnostic::Diagnostic;
-use crate::oci::{Form, Reference, layout};
-use crate::project::FoundSpec;
+use crate::oci::{Form, Index, Reference, layout};
+use crate::project::{FoundSpec, Project};
 use crate::resolve::file_stem;
 use crate::shell::quote_if_needed;
+use crate::sif;
 use crate::target::Target;
+
+#[derive(Args)]
+pub struct TargetArguments {
+    /// The GPU that it is to run on
+    #[arg(long, value_name = "TARGET")]
+    gpu: Option<String>,
+    /// The site whose GPU it is to run on
+    #[arg(long, conflicts_with = "gpu")]
+    site: Option<String>,
+}
+
+impl TargetArguments {
+    pub fn target(&self) -> Result<Option<Target>> {
+        Ok(match (&self.gpu, &self.site) {
+            (Some(gpu), _) => Some(gpu.parse()?),
+            (None, Some(site)) => Some(Project::current().site(site)?.target),
+            (None, None) => None,
+        })
+    }
+}
 
 pub enum ImageArgument {
     Sif(PathBuf),
@@ -47,23 +69,23 @@ impl ImageArgument {
     /// Of each it takes the first of `endings` that is there.
     pub fn made(name: &str, targets: &[Target], out: &Path, endings: &[&str]) -> Result<Vec<Self>> {
         let find = |target: Option<&Target>| {
-            let mut paths = endings
-                .iter()
-                .map(|ending| out.join(format!("{}.{ending}", file_stem(name, target))));
-            paths.find(|path| path.exists()).map(|path| Self::at(&path)).ok_or_else(|| {
-                Diagnostic::bad_input(format!(
-                    "`{}` has no `{}.{}`",
-                    out.display(),
-                    file_stem(name, target),
-                    endings[0]
-                ))
-                .hint(format!("run `imgbuild make {}` first", quote_if_needed(name)))
+            let stem = file_stem(name, target);
+            let paths = endings.iter().map(|ending| out.join(format!("{stem}.{ending}")));
+            let gpu = target.map(|it| format!(" --gpu {it}")).unwrap_or_default();
+            latest(paths).map(|path| Self::at(&path)).ok_or_else(|| {
+                Diagnostic::bad_input(format!("`{}` has no `{stem}.{}`", out.display(), endings[0]))
+                    .hint(format!("run `imgbuild make {}{gpu}` first", quote_if_needed(name)))
             })
         };
         // An image that was made under `--name` has no spec of that name.
         let targets = match (targets, FoundSpec::find(name)) {
             ([], Ok(found)) => found.spec.targets,
-            ([], Err(unknown)) => return find(None).map(|image| vec![image]).or(Err(unknown)),
+            ([], Err(unknown)) => {
+                let targets = Target::processors().filter_map(|it| it.parse::<Target>().ok());
+                let variants = targets.filter_map(|target| find(Some(&target)).ok());
+                let found: Vec<_> = find(None).into_iter().chain(variants).collect();
+                return if found.is_empty() { Err(unknown) } else { Ok(found) };
+            }
             (targets, _) => targets.to_vec(),
         };
         if targets.is_empty() {
@@ -71,6 +93,25 @@ impl ImageArgument {
         }
         Ok(targets.iter().map(|target| find(Some(target))).collect::<Result<_, _>>()?)
     }
+}
+
+/// The first of `paths` that holds the image which was made last. `--format` can leave older ones.
+fn latest(paths: impl Iterator<Item = PathBuf>) -> Option<PathBuf> {
+    let described = |path: PathBuf| {
+        let file = if path.is_dir() { path.join(layout::INDEX) } else { path.clone() };
+        let digest = || {
+            if path.is_dir() {
+                return Some(
+                    Index::entries_of(Some(&std::fs::read(&file).ok()?)).ok()?.first()?.digest,
+                );
+            }
+            Some(sif::describe(&mut std::fs::File::open(&file).ok()?).ok()?.image?.digest())
+        };
+        Some((file.metadata().ok()?.modified().ok()?, digest(), path))
+    };
+    let found: Vec<_> = paths.filter_map(described).collect();
+    let newest = found.iter().max_by_key(|(time, digest, _)| (digest.is_some(), *time))?.1;
+    found.into_iter().find(|(_, digest, _)| *digest == newest).map(|(.., path)| path)
 }
 
 pub fn parse_targets(gpus: &[String]) -> Result<Vec<Target>, Diagnostic> {

@@ -9,6 +9,7 @@ use super::Terminal;
 use super::arguments::BuildArguments;
 use super::output::{count, size, table};
 use crate::build::Options;
+use crate::check::Report;
 use crate::digest::Digest;
 use crate::engine::Engine;
 use crate::event::{Event, Observer};
@@ -32,6 +33,9 @@ pub struct Make {
     /// Do not run the image's tests
     #[arg(long)]
     no_test: bool,
+    /// Do not check that the image will run
+    #[arg(long)]
+    no_check: bool,
     /// Write the finished steps to the first cache
     #[arg(long)]
     cache_write: bool,
@@ -63,6 +67,9 @@ struct MadeImage {
     oci: Option<String>,
     sif: Option<File>,
     sqsh: Option<File>,
+    /// The compressed size of other GPUs' kernel files.
+    left_out: u64,
+    check: Option<Report>,
 }
 
 #[derive(Serialize)]
@@ -76,28 +83,39 @@ impl Make {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let made = self.spec.open(terminal, |invocation, resolved| {
             resolved.save(invocation.engine)?;
-            let options = Options { skips_tests: self.no_test, writes_cache: self.cache_write };
+            let options = Options {
+                skips_tests: self.no_test,
+                skips_check: self.no_check,
+                writes_cache: self.cache_write,
+            };
             let build = self.spec.build(invocation, &resolved.variants, options)?;
             // A folder that cannot be made should be found out before the build, not after it.
             fs_err::create_dir_all(&self.spec.out)?;
             let progress = build.run_all()?;
 
-            let mut images = Vec::new();
-            for (number, locked) in resolved.variants.iter().enumerate() {
-                let (image, target) =
-                    (build.image(number, &progress)?, locked.variant.target.clone());
-                images.push(self.write(
-                    invocation.engine,
-                    &image,
-                    &invocation.order.name,
-                    target,
-                )?);
-            }
+            let image = |number: usize| {
+                let image = build.image(number, &progress)?;
+                let check = (!self.no_check).then(|| build.check(&image)).transpose()?;
+                let target = resolved.variants[number].variant.target.clone();
+                let written =
+                    self.write(invocation.engine, &image, &invocation.order.name, target)?;
+                Ok(MadeImage { left_out: build.left_out(number, &progress), check, ..written })
+            };
+            // A failure of one is no reason to lose the other.
+            let images: Result<_> = (0..resolved.variants.len()).map(image).collect();
+            let published = build.publish(&progress);
+            let images = images.and_then(|images| published.map(|()| images))?;
             let steps = 0..build.plan.steps.len();
             let ran = steps.clone().filter(|&id| progress.get(id).is_some_and(|done| done.ran));
             let ran: Vec<_> = ran.map(|id| build.plan.label(id)).collect();
             Ok(Made { images, cached: steps.len() - ran.len(), ran })
         })?;
+        for image in made.images.iter().filter(|image| image.left_out > 0) {
+            let (name, saved) =
+                (file_stem(&image.name, image.target.as_ref()), size(image.left_out));
+            let note = format!("Left {saved} of other GPUs' kernel files out of {name}");
+            terminal.progress.notify(Event::Note(&note));
+        }
         terminal.progress.notify(Event::Note(&format!(
             "Ran {}, {} cached",
             count(made.ran.len(), "step"),
@@ -130,7 +148,16 @@ impl Make {
         oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
         let (sif, sqsh) = (file(Format::Sif, Form::Sif)?, file(Format::Sqsh, Form::Sqsh)?);
         let oci = oci.map(|path| path.display().to_string());
-        Ok(MadeImage { name: name.into(), target, digest: image.digest(), oci, sif, sqsh })
+        Ok(MadeImage {
+            name: name.into(),
+            target,
+            digest: image.digest(),
+            oci,
+            sif,
+            sqsh,
+            left_out: 0,
+            check: None,
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bundle;
+mod check;
 mod image;
 mod inspect;
 mod list;
@@ -54,7 +55,9 @@ enum Command {
     Plan(plan::Plan),
     /// Open a shell in a layer's sandbox, or in the finished image
     Shell(shell::Shell),
-    /// Turn any image into a SIF
+    /// Find out whether an image will run on a GPU, without one
+    Check(check::Check),
+    /// Turn any image into a SIF, choosing the variant for this machine's GPU unless one is named
     Pull(pull::Pull),
     /// Publish images in a registry
     Push(push::Push),
@@ -106,6 +109,9 @@ pub fn main() -> ExitCode {
         Command::Bundle(command) => command.run(terminal),
         Command::List => list::run(&terminal.output),
         Command::Inspect(command) => command.run(terminal),
+        Command::Check(command) => {
+            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
+        }
         Command::Shell(command) => {
             return command.run(terminal).unwrap_or_else(|it| report::report(&it));
         }

@@ -1,38 +1,37 @@
 use std::fmt::{self, Display};
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 
 use super::Terminal;
-use super::image::ImageArgument;
+use super::image::{ImageArgument, TargetArguments};
 use super::output::size;
 use crate::diagnostic::Diagnostic;
 use crate::gpus;
 use crate::medium::Want;
 use crate::oci::Reference;
-use crate::project::Project;
 use crate::resolve::file_stem;
 use crate::signature::PublicKey;
 use crate::target::Target;
-use crate::transfer::{Form, Pulled, pull};
+use crate::transfer::{Destination, Form, Pulled, pull};
 
 #[derive(Args)]
 pub struct Pull {
     /// docker://…, oras://…, oci:…, oci-archive:…, docker-archive:…, or NAME[:TAG] in the `registry` that is set
     image: String,
-    /// The variant for this GPU [default: the one for this machine's]
-    #[arg(long, value_name = "TARGET")]
-    gpu: Option<String>,
-    /// The variant for this site's GPU
-    #[arg(long, conflicts_with = "gpu")]
-    site: Option<String>,
+    #[command(flatten)]
+    target: TargetArguments,
     /// The file to write, or a folder for it [default: NAME-TARGET.sif]
     #[arg(short, long = "output", value_name = "FILE")]
     out: Option<PathBuf>,
     /// What to write [default: by the file's ending, or else sif]
     #[arg(long)]
     format: Option<Format>,
+    /// How many threads to use [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZero<usize>>,
     /// Refuse an image that this public key has not signed
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
@@ -48,11 +47,7 @@ enum Format {
 
 impl Pull {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
-        let target = match (&self.gpu, &self.site) {
-            (Some(gpu), _) => Some(gpu.parse::<Target>()?),
-            (None, Some(site)) => Some(Project::current().site(site)?.target),
-            (None, None) => None,
-        };
+        let target = self.target.target()?;
         let key =
             self.key.as_deref().map(|path| super::read_key(path, PublicKey::parse)).transpose()?;
         let is_named_sqsh =
@@ -63,7 +58,7 @@ impl Pull {
             Form::Sif
         };
 
-        let pulled = terminal.with_engine(None, false, |engine| {
+        let pulled = terminal.with_engine(self.jobs, false, |engine| {
             let reference = self.reference(engine.config)?;
             let path = |target: Option<&Target>| {
                 let stem = reference.file_stem();
@@ -75,9 +70,12 @@ impl Pull {
                         if folder.is_dir()
                             || folder.as_os_str().as_encoded_bytes().ends_with(b"/") =>
                     {
-                        folder.join(name)
+                        Destination { path: folder.join(name), is_named: false }
                     }
-                    out => out.clone().unwrap_or(name.into()),
+                    out => Destination {
+                        path: out.clone().unwrap_or(name.into()),
+                        is_named: out.is_some(),
+                    },
                 }
             };
             let want = target.as_ref().map_or(Want::Detected(&gpus::detect), Want::Target);

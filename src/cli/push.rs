@@ -45,6 +45,7 @@ impl Push {
             .transpose()?;
         let pushed = terminal.with_engine(None, false, |engine| {
             let (name, is_oras) = self.destination(engine, &image)?;
+            let are_all = targets.is_empty() && matches!(image, ImageArgument::Name(_));
             let images = match image {
                 ImageArgument::Name(spec) => ImageArgument::made(
                     &spec,
@@ -63,7 +64,7 @@ impl Push {
                     is_oras,
                 )?);
             }
-            push(engine, &variants, &name, key.as_ref())
+            push(engine, &variants, &name, key.as_ref(), are_all)
                 .with_context(|| format!("cannot push to `{name}`"))
         })?;
         terminal.output.print(&pushed)

@@ -38,7 +38,8 @@ pub trait Gateway: Send + Sync {
 }
 
 pub struct Downloader<'a> {
-    client: Mutex<Option<Client>>,
+    /// One for the network, and one for loopback.
+    clients: [Mutex<Option<Client>>; 2],
     observer: &'a dyn Observer,
     pub offline: bool,
     cancelled: AtomicBool,
@@ -47,11 +48,11 @@ pub struct Downloader<'a> {
 impl Gateway for Downloader<'_> {
     fn send(
         &self,
-        _: &Url,
+        url: &Url,
         request: &dyn Fn(&Client) -> Result<RequestBuilder>,
     ) -> Result<Response, Setback> {
-        let mut slot = lock(&self.client);
-        let client = slot.clone().map_or_else(|| http::client(Vec::new()), Ok)?;
+        let mut slot = lock(&self.clients[usize::from(http::is_loopback(url))]);
+        let client = slot.clone().map_or_else(|| http::client(url, Vec::new()), Ok)?;
         *slot = Some(client.clone());
         drop(slot);
         http::send(request(&client)?)
@@ -60,7 +61,7 @@ impl Gateway for Downloader<'_> {
 
 impl<'a> Downloader<'a> {
     pub fn new(observer: &'a dyn Observer, offline: bool) -> Self {
-        Self { client: Mutex::default(), observer, offline, cancelled: AtomicBool::new(false) }
+        Self { clients: Default::default(), observer, offline, cancelled: AtomicBool::new(false) }
     }
 
     pub fn permit(&self, url: &Url) -> Result<()> {

@@ -6,11 +6,15 @@ use anyhow::{Error, Result, anyhow};
 use reqwest::Certificate;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::RETRY_AFTER;
+use url::{Host, Url};
 
 use crate::diagnostic::Diagnostic;
 
 /// Attempts in a row that get no further than an earlier one.
 const ATTEMPTS: u32 = 5;
+/// A transfer that has got past [`PROGRESS`] bytes is worth a minute's wait.
+const ATTEMPTS_AFTER_PROGRESS: u32 = 9;
+const PROGRESS: u64 = 100 << 20;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_mins(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -19,7 +23,7 @@ pub const SILENCE_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// It honours the proxy variables and `SSL_CERT_FILE`, and sends no credentials across a redirect to
 /// another origin. Make it only when it is needed: that fails on a machine with no CA certificates.
-pub fn client(extra_roots: Vec<Certificate>) -> Result<Client> {
+pub fn client(server: &Url, extra_roots: Vec<Certificate>) -> Result<Client> {
     let builder = Client::builder()
         .user_agent(concat!("imgbuild/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_TIMEOUT)
@@ -28,6 +32,8 @@ pub fn client(extra_roots: Vec<Certificate>) -> Result<Client> {
         .referer(false)
         .no_gzip()
         .no_zstd();
+    // A proxy's loopback is not ours.
+    let builder = if is_loopback(server) { builder.no_proxy() } else { builder };
     builder.build().map_err(|error| {
         Error::new(error).context(
             Diagnostic::failure("cannot set up HTTPS")
@@ -104,9 +110,10 @@ impl Patience {
         };
         self.failures = if reached > self.furthest { 1 } else { self.failures + 1 };
         self.furthest = self.furthest.max(reached);
-        if self.failures == ATTEMPTS {
+        let attempts = if self.furthest > PROGRESS { ATTEMPTS_AFTER_PROGRESS } else { ATTEMPTS };
+        if self.failures >= attempts {
             return Err(error.context(
-                Diagnostic::failure(format!("{subject} failed {ATTEMPTS} times")).hint(
+                Diagnostic::failure(format!("{subject} failed {attempts} times")).hint(
                     "check the network and `https_proxy`, or name a mirror under `[mirrors]`",
                 ),
             ));
@@ -125,5 +132,14 @@ pub fn retry<T>(subject: &str, mut attempt: impl FnMut() -> Result<T, Setback>) 
             Ok(value) => return Ok(value),
             Err(setback) => patience.bear(setback, subject, 0)?,
         }
+    }
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
     }
 }

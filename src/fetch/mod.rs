@@ -106,19 +106,23 @@ impl<'a> Fetcher<'a> {
             return Ok(());
         }
         let blob = self.store.blob_path(download.digest);
-        if exclusive.is_none() {
+        let partial = self.store.partial_path(download.digest);
+        let open = |_| {
+            File::options().read(true).write(true).create(true).truncate(false).open(&partial).ok()
+        };
+        // Without the lock, or where the part is another user's, nothing can be resumed.
+        let Some(file) = exclusive.as_ref().and_then(open) else {
             let draft = self.store.draft()?;
             self.fetch_into(download, draft.file())?;
             return draft.commit(&blob);
-        }
-        let partial = self.store.partial_path(download.digest);
-        let file = fs_err::OpenOptions::new().read(true).write(true).create(true).open(&partial)?;
-        self.fetch_into(download, file.file())?;
+        };
+        self.fetch_into(download, &file)?;
+        file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
+        fs_err::rename(partial, &blob)?;
+        // Last, since a read-only part could not be resumed. Only its owner can do it.
         let mut permissions = file.metadata()?.permissions();
         permissions.set_readonly(true);
-        file.set_permissions(permissions)?;
-        file.sync_all()?;
-        fs_err::rename(partial, &blob)?;
+        file.set_permissions(permissions).ok();
         Ok(atomic::sync_folder(atomic::folder_of(&blob))?)
     }
 

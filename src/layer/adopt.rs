@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::{Context, Result, ensure};
 
 use super::entries::read_entries;
-use super::member::{self, Member, QUEUED_PER_THREAD};
+use super::member::{self, Member, QUEUED};
 use super::{BLOCK_SIZE, Index, Position};
 use crate::digest::Digest;
 
@@ -59,8 +59,7 @@ struct Inflater<R> {
 
 impl<R: BufRead> Inflater<R> {
     fn advance(&mut self) -> Result<bool> {
-        let ahead = QUEUED_PER_THREAD * rayon::current_num_threads();
-        while self.inflating.len() < ahead && !self.blob.fill_buf()?.is_empty() {
+        while self.inflating.len() < QUEUED && !self.blob.fill_buf()?.is_empty() {
             let (bytes, member) = member::read(&mut self.blob)?;
             self.members.push(Member { start: self.offset + member.start, ..member });
             self.offset += bytes.len() as u64;

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::BLOCK_SIZE;
 
-/// Members in flight for each thread: enough to keep it busy, few enough to bound memory.
-pub const QUEUED_PER_THREAD: usize = 16;
+/// Members in flight for one layer. The one thread that hashes them cannot feed more cores than this.
+pub const QUEUED: usize = 32;
 
 /// Deflate, an extra field, no time, no hint of the level, an unknown system. Then the extra field's
 /// length, and its one subfield `IB` with the length of that.

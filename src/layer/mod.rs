@@ -20,7 +20,7 @@ pub use adopt::adopt;
 pub use foreign::{decompress, is_compressed, repack};
 pub use member::{Member, deflate_zlib};
 pub use reader::Reader;
-pub use split::{link_duplicates, split_by_size};
+pub use split::{link_duplicates, split_by_gpu, split_by_size};
 pub use writer::Writer;
 
 use crate::digest::Digest;

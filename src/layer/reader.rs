@@ -1,12 +1,14 @@
 //! Reads single members and files out of a layer, through its index.
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use libdeflater::Decompressor;
 
-use super::{Index, Layer, Storage};
+use super::{BLOCK_SIZE, Extent, Index, Layer, Storage};
+use crate::region;
 
 enum Source<'a> {
     File(fs_err::File),
@@ -70,6 +72,11 @@ impl<'a> Reader<'a> {
         Ok(&self.inflated)
     }
 
+    /// The file that is entry number `entry`, to be read at any offset.
+    pub fn file(reader: &RefCell<Self>, entry: usize) -> impl region::Source {
+        (reader, reader.borrow().index.extent(entry))
+    }
+
     /// Copies the content of the file that is entry number `entry`.
     pub fn copy(&mut self, entry: usize, to: &mut impl Write) -> Result<()> {
         let extent = self.index.extent(entry);
@@ -80,5 +87,17 @@ impl<'a> Reader<'a> {
             to.write_all(&self.inflated(tail.member)?[tail.bytes])?;
         }
         Ok(())
+    }
+}
+
+impl region::Source for (&RefCell<Reader<'_>>, Extent) {
+    fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let (mut reader, Extent { blocks, tail }) = (self.0.borrow_mut(), &self.1);
+        let block = blocks.start + usize::try_from(offset)? / BLOCK_SIZE;
+        let content = match tail {
+            Some(tail) if block == blocks.end => &reader.inflated(tail.member)?[tail.bytes.clone()],
+            _ => reader.inflated(block)?,
+        };
+        Ok(region::copy_from(content, offset % BLOCK_SIZE as u64, buffer))
     }
 }

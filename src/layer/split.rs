@@ -1,9 +1,39 @@
 //! Decides which entries go into which blob, and which of them become hard links.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::BLOCK_SIZE;
+use crate::spec::PathPatterns;
+use crate::target::{Code, gpus_named_in};
 use crate::tree::{Entry, Kind, is_inside};
+
+/// Sorts a change into a neutral part, and a part for each GPU that the path of a kernel file names.
+/// Each part repeats the folders that lead to its entries.
+pub fn split_by_gpu(
+    entries: Vec<Entry>,
+    kernel_files: &PathPatterns,
+) -> BTreeMap<Option<Code>, Vec<Entry>> {
+    let mut parts: BTreeMap<_, Vec<Entry>> = BTreeMap::new();
+    let mut folders: Vec<Entry> = Vec::new();
+    for entry in entries {
+        folders.retain(|folder| is_inside(&entry.path, &folder.path));
+        let mut named: BTreeSet<_> =
+            gpus_named_in(&entry.path).into_iter().map(|it| it.1).collect();
+        let is_one_gpu_s =
+            named.len() == 1 && entry.kind != Kind::Whiteout && kernel_files.matches(&entry.path);
+        let part = parts.entry(named.pop_first().filter(|_| is_one_gpu_s)).or_default();
+        let is_entered = |folder: &Entry| {
+            part.last().is_some_and(|last| last == folder || is_inside(&last.path, &folder.path))
+        };
+        let entered = folders.iter().take_while(|folder| is_entered(folder)).count();
+        part.extend_from_slice(&folders[entered..]);
+        if entry.kind == Kind::Directory {
+            folders.push(entry.clone());
+        }
+        part.push(entry);
+    }
+    parts
+}
 
 /// Cuts a sorted change into parts of at most `limit` bytes of content, unless one file is larger.
 /// Each part repeats the folders that lead to its first entry, so that it is a whole layer.

@@ -138,7 +138,8 @@ fn header(name: &str, kind: tar::EntryType, size: u64) -> Vec<u8> {
 }
 
 fn with_pax(key: &str, value: &str) -> Vec<u8> {
-    let length = (0..).find(|length| format!("{length} {key}={value}\n").len() == *length).unwrap();
+    let length =
+        (0..1 << 24).find(|length| format!("{length} {key}={value}\n").len() == *length).unwrap();
     let mut tar = header("pax", tar::EntryType::XHeader, length as u64);
     tar.extend(format!("{length} {key}={value}\n").bytes());
     tar.resize(tar.len().next_multiple_of(512), 0);

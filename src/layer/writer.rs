@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::{Context, Result, ensure};
 
 use super::header::{self, RECORD_SIZE};
-use super::member::{self, Member, QUEUED_PER_THREAD};
+use super::member::{self, Member, QUEUED};
 use super::{BLOCK_SIZE, Index, Position};
 use crate::digest::Hashing;
 use crate::tree::Entry;
@@ -93,7 +93,7 @@ impl<W: Write> Writer<W> {
         let (sender, receiver) = sync_channel(1);
         rayon::spawn(move || drop(sender.send(member::encode(&content))));
         self.compressing.push_back(receiver);
-        self.write_members(QUEUED_PER_THREAD * rayon::current_num_threads())
+        self.write_members(QUEUED)
     }
 
     /// Writes members, in order, until no more than `keep` are in flight.

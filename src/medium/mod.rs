@@ -188,6 +188,11 @@ impl<'a> Medium<'a> {
         if let Place::Files(files) = &self.place
             && let Some(path) = files.path(&layout::blob(blob.digest))
         {
+            ensure!(
+                fs_err::metadata(&path)?.len() == blob.size,
+                "`{}` is cut short",
+                path.display()
+            );
             return Ok(path);
         }
         self.fetch(std::slice::from_ref(blob), |_| Ok(()))?;

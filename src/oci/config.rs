@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Platform, label, nullable};
 use crate::digest::Digest;
+use crate::spec::{Test, Waiver};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Config {
@@ -55,11 +57,17 @@ impl Runtime {
         pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }
 
-    /// The tests that the image carries.
-    pub fn tests(&self) -> Result<Vec<crate::spec::Test>> {
-        let json = self.labels.get(label::TESTS).map_or("[]", String::as_str);
-        serde_json::from_str(json)
-            .with_context(|| format!("the label `{}` is damaged", label::TESTS))
+    pub fn tests(&self) -> Result<Vec<Test>> {
+        self.list_in(label::TESTS)
+    }
+
+    pub fn waivers(&self) -> Result<Vec<Waiver>> {
+        self.list_in(label::WAIVERS)
+    }
+
+    fn list_in<T: DeserializeOwned>(&self, label: &str) -> Result<Vec<T>> {
+        let json = self.labels.get(label).map_or("[]", String::as_str);
+        serde_json::from_str(json).with_context(|| format!("the label `{label}` is damaged"))
     }
 }
 

@@ -54,6 +54,7 @@ pub mod label {
     pub const RECIPE: &str = "imgbuild.recipe";
     pub const TESTS: &str = "imgbuild.tests";
     pub const VERSION: &str = "imgbuild.version";
+    pub const WAIVERS: &str = "imgbuild.waivers";
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -28,6 +28,7 @@ pub struct Definition {
     packages: BTreeMap<String, Digest>,
     sources: BTreeMap<String, (Option<String>, Digest)>,
     env: BTreeMap<String, String>,
+    kernel_files: Vec<String>,
 }
 
 impl Definition {
@@ -37,6 +38,7 @@ impl Definition {
             imgbuild: env!("CARGO_PKG_VERSION").into(),
             kind: step.action.kind().into(),
             env: step.env.clone(),
+            kernel_files: step.kernel_files.clone(),
             ..Self::default()
         };
         match &step.action {
@@ -47,7 +49,7 @@ impl Definition {
                 let files = packages.iter().map(|it| (it.file_name().to_owned(), it.digest));
                 definition.packages = files.collect();
             }
-            Action::Script { run, sources } => {
+            Action::Script { run, sources, .. } => {
                 definition.body = Some(Digest::of(run));
                 let sources =
                     sources.iter().map(|(name, it)| (name.clone(), (it.file_name(), it.digest)));
@@ -74,6 +76,9 @@ impl Definition {
                 "finish" => "a recipe or the lock changed".into(),
                 _ => "its script changed".into(),
             });
+        }
+        if self.kernel_files != old.kernel_files {
+            changes.push("its `kernel_files` changed".into());
         }
         for (what, names) in [
             ("packages", differing(&self.packages, &old.packages)),

@@ -23,18 +23,22 @@ pub fn plan_image(
     let mut planner = Planner { plan, variant, lock, base_env, floor, own_steps };
     if let Some(base) = base {
         let image =
-            planner.add("base image", TOP_LAYER, Action::Image(base.digest), Env::new(), &[]);
+            planner.add(Step::new("base image", TOP_LAYER, Action::Image(base.digest), &[]));
         planner.floor.push(image);
     }
 
     let shipped = variant.shipped();
     let env = environment(&planner.base_env, &shipped)?;
     let mut stack = planner.stack(&shipped, None)?;
-    let finish = Action::Finish { record };
-    stack.push(planner.add("finish", TOP_LAYER, finish, Env::new(), &stack));
+    // Where nothing is split, variants with equal layers have one finish.
+    let is_split = shipped.iter().any(|layer| !layer.kernel_files.is_empty());
+    let view = variant.target.clone().filter(|_| is_split);
+    let finish = Step::new("finish", TOP_LAYER, Action::Finish { record }, &stack);
+    stack.push(planner.add(Step { view: view.clone(), ..finish }));
     for test in shipped.iter().flat_map(|layer| &layer.tests).filter(|_| with_tests) {
         let env = env.clone().into_iter().chain(test.env.clone()).collect();
-        planner.add(&test.name, TOP_LAYER, Action::Test { run: test.run.clone() }, env, &stack);
+        let step = Step::new(&test.name, TOP_LAYER, Action::Test { run: test.run.clone() }, &stack);
+        planner.add(Step { env, view: view.clone(), ..step });
     }
     Ok(PlannedImage { stack, env })
 }
@@ -51,26 +55,13 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn add(
-        &mut self,
-        name: &str,
-        layer: &str,
-        action: Action,
-        env: Env,
-        sees: &[StepId],
-    ) -> StepId {
-        // Two layers can have one step in common, and it is stacked once.
-        let mut seen = BTreeSet::new();
-        let sees: Vec<_> = sees.iter().copied().filter(|id| seen.insert(*id)).collect();
+    fn add(&mut self, step: Step) -> StepId {
+        let usage = Use { target: self.variant.target.clone(), name: step.name.clone() };
         let steps = &mut self.plan.steps;
-        let equal =
-            steps.iter().position(|it| it.action == action && it.env == env && it.sees == sees);
-        let id = equal.unwrap_or_else(|| {
-            let (name, layer) = (name.into(), layer.into());
-            steps.push(Step { name, layer, action, env, sees, variants: BTreeMap::new() });
+        let id = steps.iter().position(|it| it.does_the_same_as(&step)).unwrap_or_else(|| {
+            steps.push(step);
             steps.len() - 1
         });
-        let usage = Use { target: self.variant.target.clone(), name: name.into() };
         steps[id].variants.entry(self.plan.images.len()).or_insert(usage);
         id
     }
@@ -100,15 +91,7 @@ impl<'a> Planner<'a> {
                 let mut packages = self.packages(Ecosystem::Deb, layer, for_build);
                 packages.retain(|package| installed.insert(package.digest));
                 if !packages.is_empty() {
-                    let name =
-                        format!("{}: {}deb", layer.name, if for_build { "build " } else { "" });
-                    stack.push(self.add(
-                        &name,
-                        &layer.name,
-                        Action::Deb(packages),
-                        Env::new(),
-                        &stack,
-                    ));
+                    stack.push(self.add(step_of(layer, for_build, Action::Deb(packages), &stack)));
                 }
             }
             for layer in group {
@@ -129,8 +112,7 @@ impl<'a> Planner<'a> {
         if !packages.is_empty() {
             let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
             let sees = self.stack(&layers, None)?;
-            let name = format!("{}: conda", layer.name);
-            steps.push(self.add(&name, &layer.name, Action::Conda(packages), Env::new(), &sees));
+            steps.push(self.add(step_of(layer, false, Action::Conda(packages), &sees)));
             self.own_steps.insert(&layer.name, steps.clone());
         }
         if let Some(script) = &layer.script {
@@ -145,8 +127,7 @@ impl<'a> Planner<'a> {
         let mut sees = self.stack(&layers, Some(layer))?;
         let packages = self.packages(Ecosystem::Conda, layer, true);
         if !packages.is_empty() {
-            let name = format!("{}: build conda", layer.name);
-            sees.push(self.add(&name, &layer.name, Action::Conda(packages), Env::new(), &sees));
+            sees.push(self.add(step_of(layer, true, Action::Conda(packages), &sees)));
         }
 
         let env = script_environment(&self.base_env, &layers)?;
@@ -159,8 +140,9 @@ impl<'a> Planner<'a> {
                 Input { source: source.clone(), digest: locked.digest, size: locked.size },
             )
         });
-        let action = Action::Script { run: script.run.clone(), sources: sources.collect() };
-        Ok(self.add(&format!("{}: script", layer.name), &layer.name, action, env, &sees))
+        let (run, is_per_gpu) = (script.run.clone(), script.is_per_gpu);
+        let action = Action::Script { run, is_per_gpu, sources: sources.collect() };
+        Ok(self.add(Step { env, ..step_of(layer, false, action, &sees) }))
     }
 
     fn packages(&self, ecosystem: Ecosystem, layer: &Layer, for_build: bool) -> Vec<Package> {
@@ -168,4 +150,11 @@ impl<'a> Planner<'a> {
         let table = resolution.map(|it| if for_build { &it.build_installs } else { &it.installs });
         table.and_then(|table| table.get(&layer.name)).cloned().unwrap_or_default()
     }
+}
+
+fn step_of(layer: &Layer, for_build: bool, action: Action, sees: &[StepId]) -> Step {
+    let name =
+        format!("{}: {}{}", layer.name, if for_build { "build " } else { "" }, action.kind());
+    let kernel_files = if for_build { Vec::new() } else { layer.kernel_files.clone() };
+    Step { kernel_files, ..Step::new(&name, &layer.name, action, sees) }
 }

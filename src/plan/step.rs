@@ -1,6 +1,6 @@
 //! One unit of work, with no template or condition left in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::digest::Digest;
 use crate::lock::Package;
@@ -20,6 +20,10 @@ pub struct Step {
     pub env: BTreeMap<String, String>,
     /// The steps whose outputs form its root, lowest first.
     pub sees: Vec<StepId>,
+    /// The target whose files alone it sees of outputs that are split. `None` sees all.
+    pub view: Option<Target>,
+    /// Patterns of the files by which its own output is split.
+    pub kernel_files: Vec<String>,
     /// The variants that use it, by position.
     pub variants: BTreeMap<usize, Use>,
 }
@@ -40,6 +44,7 @@ pub enum Action {
     Conda(Vec<Package>),
     Script {
         run: String,
+        is_per_gpu: bool,
         sources: BTreeMap<String, Input>,
     },
     /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
@@ -58,6 +63,30 @@ pub struct Input {
     pub source: Source,
     pub digest: Digest,
     pub size: u64,
+}
+
+impl Step {
+    pub fn new(name: &str, layer: &str, action: Action, sees: &[StepId]) -> Self {
+        // Two layers can have one step in common, and it is stacked once.
+        let mut seen = BTreeSet::new();
+        let sees = sees.iter().copied().filter(|id| seen.insert(*id)).collect();
+        let (env, view, kernel_files, variants) = Default::default();
+        Self {
+            name: name.into(),
+            layer: layer.into(),
+            action,
+            env,
+            sees,
+            view,
+            kernel_files,
+            variants,
+        }
+    }
+
+    pub(super) fn does_the_same_as(&self, other: &Self) -> bool {
+        (&self.action, &self.env, &self.sees) == (&other.action, &other.env, &other.sees)
+            && (&self.view, &self.kernel_files) == (&other.view, &other.kernel_files)
+    }
 }
 
 impl Action {

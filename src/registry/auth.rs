@@ -13,9 +13,10 @@ use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
 use serde::Deserialize;
 use url::Url;
 
-use super::connection::{Access, is_loopback};
+use super::connection::Access;
 use super::credentials::{self, Credentials};
 use super::refusal;
+use crate::fetch::http::is_loopback;
 use crate::fetch::http::{self, Setback};
 use crate::slots::lock;
 

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, ensure};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::AUTHORIZATION;
 use reqwest::{Certificate, StatusCode};
-use url::{Host, Url};
+use url::Url;
 
 use super::auth::Authenticator;
 use super::refusal;
 use crate::config::Config;
 use crate::diagnostic::Diagnostic;
-use crate::fetch::http::{self, Setback};
+use crate::fetch::http::{self, Setback, is_loopback};
 use crate::fetch::{Gateway, join};
 use crate::host;
 use crate::oci::{DOCKER_HUB, Name};
@@ -48,7 +48,8 @@ impl Connection {
         root.set_password(None).and(root.set_username("")).ok();
 
         let settings = config.registries.get(&host);
-        let client = http::client(certificates(&host, settings.and_then(|it| it.ca.clone()))?)?;
+        let client =
+            http::client(&root, certificates(&host, settings.and_then(|it| it.ca.clone()))?)?;
         let may_be_plain =
             config.plain_http || settings.is_some_and(|it| it.plain_http) || is_loopback(&root);
         let (root, greeting) = greet(&client, &root, may_be_plain && mirror.is_none())?;
@@ -115,15 +116,6 @@ fn greet(client: &Client, root: &Url, may_be_plain: bool) -> Result<(Url, Respon
             answer => answer,
         }
     })
-}
-
-pub fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Domain(name)) => name == "localhost",
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        None => false,
-    }
 }
 
 /// The private CAs that the settings, Podman and Docker have for `host`.

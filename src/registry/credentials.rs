@@ -1,5 +1,5 @@
-//! Finds what the user has logged in with: in Apptainer's variables, and then in Podman's, Apptainer's
-//! and Docker's files and their helpers.
+//! Finds what the user has logged in with: in Podman's, Apptainer's and Docker's files and their
+//! helpers, and then in Apptainer's variables.
 
 use std::path::PathBuf;
 
@@ -20,17 +20,11 @@ pub enum Credentials {
 }
 
 pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
-    let variable = |name| {
-        ["APPTAINER", "SINGULARITY"]
-            .iter()
-            .find_map(|it| host::text_variable(&format!("{it}_DOCKER_{name}")))
-    };
-    if let Some((user, password)) = variable("USERNAME").zip(variable("PASSWORD")) {
-        return Ok(Credentials::Password(user, password));
-    }
     for path in files() {
         // A file that cannot be read is another user's, as after `su`.
-        let Ok(json) = std::fs::read(&path) else { continue };
+        let Some(json) = std::fs::read(&path).ok().filter(|it| !it.trim_ascii().is_empty()) else {
+            continue;
+        };
         let server = server_key(&json, registry, repository);
         let problem = match get_credential_from_reader(json.as_slice(), &server) {
             Ok(DockerCredential::UsernamePassword(user, password)) => {
@@ -61,7 +55,15 @@ pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
             .hint("log in again, or remove the entry")
         );
     }
-    Ok(Credentials::Anonymous)
+    // They name no registry, so a login for this very one comes first.
+    let variable = |name| {
+        ["APPTAINER", "SINGULARITY"]
+            .iter()
+            .find_map(|it| host::text_variable(&format!("{it}_DOCKER_{name}")))
+    };
+    let both = variable("USERNAME").zip(variable("PASSWORD"));
+    Ok(both
+        .map_or(Credentials::Anonymous, |(user, password)| Credentials::Password(user, password)))
 }
 
 fn files() -> impl Iterator<Item = PathBuf> {

@@ -21,7 +21,7 @@ use crate::fetch::http::{self, Patience, SILENCE_TIMEOUT, Setback};
 use crate::slots::side_by_side;
 
 const CONNECTIONS: usize = 4;
-/// The most that a lost connection wastes.
+/// The most that a lost connection wastes, where the registry keeps what came before.
 const CHUNK_SIZE: u64 = 64 << 20;
 /// Below nginx's default limit on a request.
 const SMALLEST_CHUNK: u64 = 512 << 10;
@@ -96,7 +96,7 @@ impl Repository<'_> {
 
 fn too_large(message: &str) -> Diagnostic {
     Diagnostic::failure(message).hint(
-        "use `docker://`, whose blobs hold about 2 GiB unless one file is larger, or raise the registry's limit",
+        "raise the registry's limit; a SIF can also go as an OCI image, whose blobs hold about 2 GiB",
     )
 }
 
@@ -205,6 +205,12 @@ impl Sender<'_> {
             if let Some(offset) = confirmed.or(stated.map(|last| last + 1)) {
                 return Ok((session.insert(location(&response).unwrap_or(url)).clone(), offset));
             }
+            // docker-registry 2 drops an upload whose last chunk was cut.
+            let warning = format!(
+                "the registry has dropped a part of {}; sending it again",
+                self.blob.digest.short()
+            );
+            self.repository.fetcher.observer.notify(Event::Warning(&warning));
         }
         let start = self.connection.url("blobs/uploads/");
         let response = self

@@ -109,8 +109,20 @@ fn uuid(digest: Digest) -> Vec<u8> {
     uuid
 }
 
-/// The JSON objects of anyone's SIF, by name.
-pub fn read_json_objects(file: &mut (impl Read + Seek)) -> Result<BTreeMap<String, Vec<u8>>> {
+/// What anyone's SIF holds.
+#[derive(Default)]
+pub struct Objects {
+    /// By name.
+    pub json: BTreeMap<String, Vec<u8>>,
+    /// The offset and the size of the root file system, if that is a squashfs.
+    pub squashfs: Option<(u64, u64)>,
+}
+
+pub fn is_sif(head: &[u8]) -> bool {
+    head.get(32..).is_some_and(|rest| rest.starts_with(MAGIC_AND_VERSION))
+}
+
+pub fn read(file: &mut (impl Read + Seek)) -> Result<Objects> {
     let length = file.seek(SeekFrom::End(0))?;
     let mut read = |offset: u64, size: u64| {
         let mut bytes = Vec::new();
@@ -119,7 +131,7 @@ pub fn read_json_objects(file: &mut (impl Read + Seek)) -> Result<BTreeMap<Strin
     };
     let header = read(0, HEADER_SIZE as u64)?;
     ensure!(
-        header.len() == HEADER_SIZE && header[32..].starts_with(MAGIC_AND_VERSION),
+        header.len() == HEADER_SIZE && is_sif(&header),
         Diagnostic::bad_input("it is not a SIF")
     );
     let stated = word(&header, 112).saturating_add(word(&header, 120));
@@ -129,12 +141,17 @@ pub fn read_json_objects(file: &mut (impl Read + Seek)) -> Result<BTreeMap<Strin
             .hint("copy or build it again")
     );
 
-    let mut objects = BTreeMap::new();
+    let mut objects = Objects::default();
     let table = read(word(&header, 96), word(&header, 104))?;
     for descriptor in table.chunks_exact(usize::try_from(DESCRIPTOR_SIZE)?) {
+        let (offset, size) = (word(descriptor, 17), word(descriptor, 25));
         if [JSON, SBOM].iter().any(|data_type| descriptor.starts_with(&pack![data_type, 1u8])) {
             let name = descriptor[73..201].trim_end_with(|c| c == '\0').to_str_lossy();
-            objects.insert(name.into(), read(word(descriptor, 17), word(descriptor, 25))?);
+            objects.json.insert(name.into(), read(offset, size)?);
+        } else if descriptor.starts_with(&pack![PARTITION, 1u8])
+            && descriptor[201..].starts_with(&pack![SQUASHFS, PRIMARY_SYSTEM])
+        {
+            objects.squashfs = Some((offset, size));
         }
     }
     Ok(objects)

@@ -10,11 +10,14 @@ use std::io::{Read, Seek, Write};
 
 use anyhow::Result;
 
+pub use container::is_sif;
+
 use crate::layer::{Layer, Stack};
 use crate::oci::{Image, Runtime};
+use crate::tree::Tree;
 use crate::{sbom, squashfs};
 use apptainer::Scripts;
-use container::Content;
+use container::{Content, Objects};
 
 /// What `apptainer inspect` answers from.
 const INSPECT_OBJECT: &str = "inspect-metadata.json";
@@ -23,6 +26,8 @@ const RUNTIME_OBJECT: &str = "oci-config.json";
 const MANIFEST_OBJECT: &str = "imgbuild-manifest.json";
 const CONFIG_OBJECT: &str = "imgbuild-config.json";
 const SBOM_OBJECT: &str = "sbom.spdx.json";
+/// Which layer each path came from, as runs of `[layer, count]` in the order of [`Tree::walk`].
+const LAYERS_OBJECT: &str = "imgbuild-layers.json";
 
 /// Writes `image`, whose layers are `stack`.
 pub fn write(image: &Image, mut stack: Stack, out: &mut (impl Write + Seek)) -> Result<()> {
@@ -35,7 +40,13 @@ pub fn write(image: &Image, mut stack: Stack, out: &mut (impl Write + Seek)) -> 
         (Content::Json, RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
     ];
     objects.extend(stack.read(sbom::PATH)?.map(|sbom| (Content::Spdx, SBOM_OBJECT, sbom)));
+    objects.push((Content::Json, LAYERS_OBJECT, serde_json::to_vec(&layer_runs(&stack.tree))?));
     container::write(image.digest(), &objects, out, |out| squashfs::write(&stack, out))
+}
+
+fn layer_runs(tree: &Tree) -> Vec<(usize, usize)> {
+    let layers: Vec<_> = tree.walk().map(|(_, node)| node.origin.layer).collect();
+    layers.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
 }
 
 pub fn write_for_enroot(
@@ -54,10 +65,12 @@ pub struct Description {
     pub image: Option<Image>,
     pub runtime: Runtime,
     pub sbom: Option<Vec<u8>>,
+    pub squashfs: Option<(u64, u64)>,
+    pub layer_runs: Vec<(usize, usize)>,
 }
 
 pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
-    let mut objects = container::read_json_objects(file)?;
+    let Objects { json: mut objects, squashfs } = container::read(file)?;
     let ours = objects.remove(MANIFEST_OBJECT).zip(objects.remove(CONFIG_OBJECT));
     let image = ours.map(|(manifest, config)| Image::parse(manifest, config)).transpose()?;
     let json = |name| objects.get(name).map_or(&b"{}"[..], Vec::as_slice);
@@ -66,5 +79,6 @@ pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
     if let Some(labels) = metadata.pointer_mut("/data/attributes/labels") {
         runtime.labels.extend(serde_json::from_value::<BTreeMap<_, _>>(labels.take())?);
     }
-    Ok(Description { image, runtime, sbom: objects.remove(SBOM_OBJECT) })
+    let layer_runs = serde_json::from_slice(json(LAYERS_OBJECT)).unwrap_or_default();
+    Ok(Description { image, runtime, sbom: objects.remove(SBOM_OBJECT), squashfs, layer_runs })
 }

@@ -60,7 +60,7 @@ impl BaseImage {
 
     /// Its layers as they are, so that an image on top shares them.
     pub fn output(&self) -> Output {
-        Output { blobs: self.image.blobs(), is_whole: true }
+        Output { blobs: self.image.blobs(), is_whole: true, ..Output::default() }
     }
 
     /// Brings its layers into the store.

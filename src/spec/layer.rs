@@ -9,6 +9,7 @@ use super::recipe::{self, EnvValue, Recipe};
 use super::settings::{Environment, Settings};
 use super::text::{Location, Text, Written};
 use super::variables::Scope;
+use super::waiver::{Waiver, path_pattern};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::shell::is_identifier;
@@ -35,6 +36,9 @@ pub struct Layer {
     pub repos: BTreeMap<String, Repo>,
     pub script: Option<Script>,
     pub tests: Vec<Test>,
+    /// Patterns of the files that belong to the GPU which their path names.
+    pub kernel_files: Vec<String>,
+    pub waivers: Vec<Waiver>,
     pub settings: Settings,
 }
 
@@ -58,6 +62,7 @@ pub struct Repo {
 #[derive(Debug, Default)]
 pub struct Script {
     pub run: String,
+    pub is_per_gpu: bool,
     /// The layer's variables, and the target's if it is `per_gpu`.
     pub variables: BTreeMap<String, String>,
     pub env: Environment,
@@ -107,6 +112,8 @@ impl Layer {
             .repos
             .iter()
             .map(|(name, keys)| Ok((plain_name(name)?, repo(name, keys, scope)?)));
+        let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
+        let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
         Ok(Self {
             name: name.into(),
             deb: asks(&recipe.deb, &recipe.build.deb)?,
@@ -115,6 +122,8 @@ impl Layer {
             repos: repos.collect::<Result<_>>()?,
             script: script(recipe, scope, variables.clone(), target)?,
             tests: tests(name, recipe, variables, target),
+            kernel_files: kernel_files.collect::<Result<_>>()?,
+            waivers: waivers.collect::<Result<_>>()?,
             settings: settings(recipe, scope)?,
             ..Self::default()
         })
@@ -245,6 +254,7 @@ fn script(
         .map(|(name, keys)| Ok((plain_name(name)?, source(name, keys, scope)?)));
     Ok(Some(Script {
         run: run.value.clone(),
+        is_per_gpu: build.per_gpu.as_ref().is_some_and(|it| it.value),
         variables: env,
         env: environment(&build.env, scope)?,
         sources: sources.collect::<Result<_>>()?,

@@ -7,6 +7,7 @@ mod site;
 mod text;
 mod variables;
 mod variant;
+mod waiver;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +19,7 @@ pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
 pub use site::Site;
 pub use text::{File, Location, Text};
 pub use variant::{Library, Variant};
+pub use waiver::{Check, PathPatterns, Waiver};
 
 use crate::diagnostic::Diagnostic;
 use crate::target::Target;

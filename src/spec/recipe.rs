@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::text::{File, Text, Written};
+use super::waiver::Check;
 use crate::diagnostic::Diagnostic;
 use crate::target::{Target, Vendor};
 
@@ -26,6 +27,8 @@ pub struct Recipe {
     pub sources: BTreeMap<Text, Source>,
     pub build: Build,
     pub test: Vec<Test>,
+    pub kernel_files: Vec<Text>,
+    pub waive: Vec<Waive>,
     pub entrypoint: Option<Written<Vec<Text>>>,
     pub cmd: Option<Written<Vec<Text>>>,
     pub labels: BTreeMap<Text, Text>,
@@ -74,6 +77,14 @@ pub struct Build {
 #[serde(deny_unknown_fields, expecting = "a table with `run`")]
 pub struct Test {
     pub run: Text,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `check`, `path` and `reason`")]
+pub struct Waive {
+    pub check: Check,
+    pub path: Text,
+    pub reason: Text,
 }
 
 impl Recipe {
@@ -209,6 +220,6 @@ overlay_fields! {
     Build { per_gpu, deb, conda, env, run }
     Recipe {
         description, base, layers, gpus, needs, build_needs, deb, conda, supplies, vars, env, repos,
-        sources, build, test, entrypoint, cmd, labels, workdir, when
+        sources, build, test, kernel_files, waive, entrypoint, cmd, labels, workdir, when
     }
 }

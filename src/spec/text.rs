@@ -98,9 +98,11 @@ impl File {
 
 /// Puts serde's message in the terms of the file.
 fn reword(message: &str) -> Diagnostic {
-    if message.starts_with("unknown field `") {
-        let mut names = message.split('`').skip(1).step_by(2);
-        return Diagnostic::unknown("key", names.next().unwrap_or_default(), names);
+    for (start, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        if message.starts_with(start) {
+            let mut names = message.split('`').skip(1).step_by(2);
+            return Diagnostic::unknown(what, names.next().unwrap_or_default(), names);
+        }
     }
     let plain = message.replace("a sequence", "a list").replace("a map", "a table");
     let error = Diagnostic::bad_input(plain.replace("missing field", "missing key"));

@@ -5,10 +5,13 @@
 mod data;
 mod inodes;
 mod metadata;
+mod reader;
 
 use std::io::{Seek, SeekFrom, Write};
 
 use anyhow::Result;
+
+pub use reader::{Contents, Listing};
 
 use crate::layer::{BLOCK_SIZE, Stack};
 use crate::tree::EPOCH;

@@ -4,6 +4,8 @@ use std::io::{self, BufReader, BufWriter, Read};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Store;
 use crate::atomic::Draft;
@@ -69,6 +71,23 @@ impl Store {
 
     pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
         Stack::new(blobs.into_iter().map(|blob| self.layer(blob)).collect::<Result<_>>()?)
+    }
+
+    /// What `derive` makes of a layer, which is kept under `name` and made only once.
+    pub fn derived<T: Serialize + DeserializeOwned>(
+        &self,
+        layer: &Layer,
+        name: (&str, u32),
+        derive: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let path = self.path("indexes", Digest::of_value(&(name, layer.index.blob)));
+        if let Some(kept) = std::fs::read(&path).ok().and_then(|it| postcard::from_bytes(&it).ok())
+        {
+            return Ok(kept);
+        }
+        let derived = derive()?;
+        self.draft_with(&postcard::to_stdvec(&derived)?)?.commit(&path)?;
+        Ok(derived)
     }
 
     fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {

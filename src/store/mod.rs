@@ -3,7 +3,7 @@
 //! ```text
 //! v1/blobs/HEX      downloads and layers, by SHA-256
 //! v1/results/HEX    a step's key -> the layers of its output
-//! v1/indexes/HEX    a layer -> its entries and members; can be remade from the blob
+//! v1/indexes/HEX    a layer -> its entries and members, or what `check` found in it; can be remade
 //! v1/notes/HEX      what earlier runs did; may be lost
 //! v1/logs/          the steps' output
 //! v1/partial/       what is being written

@@ -1,5 +1,7 @@
 //! From a step's key to its output.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,7 @@ use super::Store;
 use crate::digest::Digest;
 use crate::oci::Blob;
 use crate::plan::Key;
+use crate::target::{Code, Fit, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
@@ -14,6 +17,9 @@ pub struct Output {
     pub blobs: Vec<Blob>,
     /// Whether the blobs are a whole image, with nothing beneath for a whiteout to hide.
     pub is_whole: bool,
+    /// The blobs, by position, that hold one GPU's kernel files.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub only_for: BTreeMap<usize, Code>,
 }
 
 impl Output {
@@ -21,6 +27,38 @@ impl Output {
     pub fn content(&self) -> Digest {
         let tars: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
         Digest::of_value(&(tars, self.is_whole))
+    }
+
+    /// Without the parts that are of no use to `target`.
+    pub fn for_target(&self, target: Option<&Target>) -> Self {
+        let mut kept = Self { is_whole: self.is_whole, ..Self::default() };
+        for (number, blob) in self.blobs.iter().enumerate() {
+            let code = self.only_for.get(&number);
+            if code.zip(target).is_none_or(|(code, target)| code.fit(target) != Fit::No) {
+                kept.push(blob.clone(), code.cloned());
+            }
+        }
+        kept
+    }
+
+    /// The neutral part and each GPU's, if they have files.
+    pub fn parts(&self) -> Vec<Self> {
+        let mut parts: BTreeMap<_, Self> = BTreeMap::new();
+        for (number, blob) in self.blobs.iter().enumerate() {
+            let part = parts.entry(self.only_for.get(&number)).or_default();
+            part.blobs.push(blob.clone());
+            part.is_whole = self.is_whole;
+        }
+        parts.into_values().collect()
+    }
+
+    pub fn push(&mut self, blob: Blob, only_for: Option<Code>) {
+        self.only_for.extend(only_for.map(|code| (self.blobs.len(), code)));
+        self.blobs.push(blob);
+    }
+
+    pub fn size(&self) -> u64 {
+        self.blobs.iter().map(|blob| blob.descriptor.size).sum()
     }
 }
 

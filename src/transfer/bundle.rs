@@ -50,6 +50,8 @@ struct Head {
     imgbuild: String,
     spec: PathBuf,
     order: Order,
+    /// A tar that is cut between two entries looks whole.
+    blobs: usize,
 }
 
 pub fn is_bundle(path: &Path) -> bool {
@@ -79,6 +81,7 @@ pub fn write(
         imgbuild: env!("CARGO_PKG_VERSION").into(),
         spec: found.spec_in_project(),
         order,
+        blobs: blobs.len(),
     };
 
     activity(engine.observer, &format!("write {}", path.display()), || {
@@ -217,15 +220,18 @@ fn unpack(engine: &Engine<'_>, path: &Path, folder: &Path) -> Result<Head> {
             .hint("take the right imgbuild out of it: `tar -xf BUNDLE imgbuild`")
         );
     }
+    let mut blobs = 0;
     for entry in entries {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
         if let Ok(digest) = name.strip_prefix("blobs") {
             let blob = Descriptor::new("", digest.to_string_lossy().parse()?, entry.size());
             engine.store.add_blob(&blob, || Ok(entry))?;
+            blobs += 1;
         } else if name.starts_with("project") || name.starts_with("sources") {
             entry.unpack_in(folder)?;
         }
     }
+    ensure!(head["blobs"] == blobs, "it is cut short");
     Ok(serde_json::from_value(head)?)
 }

@@ -6,5 +6,5 @@ mod pull;
 mod push;
 
 pub use export::{Form, write_file, write_layout};
-pub use pull::{Pulled, pull};
+pub use pull::{Destination, Pulled, pull};
 pub use push::{Cargo, Pushed, push};

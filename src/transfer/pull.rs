@@ -14,6 +14,7 @@ use crate::engine::Engine;
 use crate::event::activity;
 use crate::medium::{Artifact, Medium, Want};
 use crate::oci::Reference;
+use crate::sif;
 use crate::signature::PublicKey;
 use crate::target::Target;
 
@@ -27,14 +28,20 @@ pub struct Pulled {
     pub target: Option<Target>,
 }
 
-/// `path` is asked where the file for the chosen target goes.
+pub struct Destination {
+    pub path: PathBuf,
+    /// Whether the user named this very file.
+    pub is_named: bool,
+}
+
+/// `destination` is asked where the file for the chosen target goes.
 pub fn pull(
     engine: &Engine<'_>,
     reference: &Reference,
     want: &Want<'_>,
     key: Option<&PublicKey>,
     form: Form,
-    path: impl FnOnce(Option<&Target>) -> PathBuf,
+    destination: impl FnOnce(Option<&Target>) -> Destination,
 ) -> Result<Pulled> {
     let medium = Medium::open(&engine.fetcher, reference, None)?;
     let (manifest, artifact) = medium.choose(want)?;
@@ -42,8 +49,10 @@ pub fn pull(
         require_signature(&medium, manifest, key)?;
     }
     let target = artifact.target();
-    let path = path(target.as_ref());
-    check_replaceable(&path)?;
+    let Destination { path, is_named } = destination(target.as_ref());
+    check_replaceable(&path, is_named)?;
+    // A folder that cannot be written to should be found out before the download.
+    drop(Draft::beside(&path, atomic::WRITABLE)?);
 
     let digest = match artifact {
         Artifact::Image(image) => {
@@ -93,18 +102,24 @@ fn require_signature(medium: &Medium<'_>, manifest: Digest, key: &PublicKey) -> 
     Ok(())
 }
 
-/// A newer image replaces an older one, and nothing else.
-fn check_replaceable(path: &Path) -> Result<()> {
+/// A newer image replaces an older one, and nothing else. Another tool's SIF may be hand-made.
+fn check_replaceable(path: &Path, is_named: bool) -> Result<()> {
+    let refusal = |what: &str, remedy| {
+        Diagnostic::bad_input(format!("`{}` is in the way, and is {what}", path.display()))
+            .hint(remedy)
+    };
     let mut start = Vec::new();
     let is_read = path.is_file()
         && std::fs::File::open(path).and_then(|it| it.take(64).read_to_end(&mut start)).is_ok();
-    let is_image = start.is_empty()
-        || start.starts_with(b"hsqs")
-        || bstr::ByteSlice::contains_str(&start[..], "SIF_MAGIC");
+    let is_image = start.is_empty() || start.starts_with(b"hsqs") || sif::is_sif(&start);
     ensure!(
         !path.exists() || is_read && is_image,
-        Diagnostic::bad_input(format!("`{}` is in the way, and is not an image", path.display()))
-            .hint("name another file with `-o`")
+        refusal("not an image", "name another file with `-o`")
     );
+    if !is_named && sif::is_sif(&start) {
+        let is_foreign =
+            sif::describe(&mut fs_err::File::open(path)?).is_ok_and(|it| it.image.is_none());
+        ensure!(!is_foreign, refusal("another tool's SIF", "to replace it, name it with `-o`"));
+    }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Publishes variants: each under `TAG-TARGET`, and under `TAG` an index of them all.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +19,8 @@ use crate::registry::{Access, Repository, Upload};
 use crate::signature::{self, PrivateKey};
 use crate::target::Target;
 use crate::{sbom, sif};
+
+const INDEX_ROUNDS: usize = 8;
 
 /// One variant, ready to be sent.
 pub struct Cargo {
@@ -90,11 +93,13 @@ impl Cargo {
     }
 }
 
+/// If `variants` are not all that there are, the tag keeps its others.
 pub fn push(
     engine: &Engine<'_>,
     variants: &[Cargo],
     name: &Name,
     key: Option<&PrivateKey>,
+    are_all: bool,
 ) -> Result<Pushed> {
     let tag = name.tag_or_latest();
     let tag_of = |cargo: &Cargo| {
@@ -126,8 +131,7 @@ pub fn push(
         }));
     }
     if !entries.is_empty() {
-        let json = serde_json::to_vec(&Index::new(publisher.with_other_targets(tag, entries)?))?;
-        publisher.publish(tag, &Descriptor::of(INDEX_TYPE, &json), &json, None)?;
+        publisher.publish_index(tag, &entries, are_all)?;
     }
     Ok(publisher.pushed)
 }
@@ -167,33 +171,75 @@ impl Publisher<'_> {
         Ok(())
     }
 
-    /// Variants may be pushed one at a time, so those that the tag has for other targets stay. A signed
-    /// index vouches for all that it lists, so it keeps only those that the same key has signed.
-    fn with_other_targets(
+    /// Registries cannot swap a tag only if it is unchanged. So whoever pushes a variant beside others
+    /// looks again after writing the index, and writes it anew until nothing is missing.
+    fn publish_index(&mut self, tag: &str, entries: &[Descriptor], are_all: bool) -> Result<()> {
+        let (mut written, mut left_out) = (Vec::new(), BTreeSet::new());
+        let (mut others, mut sorted) = (Vec::new(), entries.to_vec());
+        for _ in 0..INDEX_ROUNDS {
+            if !are_all {
+                others.extend(self.other_targets(
+                    tag,
+                    &[entries, &others].concat(),
+                    &mut left_out,
+                )?);
+                sorted = [entries, &others].concat();
+            }
+            sorted.sort_by_key(target_of);
+            let json = serde_json::to_vec(&Index::new(sorted.clone()))?;
+            if written == json
+                && (are_all || self.repository.manifest(tag)?.as_ref() == Some(&json))
+            {
+                break;
+            }
+            self.pushed.tags.retain(|it| !it.reference.ends_with(&format!(":{tag}")));
+            self.publish(tag, &Descriptor::of(INDEX_TYPE, &json), &json, None)?;
+            written = json;
+        }
+        for target in others.iter().filter_map(target_of) {
+            self.engine.observer.notify(Event::Note(&format!("`{tag}` keeps its `{target}`")));
+        }
+        for warning in left_out {
+            self.engine.observer.notify(Event::Warning(&warning));
+        }
+        Ok(())
+    }
+
+    /// What the tag has for targets that `known` lacks. A signed index vouches for all that it lists,
+    /// so it keeps only what the same key has signed.
+    fn other_targets(
         &self,
         tag: &str,
-        mut entries: Vec<Descriptor>,
+        known: &[Descriptor],
+        left_out: &mut BTreeSet<String>,
     ) -> Result<Vec<Descriptor>> {
-        let target_of = |entry: &Descriptor| entry.annotations.get(label::TARGET).cloned();
-        let old = Index::entries_of(self.repository.manifest(tag)?.as_deref()).unwrap_or_default();
-        for entry in old {
-            let Some(target) = target_of(&entry) else { continue };
-            if entries.iter().any(|new| target_of(new) == target_of(&entry)) {
-                continue;
-            }
-            if self
-                .key
-                .map_or(Ok(true), |key| self.repository.is_signed(entry.digest, &key.public()))?
-            {
-                entries.push(entry);
+        let is_sif = |entry: &Descriptor| {
+            let json = self.repository.manifest(&entry.digest.to_string())?;
+            let manifest = json.as_deref().map(Manifest::parse).transpose()?;
+            anyhow::Ok(manifest.map(|it| it.config.media_type == SIF_CONFIG_TYPE))
+        };
+        let mut kept = Vec::new();
+        for entry in
+            Index::entries_of(self.repository.manifest(tag)?.as_deref()).unwrap_or_default()
+        {
+            let is_other = |_: &String| known.iter().all(|it| target_of(it) != target_of(&entry));
+            let Some(target) = target_of(&entry).filter(is_other) else { continue };
+            let is_signed =
+                |key: &PrivateKey| self.repository.is_signed(entry.digest, &key.public());
+            let reason = if is_sif(&entry)? != is_sif(&known[0])? {
+                "one index cannot hold both SIFs and OCI images"
+            } else if !self.key.map_or(Ok(true), is_signed)? {
+                "this key has not signed it"
             } else {
-                let warning = format!(
-                    "`{target}` is left out of `{tag}`, because this key has not signed it"
-                );
-                self.engine.observer.notify(Event::Warning(&warning));
-            }
+                kept.push(entry);
+                continue;
+            };
+            left_out.insert(format!("`{target}` is left out of `{tag}`, because {reason}"));
         }
-        entries.sort_by_key(target_of);
-        Ok(entries)
+        Ok(kept)
     }
+}
+
+fn target_of(entry: &Descriptor) -> Option<String> {
+    entry.annotations.get(label::TARGET).cloned()
 }

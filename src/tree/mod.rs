@@ -34,12 +34,14 @@ pub struct Node {
     pub meta: Meta,
     pub kind: Kind,
     pub origin: Origin,
+    /// The layer that put it at its path. A hard link's file may come from a lower one.
+    placed_by: usize,
     pub children: BTreeMap<BString, Node>,
 }
 
 impl Node {
     fn new(meta: Meta, kind: Kind, origin: Origin) -> Self {
-        Self { meta, kind, origin, children: BTreeMap::new() }
+        Self { meta, kind, origin, placed_by: origin.layer, children: BTreeMap::new() }
     }
 
     pub fn is_directory(&self) -> bool {
@@ -49,7 +51,7 @@ impl Node {
     /// Drops all that layers before `layer` put here, and says whether anything is left.
     fn keep_only(&mut self, layer: usize) -> bool {
         self.children.retain(|_, child| child.keep_only(layer));
-        self.origin.layer == layer || !self.children.is_empty()
+        self.placed_by == layer || !self.children.is_empty()
     }
 }
 
@@ -86,7 +88,8 @@ impl Tree {
             Kind::Whiteout => return self.delete(folder, Some(name), origin.layer),
             Kind::HardLink(target) => {
                 let target = self.get(target).filter(|node| !node.is_directory());
-                target.context("it is a hard link to a file that is not there")?.clone()
+                let target = target.context("it is a hard link to a file that is not there")?;
+                Node { placed_by: origin.layer, ..target.clone() }
             }
             kind => Node::new(entry.meta, kind.clone(), origin),
         };
@@ -98,7 +101,7 @@ impl Tree {
         let parent = self.make_folder(folder, origin)?;
         match parent.children.get_mut(name) {
             Some(old) if old.is_directory() && node.is_directory() => {
-                (old.meta, old.origin) = (node.meta, origin);
+                (old.meta, old.origin, old.placed_by) = (node.meta, origin, origin.layer);
             }
             _ => drop(parent.children.insert(name.into(), node)),
         }

@@ -26,7 +26,8 @@ fn item(path: &str, kind: EntryType, link: &str) -> Item {
         kind,
         mode: 0o755,
         link: link.into(),
-        size: usize::from(kind.is_file()), owner: 0,
+        size: usize::from(kind.is_file()),
+        owner: 0,
     }
 }
 
@@ -157,7 +158,7 @@ fn attestations_and_other_platforms_are_passed_over_and_owners_are_kept() {
     let project = Project::empty();
     let entry = |name, architecture: &str, os: &str| {
         let owned = Item { owner: 42, ..item(name, EntryType::Regular, "") };
-let mut descriptor = write_image(&project, &[vec![owned]]);
+        let mut descriptor = write_image(&project, &[vec![owned]]);
         descriptor["platform"] = json!({ "architecture": architecture, "os": os });
         descriptor
     };

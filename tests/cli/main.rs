@@ -8,6 +8,7 @@ mod harness;
 // Each builds on a tiny base in well under a second.
 mod base_image;
 mod caching;
+mod check;
 mod conda;
 mod downloads;
 mod errors;

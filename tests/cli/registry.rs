@@ -101,6 +101,10 @@ fn variants_can_be_pushed_one_at_a_time() {
         .iter()
         .map(|it| &it["annotations"]["imgbuild.target"]);
     assert_eq!(Vec::from_iter(targets), ["gfx90a", "sm_80"]);
+
+    // A whole spec replaces them, and only in the form that was made last.
+    maker.spec("gpus = ['gfx90a']").imgbuild("make app --format sif").ok();
+    maker.sh(&format!("imgbuild push app {image}; imgbuild pull {image} -o new.sif; cmp new.sif out/app-gfx90a.sif")).ok();
 }
 
 #[test]
@@ -108,6 +112,8 @@ fn a_team_s_registry_serves_images_by_name() {
     let (maker, user, registry) =
         (Project::new().with_two_variants(), Project::empty(), Registry::start());
     user.imgbuild("pull app").fails(2, "set `registry`");
+    maker.configure("registry = 'shorthost/team'");
+    maker.imgbuild("make app --offline").fails(2, "a host's full name");
     for project in [&maker, &user] {
         project.configure(&format!("registry = '{}/team'", registry.address));
     }
@@ -146,6 +152,7 @@ fn apptainer_takes_what_we_push_and_we_take_its_sif() {
             .ok();
         maker.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).ok();
         assert_eq!(maker.digest_of("back.sif"), maker.digest_of(&format!("docker-{version}.sif")));
+        maker.sh("cp back.sif base.sif; imgbuild pull oci:base").fails(2, "another tool's SIF");
         assert_eq!(maker.imgbuild("inspect back.sif --json").json()["target"], "sm_80");
     }
     maker.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).ok();

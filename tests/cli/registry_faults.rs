@@ -136,6 +136,22 @@ fn a_killed_push_goes_on_from_where_it_was() {
     assert_arrived(&project, &registry);
 }
 
+#[test]
+fn a_blob_that_the_registry_drops_after_a_cut_chunk_is_sent_again() {
+    let (project, registry) = (with_large_sif(), Registry::start());
+    let (chunks, address) = (AtomicUsize::new(0), registry.address.clone());
+    let front = registry.behind(move |request, pass_on| {
+        if is_chunk(request) && chunks.fetch_add(1, SeqCst) == 0 {
+            request.forward_half(&address);
+            return Vec::new();
+        }
+        pass_on()
+    });
+    let ran = push(&project, &front).ran();
+    assert!(ran.status == 0 && ran.stderr.contains("sending it again"), "{}", ran.stderr);
+    assert_arrived(&project, &registry);
+}
+
 /// A registry that has `app`, and the digest of the SIF that it must give.
 fn with_image() -> (Registry, String) {
     let (maker, registry) = (Project::new(), Registry::start());

@@ -26,10 +26,22 @@ impl Request {
 
     /// The answer of the server at `address` to this request.
     pub fn forward(&self, address: &str) -> Vec<u8> {
+        self.send(address, &self.body)
+    }
+
+    /// Sends half of the body, and hangs up.
+    pub fn forward_half(&self, address: &str) {
+        self.send(address, &self.body[..self.body.len() / 2]);
+    }
+
+    fn send(&self, address: &str, body: &[u8]) -> Vec<u8> {
         let mut head = vec![format!("{} {} HTTP/1.1\r\nConnection: close", self.method, self.path)];
         head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}")));
         let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
-        stream.write_all(&[head.join("\r\n").as_bytes(), b"\r\n\r\n", &self.body].concat()).ok();
+        stream.write_all(&[head.join("\r\n").as_bytes(), b"\r\n\r\n", body].concat()).ok();
+        if body.len() < self.body.len() {
+            stream.shutdown(std::net::Shutdown::Write).ok();
+        }
         stream.read_to_end(&mut answer).ok();
         answer
     }

@@ -1,10 +1,14 @@
 //! GPU architectures, in their one canonical spelling.
 
+mod code;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::Serialize;
+
+pub use code::{Code, Fit, Sm, gpus_named_in};
 
 use crate::diagnostic::Diagnostic;
 
@@ -87,19 +91,20 @@ impl Target {
 
     /// Whether code for this target runs on `device`. The higher the number, the better it fits.
     pub fn fit_on(&self, device: &Self) -> Option<u32> {
-        let capability =
-            |it: &Self| it.0.strip_prefix("sm_")?.trim_end_matches(['a', 'f']).parse::<u32>().ok();
         if self == device {
             Some(u32::MAX)
-        } else if let Some((code, chip)) = capability(self).zip(capability(device)) {
-            (code == chip || !self.0.ends_with('a') && code / 10 == chip / 10 && code < chip)
-                .then_some(code)
+        } else if let Some(sm) = self.sm() {
+            (Code::Cubin(sm).fit(device) == Fit::Native).then_some(sm.number)
         } else if self.covers(device) {
             Some(1)
         } else {
             // A device whose features are not known is taken to have those that the code needs.
             device.covers(self).then_some(0)
         }
+    }
+
+    fn sm(&self) -> Option<Sm> {
+        Sm::parse(self.0.strip_prefix("sm_")?)
     }
 
     /// The form used in file names. Image references and bind options split at a colon.

@@ -1,0 +1,52 @@
+//! Stops a build whose step or image would not run on its GPU.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Build;
+use crate::check::{self, Report, Verdict};
+use crate::diagnostic::Diagnostic;
+use crate::event::Event;
+use crate::oci::Image;
+use crate::plan::{Action, StepId};
+use crate::resolve::file_stem;
+use crate::store::Output;
+
+impl Build<'_> {
+    /// Finds out that a compiler ignored its target before anything is built on its output.
+    pub(super) fn check_gpu_code(&self, id: StepId, output: &Output) -> Result<()> {
+        let step = &self.plan.steps[id];
+        if self.options.skips_check
+            || !matches!(step.action, Action::Script { is_per_gpu: true, .. })
+        {
+            return Ok(());
+        }
+        let variant = &self.variant_of(step).variant;
+        let target = variant.target.as_ref().context("a per-GPU step has a target")?;
+        let waivers = variant.layers.iter().flat_map(|layer| layer.waivers.clone()).collect();
+        let report =
+            check::compiled_for(self.engine.store, &output.blobs, &step.name, target, waivers)?;
+        refuse_failed(&report, &format!("`{}` made code that does not serve {target}", step.name))
+    }
+
+    pub fn check(&self, image: &Image) -> Result<Report> {
+        let target = image.target();
+        let name = file_stem(&self.naming.title, target.as_ref());
+        let report = check::image(self.engine, image, target.as_ref())?;
+        refuse_failed(&report, &format!("`{name}` would not run"))?;
+        if let Some(summary) = report.doubts() {
+            let advice = format!("`{name}` has {summary}, which `imgbuild check` lists");
+            self.engine.observer.notify(Event::Warning(&advice));
+        }
+        Ok(report)
+    }
+}
+
+fn refuse_failed(report: &Report, problem: &str) -> Result<()> {
+    ensure!(
+        report.verdict != Verdict::Failed,
+        Diagnostic::failure(problem).quote(&check::describe(report.errors())).hint(
+            "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`"
+        )
+    );
+    Ok(())
+}

@@ -1,0 +1,203 @@
+//! Whether the GPU code in programs and libraries serves a target.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bstr::{BStr, ByteSlice};
+
+use super::finding::{Finding, Level};
+use super::kernel_folders::KernelFolders;
+use super::subject::Subject;
+use crate::binary::{Facts, Unit};
+use crate::spec::Check;
+use crate::target::{Code, Fit, Target, Vendor};
+use crate::tree::split;
+
+/// Libraries that their callers use only on the GPUs that they support.
+const OPTIONAL_LIBRARIES: [&str; 7] = [
+    "libaotriton",
+    "libcufile",
+    "libcusparseLt",
+    "libhipblaslt",
+    "libhipsparselt",
+    "libnvshmem",
+    "librocshmem",
+];
+
+/// All GPU code of a subject.
+pub struct Inventory<'a> {
+    subject: &'a Subject,
+    /// What is needed whole, unlike a kernel file, which is one of several choices.
+    programs: Vec<(&'a BStr, &'a Facts)>,
+    folders: KernelFolders<'a>,
+}
+
+/// How a file's units fare on one GPU.
+struct Coverage {
+    /// The way in which most of those that run do so.
+    fit: Fit,
+    unserved: usize,
+    all: usize,
+}
+
+impl Coverage {
+    fn of(facts: &Facts, target: &Target) -> Self {
+        let tally = |units: &mut dyn Iterator<Item = (&Unit, &usize)>| {
+            let mut counts = BTreeMap::<Fit, usize>::new();
+            for (unit, count) in units {
+                *counts.entry(best_fit(unit, target)).or_default() += count;
+            }
+            (counts.remove(&Fit::No).unwrap_or_default(), counts)
+        };
+        let (unserved, served) = tally(&mut facts.units.iter());
+        // Vendors add units that are tuned for one GPU each. Those built for many show what a library
+        // is meant for, and a few strays with PTX do not make up for them.
+        let (lacking, having) = tally(&mut facts.units.iter().filter(|(unit, _)| is_general(unit)));
+        let commonest = having.iter().max_by_key(|(_, count)| **count);
+        let fit = match commonest.or(served.last_key_value()) {
+            Some((fit, _)) if lacking <= having.values().sum() => *fit,
+            _ => Fit::No,
+        };
+        Self { fit, unserved, all: unserved + served.values().sum::<usize>() }
+    }
+}
+
+pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a Code>, target: &Target) -> Fit {
+    codes.into_iter().map(|code| code.fit(target)).max().unwrap_or(Fit::No)
+}
+
+fn is_general(unit: &Unit) -> bool {
+    let generation = |code: &Code| match code {
+        Code::Cubin(sm) | Code::Ptx(sm) => (sm.number / 10).to_string(),
+        other => other.to_string().split(':').take(1).collect(),
+    };
+    unit.iter().map(generation).collect::<BTreeSet<_>>().len() > 2
+}
+
+pub fn listed<'a>(codes: impl IntoIterator<Item = &'a Code>) -> String {
+    Vec::from_iter(codes.into_iter().map(ToString::to_string)).join(", ")
+}
+
+impl<'a> Inventory<'a> {
+    pub fn of(subject: &'a Subject) -> Self {
+        let folders = KernelFolders::of(subject);
+        let with_code = subject.binaries.iter().filter(|(_, facts)| !facts.listed.is_empty());
+        let programs = with_code.map(|(path, facts)| (path.as_bstr(), &**facts));
+        Self { subject, programs: programs.filter(|it| !folders.holds(it.0)).collect(), folders }
+    }
+
+    pub fn judge(&self, target: &Target) -> Vec<Finding> {
+        let mut findings = self.findings(target, false);
+        findings.extend(self.unjudged(Some(target)));
+        findings
+    }
+
+    /// For code that a layer compiled for `target`: every unit must serve it.
+    pub fn judge_compiled(&self, target: &Target) -> Vec<Finding> {
+        self.findings(target, true)
+    }
+
+    fn findings(&self, target: &Target, is_compiled: bool) -> Vec<Finding> {
+        let is_served = self.fits(target).any(|fit| fit > Fit::Unknown);
+        let judge = |&(path, facts): &(&BStr, &Facts)| {
+            let (coverage, codes) = (Coverage::of(facts, target), facts.codes());
+            codes.first()?;
+            // An image for one vendor often holds another's optional back end. It has just one torch.
+            let is_stray = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
+                && is_served
+                && !split(path).1.starts_with(b"libtorch_");
+            let is_optional = is_served
+                && OPTIONAL_LIBRARIES.iter().any(|it| split(path).1.starts_with(it.as_bytes()));
+            let level = match coverage.fit {
+                Fit::No if (is_stray || is_optional) && !is_compiled => Level::Warning,
+                Fit::No => Level::Error,
+                _ if coverage.unserved > 0 && is_compiled => Level::Error,
+                _ if coverage.unserved > 0 && !self.subject.is_vendor_s(path) => Level::Warning,
+                Fit::Unusual => Level::Warning,
+                Fit::Jit | Fit::Generic => Level::Note,
+                Fit::Native | Fit::Unknown => return None,
+            };
+            let (message, remedy) = explain(&coverage, level, &listed(codes), target);
+            Some(self.subject.finding(level, Check::GpuCode, path).says(message, remedy))
+        };
+        self.programs.iter().filter_map(judge).chain(self.folders.judge(target)).collect()
+    }
+
+    /// The code that has no rules here, and that `target`, if there is one, would depend on.
+    pub fn unjudged(&self, target: Option<&Target>) -> Vec<Finding> {
+        let finding = |path| self.subject.finding(Level::NotChecked, Check::GpuCode, path);
+        let files = self.subject.binaries.iter().filter_map(|(path, facts)| {
+            let is_relied_on =
+                |unit: &&Unit| target.is_none_or(|it| best_fit(*unit, it) == Fit::Unknown);
+            let mut codes = facts.units.keys().filter(is_relied_on).flatten();
+            let unknown = codes.find(|code| code.vendor().is_none())?;
+            let message = format!("holds {unknown}, which imgbuild cannot judge");
+            Some(finding(path.as_bstr()).says(message, "try it on the GPU"))
+        });
+        let whole = target.filter(|it| it.vendor() == Vendor::Xpu).map(|target| {
+            let message =
+                format!("was not checked for {target}: imgbuild has no rules for Intel's GPUs");
+            finding("".into()).says(message, "try it on the GPU")
+        });
+        files.chain(whole).collect()
+    }
+
+    fn fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
+        let programs = self.programs.iter().map(|(_, facts)| Coverage::of(facts, target).fit);
+        programs.chain(self.folders.fits(target))
+    }
+
+    pub fn served(&self) -> BTreeMap<String, String> {
+        let chips =
+            Target::processors().filter(|it| !it.starts_with("sm_") || !it.ends_with(['a', 'f']));
+        let served = chips.filter_map(|chip| {
+            let target = chip.parse().ok()?;
+            let way = match self.fits(&target).filter(|fit| *fit > Fit::Unknown).min()? {
+                Fit::Unusual => "unusual-features",
+                Fit::Jit => "jit",
+                Fit::Generic => "generic",
+                _ => "native",
+            };
+            let is_sound = self.findings(&target, false).iter().all(|it| it.level != Level::Error);
+            is_sound.then(|| (chip.into(), way.into()))
+        });
+        served.collect()
+    }
+
+    pub fn listing(&self) -> BTreeMap<String, BTreeSet<String>> {
+        let programs =
+            self.programs.iter().map(|(path, facts)| (*path, facts.listed.iter().collect()));
+        let all = programs.chain(self.folders.listing());
+        all.map(|(path, codes)| {
+            (format!("/{path}"), codes.iter().map(ToString::to_string).collect())
+        })
+        .collect()
+    }
+}
+
+fn explain(coverage: &Coverage, level: Level, codes: &str, target: &Target) -> (String, String) {
+    let Coverage { fit, unserved, all } = coverage;
+    let rebuild = format!("build it for {target}, or take a build that is for {target}");
+    match fit {
+        Fit::No if unserved == all => {
+            (format!("has no code for {target}, only for {codes}"), rebuild)
+        }
+        Fit::Jit if level == Level::Note => (
+            format!("runs on {target} only through JIT compilation of its PTX"),
+            format!("{rebuild}; until then, the first start is slow and needs a recent driver"),
+        ),
+        Fit::Generic if level == Level::Note => (
+            format!("runs on {target} through generic code"),
+            "use ROCm 6.4 or later, since older runtimes do not load it".into(),
+        ),
+        Fit::Unusual if *unserved == 0 => (
+            format!("runs on {target} only with xnack on or sramecc off; it has code for {codes}"),
+            format!("for xnack set `HSA_XNACK=1`, or build it for plain {}", target.processor()),
+        ),
+        _ => (
+            format!(
+                "has no code for {target} in {unserved} of its {all} units; it has code for {codes}"
+            ),
+            format!("compile every source file for {target}"),
+        ),
+    }
+}

@@ -1,0 +1,151 @@
+//! Will it run? Judges an image from its files alone, with no GPU and no vendor's tool.
+//!
+//! An error is something that is sure to fail when the image is used as it is meant to be. Whatever
+//! could be a vendor's optional part is at most a warning. `docs/check.md` has the rules.
+
+mod environment;
+mod finding;
+mod gpu_code;
+mod kernel_folders;
+mod libraries;
+mod loader;
+mod owners;
+mod permissions;
+mod runtimes;
+mod subject;
+mod symbols;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+pub use finding::{Finding, Level, describe};
+
+use crate::binary::FACTS_VERSION;
+use crate::engine::Engine;
+use crate::event::activity;
+use crate::oci::{Blob, Image};
+use crate::spec::{PathPatterns, Waiver};
+use crate::store::Store;
+use crate::target::Target;
+use gpu_code::Inventory;
+use subject::Subject;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Passed,
+    /// Nothing is wrong with what could be judged, and something could not be.
+    NotChecked,
+    Failed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    pub target: Option<String>,
+    /// The GPUs on which its code runs, and how: `native`, `jit` and so on.
+    pub serves: BTreeMap<String, String>,
+    /// What each program and library has code for.
+    pub gpu_code: BTreeMap<String, BTreeSet<String>>,
+    pub findings: Vec<Finding>,
+}
+
+/// Checks an image whose layers are in the store, for `target` or else for its own.
+pub fn image(engine: &Engine<'_>, image: &Image, target: Option<&Target>) -> Result<Report> {
+    let note = ("check", env!("CARGO_PKG_VERSION"), FACTS_VERSION, image.digest(), target);
+    if let Some(report) = engine.store.note(&note) {
+        return Ok(report);
+    }
+    let label = target.map_or("check".into(), |target| format!("check [{target}]"));
+    let report = activity(engine.observer, &label, || {
+        judge(&Subject::of_image(engine.store, image)?, target)
+    })?;
+    engine.store.set_note(&note, &report)?;
+    Ok(report)
+}
+
+/// Checks a SIF, a squashfs, a folder or one file.
+pub fn path(path: &Path, target: Option<&Target>) -> Result<Report> {
+    judge(&Subject::at(path)?, target)
+}
+
+/// Checks that all GPU code in `blobs`, which the step `maker` compiled for `target`, serves it.
+pub fn compiled_for(
+    store: &Store,
+    blobs: &[Blob],
+    maker: &str,
+    target: &Target,
+    waivers: Vec<Waiver>,
+) -> Result<Report> {
+    let subject = Subject::of_output(store, blobs, maker, waivers)?;
+    let findings = Inventory::of(&subject).judge_compiled(target);
+    Report::new(&subject, Some(target), findings)
+}
+
+fn judge(subject: &Subject, target: Option<&Target>) -> Result<Report> {
+    let target = target.or(subject.target.as_ref());
+    let inventory = Inventory::of(subject);
+    let mut findings = target.map_or_else(|| inventory.unjudged(None), |it| inventory.judge(it));
+    findings.extend(libraries::judge(subject)?);
+    findings.extend(permissions::judge(subject));
+    findings.extend(runtimes::triton_without_compiler(subject));
+    findings.extend(subject.damage());
+    let (serves, gpu_code) = (inventory.served(), inventory.listing());
+    Ok(Report { serves, gpu_code, ..Report::new(subject, target, findings)? })
+}
+
+impl Report {
+    fn new(subject: &Subject, target: Option<&Target>, mut findings: Vec<Finding>) -> Result<Self> {
+        for Waiver { check, path, reason } in &subject.waivers {
+            let pattern = PathPatterns::new(std::slice::from_ref(path))?;
+            let is_meant =
+                |it: &&mut Finding| it.check == *check && pattern.matches(it.path.as_bytes());
+            for finding in findings.iter_mut().filter(is_meant) {
+                finding.waived = Some(reason.clone());
+            }
+        }
+        // One fault may be met on several ways. The gravest stands.
+        findings.sort();
+        let mut seen = BTreeSet::new();
+        findings.retain(|it| seen.insert((it.path.clone(), it.message.clone())));
+        let mut report = Self {
+            verdict: Verdict::Passed,
+            target: target.map(ToString::to_string),
+            serves: BTreeMap::new(),
+            gpu_code: BTreeMap::new(),
+            findings,
+        };
+        if report.count(Level::Error) > 0 {
+            report.verdict = Verdict::Failed;
+        } else if report.findings.iter().any(|it| it.level == Level::NotChecked) {
+            report.verdict = Verdict::NotChecked;
+        }
+        Ok(report)
+    }
+
+    fn standing(&self, level: Level) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(move |it| it.level == level && it.waived.is_none())
+    }
+
+    pub fn errors(&self) -> impl Iterator<Item = &Finding> {
+        self.standing(Level::Error)
+    }
+
+    pub fn count(&self, level: Level) -> usize {
+        self.standing(level).count()
+    }
+
+    /// Its warnings and what it left unchecked, in a few words.
+    pub fn doubts(&self) -> Option<String> {
+        let kinds = [(Level::Warning, "warning"), (Level::NotChecked, "unchecked part")];
+        let counts = kinds.into_iter().filter_map(|(level, noun)| match self.count(level) {
+            0 => None,
+            1 => Some(format!("1 {noun}")),
+            count => Some(format!("{count} {noun}s")),
+        });
+        counts.reduce(|first, second| format!("{first} and {second}"))
+    }
+}

@@ -1,0 +1,155 @@
+//! Binaries from the real nvcc and hipcc, beside what cuobjdump and clang-offload-bundler say of them.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::harness::peers::unsquashfs;
+use crate::harness::{Project, Run};
+
+pub const CUDA_TOOLS: &str =
+    "base = 'debian-13'\nbuild_needs = ['cuda-compiler']\nbuild.conda = ['cuda-cuobjdump=12.6']";
+/// Prints the targets of `$1`, one on each line.
+pub const CUOBJDUMP: &str = r#"targets() {
+    { cuobjdump -lelf "$1"; cuobjdump -lptx "$1"; } | sed -nE 's/.*(sm_[0-9]+a?)\.cubin$/\1/p; s/.*sm_([0-9]+a?)\.ptx$/compute_\1/p'
+}"#;
+/// Likewise. The bundler reads one bundle, and a library's are all for the same targets.
+pub const BUNDLER: &str = r#"targets() {
+    llvm-objcopy-22 --dump-section .hip_fatbin=/tmp/bundle "$1" /tmp/rest || cp "$1" /tmp/bundle
+    clang-offload-bundler-22 --list --type=o --input=/tmp/bundle | sed -n 's/.*--gfx/gfx/p'
+}"#;
+
+pub fn listed(report: &Value) -> BTreeSet<&str> {
+    let files = report["gpu_code"].as_object().unwrap().values();
+    files.flat_map(|codes| codes.as_array().unwrap()).map(|it| it.as_str().unwrap()).collect()
+}
+
+/// Runs `script` in a build, and brings what it makes into the project's `zoo/`. Each file's targets
+/// are compared with what the shell function `targets` gives.
+fn zoo(keys: &str, targets: &str, script: &str) -> Project {
+    let project = Project::sharing();
+    let run = format!("{targets}\nmkdir /zoo /said; echo '#include <KERNEL_HEADER>
+__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /zoo\n{script}\nfor file in *; do targets $file > /said/$file; done");
+    project.write("specs/zoo.toml", format!("{keys}\nbuild.run = '''{run}'''"));
+    project.imgbuild("make zoo --no-check --no-test --format sif").ok();
+    unsquashfs(&project.path("out/zoo.sif"), &["-f", "-d", "."])
+        .args(["zoo", "said", "loose"])
+        .current_dir(&project.root)
+        .ok();
+    for file in project.sh("ls zoo").ok().lines() {
+        let (report, said) =
+            (project.check(&format!("zoo/{file}")), project.read(&format!("said/{file}")));
+        assert!(!said.is_empty());
+        assert_eq!(listed(&report), said.lines().collect(), "{file}");
+    }
+    project
+}
+
+/// The level of the finding on a file's GPU code, or `ok`.
+fn level(project: &Project, file: &str, gpu: &str) -> String {
+    let findings = project.findings(&format!("{file} --gpu {gpu}"));
+    findings.iter().find_map(|it| Some(it.split_once(" gpu-code ")?.0)).unwrap_or("ok").into()
+}
+
+#[test]
+fn nvcc_s_binaries() {
+    let project = zoo(CUDA_TOOLS, CUOBJDUMP, "
+        nv() { nvcc -DKERNEL_HEADER=cuda_runtime.h -Xcompiler -fPIC \"$@\"; }
+        nv -c /tmp/k.cu -DKERNEL=a -gencode arch=compute_75,code=sm_75 -o cubin.o
+        nv -c /tmp/k.cu -DKERNEL=b -gencode arch=compute_75,code=compute_75 -o ptx.o
+        nv -c /tmp/k.cu -DKERNEL=c -gencode arch=compute_80,code=sm_80 -Xfatbin -compress-all -o packed.o
+        for name in cubin ptx packed; do $CXX -shared $name.o -o lib$name.so; done
+        $CXX -shared cubin.o packed.o -o libhalf.so
+        touch /tmp/host.cu; nv -c /tmp/host.cu -arch=sm_52 -o /tmp/host.o; $CXX -shared /tmp/host.o packed.o -o libidle.so
+        nv -fatbin /tmp/k.cu -gencode arch=compute_90a,code=sm_90a -gencode arch=compute_90a,code=compute_90a -o hopper.fatbin
+        nv -dc /tmp/k.cu -arch=sm_86 -o relocatable.o
+        mkdir /loose; nv -cubin /tmp/k.cu -arch=sm_89 -o /loose/a.bin; nv -cubin /tmp/k.cu -arch=sm_90a -o /loose/b.bin");
+    for (file, gpu, expected) in [
+        ("zoo/libcubin.so", "sm_75", "ok"),
+        ("zoo/libcubin.so", "sm_80", "error"),
+        ("zoo/libcubin.so", "gfx90a", "error"),
+        ("zoo/libptx.so", "sm_80", "note"),
+        ("zoo/libptx.so", "sm_70", "error"),
+        ("zoo/libpacked.so", "sm_89", "ok"),
+        ("zoo/libpacked.so", "sm_90", "error"),
+        ("zoo/libhalf.so", "sm_80", "warning"),
+        ("zoo/libidle.so", "sm_80", "ok"),
+        ("zoo/hopper.fatbin", "sm_90", "ok"),
+        ("zoo/hopper.fatbin", "sm_100", "error"),
+    ] {
+        assert_eq!(level(&project, file, gpu), expected, "{file} on {gpu}");
+    }
+    assert_eq!(listed(&project.check("loose")), ["sm_89", "sm_90a"].into());
+    assert!(project.findings("loose --gpu sm_90").is_empty());
+    assert_eq!(project.findings("loose --gpu sm_80"), ["error kernel-files loose"]);
+    assert!(
+        project.imgbuild("check zoo/libpacked.so").ok().contains("serves sm_80, sm_86, sm_89\n")
+    );
+    assert_eq!(project.check("zoo/libpacked.so --gpu pvc")["verdict"], "failed");
+
+    // A step that ignores its target in one source file stops the build, before what needs it runs.
+    let app = Project::new();
+    app.sh(&format!("cp {} .", project.path("zoo/libhalf.so").display())).ok();
+    let layer =
+        "sources.s.path = '../libhalf.so'\nbuild = { per_gpu = true, run = 'cp s/* /opt' }\n";
+    app.layer("kernels", layer)
+        .spec("layers = ['kernels']\ngpus = ['sm_80']\nbuild.run = 'touch /above'");
+    for _ in 0..2 {
+        let said = app
+            .imgbuild("make app")
+            .fails(1, "/opt/libhalf.so has no code for sm_80 in 1 of its 2 units");
+        assert!(!said.contains("spec: script"));
+    }
+    app.layer(
+        "kernels",
+        &format!("{layer}waive = [{{ check = 'gpu-code', path = '/opt', reason = 'unused' }}]"),
+    );
+    assert_eq!(app.make(), ["spec: script", "finish"]);
+}
+
+#[test]
+fn hipcc_s_binaries() {
+    let project = zoo("base = 'debian-unstable'\nbuild_needs = ['rocm-hip']", BUNDLER, "
+        hip() { hipcc -DKERNEL_HEADER=hip/hip_runtime.h -fPIC /tmp/k.cu \"$@\"; }
+        hip -shared --offload-arch=gfx908 -o libplain.so
+        hip -shared --offload-arch=gfx908 --offload-compress -o libpacked.so
+        hip -shared --offload-arch=gfx90a -o libany.so
+        hip -shared --offload-arch=gfx90a:xnack- -o liboff.so
+        hip -shared --offload-arch=gfx90a:xnack+ -o libon.so
+        hip -shared --offload-arch=gfx11-generic --offload-arch=gfx942 -o libgeneric.so
+        COMPRESSED_BUNDLE_FORMAT_VERSION=2 hip --genco --offload-arch=gfx1030 --offload-compress -o second.co
+        mkdir /loose; for gpu in gfx803 gfx90a:sramecc+:xnack- gfx1153 gfx9-4-generic; do
+            hip -c --offload-device-only --no-gpu-bundle-output --offload-arch=$gpu -o /loose/$((++number)); done");
+    let frontier = "gfx90a:sramecc+:xnack-";
+    for (file, gpu, expected) in [
+        ("libplain.so", "gfx908", "ok"),
+        ("libplain.so", "gfx90a", "error"),
+        ("libpacked.so", "gfx908", "ok"),
+        ("libpacked.so", "gfx90a", "error"),
+        ("libany.so", frontier, "ok"),
+        ("liboff.so", frontier, "ok"),
+        ("libon.so", frontier, "error"),
+        ("libon.so", "gfx90a", "warning"),
+        ("libgeneric.so", "gfx1151", "note"),
+        ("libgeneric.so", "gfx1200", "error"),
+    ] {
+        assert_eq!(level(&project, &format!("zoo/{file}"), gpu), expected, "{file} on {gpu}");
+    }
+    assert_eq!(
+        listed(&project.check("loose")),
+        ["gfx803", frontier, "gfx1153", "gfx9-4-generic"].into()
+    );
+}
+
+#[test]
+fn what_cannot_be_judged_is_never_passed() {
+    let script = "lib opt/libsycl-kernels.so '__attribute__((section(\"__CLANG_OFFLOAD_BUNDLE__sycl-spir64\"))) char code[9] = {1};'";
+    let project = Project::new().with_root("", script);
+    assert_eq!(project.check("app")["verdict"], "not-checked");
+    assert_eq!(
+        project.findings("app --gpu pvc"),
+        ["not-checked gpu-code /", "not-checked gpu-code /opt/libsycl-kernels.so"]
+    );
+    assert_eq!(project.check("oci:base --gpu pvc")["verdict"], "not-checked");
+    assert_eq!(project.check("oci:base --gpu sm_80")["verdict"], "passed");
+}

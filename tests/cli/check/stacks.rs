@@ -1,0 +1,70 @@
+//! Vendors' real libraries, unchanged, give no false error.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::gpu_code::{BUNDLER, CUDA_TOOLS, CUOBJDUMP, listed};
+use crate::harness::peers::unsquashfs;
+use crate::harness::{Project, Run};
+
+#[test]
+fn rocm_sdk() {
+    let project = Project::sharing();
+    project.imgbuild("lock rocm-sdk --update").ok();
+    let made = project.imgbuild("make rocm-sdk --locked --json").json();
+    let mut blobs = Vec::new();
+    for (image, other) in made["images"].as_array().unwrap().iter().zip(["gfx1100", "gfx90a"]) {
+        let (target, sif) =
+            (image["target"].as_str().unwrap(), image["sif"]["path"].as_str().unwrap());
+        assert_eq!(image["check"]["verdict"], "passed");
+        assert_eq!(project.check(sif)["findings"], image["check"]["findings"]);
+        assert_eq!(project.check(&format!("{sif} --gpu {other}"))["verdict"], "failed");
+
+        let folders = ["usr/lib/*/rocblas", "usr/lib/*/hipblaslt", "usr/share/miopen"];
+        let listing = unsquashfs(&project.path(sif), &["-l"]).args(folders).ok();
+        let named: Vec<_> = listing.lines().filter(|path| path.contains("gfx")).collect();
+        assert!(named.len() > 100 && named.iter().all(|path| path.contains(target)), "{named:?}");
+        let layers = project.imgbuild(&format!("inspect {sif} --json")).json()["layers"].take();
+        blobs.push(layers.as_array().unwrap().clone());
+    }
+    let own = blobs[0]
+        .iter()
+        .filter(|layer| !blobs[1].contains(layer))
+        .map(|it| it["made_by"].as_str().unwrap());
+    assert_eq!(
+        BTreeSet::from_iter(own),
+        ["imgbuild: rocm-blas: deb", "imgbuild: rocm-miopen: deb"].into()
+    );
+
+    let ours = made["images"][0]["check"]["gpu_code"].as_object().unwrap();
+    let (rocblas, codes) = ours.iter().find(|(path, _)| path.contains("librocblas")).unwrap();
+    let mut shell = project.imgbuild("shell rocm-sdk --gpu gfx90a -- bash -c \"$script\"");
+    let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).ok();
+    assert_eq!(Value::from_iter(said.lines()), *codes);
+}
+
+#[test]
+#[ignore = "it downloads 3 GB; `tests/run -- --ignored` runs it"]
+fn pytorch_s_cuda_wheels() {
+    let project = Project::sharing();
+    let keys = "layers = ['python']\npypi = ['torch==2.7.1', 'numpy']\ngpus = ['sm_80']";
+    let libraries = "/opt/env/lib/python3.11/site-packages/{torch,nvidia/*}/lib/*.so*";
+    let run = format!(
+        "{CUOBJDUMP}\nfor file in {libraries}; do echo $file $(targets $file | sort -u); done > /said"
+    );
+    project.write("specs/app.toml", format!("{keys}\n{CUDA_TOOLS}\nbuild.run = '''{run}'''"));
+    let report =
+        project.imgbuild("make app --format oci --json").json()["images"][0]["check"].take();
+    assert_eq!(report["verdict"], "passed");
+    assert!(listed(&report).contains("sm_90a") && report["serves"]["sm_100"].is_null());
+    for line in project.imgbuild("shell app -- cat /said").ok().lines() {
+        let mut words = line.split(' ');
+        let ours = report["gpu_code"][words.next().unwrap()].as_array().into_iter().flatten();
+        assert_eq!(
+            BTreeSet::from_iter(ours.map(|it| it.as_str().unwrap())),
+            words.collect(),
+            "{line}"
+        );
+    }
+}
