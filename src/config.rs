@@ -146,9 +146,11 @@ fn path(key: &Text) -> Option<PathBuf> {
 
 fn mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
     // Any name can be a recipe's repository, but one this close to a built-in name is a slip.
-    let built_in = ["conda-forge", "debian", "debian-security"].map(String::from);
-    if let Some(meant) = nearest(from, &built_in).filter(|&it| it != from && it.len() == from.len())
-    {
+    let built_in = ["conda-forge", "debian", "debian-security", "pypi"].map(String::from);
+    if let Some(meant) = nearest(from, &built_in).filter(|&it| {
+        it != from && it.len() == from.len() && it.len() > 4
+            || it != from && it.eq_ignore_ascii_case(from)
+    }) {
         return Err(to
             .error(format!("no repository is called `{from}`"))
             .hint(format!("did you mean `{meant}`?")));

@@ -34,10 +34,7 @@ impl Engine<'_> {
         observer: &dyn Observer,
         work: impl FnOnce(&Engine<'_>) -> Result<T>,
     ) -> Result<T> {
-        let jobs = options
-            .jobs
-            .or(std::thread::available_parallelism().ok())
-            .unwrap_or(NonZero::<usize>::MIN);
+        let jobs = options.jobs.unwrap_or_else(crate::limits::cpus);
         rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
         let mut config = Config::load()?;
         config.plain_http = options.plain_http;

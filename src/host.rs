@@ -12,6 +12,10 @@ pub fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+pub fn variables() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os()
+}
+
 pub fn text_variable(name: &str) -> Option<String> {
     variable(name)?.into_string().ok()
 }

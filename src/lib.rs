@@ -38,6 +38,7 @@ mod config;
 mod fetch;
 mod gpus;
 mod host;
+mod limits;
 mod medium;
 mod project;
 mod registry;
@@ -52,6 +53,7 @@ mod build;
 mod check;
 mod engine;
 mod resolve;
+mod starter;
 mod transfer;
 
 // The only code that prints.

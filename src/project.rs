@@ -10,7 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::host;
 use crate::lock::Lock;
-use crate::spec::{File, Library, Location, Site, SourceAddress, Spec, Variant};
+use crate::spec::{File, Library, Location, Site, SourceAddress, Spec, Text, Variant};
 
 static CATALOGUE: Dir<'_> = Dir::new(
     "",
@@ -96,12 +96,12 @@ impl Project {
         in_catalogue(&path).map(|_| Location::Catalogue(path))
     }
 
-    pub fn file(&self, folder: &str, name: &str) -> Result<Option<File>> {
+    pub fn recipe(&self, folder: &str, name: &str) -> Result<Option<File>> {
         self.locate(folder, name).map_or(Ok(None), read_toml)
     }
 
     pub fn site(&self, name: &str) -> Result<Site> {
-        match self.file(SITES, name)? {
+        match self.recipe(SITES, name)? {
             Some(file) => Ok(Site::parse(&file)?),
             None => bail!(Diagnostic::unknown("site", name, self.names(SITES)?)),
         }
@@ -138,13 +138,37 @@ impl Project {
     }
 }
 
+fn is_path(spec: &str) -> bool {
+    spec.contains('/') || Path::new(spec).extension().is_some_and(|it| it == "toml")
+}
+
 impl Library for Project {
     fn layer(&self, name: &str) -> Result<Option<File>> {
-        self.file(LAYERS, name)
+        self.recipe(LAYERS, name)
     }
 
     fn layer_names(&self) -> Result<Vec<String>> {
         Ok(self.names(LAYERS)?.into_iter().collect())
+    }
+
+    /// A spec may extend the catalogue's spec of its own name.
+    fn parent(&self, extends: &Text) -> Result<File> {
+        let in_catalogue = Location::Catalogue(Path::new(SPECS).join(format!("{extends}.toml")));
+        let location = match self.locate(SPECS, extends) {
+            _ if is_path(extends) => extends.locate(&extends.value),
+            Some(location) if self.relative(&location) != self.relative(extends.file()) => location,
+            _ => in_catalogue,
+        };
+        match read_toml(location)? {
+            Some(file) => Ok(file),
+            None => {
+                bail!(Diagnostic::unknown("spec", extends, self.names(SPECS)?).at(&extends.place()))
+            }
+        }
+    }
+
+    fn file(&self, location: &Location) -> Result<Option<File>> {
+        read_toml(location.clone())
     }
 }
 
@@ -152,9 +176,7 @@ impl FoundSpec {
     /// `wanted` is a spec's name, or a path to one.
     pub fn find(wanted: &str) -> Result<Self> {
         let path = Path::new(wanted);
-        let (project, name, location) = if wanted.contains('/')
-            || path.extension().is_some_and(|it| it == "toml")
-        {
+        let (project, name, location) = if is_path(wanted) {
             if !path.is_file() {
                 bail!(
                     Diagnostic::bad_input(format!("there is no spec file at `{wanted}`"))
@@ -178,7 +200,13 @@ impl FoundSpec {
             Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
         };
         let file = read_toml(location.clone())?.context("the spec has vanished")?;
-        Ok(Self { spec: Spec::parse(&name, &file)?, location, project, lock_path, bundle: None })
+        Ok(Self {
+            spec: Spec::parse(&name, &file, &project)?,
+            location,
+            project,
+            lock_path,
+            bundle: None,
+        })
     }
 
     pub fn in_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
@@ -200,7 +228,7 @@ impl FoundSpec {
                     let mut locked =
                         lock.sources.iter().filter(|it| it.layer == layer.name && it.name == *name);
                     let digest = locked
-                        .find(|it| it.path.as_ref() == Some(path))
+                        .find(|it| it.origin.path.as_ref() == Some(path))
                         .map_or(Digest::of(""), |it| it.digest);
                     *location = Location::Disk(bundle.join(bundled_source(digest, path)));
                 }
@@ -210,11 +238,23 @@ impl FoundSpec {
 
     /// The project's lock, or else the one that came with a catalogue spec.
     pub fn lock(&self) -> Result<Option<Lock>> {
-        match (read_lock(Location::Disk(self.lock_path.clone()))?, &self.location) {
-            (None, Location::Catalogue(path)) => {
-                read_lock(Location::Catalogue(path.with_extension("lock")))
+        self.lock_of(&self.location)
+    }
+
+    /// The lock of the nearest spec that it extends and that has one.
+    pub fn inherited_lock(&self) -> Result<Option<Lock>> {
+        let mut ancestors = self.spec.files[1..].iter();
+        ancestors.find_map(|file| self.lock_of(file.location()).transpose()).transpose()
+    }
+
+    fn lock_of(&self, spec: &Location) -> Result<Option<Lock>> {
+        match spec {
+            Location::Disk(path) => read_lock(Location::Disk(path.with_extension("lock"))),
+            Location::Catalogue(path) => {
+                let path = path.with_extension("lock");
+                let own = read_lock(Location::Disk(self.project.0.join(&path)))?;
+                own.map_or_else(|| read_lock(Location::Catalogue(path)), |own| Ok(Some(own)))
             }
-            (lock, _) => Ok(lock),
         }
     }
 }

@@ -7,8 +7,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use crate::digest::Digest;
-use crate::lock::{Ecosystem, Lock, Package};
-use crate::spec::Variant;
+use crate::lock::{Lock, Package};
+use crate::spec::{Ecosystem, Variant};
 use crate::tree::EPOCH;
 
 /// Where an image carries it.
@@ -57,8 +57,17 @@ pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
         }
     }
     for source in &lock.sources {
-        let address = source.url.as_deref().filter(|url| url.starts_with("http"));
-        let fields = json!({ "primaryPackagePurpose": "SOURCE", "downloadLocation": address.unwrap_or("NOASSERTION") });
+        let origin = &source.origin;
+        let repository =
+            origin.ask.as_ref().and_then(|it| it.strip_prefix("git:")?.split(' ').next());
+        let commit =
+            repository.zip(origin.commit.as_ref()).map(|(it, commit)| format!("git+{it}@{commit}"));
+        let address = origin
+            .url
+            .clone()
+            .or(commit)
+            .filter(|it| it.trim_start_matches("git+").starts_with("http"));
+        let fields = json!({ "primaryPackagePurpose": "SOURCE", "downloadLocation": address });
         add(&source.name, source.digest, Role::Source, fields);
     }
     for image in &lock.images {
@@ -110,6 +119,7 @@ fn package_fields(ecosystem: Ecosystem, package: &Package) -> Value {
             "pkg:deb/{}/{name}@{version}",
             escape(package.repo.trim_end_matches("-security"))
         ),
+        Ecosystem::Pypi => format!("pkg:pypi/{name}@{version}"),
         Ecosystem::Conda => format!("pkg:conda/{name}@{version}?channel={}", escape(&package.repo)),
     };
     json!({

@@ -15,9 +15,10 @@ use crate::resolve::record;
 use crate::sandbox::MOUNT_POINTS;
 use crate::scratch::{Scan, at, hide_lower, make_folder};
 use crate::source::files::FileSet;
-use crate::spec::PathPatterns;
+use crate::source::pypi::present::distribution;
+use crate::spec::{Ecosystem, Layer, PathPatterns};
 use crate::store::{Output, Store};
-use crate::tree::{Entry, Kind, Tree, diff, is_inside};
+use crate::tree::{Entry, Kind, Tree, diff, is_inside, split};
 
 /// Registries and proxies balk at much larger blobs.
 const BLOB_CONTENT_LIMIT: u64 = 2 << 30;
@@ -54,7 +55,13 @@ pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Res
 }
 
 /// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
-pub fn capture(engine: &Engine<'_>, step: &Step, upper: &Path, before: &Tree) -> Result<Output> {
+pub fn capture(
+    engine: &Engine<'_>,
+    step: &Step,
+    layer: Option<&Layer>,
+    upper: &Path,
+    before: &Tree,
+) -> Result<Output> {
     let mut scan = Scan::of(upper)?;
     let is_finish = matches!(step.action, Action::Finish { .. });
     scan.entries.retain(|entry| !is_volatile(entry) || is_finish && entry.path == LOADER_CACHE);
@@ -65,6 +72,7 @@ pub fn capture(engine: &Engine<'_>, step: &Step, upper: &Path, before: &Tree) ->
     drop(after);
     if matches!(step.action, Action::Script { .. }) {
         changes.iter().try_for_each(|change| check_scripted(change, before))?;
+        changes.iter().try_for_each(|change| check_python_package(change, layer, before))?;
     }
 
     let mut output = Output::default();
@@ -116,6 +124,29 @@ fn check_scripted(change: &Entry, before: &Tree) -> Result<()> {
         bail!(
             Diagnostic::failure(format!("the script put a folder in place of the link `/{path}`"))
                 .hint("write through the link instead; with tar, pass `--keep-directory-symlink`")
+        );
+    }
+    Ok(())
+}
+
+/// Nothing may swap the ROCm torch for the CUDA one behind the lock's back.
+fn check_python_package(change: &Entry, layer: Option<&Layer>, before: &Tree) -> Result<()> {
+    let record =
+        change.path.strip_suffix(b"/RECORD").filter(|_| before.get(&change.path).is_some());
+    let Some(folder) = record.or((change.kind == Kind::Whiteout).then_some(&change.path)) else {
+        return Ok(());
+    };
+    let (packages, folder) = split(folder);
+    let Some((name, version)) =
+        distribution(&folder.to_str_lossy()).filter(|_| packages.ends_with(b"-packages"))
+    else {
+        return Ok(());
+    };
+    if !layer.is_some_and(|it| it.supplied(Ecosystem::Pypi).any(|supply| supply.value.name == name))
+    {
+        bail!(
+            Diagnostic::failure(format!("the script replaced or removed the Python package {name} {version}"))
+                .hint(format!("give pip `--no-deps`; if that is what the layer is for, add `supplies = [\"pypi:{name}==VERSION\"]`"))
         );
     }
     Ok(())

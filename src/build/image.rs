@@ -46,6 +46,9 @@ impl Build<'_> {
 
         let mut runtime = runtime(locked, base.runtime, &self.naming)?;
         runtime.env = planned.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        if planned.stack.iter().any(|&id| progress.output(id).is_resumed) {
+            runtime.labels.insert(label::RESUMED.into(), "true".into());
+        }
         let rootfs =
             RootFs { kind: "layers".into(), diff_ids: blobs.iter().map(|it| it.diff_id).collect() };
         let config = Config { created, runtime, rootfs, history, ..Config::default() };

@@ -3,17 +3,20 @@
 use anyhow::{Result, ensure};
 
 use super::Build;
-use super::task::{Archive, Task};
+use super::sources::{Archive, INCOMING, Patch, Sources};
+use super::task::Task;
 use crate::diagnostic::Diagnostic;
 use crate::fetch::Download;
-use crate::lock::Package;
+use crate::lock::{Package, SUPPLIED};
 use crate::plan::{Action, Input, Step};
 use crate::resolve::LockedVariant;
 use crate::sandbox::Sandbox;
-use crate::scratch::{remove_tree, set_meta};
+use crate::scratch::remove_tree;
 use crate::source::path::PathSource;
-use crate::spec::SourceAddress;
-use crate::tree::Meta;
+use crate::source::pypi::{index::file_name, uv};
+use crate::spec::{SourceAddress, patched_by};
+
+const PATCH_ENDINGS: [&[u8]; 2] = [b".patch", b".diff"];
 
 impl Build<'_> {
     /// The first variant that uses a step. Any of them has all that the step needs.
@@ -21,74 +24,110 @@ impl Build<'_> {
         &self.variants[*step.variants.keys().next().expect("every step is some variant's")]
     }
 
-    pub(super) fn downloads(&self, step: &Step) -> Vec<Download> {
+    pub(super) fn downloads(&self, step: &Step) -> Result<Vec<Download>> {
         let wanted: Vec<_> = match &step.action {
             Action::Deb(packages) | Action::Conda(packages) => {
                 packages.iter().map(|it| it.digest).collect()
             }
+            Action::Pypi(wheels) => wheels
+                .iter()
+                .map(|it| it.digest)
+                .chain(uv::installer().map(|it| it.digest))
+                .collect(),
             Action::Script { sources, .. } => sources.values().map(|input| input.digest).collect(),
-            Action::Image(_) | Action::Finish { .. } | Action::Test { .. } => return Vec::new(),
+            Action::Image(_) | Action::Finish { .. } | Action::Test { .. } => return Ok(Vec::new()),
         };
-        let mut downloads = self.variant_of(step).downloads();
+        let mut downloads = self.variant_of(step).downloads()?;
         downloads.retain(|download| wanted.contains(&download.digest));
-        downloads
+        Ok(downloads)
     }
 
-    /// Puts a step's inputs in place, and returns what is to be done inside.
-    pub(super) fn stage(&self, step: &Step, sandbox: &mut Sandbox) -> Result<Task> {
+    /// Puts a step's inputs in place, and returns what is to be done inside, one after another.
+    pub(super) fn stage(&self, step: &Step, sandbox: &mut Sandbox) -> Result<Vec<Task>> {
         let mut package = |it: &Package| {
-            sandbox.add_input(it.file_name(), &self.engine.store.blob_path(it.digest))
+            sandbox.add_input(&file_name(&it.path), &self.engine.store.blob_path(it.digest))
         };
-        Ok(match &step.action {
+        Ok(vec![match &step.action {
             Action::Deb(packages) => {
-                Task::Deb(packages.iter().map(package).collect::<Result<_>>()?)
+                let (supplied, real): (Vec<_>, Vec<_>) =
+                    packages.iter().cloned().partition(|it| it.repo == SUPPLIED);
+                Task::Deb { files: real.iter().map(package).collect::<Result<_>>()?, supplied }
             }
             Action::Conda(packages) => Task::Conda(
                 packages.iter().map(|it| Ok((it.clone(), package(it)?))).collect::<Result<_>>()?,
             ),
+            Action::Pypi(wheels) => Task::Wheels {
+                installer: uv::installer().map(&mut package).collect::<Result<_>>()?,
+                wheels: wheels.iter().map(package).collect::<Result<_>>()?,
+            },
             Action::Script { run, sources, .. } => {
-                let mut archives = Vec::new();
+                let mut staged = Sources::default();
+                remove_tree(&sandbox.build_folder().join(INCOMING))?;
                 for (name, input) in sources {
-                    archives.extend(self.stage_source(name, input, sandbox)?);
+                    self.stage_source(name, input, sandbox, &mut staged)?;
                 }
-                Task::Script { archives, run: run.clone() }
+                return Ok(vec![Task::Sources(staged), Task::Script { run: run.clone() }]);
             }
             Action::Finish { .. } => Task::LoaderCache,
             Action::Test { run } => Task::Test { run: run.clone() },
             Action::Image(_) => unreachable!("a base image needs no sandbox"),
-        })
+        }])
     }
 
-    /// Copies a folder to `/build`. A single file is returned, to be unpacked inside.
+    /// Copies a folder in. A single file is unpacked, and a patch applied, inside.
     fn stage_source(
         &self,
         name: &str,
         input: &Input,
         sandbox: &mut Sandbox,
-    ) -> Result<Option<Archive>> {
-        let outside = sandbox.build_folder().with_file_name("sources").join(name);
-        let (file_name, file) = match &input.source.value {
-            SourceAddress::Url { .. } => {
-                (input.file_name().unwrap_or_default(), self.engine.store.blob_path(input.digest))
+        staged: &mut Sources,
+    ) -> Result<()> {
+        let (file_name, file) = if let SourceAddress::Path { path, location, exclude } =
+            &input.source.value
+        {
+            let read = PathSource::read(&input.source, location, exclude)?;
+            ensure!(
+                read.digest() == input.digest,
+                Diagnostic::failure(format!("the source `{name}` changed during the build"))
+                    .hint("run it again; if the build itself writes there, a log say, list that file under `exclude`")
+            );
+            if let Some(source) = patched_by(name) {
+                let patches = patches(&read, source)?;
+                let none =
+                    || input.source.error(format!("`{path}` holds no `.patch` or `.diff` file"));
+                ensure!(!patches.is_empty(), none());
+                staged.patches.extend(patches);
+                return Ok(());
             }
-            SourceAddress::Path { location, exclude, .. } => {
-                let read = PathSource::read(&input.source, location, exclude)?;
-                ensure!(
-                    read.digest() == input.digest,
-                    Diagnostic::failure(format!("the source `{name}` changed during the build"))
-                        .hint("run it again; if the build itself writes there, a log say, list that file under `exclude`")
-                );
-                let Some(file_name) = read.single_file() else {
-                    read.files.copy_to(&sandbox.build_folder().join(name))?;
-                    set_meta(&sandbox.build_folder(), Meta::new(0o755))?;
-                    return Ok(None);
-                };
-                remove_tree(&outside)?;
-                read.files.copy_to(&outside)?;
-                (file_name.clone(), outside.join(file_name))
-            }
+            let Some(file_name) = read.single_file() else {
+                return read.files.copy_to(&sandbox.build_folder().join(INCOMING).join(name));
+            };
+            let outside = sandbox.upper().with_file_name("sources").join(name);
+            remove_tree(&outside)?;
+            read.files.copy_to(&outside)?;
+            (file_name.clone(), outside.join(file_name))
+        } else {
+            (input.file_name.clone().unwrap_or_default(), self.engine.store.blob_path(input.digest))
         };
         let file = sandbox.add_input(&format!("source-{name}"), &file)?;
-        Ok(Some(Archive { file, file_name, source: name.into() }))
+        staged.archives.push(Archive { file, file_name, source: name.into() });
+        Ok(())
     }
+}
+
+/// One file, or those of a folder in name order.
+fn patches(read: &PathSource, source: &str) -> Result<Vec<Patch>> {
+    let mut patches = Vec::new();
+    for (entry, content) in read.files.iter() {
+        if read.single_file().is_some() || PATCH_ENDINGS.iter().any(|it| entry.path.ends_with(it)) {
+            let mut text = Vec::new();
+            content.open()?.read_to_end(&mut text)?;
+            patches.push(Patch {
+                name: entry.path.to_string(),
+                text: text.into(),
+                source: source.into(),
+            });
+        }
+    }
+    Ok(patches)
 }

@@ -1,15 +1,19 @@
 //! Runs a plan: each step that the store has no result for, side by side where the graph allows.
 
+mod budget;
 mod bytecode;
 mod cache;
 mod capture;
 mod conflicts;
+mod failure;
 mod forecast;
 mod image;
 mod inputs;
 mod log;
+mod resume;
 mod schedule;
 mod shell;
+mod sources;
 mod step;
 mod survey;
 mod task;
@@ -28,10 +32,12 @@ use crate::resolve::LockedVariant;
 use cache::Cache;
 
 #[derive(Clone, Copy, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
 pub struct Options {
     pub skips_tests: bool,
     pub skips_check: bool,
     pub writes_cache: bool,
+    pub resumes: bool,
 }
 
 /// How a build is called, in its images and in messages.

@@ -1,5 +1,5 @@
 //! Which step runs when. Each has a thread, which fetches its files, waits for what it sees, and then
-//! waits for a free job.
+//! waits for its share of the machine.
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, OnceLock};
@@ -7,10 +7,13 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::{Error, Result};
 
 use super::Build;
+use super::budget::Budget;
 use super::survey::Survey;
 use crate::event::{Event, activity};
-use crate::plan::{Step, StepId};
-use crate::slots::{Slots, lock};
+use crate::limits;
+use crate::plan::{Action, Step, StepId};
+use crate::slots::lock;
+use crate::spec::Demand;
 use crate::store::Output;
 
 pub struct Done {
@@ -76,9 +79,11 @@ impl Build<'_> {
         let run = Run {
             build: self,
             progress,
-            jobs: Slots::new(self.engine.jobs.get()),
+            budget: Budget::new(self.engine.jobs.get(), limits::memory()),
+            needed: needed.clone(),
             failure: Mutex::default(),
         };
+        run.announce_costs();
         std::thread::scope(|scope| {
             for id in needed.into_iter().filter(|&id| run.progress.get(id).is_none()) {
                 let run = &run;
@@ -99,12 +104,53 @@ impl Build<'_> {
 struct Run<'a> {
     build: &'a Build<'a>,
     progress: Progress,
-    jobs: Slots,
+    budget: Budget,
+    needed: BTreeSet<StepId>,
     /// The first one. Steps that are running finish, so that their work is kept. No other starts.
     failure: Mutex<Option<Error>>,
 }
 
 impl Run<'_> {
+    fn pending(&self) -> impl Iterator<Item = (StepId, &Step)> {
+        let pending = self.needed.iter().filter(|&&id| self.progress.get(id).is_none());
+        pending.map(|&id| (id, &self.build.plan.steps[id]))
+    }
+
+    /// How many scripts and tests could run beside step `id`, itself included.
+    fn sharers(&self, id: StepId) -> usize {
+        let mut waiting = BTreeSet::from([id]);
+        let mut sharers = 1;
+        for (other, step) in self.pending().filter(|&(other, _)| other != id) {
+            let is_script = matches!(step.action, Action::Script { .. } | Action::Test { .. });
+            let must_wait = step.sees.iter().any(|seen| waiting.contains(seen));
+            sharers += usize::from(is_script && !must_wait);
+            if is_script || must_wait {
+                waiting.insert(other);
+            }
+        }
+        sharers
+    }
+
+    fn announce_costs(&self) {
+        for (id, step) in self.pending() {
+            let Action::Script { demand: demand @ Demand { cost: Some(cost), .. }, .. } =
+                step.action
+            else {
+                continue;
+            };
+            let jobs = self.budget.most_for(demand);
+            let minutes = (cost.as_secs() / jobs as u64).div_ceil(60);
+            let time = if minutes < 120 {
+                format!("{minutes} min")
+            } else {
+                format!("{} hours", (minutes + 30) / 60)
+            };
+            let note =
+                format!("`{}` will take about {time}, with JOBS={jobs}", self.build.plan.label(id));
+            self.build.engine.observer.notify(Event::Note(&note));
+        }
+    }
+
     fn settle(&self, id: StepId) {
         let result = Settle(&self.progress.0[id]);
         // The result is stored first, so that a waiver costs no second compile.
@@ -122,7 +168,7 @@ impl Run<'_> {
         let (build, engine) = (self.build, self.build.engine);
         let (step, label) = (&build.plan.steps[id], build.plan.label(id));
         // Its key is not known yet. If it turns out to be cached, a failed download does not matter.
-        let fetched = engine.fetcher.fetch_all(&build.downloads(step));
+        let fetched = build.downloads(step).and_then(|it| engine.fetcher.fetch_all(&it));
         for &seen in &step.sees {
             self.progress.0[seen].wait();
         }
@@ -134,11 +180,18 @@ impl Run<'_> {
         }
         fetched?;
 
-        let _job = self.jobs.take();
+        let grant = match step.action {
+            Action::Script { demand, .. } => self.budget.take(demand, self.sharers(id)),
+            Action::Test { .. } => self.budget.take(Demand::default(), self.sharers(id)),
+            _ => self.budget.take(Demand::default(), usize::MAX),
+        };
         if lock(&self.failure).is_some() {
             return Ok(None);
         }
-        let output = activity(engine.observer, &label, || build.run_step(id, key, &self.progress))?;
+        let output = activity(engine.observer, &label, || {
+            build.run_step(id, key, &self.progress, grant.jobs())
+        })?;
+        let key = if output.is_resumed { key.resumed() } else { key };
         Ok(Some(Done { output: engine.store.set_result(key, &output)?, ran: true }))
     }
 }

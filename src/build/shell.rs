@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use bstr::ByteSlice;
 
 use super::Build;
+use super::sources::INCOMING;
+use super::step::environment;
 use super::task::{Task, script_path};
 use crate::event::Event;
 use crate::host;
@@ -33,11 +36,19 @@ impl Build<'_> {
         let folder =
             if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
         let mut sandbox = self.sandbox(&step, &progress, &folder)?;
-        let mut archives = Vec::new();
+        let mut env = environment(&step, self.engine.jobs.get());
         if failed.is_none() {
-            self.engine.fetcher.fetch_all(&self.downloads(&step))?;
-            if let Task::Script { archives: staged, .. } = self.stage(&step, &mut sandbox)? {
-                archives = staged;
+            self.engine.fetcher.fetch_all(&self.downloads(&step)?)?;
+            if let Some(sources @ Task::Sources(_)) =
+                self.stage(&step, &mut sandbox)?.into_iter().next()
+            {
+                // A patch that does not apply is a reason to come here.
+                let mut log = Vec::new();
+                if sandbox.run(&self.job(sources), &env, &mut log)? != 0 {
+                    let warning =
+                        format!("{}\nthe sources are in {INCOMING}/", log.trim().as_bstr());
+                    self.engine.observer.notify(Event::Warning(&warning));
+                }
             }
         }
 
@@ -45,7 +56,6 @@ impl Build<'_> {
             Action::Script { run, .. } => Some(run.clone()),
             _ => None,
         };
-        let mut env = self.environment(&step);
         if command.is_empty() {
             let state = if failed.is_some() { "as it failed" } else { "before it runs" };
             let note = match &run {
@@ -57,10 +67,7 @@ impl Build<'_> {
             self.engine.observer.notify(Event::Note(&note));
             env.extend(host::text_variable("TERM").map(|term| ("TERM".into(), term)));
         }
-        sandbox.run_on_terminal(
-            &self.job(Task::Shell { archives, run, command: command.into() }),
-            &env,
-        )
+        sandbox.run_on_terminal(&self.job(Task::Shell { run, command: command.into() }), &env)
     }
 
     /// A step that sees what a test sees.

@@ -3,33 +3,29 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::capture::{add_finishing_files, capture};
+use super::failure::source_failure;
 use super::log::Log;
 use super::task::{HOME, Job, Task};
 use super::{Build, Progress, bytecode};
-use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::plan::{Action, Key, Step, StepId};
 use crate::sandbox::Sandbox;
 use crate::scratch::remove_tree;
-use crate::shell::quote_if_needed;
 use crate::spec::DEFAULT_PATH;
 use crate::store::Output;
 use crate::tree::EPOCH;
 
-/// What programs say when they find no network.
-const NETWORK_COMPLAINTS: [&str; 5] = [
-    "Could not resolve",
-    "Name or service not known",
-    "Network is unreachable",
-    "Temporary failure",
-    "unable to resolve host",
-];
-
 impl Build<'_> {
-    pub(super) fn run_step(&self, id: StepId, key: Key, progress: &Progress) -> Result<Output> {
+    pub(super) fn run_step(
+        &self,
+        id: StepId,
+        key: Key,
+        progress: &Progress,
+        jobs: usize,
+    ) -> Result<Output> {
         let (step, label) = (&self.plan.steps[id], self.plan.label(id));
         if !matches!(step.action, Action::Test { .. }) {
             self.check_conflicts(id, progress)?;
@@ -37,24 +33,30 @@ impl Build<'_> {
         let failed_path = self.failed_path(step, progress)?;
         remove_tree(&failed_path)?;
         let work = self.engine.scratch()?.work()?;
+        let build_folder = self.link_build_folder(id, progress, &work.path)?;
+        let is_resumed = build_folder.as_ref().is_some_and(|it| it.is_resumed)
+            || step.sees.iter().any(|&seen| progress.output(seen).is_resumed);
         let mut sandbox = self.sandbox(step, progress, &work.path)?;
         // As under Apptainer.
         sandbox.is_read_only = matches!(step.action, Action::Test { .. });
-        let task = self.stage(step, &mut sandbox)?;
+        let tasks = self.stage(step, &mut sandbox)?;
 
         let log_path = self.engine.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
         let mut log = Log::create(&log_path, &label, self.engine.observer)?;
-        let mut run =
-            |task| match sandbox.run(&self.job(task), &self.environment(step), &mut log)? {
-                0 => anyhow::Ok(()),
-                status => {
-                    work.move_to(&failed_path)?;
-                    Err(self.failure(id, status, &log.tail(), &log_path).into())
-                }
-            };
-        run(task)?;
+        let mut run = |task: Task| {
+            let is_placing = matches!(task, Task::Sources(_));
+            let status = sandbox.run(&self.job(task), &environment(step, jobs), &mut log)?;
+            if status == 0 {
+                return anyhow::Ok(());
+            } else if is_placing {
+                bail!(source_failure(&label, &log.tail()));
+            }
+            work.move_to(&failed_path)?;
+            bail!(self.script_failure(id, status, &log.tail(), &log_path))
+        };
+        tasks.into_iter().try_for_each(&mut run)?;
         if matches!(step.action, Action::Test { .. }) {
-            return Ok(Output::default());
+            return Ok(Output { is_resumed, ..Output::default() });
         }
 
         let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
@@ -65,8 +67,9 @@ impl Build<'_> {
         } else if let Some(sources) = bytecode::Work::find(&sandbox.upper(), &before, packaged)? {
             run(Task::Bytecode(sources))?;
         }
-        capture(self.engine, step, &sandbox.upper(), &before)
-            .with_context(|| format!("in `{label}`"))
+        let layer = self.variant_of(step).variant.layers.iter().find(|it| it.name == step.layer);
+        let output = capture(self.engine, step, layer, &sandbox.upper(), &before);
+        Ok(Output { is_resumed, ..output.with_context(|| format!("in `{label}`"))? })
     }
 
     /// A sandbox in `folder` whose root is what `step` sees.
@@ -97,57 +100,33 @@ impl Build<'_> {
     pub(super) fn job(&self, task: Task) -> Job {
         Job { threads: self.engine.jobs, task }
     }
+}
 
-    /// All of a step's variables. Nothing comes from the host.
-    pub(super) fn environment(&self, step: &Step) -> BTreeMap<String, String> {
-        let (epoch, jobs) = (EPOCH.to_string(), self.engine.jobs.to_string());
-        let fixed = [
-            ("DEBIAN_FRONTEND", "noninteractive"),
-            ("HOME", HOME),
-            ("LANG", "C.UTF-8"),
-            // Otherwise nvcc writes the names of its temporary files, with a process id, into its output.
-            ("NVCC_APPEND_FLAGS", "--objdir-as-tempdir"),
-            ("PATH", DEFAULT_PATH),
-            ("PYTHONDONTWRITEBYTECODE", "1"),
-            ("PYTHONHASHSEED", "0"),
-            ("SOURCE_DATE_EPOCH", &epoch),
-            ("TZ", "UTC"),
-            ("USER", "root"),
-            ("CMAKE_BUILD_PARALLEL_LEVEL", &jobs),
-            ("JOBS", &jobs),
-            ("MAX_JOBS", &jobs),
-        ];
-        fixed
-            .map(|(name, value)| (name.into(), value.into()))
-            .into_iter()
-            .chain(step.env.clone())
-            .collect()
-    }
-
-    fn failure(&self, id: StepId, status: i32, tail: &str, log: &Path) -> Diagnostic {
-        let step = &self.plan.steps[id];
-        let mut shell = format!("imgbuild shell {}", self.naming.shell_arguments);
-        if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
-            shell = format!("{shell} {}", step.layer);
-        }
-        if let Some(target) = &self.variant_of(step).variant.target {
-            shell = format!("{shell} --gpu {}", quote_if_needed(&target.to_string()));
-        }
-        let mut failure = Diagnostic::failure(format!(
-            "`{}` failed with exit status {status}",
-            self.plan.label(id)
-        ))
-        .quote(tail);
-        if NETWORK_COMPLAINTS.iter().any(|complaint| tail.contains(complaint)) {
-            failure = failure
-                .hint("steps have no network; declare what it downloads under `[sources.NAME]`");
-        }
-        if status == 128 + libc::SIGKILL {
-            failure =
-                failure.hint("it was killed, most likely for lack of memory; try fewer `--jobs`");
-        }
-        failure
-            .hint(format!("the whole log is at {}", log.display()))
-            .hint(format!("to look around, run: {shell}"))
-    }
+/// All of a step's variables. Nothing comes from the host.
+pub fn environment(step: &Step, jobs: usize) -> BTreeMap<String, String> {
+    let (epoch, jobs) = (EPOCH.to_string(), jobs.to_string());
+    let fixed = [
+        ("DEBIAN_FRONTEND", "noninteractive"),
+        ("HOME", HOME),
+        ("LANG", "C.UTF-8"),
+        // Otherwise nvcc writes the names of its temporary files, with a process id, into its output.
+        ("NVCC_APPEND_FLAGS", "--objdir-as-tempdir"),
+        ("PATH", DEFAULT_PATH),
+        // pip would otherwise wait for an index that it cannot reach.
+        ("PIP_NO_INDEX", "1"),
+        ("PIP_ROOT_USER_ACTION", "ignore"),
+        ("PYTHONDONTWRITEBYTECODE", "1"),
+        ("PYTHONHASHSEED", "0"),
+        ("SOURCE_DATE_EPOCH", &epoch),
+        ("TZ", "UTC"),
+        ("USER", "root"),
+        ("CMAKE_BUILD_PARALLEL_LEVEL", &jobs),
+        ("JOBS", &jobs),
+        ("MAX_JOBS", &jobs),
+    ];
+    fixed
+        .map(|(name, value)| (name.into(), value.into()))
+        .into_iter()
+        .chain(step.env.clone())
+        .collect()
 }

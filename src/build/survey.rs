@@ -93,11 +93,14 @@ impl Build<'_> {
         if let Some(output) = store.result(key) {
             return Ok(Some(output));
         }
-        self.caches
-            .iter()
-            .find_map(|cache| cache.result(key))
-            .map(|it| store.set_result(key, &it))
-            .transpose()
+        match self.caches.iter().find_map(|cache| cache.result(key)) {
+            Some(output) => store.set_result(key, &output).map(Some),
+            None => Ok(self.resumed_result(key)),
+        }
+    }
+
+    fn resumed_result(&self, key: Key) -> Option<Output> {
+        self.engine.store.whole_result(key.resumed()).filter(|_| self.options.resumes)
     }
 
     /// Whether the step has a result whose files are not in the store.
@@ -134,7 +137,7 @@ impl Build<'_> {
     /// A result with its files, for a key that was not known when the build began.
     pub(super) fn finished_elsewhere(&self, key: Key) -> Result<Option<Output>> {
         let store = self.engine.store;
-        if let Some(output) = store.whole_result(key) {
+        if let Some(output) = store.whole_result(key).or_else(|| self.resumed_result(key)) {
             return Ok(Some(output));
         }
         let fetched =
@@ -153,6 +156,7 @@ impl Build<'_> {
         let results = (0..self.plan.steps.len()).filter(is_ours);
         let results: Vec<_> = results
             .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
+            .filter(|(_, output)| !output.is_resumed)
             .collect();
         let added = cache.publish(&results).context("cannot write to the cache")?;
         self.engine

@@ -10,10 +10,11 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::bytecode;
+use super::sources::Sources;
 use crate::lock::Package;
-use crate::sandbox::{BUILD, INPUTS};
+use crate::sandbox::INPUTS;
 use crate::shell::STRICT_SHELL;
-use crate::source::{archive, conda, deb, run};
+use crate::source::{conda, deb, pypi, run};
 use crate::spec::CONDA_PREFIX;
 
 /// Under `/build`, so that what tools leave at home is in no layer.
@@ -27,15 +28,21 @@ pub struct Job {
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    Deb(Vec<PathBuf>),
+    Deb {
+        files: Vec<PathBuf>,
+        supplied: Vec<Package>,
+    },
     Conda(Vec<(Package, PathBuf)>),
+    Wheels {
+        installer: Vec<PathBuf>,
+        wheels: Vec<PathBuf>,
+    },
+    Sources(Sources),
     Script {
-        archives: Vec<Archive>,
         run: String,
     },
     /// A script's surroundings, with a command or an interactive shell in its place.
     Shell {
-        archives: Vec<Archive>,
         run: Option<String>,
         command: Vec<String>,
     },
@@ -46,35 +53,31 @@ pub enum Task {
     LoaderCache,
 }
 
-/// A source that is one file.
-#[derive(Serialize, Deserialize)]
-pub struct Archive {
-    pub file: PathBuf,
-    pub file_name: String,
-    pub source: String,
-}
-
 pub fn run_task(Job { threads, task }: Job) -> Result<()> {
     // Threads use up process ids, and a script's must not follow the number of jobs.
-    if matches!(task, Task::Deb(_) | Task::Conda(_) | Task::Bytecode(_)) {
+    if matches!(task, Task::Deb { .. } | Task::Conda(_) | Task::Bytecode(_)) {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
     fs_err::create_dir_all(HOME)?;
     match task {
-        Task::Deb(files) => deb::install(&files),
+        Task::Deb { files, supplied } => deb::install(&files, &supplied),
+        Task::Wheels { installer, wheels } => {
+            make_loader_cache().and_then(|()| pypi::install(&installer, &wheels))
+        }
+        Task::Sources(sources) => sources.place(),
         Task::Conda(packages) => make_loader_cache().and_then(|()| conda::link(&packages)),
-        Task::Script { archives, run } => {
-            prepare(&archives)?;
+        Task::Script { run } => {
+            make_loader_cache()?;
             exec_activated(&format!("exec {STRICT_SHELL} {}", write_script(&run)?), &[])
         }
-        Task::Shell { archives, run, command } => {
+        Task::Shell { run, command } => {
             let start = if command.is_empty() {
                 r#"exec "$(command -v bash || echo sh)""#
             } else {
                 r#"exec "$@""#
             };
             let Some(run) = run else { return exec("/bin/sh", start, &command) };
-            prepare(&archives)?;
+            make_loader_cache()?;
             write_script(&run)?;
             exec_activated(start, &command)
         }
@@ -93,13 +96,6 @@ pub fn script_path() -> String {
 fn write_script(text: &str) -> Result<String> {
     fs_err::write(script_path(), text)?;
     Ok(script_path())
-}
-
-fn prepare(archives: &[Archive]) -> Result<()> {
-    for Archive { file, file_name, source } in archives {
-        archive::unpack(file, file_name, &Path::new(BUILD).join(source))?;
-    }
-    make_loader_cache()
 }
 
 /// No layer holds `ld.so.cache`, since it lists every layer's libraries. musl has none.

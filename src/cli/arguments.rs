@@ -12,8 +12,9 @@ use crate::build::{self, Build, CacheAddress};
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::project::FoundSpec;
-use crate::resolve::{LockedVariant, Policy, Resolved, Selection, resolve};
+use crate::resolve::{LockedVariant, Policy, Resolved, resolve};
 use crate::shell::quote_if_needed;
+use crate::spec::Selection;
 use crate::transfer::bundle::{self, Order};
 
 pub const DEFAULT_OUT: &str = "out";
@@ -31,6 +32,9 @@ pub struct SpecArguments {
     /// Give a variable another value
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
     overrides: Vec<(String, String)>,
+    /// Leave this layer out; may be repeated
+    #[arg(long, value_name = "LAYER", value_delimiter = ',')]
+    without: Vec<String>,
     /// What to call the image [default: the spec's name]
     #[arg(long, value_parser = file_name)]
     name: Option<String>,
@@ -97,11 +101,15 @@ impl SpecArguments {
             order.name = file_name(self.name.as_ref().unwrap_or(&order.name))
                 .map_err(Diagnostic::bad_input)?;
             order.set.extend(self.overrides.iter().cloned());
+            order.without.extend(self.without.iter().cloned());
             if !self.gpus.is_empty() {
                 order.gpus.clone_from(&self.gpus);
             }
-            let selection =
-                Selection { targets: parse_targets(&order.gpus)?, overrides: order.set.clone() };
+            let selection = Selection {
+                targets: parse_targets(&order.gpus)?,
+                variables: order.set.clone(),
+                without: order.without.clone(),
+            };
             let policy = if self.locked || found.bundle.is_some() {
                 Policy::Frozen
             } else {
@@ -142,20 +150,21 @@ impl BuildArguments {
             "--name".into(),
             order.name.clone(),
         ];
-        rebuild.extend(assignments(&order.set));
+        rebuild.extend(departures(order));
         let naming = build::Naming {
             title: order.name.clone(),
             identity: format!("{} {}", std::path::absolute(origin)?.display(), order.name),
-            shell_arguments: self.repeat(),
+            shell_arguments: self.repeat(order, options.resumes),
             rebuild_arguments: rebuild,
         };
         Build::new(engine, variants, caches, options, naming)
     }
 
     /// The arguments that select the same spec and lock again, apart from the target.
-    fn repeat(&self) -> String {
+    fn repeat(&self, order: &Order, resumes: bool) -> String {
         let mut words = vec![self.spec.spec.clone()];
-        words.extend(assignments(&self.spec.overrides.iter().cloned().collect()));
+        words.extend(departures(order));
+        words.extend(resumes.then(|| "--resume".into()));
         words.extend(self.spec.name.iter().flat_map(|name| ["--name".into(), name.clone()]));
         if self.out.as_os_str() != DEFAULT_OUT {
             words.extend(["-o".into(), self.out.display().to_string()]);
@@ -164,6 +173,8 @@ impl BuildArguments {
     }
 }
 
-fn assignments(values: &std::collections::BTreeMap<String, String>) -> Vec<String> {
-    values.iter().flat_map(|(name, value)| ["--set".into(), format!("{name}={value}")]).collect()
+/// The flags by which a build departs from its spec.
+fn departures(Order { set, without, .. }: &Order) -> impl Iterator<Item = String> {
+    let set = set.iter().flat_map(|(name, value)| ["--set".into(), format!("{name}={value}")]);
+    set.chain(without.iter().flat_map(|layer| ["--without".into(), layer.clone()]))
 }

@@ -50,12 +50,14 @@ impl Check {
             && !path.join(layout::MARKER.0).exists()
             && (self.image.contains('/') || !is_spec());
         let images = match (!is_folder).then(|| ImageArgument::parse(&self.image)).transpose()? {
-            Some(ImageArgument::Name(name)) => ImageArgument::made(
-                &name,
-                &Vec::from_iter(target.cloned()),
-                &self.out,
-                &["oci", "sif", "sqsh"],
-            )?,
+            Some(ImageArgument::Name(name)) => {
+                let made = |targets: &[Target]| {
+                    ImageArgument::made(&name, targets, &self.out, &["oci", "sif", "sqsh"])
+                };
+                // A spec with one image is judged for any target.
+                let only = || made(&[]).ok().filter(|images| images.len() == 1);
+                made(&Vec::from_iter(target.cloned())).or_else(|error| only().ok_or(error))?
+            }
             Some(reference @ ImageArgument::Reference(_)) => vec![reference],
             // It needs no store, and so works for someone who has none.
             _ => return Self::report(terminal, vec![on_disk(terminal, path, target)?]),

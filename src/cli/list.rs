@@ -43,7 +43,7 @@ fn item(project: &Project, folder: &str, name: String) -> Item {
             return anyhow::Ok((site.description, vec![site.target.to_string()]));
         }
         let recipe =
-            Recipe::parse_spec(&project.file(folder, &name)?.context("it is not a file")?)?;
+            Recipe::parse_spec(&project.recipe(folder, &name)?.context("it is not a file")?)?;
         let description = recipe.description.map(|text| text.value).unwrap_or_default();
         Ok((description, recipe.gpus.into_iter().map(|gpu| gpu.value).collect()))
     };

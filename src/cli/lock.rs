@@ -8,11 +8,12 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
-use super::output::count;
+use super::output::{count, table};
 use crate::atomic;
-use crate::lock::Ecosystem;
+use crate::lock::Change;
 use crate::project::FoundSpec;
-use crate::resolve::{LockFile, Policy, Selection, resolve};
+use crate::resolve::{LockFile, Policy, resolve};
+use crate::spec::{Ecosystem, Selection};
 
 #[derive(Args)]
 pub struct Lock {
@@ -32,14 +33,16 @@ struct Locked {
     changed: bool,
     deb: usize,
     conda: usize,
+    pypi: usize,
     sources: usize,
+    changes: Vec<Change>,
 }
 
 impl Lock {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let found = FoundSpec::find(&self.spec)?;
         let policy = self.update.as_deref().map_or(Policy::AsNeeded, Policy::Update);
-        let resolved = terminal.with_engine(None, self.offline, |engine| {
+        let mut resolved = terminal.with_engine(None, self.offline, |engine| {
             resolve(
                 engine,
                 &found,
@@ -48,12 +51,14 @@ impl Lock {
                 (Path::new(DEFAULT_OUT), &found.spec.name),
             )
         })?;
-        let LockFile { path, lock, changed } = &resolved.files[0];
-        atomic::write(path, lock.to_string().as_bytes())?;
+        let LockFile { path, lock, changed, changes } = resolved.files.remove(0);
+        atomic::write(&path, lock.to_string().as_bytes())?;
         let packages = |ecosystem| lock.packages(ecosystem).collect::<BTreeSet<_>>().len();
         terminal.output.print(&Locked {
             path: path.display().to_string(),
-            changed: *changed,
+            changed,
+            changes,
+            pypi: packages(Ecosystem::Pypi),
             deb: packages(Ecosystem::Deb),
             conda: packages(Ecosystem::Conda),
             sources: lock.sources.len(),
@@ -63,8 +68,27 @@ impl Lock {
 
 impl Display for Locked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (deb, conda) = (count(self.deb, "Debian package"), count(self.conda, "conda package"));
+        let row = |Change { kind, name, from, to }: &Change| {
+            let (verb, versions) = match (from.join(", "), to.join(", ")) {
+                (from, to) if from.is_empty() => ("added", to),
+                (from, to) if to.is_empty() => ("removed", from),
+                (from, to) => ("changed", format!("{from} -> {to}")),
+            };
+            [verb.into(), (*kind).into(), name.clone(), versions]
+        };
+        f.write_str(&table(self.changes.iter().map(row)))?;
+        let kinds = [
+            (self.deb, "Debian package"),
+            (self.conda, "conda package"),
+            (self.pypi, "wheel"),
+            (self.sources, "source"),
+        ];
         let state = if self.changed { "" } else { " (no change)" };
-        writeln!(f, "{}: {deb}, {conda}, {}{state}", self.path, count(self.sources, "source"))
+        writeln!(
+            f,
+            "{}: {}{state}",
+            self.path,
+            kinds.map(|(number, noun)| count(number, noun)).join(", ")
+        )
     }
 }

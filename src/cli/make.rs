@@ -13,12 +13,13 @@ use crate::check::Report;
 use crate::digest::Digest;
 use crate::engine::Engine;
 use crate::event::{Event, Observer};
-use crate::oci::Image;
+use crate::oci::{Image, label};
 use crate::resolve::file_stem;
 use crate::target::Target;
 use crate::transfer::{Form, write_file, write_layout};
 
 #[derive(Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
 pub struct Make {
     #[command(flatten)]
     spec: BuildArguments,
@@ -36,6 +37,9 @@ pub struct Make {
     /// Do not check that the image will run
     #[arg(long)]
     no_check: bool,
+    /// Go on in the folder of each script's last run; the image is marked as not reproducible
+    #[arg(long)]
+    resume: bool,
     /// Write the finished steps to the first cache
     #[arg(long)]
     cache_write: bool,
@@ -70,6 +74,7 @@ struct MadeImage {
     /// The compressed size of other GPUs' kernel files.
     left_out: u64,
     check: Option<Report>,
+    resumed: bool,
 }
 
 #[derive(Serialize)]
@@ -87,6 +92,7 @@ impl Make {
                 skips_tests: self.no_test,
                 skips_check: self.no_check,
                 writes_cache: self.cache_write,
+                resumes: self.resume,
             };
             let build = self.spec.build(invocation, &resolved.variants, options)?;
             // A folder that cannot be made should be found out before the build, not after it.
@@ -110,6 +116,10 @@ impl Make {
             let ran: Vec<_> = ran.map(|id| build.plan.label(id)).collect();
             Ok(Made { images, cached: steps.len() - ran.len(), ran })
         })?;
+        if made.images.iter().any(|image| image.resumed) {
+            let warning = "this build was resumed, and cannot be reproduced; make it without `--resume` to publish it";
+            terminal.progress.notify(Event::Warning(warning));
+        }
         for image in made.images.iter().filter(|image| image.left_out > 0) {
             let (name, saved) =
                 (file_stem(&image.name, image.target.as_ref()), size(image.left_out));
@@ -157,6 +167,7 @@ impl Make {
             sqsh,
             left_out: 0,
             check: None,
+            resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })
     }
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod bundle;
 mod check;
 mod image;
+mod init;
 mod inspect;
 mod list;
 mod lock;
@@ -49,6 +50,8 @@ struct Cli {
 enum Command {
     /// Build and test a spec's images
     Make(make::Make),
+    /// Start a project, or copy a layer of the catalogue into it
+    Init(init::Init),
     /// Choose a spec's packages, and write its lock
     Lock(lock::Lock),
     /// Show a spec's steps, which are cached, and why the others will run
@@ -102,6 +105,7 @@ pub fn main() -> ExitCode {
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };
     let result = match command {
         Command::Make(command) => command.run(terminal),
+        Command::Init(command) => command.run(terminal),
         Command::Lock(command) => command.run(terminal),
         Command::Plan(command) => command.run(terminal),
         Command::Pull(command) => command.run(terminal),

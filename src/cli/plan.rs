@@ -19,6 +19,9 @@ pub struct Plan {
     /// Leave the image's tests out
     #[arg(long)]
     no_test: bool,
+    /// Count the results of `make --resume` as cached
+    #[arg(long)]
+    resume: bool,
 }
 
 #[derive(Serialize)]
@@ -50,7 +53,7 @@ impl Plan {
             let build = self.spec.build(
                 invocation,
                 &resolved.variants,
-                Options { skips_tests: self.no_test, ..Options::default() },
+                Options { skips_tests: self.no_test, resumes: self.resume, ..Options::default() },
             )?;
             let planned = |(id, forecast)| {
                 let (status, reasons) = match forecast {

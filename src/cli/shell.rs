@@ -15,6 +15,9 @@ pub struct Shell {
     spec: BuildArguments,
     /// The layer, or `spec` for the spec's own; leave it out for the finished image
     layer: Option<String>,
+    /// Use the results of `make --resume`
+    #[arg(long)]
+    resume: bool,
     /// Run this instead of an interactive shell
     #[arg(last = true)]
     command: Vec<String>,
@@ -26,7 +29,11 @@ impl Shell {
             resolved.save(invocation.engine)?;
             let variant = self.choose(resolved.variants.as_mut_slice())?;
             self.spec
-                .build(invocation, std::slice::from_ref(variant), Options::default())?
+                .build(
+                    invocation,
+                    std::slice::from_ref(variant),
+                    Options { resumes: self.resume, skips_check: true, ..Options::default() },
+                )?
                 .shell(self.layer.as_deref(), &self.command)
         })?;
         Ok(ExitCode::from(u8::try_from(status)?))

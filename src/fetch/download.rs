@@ -16,6 +16,8 @@ use super::mirrors::redacted;
 use crate::event::{Event, Observer};
 use crate::slots::lock;
 
+const LARGEST_PAGE: u64 = 64 << 20;
+
 /// The server says that it has no such file.
 #[derive(Debug)]
 pub struct Missing(String);
@@ -95,6 +97,22 @@ impl<'a> Downloader<'a> {
                 Err(setback) => patience.bear(setback, &redacted(url), held()?)?,
             }
         }
+    }
+
+    pub fn page(&self, url: &Url) -> Result<(Url, String)> {
+        self.permit(url)?;
+        http::retry(&redacted(url), || {
+            let (_, response) = request(url, self, 0)?;
+            let mut base = response.url().clone();
+            // Its links need the credentials that it needed.
+            if base.origin() == url.origin() {
+                base.set_username(url.username()).and(base.set_password(url.password())).ok();
+            }
+            let mut page = Vec::new();
+            let read = response.take(LARGEST_PAGE).read_to_end(&mut page);
+            read.map_err(|error| Setback::passing(without_address(error)))?;
+            Ok((base, String::from_utf8_lossy(&page).into()))
+        })
     }
 
     fn attempt(

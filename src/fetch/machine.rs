@@ -1,4 +1,4 @@
-//! The mirrors that this machine's own apt and conda are set up with.
+//! The mirrors that this machine's own apt, conda and pip are set up with.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -83,6 +83,30 @@ impl Condarc {
             .or_else(|| under(self.custom_channels.get(CONDA_FORGE)?))
             .or_else(|| under(self.channel_alias.as_ref()?))
     }
+}
+
+pub fn pypi() -> Option<Url> {
+    let in_file = |path: PathBuf| {
+        let text = std::fs::read_to_string(path).ok()?;
+        let mut settings = text.lines().filter_map(|line| line.split_once(['=', ':']));
+        Some(
+            settings
+                .find(|(key, _)| key.trim().replace('_', "-") == "index-url")?
+                .1
+                .trim()
+                .to_owned(),
+        )
+    };
+    let files = [
+        host::path_variable("PIP_CONFIG_FILE"),
+        host::user_folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("pip/pip.conf")),
+        host::path_variable("HOME").map(|it| it.join(".pip/pip.conf")),
+        Some("/etc/pip.conf".into()),
+    ];
+    let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"].map(host::text_variable);
+    let mut addresses =
+        variables.into_iter().flatten().chain(files.into_iter().flatten().filter_map(in_file));
+    addresses.find_map(|address| address.parse().ok())
 }
 
 pub fn conda_forge() -> Url {

@@ -8,16 +8,23 @@ use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use url::Url;
 
-use super::{Gateway, machine};
+use super::{Fetcher, Gateway, machine};
 use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::host;
-use crate::lock::CONDA_FORGE;
+use crate::lock::{CONDA_FORGE, PYPI};
+
+type Finder = dyn Fn(&Fetcher<'_>) -> Result<Url> + Sync;
+type Maker = dyn Fn(&Fetcher<'_>, &std::fs::File) -> Result<()> + Sync;
 
 pub enum Origin {
     Url(Url),
     /// An address that only its gateway can reach.
     Guarded(Url, Arc<dyn Gateway>),
+    /// Its address has to be looked up.
+    Found(Box<Finder>),
+    /// No server has it as a file, and this writes it.
+    Made(Box<Maker>),
     Repo {
         name: String,
         /// What its recipe gives. Debian's repositories and conda-forge have none.
@@ -70,17 +77,18 @@ impl<'a> Mirrors<'a> {
         }
     }
 
-    /// The addresses to try for a locked file, in order.
-    pub fn addresses(&self, origin: &Origin) -> Result<Vec<Url>> {
-        let (name, address, path, date) = match origin {
-            Origin::Url(url) => return Ok(vec![self.redirect(url)]),
-            Origin::Guarded(url, _) => return Ok(vec![url.clone()]),
-            Origin::Repo { name, address, path, date } => (name, address, path, date),
-        };
-        let mut repos = Vec::from_iter(self.mirror(name, address.as_ref()));
+    /// The addresses to try for a locked file of a repository, in order.
+    pub(super) fn addresses(
+        &self,
+        name: &str,
+        address: Option<&Url>,
+        path: &str,
+        date: Option<Timestamp>,
+    ) -> Result<Vec<Url>> {
+        let mut repos = Vec::from_iter(self.mirror(name, address));
         if let (None, Some(date)) = (address, date) {
             // An index reaches the snapshot service some hours after it is made.
-            let dates = [*date, date.saturating_add(SignedDuration::from_hours(24))?];
+            let dates = [date, date.saturating_add(SignedDuration::from_hours(24))?];
             repos.extend(dates.into_iter().filter_map(|date| self.snapshot(name, date)));
         }
         if repos.is_empty() {
@@ -89,13 +97,15 @@ impl<'a> Mirrors<'a> {
         Ok(repos.iter().map(|repo| join(repo, path)).collect())
     }
 
-    fn mirror(&self, name: &str, address: Option<&Url>) -> Option<Url> {
+    /// `None` if neither the settings, the recipe nor the machine has an address for it.
+    pub fn mirror(&self, name: &str, address: Option<&Url>) -> Option<Url> {
         match (self.config.mirrors.get(name), address) {
             (Some(mirror), _) => Some(mirror.clone()),
             (None, Some(address)) => Some(self.redirect(address)),
             (None, None) if name == CONDA_FORGE => {
                 Some(self.conda_forge.get_or_init(machine::conda_forge).clone())
             }
+            (None, None) if name == PYPI => machine::pypi(),
             (None, None) => self.debian.get_or_init(machine::debian).get(name).cloned(),
         }
     }

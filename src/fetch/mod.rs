@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Seek;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use url::Url;
 
 pub use download::{Gateway, Missing};
@@ -21,6 +21,7 @@ use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::event::{Direction, Observer, transfers};
+use crate::lock::{Package, RepoRequest};
 use crate::slots::{Slots, side_by_side};
 use crate::store::Store;
 use download::Downloader;
@@ -32,6 +33,25 @@ pub struct Download {
     pub digest: Digest,
     pub size: u64,
     pub origin: Origin,
+}
+
+impl Download {
+    /// A file of an apt repository or of conda-forge. `date` is when its index was made.
+    pub fn of(
+        package: &Package,
+        repo: Option<&RepoRequest>,
+        date: Option<jiff::Timestamp>,
+    ) -> Self {
+        let address = repo.and_then(|repo| repo.address.as_ref()?.parse().ok());
+        let origin =
+            Origin::Repo { name: package.repo.clone(), address, path: package.path.clone(), date };
+        Self {
+            name: package.file_name().into(),
+            digest: package.digest,
+            size: package.size,
+            origin,
+        }
+    }
 }
 
 pub struct Fetcher<'a> {
@@ -128,8 +148,24 @@ impl<'a> Fetcher<'a> {
 
     /// Completes `file` from the first address that has the right bytes.
     fn fetch_into(&self, download: &Download, file: &File) -> Result<()> {
+        let addresses = match &download.origin {
+            Origin::Url(url) => vec![self.mirrors.redirect(url)],
+            Origin::Guarded(url, _) => vec![url.clone()],
+            Origin::Found(find) => vec![self.mirrors.redirect(&find(self)?)],
+            Origin::Repo { name, address, path, date } => {
+                self.mirrors.addresses(name, address.as_ref(), path, *date)?
+            }
+            Origin::Made(make) => {
+                let (digest, _) = fill(file, || make(self, file))?;
+                ensure!(
+                    digest == download.digest,
+                    "it has other content than it had when it was locked"
+                );
+                return Ok(());
+            }
+        };
         let mut first_error = None;
-        for url in self.mirrors.addresses(&download.origin)? {
+        for url in addresses {
             match self.fetch_from(&url, download, file) {
                 Ok(()) => return Ok(()),
                 Err(error) => drop(first_error.get_or_insert(error)),
@@ -173,12 +209,20 @@ impl<'a> Fetcher<'a> {
 
     /// Fetches into the store a file whose hash is not known yet, and returns its hash and size.
     pub fn fetch_unlocked(&self, url: &Url) -> Result<(Digest, u64)> {
+        self.keep(|file| self.fetch_index(&self.mirrors.redirect(url), file))
+    }
+
+    /// Stores what `write` puts into a file, and returns its hash and size.
+    pub fn keep(&self, write: impl FnOnce(&File) -> Result<()>) -> Result<(Digest, u64)> {
         let draft = self.store.draft()?;
-        self.fetch_index(&self.mirrors.redirect(url), draft.file())?;
-        draft.file().rewind()?;
-        let (digest, size) = Digest::of_reader(draft.file())?;
+        let (digest, size) = fill(draft.file(), || write(draft.file()))?;
         draft.commit(&self.store.blob_path(digest))?;
         Ok((digest, size))
+    }
+
+    /// A web page, and the address from which its links count.
+    pub fn page(&self, url: &Url) -> Result<(Url, String)> {
+        self.client.page(url)
     }
 
     /// Fetches a file that changes over time.
@@ -187,4 +231,11 @@ impl<'a> Fetcher<'a> {
             self.client.download(url, None, file, None)
         })
     }
+}
+
+fn fill(mut file: &File, write: impl FnOnce() -> Result<()>) -> Result<(Digest, u64)> {
+    file.set_len(0)?;
+    write()?;
+    file.rewind()?;
+    Ok(Digest::of_reader(file)?)
 }

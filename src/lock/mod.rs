@@ -1,8 +1,9 @@
 //! The lock: every input of a spec, by hash.
 //!
-//! It names repositories and never the hosts of Debian or conda-forge, so one lock serves every
+//! It names repositories and never the hosts of Debian, conda-forge or PyPI, so one lock serves every
 //! mirror. It keeps each request beside its answer, so staleness is seen with no network.
 
+mod changes;
 mod request;
 mod text;
 
@@ -10,12 +11,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use request::{Ecosystem, RepoRequest, Request};
+pub use changes::Change;
+pub use request::{RepoRequest, Request};
 
 use crate::digest::Digest;
+use crate::spec::Ecosystem;
 
 /// The name of the one conda channel.
 pub const CONDA_FORGE: &str = "conda-forge";
+/// The name of the default index of wheels.
+pub const PYPI: &str = "pypi";
+/// The repository of a wheel that is asked for by its address, which is then its path.
+pub const BY_URL: &str = "url";
+/// The repository of a Debian package that a layer stands in for. It has no file.
+pub const SUPPLIED: &str = "supplied";
 
 /// A spec's lock is the union of its variants' locks. A variant has at most one resolution for each
 /// ecosystem, and at most one image.
@@ -26,6 +35,7 @@ pub struct Lock {
     pub sources: BTreeSet<LockedSource>,
     pub deb: BTreeSet<Resolution>,
     pub conda: BTreeSet<Resolution>,
+    pub pypi: BTreeSet<Resolution>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,12 +48,42 @@ pub struct LockedImage {
 pub struct LockedSource {
     pub layer: String,
     pub name: String,
+    #[serde(flatten)]
+    pub origin: SourceOrigin,
+    pub size: u64,
+    pub digest: Digest,
+}
+
+/// Where a source comes from. It has a `path`, a `url`, or an `ask` and the answer to that.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SourceOrigin {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    pub size: u64,
-    pub digest: Digest,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ask: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// Each one's commit, by its path.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub submodules: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repo: Option<String>,
+    /// Where it lies in the repository.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    /// When a Debian repository's index was made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub date: Option<jiff::Timestamp>,
+}
+
+impl SourceOrigin {
+    /// What a recipe says of a source that is fetched.
+    pub fn remote(&self) -> Option<&String> {
+        self.url.as_ref().or(self.ask.as_ref())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -86,6 +126,7 @@ impl Lock {
         match ecosystem {
             Ecosystem::Deb => &self.deb,
             Ecosystem::Conda => &self.conda,
+            Ecosystem::Pypi => &self.pypi,
         }
     }
 
@@ -96,10 +137,15 @@ impl Lock {
     /// This lock, and from `other` the answers to what this one does not answer.
     pub fn or(mut self, mut other: Self) -> Self {
         other.images.retain(|new| self.images.iter().all(|it| it.reference != new.reference));
-        other
-            .sources
-            .retain(|new| new.url.is_none() || self.sources.iter().all(|it| it.url != new.url));
-        for (own, more) in [(&mut self.deb, &mut other.deb), (&mut self.conda, &mut other.conda)] {
+        other.sources.retain(|new| {
+            new.origin.remote().is_none()
+                || self.sources.iter().all(|it| it.origin.remote() != new.origin.remote())
+        });
+        for (own, more) in [
+            (&mut self.deb, &mut other.deb),
+            (&mut self.conda, &mut other.conda),
+            (&mut self.pypi, &mut other.pypi),
+        ] {
             more.retain(|new| own.iter().all(|it| it.request != new.request));
         }
         Self::union([&self, &other])
@@ -112,6 +158,7 @@ impl Lock {
             union.sources.extend(lock.sources);
             union.deb.extend(lock.deb);
             union.conda.extend(lock.conda);
+            union.pypi.extend(lock.pypi);
         }
         union
     }

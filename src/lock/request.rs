@@ -7,49 +7,34 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
-use crate::spec::{Asks, Layer, Text, Variant};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ecosystem {
-    Deb,
-    Conda,
-}
-
-impl Ecosystem {
-    pub const ALL: [Self; 2] = [Self::Deb, Self::Conda];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Deb => "deb",
-            Self::Conda => "conda",
-        }
-    }
-
-    pub fn asks(self, layer: &Layer) -> &Asks {
-        match self {
-            Self::Deb => &layer.deb,
-            Self::Conda => &layer.conda,
-        }
-    }
-}
+use crate::spec::{Asks, Ecosystem, Text, Variant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(default)]
 pub struct Request {
     /// The base image, whose packages count as present.
     pub image: Option<Digest>,
-    /// conda's virtual packages, as `NAME=VERSION`.
+    /// What layers supply, and virtual packages such as `__glibc`, as `NAME=VERSION`.
     pub present: BTreeSet<String>,
     pub repos: BTreeMap<String, RepoRequest>,
     pub layers: BTreeMap<String, LayerRequest>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
 pub struct RepoRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub suites: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub components: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u16>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub flat: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub packages: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,12 +56,12 @@ impl Request {
         let strings = |texts: &[Text]| texts.iter().map(|text| text.value.clone()).collect();
         let with_packages = |names: &BTreeSet<String>| {
             let layers =
-                variant.select(names).filter(|layer| !ecosystem.asks(layer).image.is_empty());
+                variant.select(names).filter(|layer| !layer.asks(ecosystem).image.is_empty());
             layers.map(|layer| layer.name.clone()).collect()
         };
         let mut layers = BTreeMap::new();
         for layer in &variant.layers {
-            let Asks { image, build } = ecosystem.asks(layer);
+            let Asks { image, build } = layer.asks(ecosystem);
             let mut request = LayerRequest::default();
             if !image.is_empty() {
                 (request.asks, request.needs) = (strings(image), with_packages(&layer.needs));
@@ -89,6 +74,8 @@ impl Request {
                 layers.insert(layer.name.clone(), request);
             }
         }
-        (!layers.is_empty()).then(|| Self { image, layers, ..Self::default() })
+        let supplies = variant.supplies(ecosystem).into_iter().map(|(_, supply)| &supply.value);
+        let present = supplies.map(|it| format!("{}={}", it.name, it.version)).collect();
+        (!layers.is_empty()).then(|| Self { image, present, layers, ..Self::default() })
     }
 }

@@ -4,9 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ecosystem, Lock, Resolution};
+use super::{Lock, Resolution};
 use crate::diagnostic::Diagnostic;
-use crate::spec::File;
+use crate::spec::{Ecosystem, File};
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -52,6 +52,7 @@ pub mod label {
     pub const DESCRIPTION: &str = "org.opencontainers.image.description";
     pub const TARGET: &str = "imgbuild.target";
     pub const RECIPE: &str = "imgbuild.recipe";
+    pub const RESUMED: &str = "imgbuild.resumed";
     pub const TESTS: &str = "imgbuild.tests";
     pub const VERSION: &str = "imgbuild.version";
     pub const WAIVERS: &str = "imgbuild.waivers";

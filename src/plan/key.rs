@@ -17,6 +17,13 @@ const KEY_VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Key(pub Digest);
 
+impl Key {
+    /// Where a result is kept that owes something to an earlier build's folder.
+    pub fn resumed(self) -> Self {
+        Self(Digest::of_value(&("resumed", self)))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
     version: u32,
@@ -45,14 +52,15 @@ impl Definition {
             Action::Image(digest) | Action::Finish { record: digest } => {
                 definition.body = Some(*digest)
             }
-            Action::Deb(packages) | Action::Conda(packages) => {
+            Action::Deb(packages) | Action::Conda(packages) | Action::Pypi(packages) => {
                 let files = packages.iter().map(|it| (it.file_name().to_owned(), it.digest));
                 definition.packages = files.collect();
             }
             Action::Script { run, sources, .. } => {
                 definition.body = Some(Digest::of(run));
-                let sources =
-                    sources.iter().map(|(name, it)| (name.clone(), (it.file_name(), it.digest)));
+                let sources = sources
+                    .iter()
+                    .map(|(name, it)| (name.clone(), (it.file_name.clone(), it.digest)));
                 definition.sources = sources.collect();
             }
             Action::Test { run } => definition.body = Some(Digest::of(run)),

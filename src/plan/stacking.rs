@@ -8,8 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::step::{Action, Input, Step, StepId, Use};
 use super::{Plan, PlannedImage, Subject};
 use crate::diagnostic::Diagnostic;
-use crate::lock::{Ecosystem, Lock, Package};
-use crate::spec::{Layer, Script, TOP_LAYER, Variant, environment, script_environment};
+use crate::digest::Digest;
+use crate::lock::{Lock, Package, SUPPLIED};
+use crate::spec::{
+    Ecosystem, Layer, Script, Supply, TOP_LAYER, Variant, environment, script_environment,
+};
 
 type Env = BTreeMap<String, String>;
 
@@ -50,7 +53,7 @@ struct Planner<'a> {
     base_env: Env,
     /// The base image's step, if there is one.
     floor: Vec<StepId>,
-    /// Each layer's conda and script steps.
+    /// Each layer's steps but those for debs.
     own_steps: BTreeMap<&'a str, Vec<StepId>>,
 }
 
@@ -89,6 +92,7 @@ impl<'a> Planner<'a> {
             }
             for (layer, for_build) in chain {
                 let mut packages = self.packages(Ecosystem::Deb, layer, for_build);
+                packages.extend(layer.supplied(Ecosystem::Deb).map(|it| stand_in(&it.value)));
                 packages.retain(|package| installed.insert(package.digest));
                 if !packages.is_empty() {
                     stack.push(self.add(step_of(layer, for_build, Action::Deb(packages), &stack)));
@@ -108,12 +112,14 @@ impl<'a> Planner<'a> {
         let mut steps = Vec::new();
         self.own_steps.insert(&layer.name, steps.clone());
 
-        let packages = self.packages(Ecosystem::Conda, layer, false);
-        if !packages.is_empty() {
-            let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
-            let sees = self.stack(&layers, None)?;
-            steps.push(self.add(step_of(layer, false, Action::Conda(packages), &sees)));
-            self.own_steps.insert(&layer.name, steps.clone());
+        let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
+        for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
+            if !self.packages(ecosystem, layer, false).is_empty() {
+                let sees = self.stack(&layers, None)?;
+                let env = environment(&self.base_env, &layers)?;
+                steps.push(self.install(ecosystem, layer, false, &sees, &env));
+                self.own_steps.insert(&layer.name, steps.clone());
+            }
         }
         if let Some(script) = &layer.script {
             steps.push(self.script_step(layer, script)?);
@@ -125,24 +131,44 @@ impl<'a> Planner<'a> {
     fn script_step(&mut self, layer: &'a Layer, script: &Script) -> Result<StepId, Diagnostic> {
         let layers: Vec<_> = self.variant.select(&layer.sees).chain([layer]).collect();
         let mut sees = self.stack(&layers, Some(layer))?;
-        let packages = self.packages(Ecosystem::Conda, layer, true);
-        if !packages.is_empty() {
-            sees.push(self.add(step_of(layer, true, Action::Conda(packages), &sees)));
+        let env = script_environment(&self.base_env, &layers)?;
+        for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
+            if !self.packages(ecosystem, layer, true).is_empty() {
+                sees.push(self.install(ecosystem, layer, true, &sees, &env));
+            }
         }
 
-        let env = script_environment(&self.base_env, &layers)?;
         let sources = script.sources.iter().map(|(name, source)| {
             let locked =
                 self.lock.sources.iter().find(|it| it.layer == layer.name && it.name == *name);
             let locked = locked.expect("a variant's lock has all its sources");
-            (
-                name.clone(),
-                Input { source: source.clone(), digest: locked.digest, size: locked.size },
-            )
+            (name.clone(), Input::new(source, locked))
         });
-        let (run, is_per_gpu) = (script.run.clone(), script.is_per_gpu);
-        let action = Action::Script { run, is_per_gpu, sources: sources.collect() };
+        let Script { run, is_per_gpu, demand, .. } = script;
+        let action = Action::Script {
+            run: run.clone(),
+            is_per_gpu: *is_per_gpu,
+            demand: *demand,
+            sources: sources.collect(),
+        };
         Ok(self.add(Step { env, ..step_of(layer, false, action, &sees) }))
+    }
+
+    /// Wheels go to the Python that is first on `PATH`. No other variable concerns an installation.
+    fn install(
+        &mut self,
+        ecosystem: Ecosystem,
+        layer: &Layer,
+        for_build: bool,
+        sees: &[StepId],
+        env: &Env,
+    ) -> StepId {
+        let packages = self.packages(ecosystem, layer, for_build);
+        if ecosystem == Ecosystem::Conda {
+            return self.add(step_of(layer, for_build, Action::Conda(packages), sees));
+        }
+        let env = [("PATH".into(), env["PATH"].clone())].into();
+        self.add(Step { env, ..step_of(layer, for_build, Action::Pypi(packages), sees) })
     }
 
     fn packages(&self, ecosystem: Ecosystem, layer: &Layer, for_build: bool) -> Vec<Package> {
@@ -157,4 +183,11 @@ fn step_of(layer: &Layer, for_build: bool, action: Action, sees: &[StepId]) -> S
         format!("{}: {}{}", layer.name, if for_build { "build " } else { "" }, action.kind());
     let kernel_files = if for_build { Vec::new() } else { layer.kernel_files.clone() };
     Step { kernel_files, ..Step::new(&name, &layer.name, action, sees) }
+}
+
+/// An empty package, so that dpkg and a later apt know what a layer supplies.
+fn stand_in(Supply { name, version, .. }: &Supply) -> Package {
+    let path = format!("{name}_{version}");
+    let (name, version) = (name.clone(), version.clone());
+    Package { name, version, repo: SUPPLIED.into(), size: 0, digest: Digest::of(&path), path }
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::digest::Digest;
-use crate::lock::Package;
-use crate::spec::Source;
+use crate::lock::{LockedSource, Package};
+use crate::spec::{Demand, Source};
 use crate::target::Target;
 
 /// A position in [`super::Plan::steps`].
@@ -42,9 +42,11 @@ pub enum Action {
     Image(Digest),
     Deb(Vec<Package>),
     Conda(Vec<Package>),
+    Pypi(Vec<Package>),
     Script {
         run: String,
         is_per_gpu: bool,
+        demand: Demand,
         sources: BTreeMap<String, Input>,
     },
     /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
@@ -62,7 +64,8 @@ pub enum Action {
 pub struct Input {
     pub source: Source,
     pub digest: Digest,
-    pub size: u64,
+    /// The name under which a download reaches the sandbox. A path's digest covers its names.
+    pub file_name: Option<String>,
 }
 
 impl Step {
@@ -95,6 +98,7 @@ impl Action {
             Self::Image(_) => "image",
             Self::Deb(_) => "deb",
             Self::Conda(_) => "conda",
+            Self::Pypi(_) => "pypi",
             Self::Script { .. } => "script",
             Self::Finish { .. } => "finish",
             Self::Test { .. } => "test",
@@ -103,12 +107,24 @@ impl Action {
 }
 
 impl Input {
-    /// The name under which a download reaches the sandbox. A path's digest covers its names.
-    pub fn file_name(&self) -> Option<String> {
-        let crate::spec::SourceAddress::Url { url, .. } = &self.source.value else { return None };
-        let last = url.path().rsplit('/').next().unwrap_or_default();
-        let name = percent_encoding::percent_decode_str(last).decode_utf8_lossy();
-        let is_name = !matches!(&*name, "" | "." | "..") && !name.contains(['/', '\0']);
-        Some(if is_name { name.into() } else { "download".into() })
+    pub(super) fn new(source: &Source, locked: &LockedSource) -> Self {
+        let origin = &locked.origin;
+        let of_url = origin.url.as_ref().and_then(|url| {
+            let path = url::Url::parse(url).ok()?.path().to_owned();
+            Some(
+                percent_encoding::percent_decode_str(path.rsplit('/').next()?)
+                    .decode_utf8_lossy()
+                    .into(),
+            )
+        });
+        let of_file = || Some(origin.file.as_ref()?.rsplit('/').next()?.to_owned());
+        let is_name =
+            |name: &String| !matches!(&**name, "" | "." | "..") && !name.contains(['/', '\0']);
+        let name = of_url.or_else(of_file).filter(is_name).unwrap_or("download".into());
+        Self {
+            source: source.clone(),
+            digest: locked.digest,
+            file_name: origin.remote().map(|_| name),
+        }
     }
 }

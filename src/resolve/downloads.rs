@@ -1,36 +1,93 @@
 //! The files that a variant's lock names, and where each is fetched from.
 
-use super::LockedVariant;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::{LockedVariant, repos};
 use crate::fetch::{Download, Origin};
-use crate::lock::{Ecosystem, LockedSource, Package, Resolution};
+use crate::lock::{BY_URL, LockedSource, Package, RepoRequest};
+use crate::source::git;
+use crate::source::pypi::index::Index;
+use crate::source::pypi::uv;
+use crate::spec::{Ecosystem, Source, SourceAddress};
+
+type Repos = BTreeMap<String, RepoRequest>;
 
 impl LockedVariant {
-    pub fn downloads(&self) -> Vec<Download> {
-        let resolutions =
-            Ecosystem::ALL.into_iter().flat_map(|ecosystem| self.lock.resolutions(ecosystem));
-        let packages = resolutions
-            .flat_map(|resolution| resolution.packages().map(move |it| package(resolution, it)));
-        packages.chain(self.lock.sources.iter().filter_map(source)).collect()
+    pub fn downloads(&self) -> Result<Vec<Download>> {
+        let mut downloads = Vec::new();
+        for resolution in self.lock.deb.iter().chain(&self.lock.conda) {
+            let (repos, dates) = (&resolution.request.repos, &resolution.dates);
+            let packages = resolution.packages();
+            downloads.extend(
+                packages
+                    .map(|it| Download::of(it, repos.get(&it.repo), dates.get(&it.repo).copied())),
+            );
+        }
+        for resolution in &self.lock.pypi {
+            downloads.extend(uv::installer().map(|package| Download::of(package, None, None)));
+            for Package { repo, path, digest, size, .. } in resolution.packages() {
+                let origin = match repo.as_str() {
+                    BY_URL => Origin::Url(path.parse()?),
+                    _ => in_index(repo, &resolution.request.repos, path),
+                };
+                downloads.push(Download {
+                    name: crate::source::pypi::index::file_name(path),
+                    digest: *digest,
+                    size: *size,
+                    origin,
+                });
+            }
+        }
+        for layer in &self.variant.layers {
+            for (name, source) in layer.sources() {
+                let mut locked = self.lock.sources.iter();
+                let locked = locked
+                    .find(|it| it.layer == layer.name && it.name == *name)
+                    .expect("every source is locked");
+                let download = |origin| Download {
+                    name: name.clone(),
+                    digest: locked.digest,
+                    size: locked.size,
+                    origin,
+                };
+                downloads.extend(self.origin(source, locked)?.map(download));
+            }
+        }
+        Ok(downloads)
+    }
+
+    fn origin(
+        &self,
+        source: &Source,
+        LockedSource { origin, .. }: &LockedSource,
+    ) -> Result<Option<Origin>> {
+        let [repo, file, commit] =
+            [&origin.repo, &origin.file, &origin.commit].map(|it| it.clone().unwrap_or_default());
+        Ok(Some(match &source.value {
+            SourceAddress::Path { .. } => return Ok(None),
+            SourceAddress::Url { url, .. } => Origin::Url(url.clone()),
+            SourceAddress::Git { repository, has_submodules, .. } => {
+                let (address, has_submodules) =
+                    (git::address(repository, &source.with(String::new()))?, *has_submodules);
+                Origin::Made(Box::new(move |fetcher, out| {
+                    git::export(fetcher, &address, &commit, has_submodules, out).map(drop)
+                }))
+            }
+            SourceAddress::Sdist { .. } => {
+                in_index(&repo, &repos::requested(&self.variant, Ecosystem::Pypi)?, &file)
+            }
+            SourceAddress::Debian(_) => {
+                let declared = repos::requested(&self.variant, Ecosystem::Deb)?;
+                let address = declared.get(&repo).and_then(|it| it.address.as_ref()?.parse().ok());
+                Origin::Repo { name: repo, address, path: file, date: origin.date }
+            }
+        }))
     }
 }
 
-fn package(resolution: &Resolution, package: &Package) -> Download {
-    let repo = resolution.request.repos.get(&package.repo);
-    let origin = Origin::Repo {
-        name: package.repo.clone(),
-        address: repo.and_then(|repo| repo.address.as_ref()?.parse().ok()),
-        path: package.path.clone(),
-        date: resolution.dates.get(&package.repo).copied(),
-    };
-    Download {
-        name: package.file_name().into(),
-        digest: package.digest,
-        size: package.size,
-        origin,
-    }
-}
-
-fn source(source: &LockedSource) -> Option<Download> {
-    let origin = Origin::Url(source.url.as_ref()?.parse().ok()?);
-    Some(Download { name: source.name.clone(), digest: source.digest, size: source.size, origin })
+fn in_index(name: &str, declared: &Repos, path: &str) -> Origin {
+    let (index, path) = (Index::new(name, declared.get(name)), path.to_owned());
+    Origin::Found(Box::new(move |fetcher| index.address_of(fetcher, &path)))
 }

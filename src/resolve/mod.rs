@@ -2,11 +2,13 @@
 
 mod closures;
 mod downloads;
+mod explain;
 mod packages;
+mod python;
 pub mod record;
+mod repos;
 mod sources;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -15,23 +17,15 @@ use crate::atomic;
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::event::Event;
-use crate::lock::{Ecosystem, Lock, LockedImage};
+use crate::lock::{Change, Lock, LockedImage};
 use crate::project::{FoundSpec, read_lock};
 use crate::source::files::FileSet;
 use crate::source::image::{BaseImage, Pin};
-use crate::spec::{Location, Variant};
+use crate::spec::{Ecosystem, Location, Selection, Variant};
 use crate::target::Target;
 
 /// What `--update` calls the base image.
 const BASE: &str = "base";
-
-/// Which variants of a spec are wanted.
-#[derive(Default)]
-pub struct Selection {
-    /// Empty for all that the spec lists.
-    pub targets: Vec<Target>,
-    pub overrides: BTreeMap<String, String>,
-}
 
 /// What may change in the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,6 +69,8 @@ pub struct LockFile {
     pub lock: Lock,
     /// Whether it differs from the lock that was found.
     pub changed: bool,
+    /// Empty if none was found.
+    pub changes: Vec<Change>,
 }
 
 impl Resolved {
@@ -89,7 +85,7 @@ impl Resolved {
 
 /// Locks the selected variants, and writes nothing.
 ///
-/// Overrides and unlisted targets start from the spec's lock and never change it: each such variant
+/// `--set`, `--without` and unlisted targets start from the spec's lock and never change it: each such variant
 /// has a lock of its own in `out`, under `name`.
 pub fn resolve(
     engine: &Engine<'_>,
@@ -98,32 +94,40 @@ pub fn resolve(
     policy: Policy<'_>,
     (out, name): (&Path, &str),
 ) -> Result<Resolved> {
-    let Selection { targets, overrides } = selection;
+    let Selection { targets, variables, without } = selection;
     let is_selected = |variant: &Variant| {
         targets.is_empty() || variant.target.as_ref().is_some_and(|it| targets.contains(it))
     };
-    let variants = found.spec.variants(targets, overrides, &found.project)?;
+    let variants = found.spec.variants(selection, &found.project)?;
     let (selected, others): (Vec<_>, Vec<_>) = variants.into_iter().partition(is_selected);
     let found_lock = found.lock()?;
-    let old = found_lock.clone().unwrap_or_default();
+    let start = found_lock.clone().map_or_else(|| found.inherited_lock(), |own| Ok(Some(own)))?;
+    let old = start.clone().unwrap_or_default();
     match policy {
         Policy::Update(names) => check_names(names, &old)?,
-        Policy::Frozen if found_lock.is_none() => bail!(stale("the spec has none")),
+        Policy::Frozen if start.is_none() => bail!(stale("the spec has none")),
         _ => {}
     }
     let mut locker = Locker { engine, found, policy, old: old.clone(), new: Lock::default() };
     let mut resolved = Resolved { variants: Vec::new(), files: Vec::new() };
 
-    if overrides.is_empty() && targets.iter().all(|it| found.spec.targets.contains(it)) {
+    if variables.is_empty()
+        && without.is_empty()
+        && targets.iter().all(|it| found.spec.targets.contains(it))
+    {
         resolved.variants =
             selected.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
         // The lock in an image or a bundle holds only some variants, and is enough for those.
         if others.is_empty() || Lock::union([&old, &locker.new]) != old || found_lock.is_none() {
             others.into_iter().try_for_each(|variant| locker.lock(variant).map(drop))?;
             let changed = found_lock.as_ref() != Some(&locker.new);
-            locker.allow_change(!changed, "it holds what the spec no longer asks for")?;
+            locker.allow_change(
+                !changed || found_lock.is_none(),
+                "it holds what the spec no longer asks for",
+            )?;
             resolved.files.push(LockFile {
                 path: found.lock_path.clone(),
+                changes: start.map(|old| locker.new.changes_since(&old)).unwrap_or_default(),
                 lock: locker.new,
                 changed,
             });
@@ -136,7 +140,12 @@ pub fn resolve(
         locker.old = old.clone().or(own.clone().unwrap_or_default());
         let variant = locker.lock(variant)?;
         let changed = own.as_ref() != Some(&variant.lock);
-        resolved.files.push(LockFile { path, lock: variant.lock.clone(), changed });
+        resolved.files.push(LockFile {
+            path,
+            lock: variant.lock.clone(),
+            changed,
+            changes: Vec::new(),
+        });
         resolved.variants.push(variant);
     }
     Ok(resolved)
@@ -177,9 +186,10 @@ impl Locker<'_> {
             digest: base.root,
         }));
         self.allow_change(lock.images.is_subset(&self.old.images), "the base image changed")?;
-        lock.sources = self.sources(&variant)?;
-        lock.deb.extend(self.deb(&variant, base.as_ref())?);
-        lock.conda.extend(self.conda(&variant, base.as_ref(), &lock)?);
+        lock.sources = self.sources(&variant, base.as_ref())?;
+        lock.deb.extend(self.packages(Ecosystem::Deb, &variant, base.as_ref(), &lock)?);
+        lock.conda.extend(self.packages(Ecosystem::Conda, &variant, base.as_ref(), &lock)?);
+        lock.pypi.extend(self.packages(Ecosystem::Pypi, &variant, base.as_ref(), &lock)?);
         self.new = Lock::union([&self.new, &lock]);
         Ok(LockedVariant {
             record: record::record(self.found, &variant, &lock)?,

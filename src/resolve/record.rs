@@ -9,7 +9,7 @@ use crate::project::FoundSpec;
 use crate::sbom;
 use crate::source::files::FileSet;
 use crate::source::path::PathSource;
-use crate::spec::{SourceAddress, Variant};
+use crate::spec::{Key, SourceAddress, Variant};
 
 /// The folder of an image that holds its record.
 pub const FOLDER: &str = "usr/share/imgbuild";
@@ -18,7 +18,8 @@ pub const FOLDER: &str = "usr/share/imgbuild";
 /// recipes, such as patches. A user's own checkout must not be published by accident.
 pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
-    for file in &variant.files {
+    // Last to first: a spec may extend the catalogue's spec of its own name.
+    for file in variant.files.iter().rev() {
         if let Some(path) = found.project.relative(file.location()) {
             files.insert_bytes(path.as_os_str().as_bytes(), file.text());
         }
@@ -28,9 +29,10 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
         lock.to_string(),
     );
     for layer in &variant.layers {
-        for key in layer.repos.values().map(|repo| repo.key.locate(&repo.key.value)) {
-            if let Some((path, bytes)) =
-                found.project.among_recipes(&key).zip(crate::project::read(&key)?)
+        for repo in layer.repos.values() {
+            if let Key::File(key) = &repo.value.key
+                && let Some((path, bytes)) =
+                    found.project.among_recipes(key).zip(crate::project::read(key)?)
             {
                 files.insert_bytes(path.as_os_str().as_bytes(), bytes);
             }

@@ -1,36 +1,51 @@
-//! Locks `path` and `url` sources.
+//! Locks sources. One that is fetched is looked up once, and then stays as it is until `--update`.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use url::Url;
 
-use super::Locker;
+use super::{Locker, repos};
+use crate::diagnostic::{Diagnostic, quoted_list};
 use crate::digest::Digest;
 use crate::event::activity;
-use crate::lock::LockedSource;
+use crate::lock::{LockedSource, PYPI, SourceOrigin};
+use crate::source::image::BaseImage;
 use crate::source::path::PathSource;
-use crate::spec::{Source, SourceAddress, Variant};
+use crate::source::pypi::index::Index;
+use crate::source::{deb, git};
+use crate::spec::{Ecosystem, Source, SourceAddress, Variant};
+
+/// Where a source is, its digest, and its size.
+type Found = (SourceOrigin, (Digest, u64));
 
 impl Locker<'_> {
-    pub(super) fn sources(&self, variant: &Variant) -> Result<BTreeSet<LockedSource>> {
+    pub(super) fn sources(
+        &self,
+        variant: &Variant,
+        base: Option<&BaseImage>,
+    ) -> Result<BTreeSet<LockedSource>> {
         let mut locked = BTreeSet::new();
         for layer in &variant.layers {
             for (name, source) in layer.sources() {
-                let (path, url, (digest, size)) = match &source.value {
+                let (origin, (digest, size)) = match &source.value {
                     SourceAddress::Path { path, location, exclude } => {
                         let read = PathSource::read(source, location, exclude)?;
-                        (Some(path.clone()), None, (read.digest(), read.files.size()))
+                        (
+                            SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() },
+                            (read.digest(), read.files.size()),
+                        )
                     }
-                    SourceAddress::Url { url, sha256 } => {
-                        (None, Some(url.to_string()), self.url(name, source, url, *sha256)?)
-                    }
+                    SourceAddress::Url { url, sha256 } => (
+                        SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() },
+                        self.url(name, source, url, *sha256)?,
+                    ),
+                    _ => self.asked(name, source, variant, base)?,
                 };
                 let entry = LockedSource {
                     layer: layer.name.clone(),
                     name: name.clone(),
-                    path,
-                    url,
+                    origin,
                     size,
                     digest,
                 };
@@ -44,6 +59,116 @@ impl Locker<'_> {
         Ok(locked)
     }
 
+    fn asked(
+        &self,
+        name: &str,
+        source: &Source,
+        variant: &Variant,
+        base: Option<&BaseImage>,
+    ) -> Result<Found> {
+        let ask = source.value.ask();
+        let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
+        if let Some(known) = self.new.sources.iter().chain(kept).find(|it| it.origin.ask == ask) {
+            return Ok((known.origin.clone(), (known.digest, known.size)));
+        }
+        self.allow_change(false, &format!("the source `{name}` is not in it"))?;
+        let look_up = || match &source.value {
+            SourceAddress::Git { repository, rev, has_submodules } => self.commit(
+                &git::address(repository, &source.with(String::new()))?,
+                rev,
+                *has_submodules,
+            ),
+            SourceAddress::Sdist { name, version } => self.sdist(variant, name, version),
+            SourceAddress::Debian(package) => {
+                let repos = self.apt_repos(variant, self.files_of(base)?.as_ref())?;
+                let (tarball, date) =
+                    deb::upstream_tarball(self.engine.scratch()?, repos, package)?;
+                let origin = SourceOrigin {
+                    repo: Some(tarball.repo),
+                    file: Some(tarball.path),
+                    date,
+                    ..SourceOrigin::default()
+                };
+                Ok((origin, (tarball.digest, tarball.size)))
+            }
+            SourceAddress::Path { .. } | SourceAddress::Url { .. } => unreachable!("it has no ask"),
+        };
+        let (origin, file) = activity(self.engine.observer, &format!("look up {name}"), look_up)
+            .map_err(|mut error| {
+                if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+                    diagnostic.place.get_or_insert(source.place().into());
+                }
+                error.context(format!("cannot lock the source `{name}`"))
+            })?;
+        // A newer index with the same file is no change.
+        let same = self.old.sources.iter().find(|it| {
+            it.origin.ask == ask && it.digest == file.0 && it.origin.commit == origin.commit
+        });
+        Ok((same.map_or(SourceOrigin { ask: ask.clone(), ..origin }, |it| it.origin.clone()), file))
+    }
+
+    fn commit(&self, address: &str, rev: &str, has_submodules: bool) -> Result<Found> {
+        let (fetcher, mut commits) = (&self.engine.fetcher, git::Commits::default());
+        let file = fetcher.keep(|out| {
+            git::export(fetcher, address, rev, has_submodules, out).map(|it| commits = it)
+        })?;
+        Ok((
+            SourceOrigin {
+                commit: Some(commits.top),
+                submodules: commits.submodules,
+                ..SourceOrigin::default()
+            },
+            file,
+        ))
+    }
+
+    fn sdist(&self, variant: &Variant, project: &str, version: &str) -> Result<Found> {
+        let (fetcher, declared) =
+            (&self.engine.fetcher, repos::requested(variant, Ecosystem::Pypi)?);
+        let tied = declared.iter().find(|(_, repo)| repo.packages.iter().any(|it| it == project));
+        let index =
+            tied.map_or(Index::new(PYPI, None), |(name, repo)| Index::new(name, Some(repo)));
+        let links = index.links(fetcher, project)?;
+        let Some(link) = links.iter().find(|link| link.sdist_version(project) == Some(version))
+        else {
+            let mut versions: Vec<_> =
+                links.iter().filter_map(|link| link.sdist_version(project)).collect();
+            versions.sort_by_key(|it| {
+                std::cmp::Reverse(Vec::from_iter(it.split('.').map(|it| it.parse::<u64>().ok())))
+            });
+            bail!(
+                Diagnostic::bad_input(format!(
+                    "`{}` has no sdist of {project} {version}",
+                    index.name
+                ))
+                .hint(match versions.len() {
+                    0 =>
+                        "it has none of any version; check the name, or take the source from `git`"
+                            .into(),
+                    count => format!(
+                        "the newest that it has are {}",
+                        quoted_list(&versions[..count.min(5)])
+                    ),
+                })
+            );
+        };
+        let file = fetcher.fetch_unlocked(&link.url)?;
+        let stated = link.url.fragment().and_then(|it| it.strip_prefix("sha256="));
+        ensure!(
+            stated.is_none_or(|it| it == file.0.hex()),
+            "`{}` does not match the hash that its index states",
+            link.file
+        );
+        Ok((
+            SourceOrigin {
+                repo: Some(index.name),
+                file: Some(format!("{project}/{}", link.file)),
+                ..SourceOrigin::default()
+            },
+            file,
+        ))
+    }
+
     fn url(
         &self,
         name: &str,
@@ -54,7 +179,7 @@ impl Locker<'_> {
         let may_keep = stated.is_some() || !self.policy.updates(name);
         let mut known = self.new.sources.iter().chain(self.old.sources.iter().filter(|_| may_keep));
         let fits = |it: &&LockedSource| {
-            it.url.as_deref() == Some(url.as_str())
+            it.origin.url.as_deref() == Some(url.as_str())
                 && stated.is_none_or(|stated| stated == it.digest)
         };
         if let Some(known) = known.find(fits) {

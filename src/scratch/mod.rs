@@ -5,6 +5,7 @@
 //!     trees/HEX    a step's output, unpacked
 //!     work/NAME    a running step, locked by its builder
 //!     failed/HEX   a failed step, kept for `imgbuild shell`
+//!     builds/HEX   the `/build` of a script's last run, kept for `--resume`
 //!     indexes/     what the solvers downloaded
 //! ```
 //!
@@ -73,7 +74,7 @@ impl Scratch {
         let node = private_folder(folder)?.join(FORMAT).join(node);
         let boot = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let root = node.join(boot.trim());
-        for name in ["failed", "indexes", "trees", "work"] {
+        for name in ["builds", "failed", "indexes", "trees", "work"] {
             fs_err::create_dir_all(root.join(name))?;
         }
         atomic::mark_as_cache(&root)?;
@@ -99,6 +100,15 @@ impl Scratch {
 
     pub fn failed_path(&self, identity: Digest) -> PathBuf {
         self.root.join("failed").join(identity.hex())
+    }
+
+    /// The lasting folder with this identity and its lock, unless another builder is using it.
+    pub fn build_folder(&self, identity: Digest) -> Result<Option<(PathBuf, File)>> {
+        let path = self.root.join("builds").join(identity.hex());
+        fs_err::create_dir_all(&path)?;
+        let folder = File::open(&path)?;
+        Ok((!matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
+            .then_some((path, folder)))
     }
 
     pub fn index_folder(&self, identity: Digest) -> Result<PathBuf> {

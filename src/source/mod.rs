@@ -4,8 +4,11 @@ pub mod archive;
 pub mod conda;
 pub mod deb;
 pub mod files;
+pub mod git;
 pub mod image;
+pub mod patch;
 pub mod path;
+pub mod pypi;
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -37,11 +40,21 @@ pub trait Solver {
 
 /// A solver's explanation of why there is no answer.
 #[derive(Debug)]
-pub struct Unsolvable(pub String);
+pub struct Unsolvable {
+    pub explanation: String,
+    /// The name and a version of a package that would have to be built.
+    pub sdist: Option<(String, String)>,
+}
+
+impl Unsolvable {
+    fn because(explanation: String) -> Self {
+        Self { explanation, sdist: None }
+    }
+}
 
 impl std::fmt::Display for Unsolvable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.explanation)
     }
 }
 

@@ -1,24 +1,24 @@
 //! A layer as it holds for one variant: every value concrete and checked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use url::Url;
 
+use super::imports::check_requirement;
+use super::packages::{Asks, Ecosystem, Supply};
 use super::recipe::{self, EnvValue, Recipe};
+use super::repo::{Index, Repo};
 use super::settings::{Environment, Settings};
-use super::text::{Location, Text, Written};
+use super::source::{self, Source};
+use super::text::{Text, Written};
 use super::variables::Scope;
 use super::waiver::{Waiver, path_pattern};
 use crate::diagnostic::Diagnostic;
-use crate::digest::Digest;
 use crate::shell::is_identifier;
 use crate::target::Target;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
-
-/// The repositories whose address comes from the machine, and so stands in no recipe or lock.
-const DEBIAN_REPOS: [&str; 2] = ["debian", "debian-security"];
 
 #[derive(Debug, Default)]
 pub struct Layer {
@@ -31,32 +31,16 @@ pub struct Layer {
     pub depth: usize,
     pub deb: Asks,
     pub conda: Asks,
-    /// conda's virtual packages, such as `__cuda=12.6`.
-    pub virtual_packages: Vec<String>,
-    pub repos: BTreeMap<String, Repo>,
+    pub pypi: Asks,
+    pub supplies: Vec<Written<Supply>>,
+    pub repos: BTreeMap<String, Written<Repo>>,
+    pub indexes: BTreeMap<String, Written<Index>>,
     pub script: Option<Script>,
     pub tests: Vec<Test>,
     /// Patterns of the files that belong to the GPU which their path names.
     pub kernel_files: Vec<String>,
     pub waivers: Vec<Waiver>,
     pub settings: Settings,
-}
-
-/// The packages that a layer asks one ecosystem for.
-#[derive(Debug, Default)]
-pub struct Asks {
-    pub image: Vec<Text>,
-    pub build: Vec<Text>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Repo {
-    pub address: Option<Url>,
-    pub suites: Vec<String>,
-    pub components: Vec<String>,
-    /// The path of its OpenPGP key.
-    pub key: Text,
-    pub accept_expired: bool,
 }
 
 #[derive(Debug, Default)]
@@ -67,22 +51,15 @@ pub struct Script {
     pub variables: BTreeMap<String, String>,
     pub env: Environment,
     pub sources: BTreeMap<String, Source>,
+    pub demand: Demand,
 }
 
-pub type Source = Written<SourceAddress>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SourceAddress {
-    /// `path` is as it was written.
-    Path {
-        path: String,
-        location: Location,
-        exclude: Vec<String>,
-    },
-    Url {
-        url: Url,
-        sha256: Option<Digest>,
-    },
+/// What a script asks of the machine. It is no part of a key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    pub memory_per_job: Option<u64>,
+    /// Roughly, on one core.
+    pub cost: Option<Duration>,
 }
 
 /// Also the form in which an image carries its tests.
@@ -105,28 +82,49 @@ impl Layer {
         for name in recipe.vars.keys() {
             variables.insert(identifier(name)?, scope.values[&name.value].clone());
         }
-        let asks = |image, build| {
-            Ok(Asks { image: packages(image, scope)?, build: packages(build, scope)? })
-        };
-        let repos = recipe
-            .repos
-            .iter()
-            .map(|(name, keys)| Ok((plain_name(name)?, repo(name, keys, scope)?)));
+        let (mut repos, mut indexes) = (BTreeMap::new(), BTreeMap::new());
+        for (name, keys) in &recipe.repos {
+            if let Some(address) = &keys.pypi {
+                indexes.insert(plain_name(name)?, Index::evaluate(name, address, keys, scope)?);
+            } else {
+                repos.insert(plain_name(name)?, Repo::evaluate(name, keys, scope)?);
+            }
+        }
+        let pypi = Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?;
+        pypi.image.iter().chain(&pypi.build).try_for_each(check_requirement)?;
         let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
         let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
         Ok(Self {
             name: name.into(),
-            deb: asks(&recipe.deb, &recipe.build.deb)?,
-            conda: asks(&recipe.conda, &recipe.build.conda)?,
-            virtual_packages: virtual_packages(&scope.expand_all(&recipe.supplies)?)?,
-            repos: repos.collect::<Result<_>>()?,
-            script: script(recipe, scope, variables.clone(), target)?,
+            deb: Asks::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
+            conda: Asks::evaluate(&recipe.conda, &recipe.build.conda, scope)?,
+            pypi,
+            supplies: scope
+                .expand_all(&recipe.supplies)?
+                .iter()
+                .map(Supply::parse)
+                .collect::<Result<_>>()?,
+            repos,
+            indexes,
+            script: script(name, recipe, scope, variables.clone(), target)?,
             tests: tests(name, recipe, variables, target),
             kernel_files: kernel_files.collect::<Result<_>>()?,
             waivers: waivers.collect::<Result<_>>()?,
             settings: settings(recipe, scope)?,
             ..Self::default()
         })
+    }
+
+    pub fn asks(&self, ecosystem: Ecosystem) -> &Asks {
+        match ecosystem {
+            Ecosystem::Deb => &self.deb,
+            Ecosystem::Conda => &self.conda,
+            Ecosystem::Pypi => &self.pypi,
+        }
+    }
+
+    pub fn supplied(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Written<Supply>> {
+        self.supplies.iter().filter(move |supply| supply.value.ecosystem == ecosystem)
     }
 
     pub fn sources(&self) -> impl Iterator<Item = (&String, &Source)> {
@@ -154,77 +152,8 @@ pub(super) fn plain_name(name: &Text) -> Result<String> {
         .hint("start with a letter or a digit, and go on with those or `-_.+`"))
 }
 
-fn packages(written: &[Text], scope: &Scope) -> Result<Vec<Text>> {
-    let package = |text: &Text| match scope.expand(text)?.trim() {
-        ask if ask.is_empty() || ask.starts_with('-') || ask.contains('\n') => {
-            Err(text.error(format!("`{ask}` does not name a package")))
-        }
-        ask => Ok(text.with(ask.to_owned())),
-    };
-    written.iter().map(package).collect()
-}
-
-fn virtual_packages(supplies: &[Text]) -> Result<Vec<String>> {
-    let package = |text: &Text| match text.strip_prefix("conda:") {
-        Some(package) if package.starts_with("__") && package.contains('=') => {
-            Ok(package.replace("==", "="))
-        }
-        _ => Err(text
-            .error(format!("a layer cannot supply `{text}`"))
-            .hint("`supplies` takes conda's virtual packages, such as `conda:__cuda=12.6`")),
-    };
-    supplies.iter().map(package).collect()
-}
-
-fn url(text: &Text) -> Result<Url> {
-    let url = Url::parse(text.trim())
-        .ok()
-        .filter(|url| ["http", "https", "file"].contains(&url.scheme()));
-    match url {
-        None => Err(text
-            .error(format!("`{text}` is not an address that can be fetched"))
-            .hint("it starts with `https://`, `http://` or `file://`")),
-        // No place: an excerpt would print the secret.
-        Some(url) if url.password().is_some() || !url.username().is_empty() => {
-            Err(Diagnostic::bad_input(format!(
-                "an address in `{}` holds credentials",
-                text.place().file
-            ))
-            .hint("they would reach the lock and the image; put them in a `[mirrors]` entry"))
-        }
-        Some(url) => Ok(url),
-    }
-}
-
-fn repo(name: &Text, keys: &recipe::Repo, scope: &Scope) -> Result<Repo> {
-    let lacks = |key: &str| name.error(format!("the repository `{name}` has no `{key}`"));
-    let address = scope.expand_option(keys.deb.as_ref())?.as_ref().map(url).transpose()?;
-    if address.is_none() && !DEBIAN_REPOS.contains(&&name[..]) {
-        return Err(lacks("deb").hint("give its address: `deb = \"https://…\"`"));
-    }
-    let words = |texts: &[Text]| {
-        let word = |text: Text| {
-            if text.contains(char::is_whitespace) || text.is_empty() {
-                return Err(text.error(format!("`{text}` is not one word")));
-            }
-            Ok(text.value)
-        };
-        scope.expand_all(texts)?.into_iter().map(word).collect::<Result<Vec<_>>>()
-    };
-    let (suites, mut components) = (words(&keys.suites)?, words(&keys.components)?);
-    if suites.is_empty() {
-        return Err(lacks("suites").hint("name a release, such as `suites = [\"trixie\"]`"));
-    }
-    // A suite that ends in a slash is a flat repository, which has no components.
-    if components.is_empty() && !suites[0].ends_with('/') {
-        components.push("main".into());
-    }
-    let key = scope.expand_option(keys.key.as_ref())?;
-    let key = key.ok_or_else(|| lacks("key").hint("give the path of its OpenPGP public key"))?;
-    Ok(Repo { address, suites, components, key, accept_expired: keys.accept_expired == Some(true) })
-}
-
 fn script(
+    layer: &str,
     recipe: &Recipe,
     scope: &Scope,
     mut env: BTreeMap<String, String>,
@@ -240,48 +169,53 @@ fn script(
         env.extend(target.build_variables());
     }
     let Some(run) = &build.run else {
-        let for_script = recipe.sources.keys().chain(&recipe.build_needs).chain(build.env.keys());
-        return match for_script.chain(&build.deb).chain(&build.conda).next() {
+        // A spec's `build_needs` also chooses among the layers that provide a name.
+        let needs = recipe.build_needs.iter().filter(|_| layer != super::TOP_LAYER);
+        let for_script = recipe.sources.keys().chain(needs).chain(build.env.keys());
+        return match for_script.chain(&build.deb).chain(&build.conda).chain(&build.pypi).next() {
             Some(unused) => Err(unused
                 .error(format!("`{unused}` is for a build script, and the layer has none"))
                 .hint("add `run` under `[build]`; only what it writes outside /build is kept")),
             None => Ok(None),
         };
     };
-    let sources = recipe
-        .sources
-        .iter()
-        .map(|(name, keys)| Ok((plain_name(name)?, source(name, keys, scope)?)));
+    if let Some(name) = env.keys().find(|name| run.contains(&format!("{{{{{name}}}}}"))) {
+        return Err(run.error(format!("`{{{{{name}}}}}` is not replaced in a script")).hint(
+            format!("write `\"${name}\"`: a layer's variables are in its script's environment"),
+        ));
+    }
     Ok(Some(Script {
         run: run.value.clone(),
         is_per_gpu: build.per_gpu.as_ref().is_some_and(|it| it.value),
         variables: env,
         env: environment(&build.env, scope)?,
-        sources: sources.collect::<Result<_>>()?,
+        sources: source::evaluate_all(&recipe.sources, scope)?,
+        demand: demand(build, scope)?,
     }))
 }
 
-fn source(name: &Text, keys: &recipe::Source, scope: &Scope) -> Result<Source> {
-    let sha256 = scope.expand_option(keys.sha256.as_ref())?;
-    match (scope.expand_option(keys.path.as_ref())?, scope.expand_option(keys.url.as_ref())?) {
-        (Some(path), None) if sha256.is_none() => {
-            let exclude = scope.expand_strings(&keys.exclude)?;
-            Ok(path.with(SourceAddress::Path {
-                path: path.value.clone(),
-                location: path.locate(&path.value),
-                exclude,
-            }))
-        }
-        (None, Some(address)) if keys.exclude.is_empty() => {
-            let parse =
-                |text: Text| text.trim().parse().map_err(|error| text.error(format!("{error}")));
-            let sha256 = sha256.map(parse).transpose()?;
-            Ok(address.with(SourceAddress::Url { url: url(&address)?, sha256 }))
-        }
-        _ => Err(name
-            .error(format!("the source `{name}` needs either `path` or `url`"))
-            .hint("`exclude` goes with `path`, and `sha256` with `url`")),
-    }
+fn demand(build: &recipe::Build, scope: &Scope) -> Result<Demand> {
+    let size = |text: Text| {
+        let size = text.parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1_000_000);
+        size.map(|size| size.0).ok_or_else(|| {
+            text.error(format!("`{text}` is not an amount of memory"))
+                .hint("write `3GiB` or `500MB`")
+        })
+    };
+    let time = |text: Text| {
+        let time = text.parse::<jiff::SignedDuration>().ok().and_then(|it| it.try_into().ok());
+        time.ok_or_else(|| {
+            text.error(format!("`{text}` is not a length of time"))
+                .hint("write `20h` or `80 min`, for one core")
+        })
+    };
+    Ok(Demand {
+        memory_per_job: scope
+            .expand_option(build.memory_per_job.as_ref())?
+            .map(size)
+            .transpose()?,
+        cost: scope.expand_option(build.cost.as_ref())?.map(time).transpose()?,
+    })
 }
 
 fn tests(

@@ -1,23 +1,34 @@
 //! Specs and layers: from TOML as written to variants with no template or condition left.
 
+mod graph;
+mod imports;
 mod layer;
+mod overlay;
+mod packages;
+mod providers;
 mod recipe;
+mod repo;
 mod settings;
 mod site;
+mod source;
 mod text;
 mod variables;
 mod variant;
 mod waiver;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-pub use layer::{Asks, Layer, Repo, Script, Source, SourceAddress, Test};
+pub use imports::build_advice;
+pub use layer::{Demand, Layer, Script, Test};
+pub use packages::{Asks, Ecosystem, Supply};
 pub use recipe::Recipe;
+pub use repo::{Key, Repo};
 pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
 pub use site::Site;
-pub use text::{File, Location, Text};
+pub use source::{Source, SourceAddress, patched_by};
+pub use text::{File, Location, Text, Written};
 pub use variant::{Library, Variant};
 pub use waiver::{Check, PathPatterns, Waiver};
 
@@ -27,18 +38,39 @@ use variables::Usage;
 
 /// The layer that a spec's own layer keys form.
 pub const TOP_LAYER: &str = "spec";
+/// Specs that extend each other get this deep.
+const MAX_ANCESTORS: usize = 16;
 
 pub struct Spec {
     pub name: String,
+    /// With the keys of those that it extends.
     pub recipe: Recipe,
-    file: File,
+    /// Its own, and then those of the specs that it extends.
+    pub files: Vec<File>,
     /// The targets that it lists, in its order.
     pub targets: Vec<Target>,
 }
 
+/// Which variants of a spec are wanted, and how they depart from it.
+#[derive(Default)]
+pub struct Selection {
+    /// Empty for all that the spec lists.
+    pub targets: Vec<Target>,
+    pub variables: BTreeMap<String, String>,
+    pub without: BTreeSet<String>,
+}
+
 impl Spec {
-    pub fn parse(name: &str, file: &File) -> Result<Self> {
-        let recipe = Recipe::parse_spec(file)?;
+    pub fn parse(name: &str, file: &File, library: &dyn Library) -> Result<Self> {
+        let (mut recipe, mut files) = (Recipe::parse_spec(file)?, vec![file.clone()]);
+        while let Some(extends) = recipe.extends.take() {
+            if files.len() == MAX_ANCESTORS {
+                bail!(extends.error("these specs extend each other"));
+            }
+            let parent = library.parent(&extends)?;
+            recipe = Recipe::parse_spec(&parent)?.under(recipe);
+            files.push(parent);
+        }
         if recipe.base.is_none() {
             bail!(
                 Diagnostic::bad_input("the spec has no `base`")
@@ -53,19 +85,13 @@ impl Spec {
                 targets.push(target);
             }
         }
-        Ok(Self { name: name.into(), recipe, file: file.clone(), targets })
+        Ok(Self { name: name.into(), recipe, files, targets })
     }
 
-    /// One variant for each listed target and then for each of `extra`, or one with no target.
-    /// `overrides` come from `--set`.
-    pub fn variants(
-        &self,
-        extra: &[Target],
-        overrides: &BTreeMap<String, String>,
-        library: &dyn Library,
-    ) -> Result<Vec<Variant>> {
+    /// One variant for each listed target and then for each other selected one, or one with no target.
+    pub fn variants(&self, selection: &Selection, library: &dyn Library) -> Result<Vec<Variant>> {
         let mut targets: Vec<_> = self.targets.iter().map(Some).collect();
-        for target in extra {
+        for target in &selection.targets {
             if !targets.contains(&Some(target)) {
                 targets.push(Some(target));
             }
@@ -75,9 +101,9 @@ impl Spec {
         }
         let mut usage = Usage::default();
         let variants = (targets.into_iter())
-            .map(|target| variant::evaluate(self, target, overrides, library, &mut usage))
+            .map(|target| graph::evaluate(self, target, selection, library, &mut usage))
             .collect::<Result<_>>()?;
-        usage.check(&self.recipe, overrides)?;
+        usage.check(&self.recipe, selection)?;
         Ok(variants)
     }
 }

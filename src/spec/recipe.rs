@@ -1,10 +1,11 @@
-//! A spec or a layer exactly as written, and how one set of keys is laid over another.
+//! A spec or a layer exactly as written.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::text::{File, Text, Written};
+use super::overlay::Overlay;
+use super::text::{File, Location, Text, Written};
 use super::waiver::Check;
 use crate::diagnostic::Diagnostic;
 use crate::target::{Target, Vendor};
@@ -13,6 +14,10 @@ use crate::target::{Target, Vendor};
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Recipe {
     pub description: Option<Text>,
+    pub extends: Option<Text>,
+    pub without: Vec<Text>,
+    #[serde(rename = "override")]
+    pub overrides: BTreeMap<Text, Recipe>,
     pub base: Option<Text>,
     pub layers: Vec<Text>,
     pub gpus: Vec<Text>,
@@ -20,6 +25,10 @@ pub struct Recipe {
     pub build_needs: Vec<Text>,
     pub deb: Vec<Text>,
     pub conda: Vec<Text>,
+    pub pypi: Vec<Text>,
+    pub requirements: Option<Written<Paths>>,
+    pub environment: Option<Text>,
+    pub provides: Vec<Text>,
     pub supplies: Vec<Text>,
     pub vars: BTreeMap<Text, Text>,
     pub env: BTreeMap<Text, Written<EnvValue>>,
@@ -44,23 +53,56 @@ pub enum EnvValue {
     Prepend(Vec<String>),
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a path in quotes, or a list of paths")]
+pub enum Paths {
+    One(String),
+    Several(Vec<String>),
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Repo {
     pub deb: Option<Text>,
     pub suites: Vec<Text>,
     pub components: Vec<Text>,
-    pub key: Option<Text>,
+    pub key: Option<Written<Key>>,
     pub accept_expired: Option<bool>,
+    pub priority: Option<u16>,
+    pub pypi: Option<Text>,
+    pub flat: Option<bool>,
+    pub packages: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(expecting = "expected a path in quotes, or a table with `url` and `fingerprint`")]
+pub enum Key {
+    Path(String),
+    Url { url: String, fingerprint: String },
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table with `path` or `url`")]
+#[serde(default, deny_unknown_fields)]
+#[serde(expecting = "a table with `path`, `url`, `git`, `pypi` or `deb`")]
 pub struct Source {
     pub path: Option<Text>,
     pub exclude: Vec<Text>,
     pub url: Option<Text>,
     pub sha256: Option<Text>,
+    pub git: Option<Text>,
+    pub rev: Option<Text>,
+    pub submodules: Option<bool>,
+    pub pypi: Option<Text>,
+    pub deb: Option<Text>,
+    pub patches: Vec<Text>,
+}
+
+impl Source {
+    /// The keys that say where it comes from. A source has one.
+    pub fn addresses(&self) -> impl Iterator<Item = &Text> {
+        [&self.path, &self.url, &self.git, &self.pypi, &self.deb].into_iter().flatten()
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -69,6 +111,9 @@ pub struct Build {
     pub per_gpu: Option<Written<bool>>,
     pub deb: Vec<Text>,
     pub conda: Vec<Text>,
+    pub pypi: Vec<Text>,
+    pub memory_per_job: Option<Text>,
+    pub cost: Option<Text>,
     pub env: BTreeMap<Text, Written<EnvValue>>,
     pub run: Option<Text>,
 }
@@ -90,25 +135,68 @@ pub struct Waive {
 impl Recipe {
     pub fn parse_spec(file: &File) -> Result<Self, Diagnostic> {
         let recipe: Self = file.parse()?;
-        for (condition, keys) in &recipe.when {
-            Condition::parse(condition)?;
-            if let Some(misplaced) = keys.gpus.first().or(keys.when.keys().next()) {
-                return Err(misplaced.error("`gpus` and `when` cannot stand under `when`"));
-            }
-        }
+        recipe.check_conditions()?;
+        let overrides = recipe.and_conditional().flat_map(|keys| keys.overrides.values());
+        overrides.into_iter().try_for_each(Self::check_layer)?;
         Ok(recipe)
     }
 
     pub fn parse_layer(file: &File) -> Result<Self, Diagnostic> {
-        let recipe = Self::parse_spec(file)?;
-        for keys in recipe.and_conditional() {
-            if let Some(misplaced) = keys.base.iter().chain(&keys.layers).chain(&keys.gpus).next() {
+        let recipe: Self = file.parse()?;
+        recipe.check_layer().map(|()| recipe)
+    }
+
+    fn check_conditions(&self) -> Result<(), Diagnostic> {
+        for (condition, keys) in &self.when {
+            Condition::parse(condition)?;
+            if let Some(misplaced) =
+                keys.gpus.iter().chain(&keys.extends).chain(keys.when.keys()).next()
+            {
+                return Err(
+                    misplaced.error("`gpus`, `extends` and `when` cannot stand under `when`")
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn check_layer(&self) -> Result<(), Diagnostic> {
+        for keys in self.and_conditional() {
+            let of_a_spec = [
+                ("base", keys.base.as_ref()),
+                ("extends", keys.extends.as_ref()),
+                ("gpus", keys.gpus.first()),
+                ("layers", keys.layers.first()),
+                ("override", keys.overrides.keys().next()),
+                ("without", keys.without.first()),
+            ];
+            if let Some((key, misplaced)) =
+                of_a_spec.into_iter().find_map(|(key, it)| Some((key, it?)))
+            {
                 return Err(misplaced
-                    .error("`base`, `layers` and `gpus` belong in a spec, and this is a layer")
+                    .error(format!("`{key}` belongs in a spec, and this is a layer"))
                     .hint("a layer lists the layers beneath it in `needs`"));
             }
         }
-        Ok(recipe)
+        self.check_conditions()
+    }
+
+    /// These keys with those of `top` laid over them.
+    pub fn under(mut self, top: Self) -> Self {
+        self.overlay(top);
+        self
+    }
+
+    /// The sources, patches and keys that lie beside it.
+    pub fn named_files(&self) -> impl Iterator<Item = Location> {
+        self.and_conditional().flat_map(|keys| {
+            let sources = keys.sources.values().flat_map(|it| it.path.iter().chain(&it.patches));
+            let keys = keys.repos.values().filter_map(|repo| match repo.key.as_ref()? {
+                key @ Written { value: Key::Path(path), .. } => Some(key.locate(path)),
+                _ => None,
+            });
+            sources.map(|path| path.locate(&path.value)).chain(keys)
+        })
     }
 
     /// These keys, and those under each `when`.
@@ -155,71 +243,5 @@ impl Condition {
             let known = Vendor::ALL.map(Vendor::name).into_iter().chain(Target::processors());
             Diagnostic::unknown("vendor or target", text, known).at(&text.place())
         })
-    }
-}
-
-/// Lists append, tables merge key by key, and other values replace.
-trait Overlay {
-    fn overlay(&mut self, top: Self);
-}
-
-impl<T> Overlay for Vec<T> {
-    fn overlay(&mut self, top: Self) {
-        self.extend(top);
-    }
-}
-
-impl<T> Overlay for Option<T> {
-    fn overlay(&mut self, top: Self) {
-        *self = top.or(self.take());
-    }
-}
-
-impl Overlay for Text {
-    fn overlay(&mut self, top: Self) {
-        *self = top;
-    }
-}
-
-impl Overlay for Written<EnvValue> {
-    fn overlay(&mut self, top: Self) {
-        match (&mut self.value, &top.value) {
-            (EnvValue::Prepend(folders), EnvValue::Prepend(more)) => {
-                folders.extend_from_slice(more);
-            }
-            _ => *self = top,
-        }
-    }
-}
-
-impl<T: Overlay> Overlay for BTreeMap<Text, T> {
-    fn overlay(&mut self, top: Self) {
-        for (key, value) in top {
-            match self.get_mut(&key) {
-                Some(below) => below.overlay(value),
-                None => drop(self.insert(key, value)),
-            }
-        }
-    }
-}
-
-/// Overlays a table field by field. The pattern makes the compiler insist on every field.
-macro_rules! overlay_fields {
-    ($($table:ident { $($field:ident),* })*) => {$(
-        impl Overlay for $table {
-            fn overlay(&mut self, $table { $($field),* }: Self) {
-                $(self.$field.overlay($field);)*
-            }
-        }
-    )*};
-}
-
-overlay_fields! {
-    Repo { deb, suites, components, key, accept_expired }
-    Source { path, exclude, url, sha256 }
-    Build { per_gpu, deb, conda, env, run }
-    Recipe {
-        description, base, layers, gpus, needs, build_needs, deb, conda, supplies, vars, env, repos,
-        sources, build, test, kernel_files, waive, entrypoint, cmd, labels, workdir, when
     }
 }

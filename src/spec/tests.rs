@@ -16,13 +16,26 @@ impl Library for Layers<'_> {
     }
 
     fn layer_names(&self) -> Result<Vec<String>> {
-        Ok(Vec::new())
+        Ok(self.0.iter().map(|(name, _)| (*name).into()).collect())
+    }
+
+    fn parent(&self, extends: &Text) -> Result<File> {
+        Ok(self.layer(extends)?.unwrap())
+    }
+
+    fn file(&self, location: &Location) -> Result<Option<File>> {
+        self.layer(&location.to_string())
     }
 }
 
 pub fn variants(spec: &str, layers: &[(&str, &str)]) -> Vec<Variant> {
-    let spec = Spec::parse("test", &file("spec", &format!("base = 'base'\n{spec}"))).unwrap();
-    spec.variants(&[], &BTreeMap::new(), &Layers(layers)).unwrap()
+    try_variants(spec, layers).unwrap()
+}
+
+fn try_variants(spec: &str, layers: &[(&str, &str)]) -> Result<Vec<Variant>> {
+    let library = &Layers(layers);
+    Spec::parse("test", &file("spec", &format!("base = 'base'\n{spec}")), library)?
+        .variants(&Selection::default(), library)
 }
 
 fn image_env(spec: &str, layers: &[(&str, &str)]) -> Result<BTreeMap<String, String>, Diagnostic> {
@@ -92,4 +105,96 @@ fn layers_are_ordered_by_depth_and_name_and_tools_stay_out() {
     };
     assert_eq!(names(variant.layers.iter().collect()), "base tool z a spec ");
     assert_eq!(names(variant.shipped()), "base z a spec ");
+}
+
+fn shipped(spec: &str, layers: &[(&str, &str)]) -> String {
+    let names =
+        |variant: &Variant| Vec::from_iter(variant.shipped().iter().map(|it| &*it.name)).join(" ");
+    try_variants(spec, layers).map_or_else(
+        |error| error.to_string(),
+        |it| Vec::from_iter(it.iter().map(names)).join("; "),
+    )
+}
+
+#[test]
+fn a_name_means_the_spec_s_choice_then_its_own_layer_then_the_only_provider() {
+    let layers = [
+        ("app", "needs = ['mpi', 'compiler']"),
+        ("mpi", ""),
+        ("my-mpi", "provides = ['mpi']"),
+        ("tuned-mpi", "provides = ['mpi']\nneeds = ['mpi']"),
+        ("nvcc", "when.cuda.provides = ['compiler']"),
+        ("hipcc", "when.rocm.provides = ['compiler']"),
+        ("clang", "when.gfx942.provides = ['compiler']"),
+    ];
+    for (spec, expected) in [
+        (
+            "layers = ['app']\ngpus = ['sm_80', 'gfx90a']",
+            "base mpi nvcc app spec; base hipcc mpi app spec",
+        ),
+        ("layers = ['app', 'my-mpi']\ngpus = ['sm_80']", "base my-mpi nvcc app spec"),
+        ("layers = ['app', 'tuned-mpi']\ngpus = ['sm_80']", "base mpi nvcc tuned-mpi app spec"),
+        ("layers = ['app']\ngpus = ['gfx942']", "`hipcc`, `clang` all provide `compiler`"),
+        ("layers = ['app']\ngpus = ['gfx942']\nbuild_needs = ['clang']", "base clang mpi app spec"),
+    ] {
+        assert_eq!(shipped(spec, &layers), expected);
+    }
+}
+
+#[test]
+fn a_spec_extends_another_and_leaves_layers_out() {
+    let layers = [
+        ("parent", "layers = ['a', 'b']"),
+        ("loop", "extends = 'loop'"),
+        ("a", "needs = ['low']"),
+        ("b", ""),
+        ("c", ""),
+        ("low", ""),
+    ];
+    for (spec, expected) in [
+        ("extends = 'parent'\nlayers = ['c']\nwithout = ['a']", "base b c spec"),
+        ("extends = 'parent'\nwithout = ['low']", "`low` cannot be left out, because `a` needs it"),
+        ("extends = 'parent'\nwithout = ['c']", "unknown layer of this spec `c`"),
+        ("extends = 'parent'\noverride.c.deb = ['x']", "unknown layer of this spec `c`"),
+        ("extends = 'parent'\noverride.b.needs = ['c']", "base c low a b spec"),
+        ("extends = 'loop'", "these specs extend each other"),
+    ] {
+        assert_eq!(shipped(spec, &layers), expected);
+    }
+}
+
+#[test]
+fn a_fork_replaces_a_source_s_address_and_keeps_its_patches() {
+    let layer = "sources.s = { pypi = 'a==1', patches = ['theirs'] }\nbuild.run = 'make'";
+    let spec = "layers = ['a']\noverride.a.sources.s = { git = '../fork', rev = 'fix', patches = ['mine'] }";
+    let variant = &variants(spec, &[("a", layer)])[0];
+    let described = variant.layers[1].sources().map(|(name, source)| match &source.value {
+        SourceAddress::Path { path, .. } => format!("{name}: {path}"),
+        other => other.ask().unwrap(),
+    });
+    assert_eq!(
+        Vec::from_iter(described),
+        ["git:../fork fix", "s patch 001: theirs", "s patch 002: mine"]
+    );
+}
+
+#[test]
+fn requirements_and_environments_are_read_as_people_write_them() {
+    let files = [
+        ("requirements.txt", "\u{feff}# tools\r\n--extra-index-url https://wheels.example.com/cu126\r\n-f https://x.example.com/a.html\r\n\r\n--pre\r\n  NumPy >= 1.26  # why\r\nsix==1.16 \\\r\n    --hash=sha256:ab\r\n-rmore.txt\r\n--prefer-binary".into()),
+        ("more.txt", "-c pins.txt\nuvloop; sys_platform != 'win32'\nfa @ https://example.com/fa-1-py3-none-any.whl#sha256=ab".into()),
+        ("pins.txt", "numpy<2\n".into()),
+        ("environment.yml", "name: x\nchannels: [conda-forge]\ndependencies:\n  - python=3.11 # pinned\n  - pip:\n    - -r pins.txt\n    - rich\nvariables:\n  THREADS: 4\nprefix: /home/me/x".into()),
+    ];
+    let files = files.each_ref().map(|(name, text): &(_, String)| (*name, text.as_str()));
+    let variant =
+        &variants("requirements = 'requirements.txt'\nenvironment = 'environment.yml'", &files)[0];
+    let layer = &variant.layers[1];
+    let asks = layer.pypi.image.iter().chain(&layer.conda.image).map(|it| it.value.clone());
+    let indexes = layer
+        .indexes
+        .iter()
+        .map(|(name, it)| format!("{name} {} {}", it.value.address, it.value.is_flat));
+    insta::assert_snapshot!(Vec::from_iter(asks.chain(indexes)).join("\n"));
+    assert_eq!(environment(&BTreeMap::new(), &variant.shipped()).unwrap()["THREADS"], "4");
 }

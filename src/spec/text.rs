@@ -49,7 +49,7 @@ impl fmt::Display for Location {
     }
 }
 
-/// A TOML file.
+/// A file that the user wrote.
 #[derive(Clone, Debug)]
 pub struct File {
     location: Arc<Location>,
@@ -64,11 +64,18 @@ thread_local! {
 impl File {
     /// Takes text as editors save it: a byte order mark and CRLF line ends change nothing.
     pub fn new(location: Location, bytes: &[u8]) -> Result<Self, Diagnostic> {
-        let text =
-            str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
-                Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
-                    .hint("save it with the UTF-8 encoding")
-            })?;
+        // PowerShell saves the output of `pip freeze` as UTF-16.
+        let text = match bytes.strip_prefix(b"\xff\xfe") {
+            Some(wide) => {
+                let units = wide.as_chunks().0.iter().copied().map(u16::from_le_bytes);
+                char::decode_utf16(units).collect::<Result<String, _>>().ok()
+            }
+            None => String::from_utf8(bytes.into()).ok(),
+        };
+        let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+            Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
+                .hint("save it with the UTF-8 encoding")
+        })?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         Ok(Self { location: location.into(), text: text.into() })
     }
@@ -83,6 +90,11 @@ impl File {
 
     pub fn start(&self) -> Place {
         self.place(0..0)
+    }
+
+    /// `value`, as if it stood at `span`.
+    pub(super) fn text_at(&self, span: Range<usize>, value: String) -> Text {
+        Written { value, file: self.clone(), span }
     }
 
     fn place(&self, span: Range<usize>) -> Place {
@@ -137,6 +149,10 @@ impl<T> Written<T> {
     /// Another value, written at the same place.
     pub fn with<U>(&self, value: U) -> Written<U> {
         Written { value, file: self.file.clone(), span: self.span.clone() }
+    }
+
+    pub fn file(&self) -> &Location {
+        &self.file.location
     }
 
     /// Where `path` leads, counted from the file that holds this value.

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Selection;
 use super::recipe::Recipe;
 use super::text::Text;
 use crate::diagnostic::Diagnostic;
@@ -54,40 +55,50 @@ impl Scope {
     }
 }
 
-/// The variables that some layer declares or reads, over all variants.
+/// The layers that were met and the variables that they declare or read, over all variants.
 #[derive(Default)]
-pub struct Usage(BTreeSet<String>);
+pub struct Usage {
+    layers: BTreeSet<String>,
+    variables: BTreeSet<String>,
+}
 
 impl Usage {
-    pub fn note_declared(&mut self, layer: &Recipe) {
-        self.0.extend(declared(layer).map(|name| name.value.clone()));
+    pub fn note_layer(&mut self, name: &str, layer: &Recipe) {
+        self.layers.insert(name.into());
+        self.variables.extend(declared(layer).map(|name| name.value.clone()));
     }
 
     pub fn note_read(&mut self, scope: &Scope) {
-        self.0.append(&mut scope.read.take());
+        self.variables.append(&mut scope.read.take());
     }
 
-    /// Refuses a variable that the spec or `--set` gives a value and nothing reads: it is a typo,
-    /// and the build would quietly use the default.
-    pub fn check(
-        mut self,
-        spec: &Recipe,
-        overrides: &BTreeMap<String, String>,
-    ) -> Result<(), Diagnostic> {
+    /// Refuses a change to a variable or a layer that is not there: it is a typo, and the build would
+    /// quietly go without it.
+    pub fn check(mut self, spec: &Recipe, selection: &Selection) -> Result<(), Diagnostic> {
+        let unknown_layer =
+            |name: &str| Diagnostic::unknown("layer of this spec", name, &self.layers);
+        let mut changed = spec.overrides.keys().chain(&spec.without);
+        if let Some(name) = changed.find(|name| !self.layers.contains(&name.value)) {
+            return Err(unknown_layer(name).at(&name.place()));
+        } else if let Some(name) = selection.without.difference(&self.layers).next() {
+            return Err(unknown_layer(name));
+        }
+
         let scripts: Vec<_> = (spec.and_conditional())
             .flat_map(|keys| keys.build.run.iter().chain(keys.test.iter().map(|test| &test.run)))
             .collect();
         for name in declared(spec) {
-            if !self.0.contains(&name.value) && !scripts.iter().any(|run| run.contains(&name.value))
+            if !self.variables.contains(&name.value)
+                && !scripts.iter().any(|run| run.contains(&name.value))
             {
-                return Err(Diagnostic::unknown("variable", name, &self.0)
+                return Err(Diagnostic::unknown("variable", name, &self.variables)
                     .at(&name.place())
                     .hint("no layer declares it, and the spec does not use it"));
             }
         }
-        self.note_declared(spec);
-        match overrides.keys().find(|name| !self.0.contains(*name)) {
-            Some(name) => Err(Diagnostic::unknown("variable", name, &self.0)
+        self.variables.extend(declared(spec).map(|name| name.value.clone()));
+        match selection.variables.keys().find(|name| !self.variables.contains(*name)) {
+            Some(name) => Err(Diagnostic::unknown("variable", name, &self.variables)
                 .hint("`--set` changes a variable that the spec or a layer declares in `vars`")),
             None => Ok(()),
         }

@@ -17,6 +17,9 @@ pub struct Output {
     pub blobs: Vec<Blob>,
     /// Whether the blobs are a whole image, with nothing beneath for a whiteout to hide.
     pub is_whole: bool,
+    /// Whether it, or something that it was built on, was made in an earlier build's folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_resumed: bool,
     /// The blobs, by position, that hold one GPU's kernel files.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub only_for: BTreeMap<usize, Code>,
@@ -26,12 +29,13 @@ impl Output {
     /// Equal for outputs that give a step the same files.
     pub fn content(&self) -> Digest {
         let tars: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
-        Digest::of_value(&(tars, self.is_whole))
+        Digest::of_value(&(tars, self.is_whole, self.is_resumed))
     }
 
     /// Without the parts that are of no use to `target`.
     pub fn for_target(&self, target: Option<&Target>) -> Self {
-        let mut kept = Self { is_whole: self.is_whole, ..Self::default() };
+        let mut kept =
+            Self { is_whole: self.is_whole, is_resumed: self.is_resumed, ..Self::default() };
         for (number, blob) in self.blobs.iter().enumerate() {
             let code = self.only_for.get(&number);
             if code.zip(target).is_none_or(|(code, target)| code.fit(target) != Fit::No) {

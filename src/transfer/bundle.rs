@@ -5,10 +5,10 @@
 //! imgbuild             the binary that wrote it, since only the same version gives the same bytes
 //! project/             the spec, its layers and its lock
 //! sources/HEX/NAME     the `path` sources that lie outside those
-//! blobs/HEX            packages, `url` sources and the base image
+//! blobs/HEX            packages, fetched sources, uv and the base image
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io::{BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -42,6 +42,7 @@ pub struct Order {
     pub name: String,
     pub gpus: Vec<String>,
     pub set: BTreeMap<String, String>,
+    pub without: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -118,14 +119,11 @@ pub fn write(
     Ok(blobs.len())
 }
 
-fn fetch_blobs(
-    engine: &Engine<'_>,
-    variants: &[LockedVariant],
-) -> Result<std::collections::BTreeSet<Digest>> {
-    let downloads: Vec<_> = variants.iter().flat_map(LockedVariant::downloads).collect();
+fn fetch_blobs(engine: &Engine<'_>, variants: &[LockedVariant]) -> Result<BTreeSet<Digest>> {
+    let downloads = variants.iter().map(LockedVariant::downloads).collect::<Result<Vec<_>>>()?;
+    let downloads: Vec<_> = downloads.into_iter().flatten().collect();
     engine.fetcher.fetch_all(&downloads)?;
-    let mut blobs: std::collections::BTreeSet<_> =
-        downloads.iter().map(|download| download.digest).collect();
+    let mut blobs: BTreeSet<_> = downloads.iter().map(|download| download.digest).collect();
     for base in variants.iter().filter_map(|variant| variant.base.as_ref()) {
         blobs.extend(base.import(&engine.fetcher)?.blobs.iter().map(|blob| blob.descriptor.digest));
         blobs.extend([base.root, base.image.digest(), base.image.manifest.config.digest]);
@@ -137,6 +135,14 @@ fn files(found: &FoundSpec, variants: &[LockedVariant]) -> Result<FileSet> {
     let lock = Lock::union(variants.iter().map(|it| &it.lock));
     let mut files = FileSet::default();
     for LockedVariant { variant, .. } in variants {
+        if let Some(file) =
+            variant.files.iter().find(|it| found.project.relative(it.location()).is_none())
+        {
+            bail!(
+                Diagnostic::bad_input(format!("`{}` lies outside the project", file.location()))
+                    .hint("a bundle holds one project; copy the file into it")
+            );
+        }
         files.graft("project", &record::project(found, variant, &lock)?);
         for (_, source) in variant.layers.iter().flat_map(crate::spec::Layer::sources) {
             if let SourceAddress::Path { path, location, exclude } = &source.value

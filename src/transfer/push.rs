@@ -51,6 +51,11 @@ impl Cargo {
             size: blob.size,
             path,
         };
+        if image.config.runtime.labels.contains_key(label::RESUMED) {
+            engine.observer.notify(Event::Warning(
+                "this image comes from `--resume`, and cannot be reproduced",
+            ));
+        }
         let config = engine.store.blob_path(engine.store.add_bytes(&image.config_json)?);
         let mut blobs = vec![upload(&image.manifest.config, config)];
         for layer in &image.manifest.layers {

@@ -135,3 +135,16 @@ fn pytorch_cpu() {
     let code = "import added, string, numpy; print(string.digits)";
     assert_eq!(assert_bytecode_is_used("out/edited.sif", APPTAINERS[0], code), "9876543210\n");
 }
+
+#[test]
+fn rocr_patched() {
+    let project = Project::sharing();
+    project.sh("imgbuild lock rocr-patched --update; imgbuild make rocr-patched --format sif").ok();
+    let mut rocminfo = apptainer(
+        APPTAINERS[0],
+        &["exec", "--env", "HSA_ANNOUNCE=1"],
+        &project.path("out/rocr-patched.sif"),
+    );
+    assert!(rocminfo.arg("rocminfo").ran().stderr.contains("patched HSA runtime"));
+    assert!(!project.read("specs/rocr-patched.lock").contains("{ name = \"libhsa-runtime64-1\""));
+}

@@ -178,3 +178,17 @@ fn a_file_that_left_the_channel_is_named() {
         .imgbuild("make app")
         .fails(1, "cannot fetch `lib-2-0.tar.bz2`: `conda-forge` no longer has it");
 }
+
+#[test]
+fn a_supplied_package_counts_as_installed() {
+    let channel = Channel::new();
+    channel.project.spec("conda = ['app']\nsupplies = ['conda:lib=3']").make();
+    assert!(
+        channel.project.has("/opt/env/share/app") && !channel.project.has("/opt/env/share/lib")
+    );
+    channel
+        .project
+        .spec("conda = ['old-app']\nsupplies = ['conda:lib=3']")
+        .imgbuild("make app")
+        .fails(2, "`spec` supplies lib 3");
+}

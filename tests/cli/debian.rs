@@ -139,3 +139,47 @@ fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
     project.imgbuild("make app").fails(1, "the base has no dpkg");
     assert_eq!(snapshot.requests()[0].path, format!("/debian/{date}/pool/dropped_1.deb"));
 }
+
+#[test]
+fn a_priority_beats_a_version_and_a_fetched_key_must_have_its_fingerprint() {
+    let (project, server) =
+        with_repo(Project::sharing(), "package hello 0.1 ''; cp specs/key.asc repo");
+    let fingerprint =
+        project.sh(&format!("{REPO_TOOLS} gpg --with-colons -k | grep ^fpr | cut -d: -f10")).ok();
+    let lock = |fingerprint: &str, more: &str| {
+        let key = format!("{{ url = '{}/key.asc', fingerprint = '{fingerprint}' }}", server.url);
+        let repo =
+            format!("[repos.ours]\ndeb = '{}'\nsuites = ['one']\nkey = {key}\n{more}", server.url);
+        project.write("specs/app.toml", format!("base = 'debian-13'\ndeb = ['hello']\n{repo}"));
+        project.sh(
+            "rm -f specs/app.lock; imgbuild lock app >&2; grep 'name = \"hello\"' specs/app.lock",
+        )
+    };
+    assert!(lock(fingerprint.trim(), "").ok().contains("repo = \"debian\""));
+    assert!(lock(fingerprint.trim(), "priority = 600").ok().contains("repo = \"ours\""));
+    lock(&"AB".repeat(20), "").fails(1, "apt cannot read the repositories");
+}
+
+#[test]
+fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
+    let packages = "package lib 1 ''; package user 1 'Depends: lib (>= 1)\n'; package later 1 'Depends: lib\n'";
+    let (project, server) = with_repo(Project::sharing(), packages);
+    project.layer("own", "supplies = ['deb:lib=1']\nbuild.run = 'echo mine > /usr/share/lib'");
+    project
+        .write(
+            "specs/app.toml",
+            format!(
+                "base = 'debian-13'\nlayers = ['own']\ndeb = ['user', 'lib']\n{}",
+                repo_keys(&server)
+            ),
+        )
+        .make();
+    project.write(
+        "specs/next.toml",
+        format!("base = 'oci:../out/app.oci'\ndeb = ['later']\n{}", repo_keys(&server)),
+    );
+    assert_eq!(
+        project.imgbuild("shell next -- cat /usr/share/lib /usr/share/later").ok(),
+        "mine\n1\n"
+    );
+}

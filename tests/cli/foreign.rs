@@ -110,7 +110,7 @@ fn random_stacks_of_layers_give_umoci_s_tree() {
     let stacks = prop::collection::vec(prop::collection::vec(any_item(), 1..6), 1..5);
     let outcome = TestRunner::new(config).run(&stacks, |mut layers| {
         let project = Project::empty();
-        layers[0].insert(0, item("always", EntryType::Regular, ""));
+        layers.last_mut().unwrap().push(item("always", EntryType::Regular, ""));
         write_image(&project, &layers);
         // A stack that umoci refuses, with a link to nothing say, has no right tree.
         prop_assume!(

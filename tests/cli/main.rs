@@ -8,13 +8,17 @@ mod harness;
 // Each builds on a tiny base in well under a second.
 mod base_image;
 mod caching;
-mod check;
 mod conda;
 mod downloads;
 mod errors;
 mod failures;
+mod git;
+mod init;
+mod jobs;
 mod locking;
 mod outputs;
+mod patches;
+mod resume;
 mod sandbox;
 mod sif;
 mod sources;
@@ -28,6 +32,9 @@ mod registry_faults;
 mod shared_cache;
 mod signatures;
 
-// These fetch from Debian and conda-forge.
+// These fetch from Debian, conda-forge and PyPI.
 mod catalogue;
+mod check;
 mod debian;
+mod prebuilt;
+mod wheels;

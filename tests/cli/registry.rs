@@ -1,17 +1,8 @@
 //! `push` and `pull`, with the real registry and the peers at its other end.
 
 use crate::harness::peers::{self, APPTAINERS, apptainer};
-use crate::harness::registry::Registry;
+use crate::harness::registry::{CONTAINERS, Registry};
 use crate::harness::{Project, Run};
-
-/// podman and buildah with a storage of their own, in a user namespace so that any user can run them.
-const CONTAINERS: &str = r#"
-echo '{"default": [{"type": "insecureAcceptAnything"}]}' > policy.json
-printf '[engine]\nhelper_binaries_dir = ["%s"]\nevents_logger = "none"\n' "$(dirname "$(command -v podman)")/../lib/podman" > containers.conf
-export CONTAINERS_CONF=$PWD/containers.conf
-storage="--root $PWD/containers --runroot $PWD/run --storage-driver vfs"
-flags="--signature-policy policy.json --tls-verify=false --quiet"
-"#;
 
 fn pushed() -> (Project, Registry) {
     let (project, registry) = (Project::new().with_two_variants(), Registry::start());
@@ -171,13 +162,7 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
         buildah $storage commit $flags $container localhost/made
         buildah $storage push $flags --compression-format zstd localhost/made docker://{at}/buildah
         skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://{at}/team/app:v1 docker://{at}/skopeo"));
-    project
-        .sh(if crate::harness::is_root() {
-            "sh -e round.sh"
-        } else {
-            "unshare -Urm sh -e round.sh"
-        })
-        .ok();
+    project.as_root("round.sh").ok();
     for (name, file, content) in [
         ("podman", "target", "sm_80\n"),
         ("buildah", "extra", "from buildah\n"),

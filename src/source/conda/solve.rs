@@ -36,7 +36,7 @@ const INDEX_LIFETIME: Duration = Duration::from_mins(30);
 pub struct Conda {
     index: Vec<SparseRepoData>,
     virtual_packages: Vec<GenericVirtualPackage>,
-    /// The base image's packages.
+    /// The base image's packages, and those that layers supply.
     present: Vec<RepoDataRecord>,
     /// Every record that an answer has held.
     chosen: BTreeMap<Digest, RepoDataRecord>,
@@ -47,7 +47,7 @@ impl Conda {
         fetcher: &Fetcher<'_>,
         scratch: &Scratch,
         refresh: bool,
-        virtual_packages: &BTreeSet<String>,
+        supplied: &BTreeSet<String>,
         base: Option<&Stack>,
     ) -> Result<Self> {
         let address = fetcher.mirrors.repo(CONDA_FORGE, None)?;
@@ -62,14 +62,17 @@ impl Conda {
             }
             index.push(SparseRepoData::from_file(channel()?, subdir, path, None)?);
         }
-        let virtual_packages =
-            PLATFORM.into_iter().chain(virtual_packages.iter().map(String::as_str));
-        Ok(Self {
-            index,
-            virtual_packages: virtual_packages.map(virtual_package).collect::<Result<_>>()?,
-            present: base.map(installed).transpose()?.unwrap_or_default(),
-            chosen: BTreeMap::new(),
-        })
+        let supplied = PLATFORM.into_iter().chain(supplied.iter().map(String::as_str));
+        let supplied = supplied.map(virtual_package).collect::<Result<Vec<_>>>()?;
+        let (virtual_packages, built): (Vec<_>, Vec<_>) =
+            supplied.into_iter().partition(|it| it.name.as_normalized().starts_with("__"));
+        let mut present = base.map(installed).transpose()?.unwrap_or_default();
+        present.retain(|old| built.iter().all(|new| new.name != old.package_record.name));
+        for GenericVirtualPackage { name, version, build_string } in built {
+            let stem = format!("{}-{version}-{build_string}", name.as_normalized());
+            present.push(record(PackageRecord::new(name, version, build_string), &stem)?);
+        }
+        Ok(Self { index, virtual_packages, present, chosen: BTreeMap::new() })
     }
 
     fn records(&self, packages: &[Package]) -> Vec<RepoDataRecord> {
@@ -113,7 +116,7 @@ impl Solver for Conda {
             ..SolverTask::from_iter([&available])
         };
         let records = match resolvo::Solver.solve(task) {
-            Err(SolveError::Unsolvable(reasons)) => bail!(Unsolvable(reasons.join("\n"))),
+            Err(SolveError::Unsolvable(reasons)) => bail!(Unsolvable::because(reasons.join("\n"))),
             result => result?.records,
         };
 
@@ -174,7 +177,9 @@ fn virtual_package(text: &str) -> Result<GenericVirtualPackage> {
         let (name, version, build_string) = (next().parse()?, next().parse()?, next().parse()?);
         anyhow::Ok(GenericVirtualPackage { name, version, build_string })
     };
-    parse().with_context(|| Diagnostic::bad_input(format!("`{text}` is not a virtual package")))
+    parse().with_context(|| {
+        Diagnostic::bad_input(format!("`{text}` is not a conda package and its version"))
+    })
 }
 
 /// The packages in a base image's prefix.
@@ -189,15 +194,23 @@ fn installed(base: &Stack) -> Result<Vec<RepoDataRecord>> {
         let json =
             base.read(folder.join(&name).as_os_str().as_encoded_bytes())?.unwrap_or_default();
         let damaged = || format!("the base image's `{}` is damaged", folder.join(&name).display());
-        records.push(RepoDataRecord {
-            package_record: serde_json::from_slice(&json).with_context(damaged)?,
-            identifier: DistArchiveIdentifier::try_from_filename(&format!("{stem}.conda"))
+        records.push(
+            record(serde_json::from_slice(&json).with_context(damaged)?, stem)
                 .with_context(damaged)?,
-            url: join(&Url::parse("file:///base/")?, &name),
-            channel: None,
-        });
+        );
     }
     Ok(records)
+}
+
+/// A package that is in no index.
+fn record(package_record: PackageRecord, stem: &str) -> Result<RepoDataRecord> {
+    Ok(RepoDataRecord {
+        package_record,
+        identifier: DistArchiveIdentifier::try_from_filename(&format!("{stem}.conda"))
+            .context("bad name")?,
+        url: join(&Url::parse("file:///present/")?, stem),
+        channel: None,
+    })
 }
 
 fn fetch_index(fetcher: &Fetcher<'_>, subdir: &Url, path: &Path) -> Result<()> {

@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 use super::STATUS_PATH;
 use crate::layer::decompress;
+use crate::lock::Package;
 use crate::source::run;
 
 /// It makes `/bin` and `/lib` links into `/usr`, which every other package relies on.
@@ -24,7 +25,25 @@ struct Deb {
     depends: BTreeSet<String>,
 }
 
-pub fn install(files: &[PathBuf]) -> Result<()> {
+/// `supplied` are the packages that layers stand in for.
+pub fn install(files: &[PathBuf], supplied: &[Package]) -> Result<()> {
+    if !files.is_empty() {
+        install_files(files)?;
+    }
+    for Package { name, version, .. } in supplied {
+        let folder = Path::new("/tmp").join(name);
+        fs_err::create_dir_all(folder.join("DEBIAN"))?;
+        fs_err::write(folder.join("DEBIAN/control"), super::control(name, version))?;
+        run(Command::new("dpkg-deb")
+            .args(["--build", "-Zgzip"])
+            .arg(&folder)
+            .arg("/tmp/empty.deb"))?;
+        install_files(&["/tmp/empty.deb".into()])?;
+    }
+    Ok(())
+}
+
+fn install_files(files: &[PathBuf]) -> Result<()> {
     let read = |file: &PathBuf| {
         Deb::read(file).with_context(|| format!("cannot read `{}`", file.display()))
     };

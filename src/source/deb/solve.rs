@@ -1,6 +1,6 @@
 //! Asks apt which files an installation needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail};
@@ -8,27 +8,77 @@ use bstr::ByteSlice;
 use deb822_fast::Deb822;
 use jiff::Timestamp;
 
-use super::state::{AptRepo, State};
+use super::state::{AptRepo, Listing, State};
+use crate::diagnostic::Diagnostic;
 use crate::lock::Package;
 use crate::scratch::Scratch;
 use crate::source::{Candidates, Problem, Solver, Unsolvable};
+use crate::spec::Ecosystem;
 
 pub struct Apt {
     state: State,
-    /// The base image's packages, and their versions.
+    priorities: String,
+    /// The base image's packages and those that layers supply, with their versions.
     present: BTreeMap<String, String>,
+    supplied: BTreeSet<String>,
+}
+
+/// The upstream tarball of the source package `ask`, and the date of the index that lists it.
+pub fn upstream_tarball(
+    scratch: &Scratch,
+    repos: Vec<AptRepo>,
+    ask: &str,
+) -> Result<(Package, Option<Timestamp>)> {
+    let state = State::open(scratch, repos, Listing::Sources, b"")?;
+    let output =
+        state.apt_get(["source", "--print-uris", "--quiet", "--only-source", "--", ask])?;
+    let said = output.stdout.to_str_lossy();
+    let is_upstream = |line: &&str| {
+        let file = line.split(' ').nth(1).unwrap_or_default();
+        line.starts_with('\'')
+            && file.contains(".tar.")
+            && ![".debian.", ".orig-", ".asc"].iter().any(|it| file.contains(it))
+    };
+    let line = said.lines().find(is_upstream).with_context(|| {
+        Diagnostic::bad_input(format!("the repositories have no source package `{ask}`"))
+            .quote(&output.stderr.to_str_lossy())
+            .hint("write `NAME` or `NAME=VERSION`, as in the `Source` field of one of its packages")
+    })?;
+    let package = package(&state, line)?;
+    let date = state.dates()?.remove(&package.repo);
+    Ok((package, date))
 }
 
 impl Apt {
-    /// `status` is the base image's list of packages, and empty without one.
-    pub fn open(scratch: &Scratch, repos: Vec<AptRepo>, status: &[u8]) -> Result<Self> {
-        let list =
-            Deb822::from_reader(status).context("the base image's package list is damaged")?;
+    /// `status` is the base image's list of packages, and empty without one. `supplied` are `NAME=VERSION`.
+    pub fn open(
+        scratch: &Scratch,
+        repos: Vec<AptRepo>,
+        status: &[u8],
+        supplied: &BTreeSet<String>,
+    ) -> Result<Self> {
+        let supplied: BTreeMap<_, _> =
+            supplied.iter().filter_map(|it| it.split_once('=')).collect();
+        let is_kept = |record: &&str| {
+            supplied.keys().all(|name| !record.starts_with(&format!("Package: {name}\n")))
+        };
+        let stand_ins = supplied
+            .iter()
+            .map(|(name, version)| super::control(name, version) + "Status: install ok installed");
+        let status = Vec::from_iter(
+            status.to_str_lossy().split("\n\n").filter(is_kept).map(String::from).chain(stand_ins),
+        );
+        let status = (status.join("\n\n") + "\n").trim_start().to_owned();
+
+        let list = Deb822::from_reader(status.as_bytes())
+            .context("the base image's package list is damaged")?;
         let installed =
             list.iter().filter(|it| it.get("Status").is_some_and(|it| it.ends_with(" installed")));
         let present =
             installed.filter_map(|it| Some((it.get("Package")?.into(), it.get("Version")?.into())));
-        Ok(Self { present: present.collect(), state: State::open(scratch, repos, status)? })
+        let state = State::open(scratch, repos, Listing::Binaries, status.as_bytes())?;
+        let supplied = supplied.into_keys().map(String::from).collect();
+        Ok(Self { present: present.collect(), supplied, priorities: state.priorities()?, state })
     }
 
     pub fn dates(&self) -> Result<BTreeMap<String, Timestamp>> {
@@ -37,8 +87,11 @@ impl Apt {
 
     /// Solves with the `favoured` versions as the only ones of their packages.
     fn attempt(&self, problem: &Problem<'_>, favoured: &[Package]) -> Result<Vec<Package>> {
-        let is_asked =
-            |name: &str| problem.asks.iter().any(|ask| ask.split(['=', '/']).next() == Some(name));
+        let asks = problem
+            .asks
+            .iter()
+            .filter(|ask| !self.supplied.contains(&Ecosystem::Deb.package_in(ask)));
+        let is_asked = |name: &str| asks.clone().any(|ask| Ecosystem::Deb.package_in(ask) == name);
         let held = self.present.iter().filter(|(name, _)| !is_asked(name));
         let chosen = problem.pinned.iter().chain(favoured).map(|it| (&it.name, &it.version));
         let mut preferences = String::new();
@@ -52,6 +105,8 @@ impl Apt {
         }
         if matches!(problem.candidates, Candidates::Only(_)) {
             preferences.push_str("Package: *\nPin: version *\nPin-Priority: -1\n");
+        } else {
+            preferences.push_str(&self.priorities);
         }
         self.state.write("preferences", preferences)?;
 
@@ -65,37 +120,24 @@ impl Apt {
             "--",
         ];
         let pinned = problem.pinned.iter().map(|it| format!("{}={}", it.name, it.version));
-        let arguments = options.map(String::from).into_iter().chain(problem.asks.iter().cloned());
+        let arguments = options.map(String::from).into_iter().chain(asks.cloned());
         let output = self.state.apt_get(arguments.chain(pinned))?;
         let said = output.stdout.to_str_lossy();
         if !output.status.success() {
             let unmet = said.find("The following packages have unmet").map_or("", |at| &said[at..]);
-            bail!(Unsolvable(format!("{unmet}{}", output.stderr.to_str_lossy())));
+            bail!(Unsolvable::because(format!("{unmet}{}", output.stderr.to_str_lossy())));
         }
         let files = said.lines().filter(|line| line.starts_with('\''));
         let packages =
-            files.map(|line| self.package(line).context("cannot understand apt's answer"));
+            files.map(|line| package(&self.state, line).context("cannot understand apt's answer"));
         let packages: Vec<_> = packages.collect::<Result<_>>()?;
         // An ask for another version overrides a pin on apt's command line.
         match problem.pinned.iter().find(|pinned| !packages.contains(pinned)) {
             Some(Package { name, version, .. }) => {
-                bail!(Unsolvable(format!("{name} must stay at {version}")))
+                bail!(Unsolvable::because(format!("{name} must stay at {version}")))
             }
             None => Ok(packages),
         }
-    }
-
-    /// Reads `'ADDRESS' NAME_VERSION_ARCH.deb SIZE SHA256:HEX`.
-    fn package(&self, line: &str) -> Result<Package> {
-        let (address, rest) = line[1..].rsplit_once("' ").context("it has no address")?;
-        let [file, size, hash] = rest.split(' ').collect::<Vec<_>>()[..] else { bail!("`{rest}`") };
-        let file = percent_encoding::percent_decode_str(file).decode_utf8()?;
-        let [name, version, _] = file.split('_').collect::<Vec<_>>()[..] else { bail!("`{file}`") };
-        let (repo, path) = self.state.locate(address)?;
-        let digest =
-            hash.strip_prefix("SHA256:").with_context(|| format!("`{name}` has no SHA-256"))?;
-        let (name, version, repo) = (name.into(), version.into(), repo.into());
-        Ok(Package { name, version, repo, path, size: size.parse()?, digest: digest.parse()? })
     }
 }
 
@@ -111,4 +153,17 @@ impl Solver for Apt {
             }
         }
     }
+}
+
+/// Reads `'ADDRESS' NAME_VERSION_ARCH.deb SIZE SHA256:HEX`.
+fn package(state: &State, line: &str) -> Result<Package> {
+    let (address, rest) = line[1..].rsplit_once("' ").context("it has no address")?;
+    let [file, size, hash] = rest.split(' ').collect::<Vec<_>>()[..] else { bail!("`{rest}`") };
+    let file = percent_encoding::percent_decode_str(file).decode_utf8()?;
+    let [name, version, ..] = file.split('_').collect::<Vec<_>>()[..] else { bail!("`{file}`") };
+    let (repo, path) = state.locate(address)?;
+    let digest =
+        hash.strip_prefix("SHA256:").with_context(|| format!("`{name}` has no SHA-256"))?;
+    let (name, version, repo) = (name.into(), version.into(), repo.into());
+    Ok(Package { name, version, repo, path, size: size.parse()?, digest: digest.parse()? })
 }

@@ -47,6 +47,13 @@ const PLACES: [(&str, &str); 6] = [
     ("Dir::State::Status", "status"),
 ];
 
+/// Which of a repository's indexes to read.
+#[derive(Clone, Copy, serde::Serialize)]
+pub enum Listing {
+    Binaries,
+    Sources,
+}
+
 #[derive(serde::Serialize)]
 pub struct AptRepo {
     pub name: String,
@@ -54,7 +61,12 @@ pub struct AptRepo {
     pub suites: Vec<String>,
     pub components: Vec<String>,
     pub key: Vec<u8>,
+    /// The only key of those in `key` that may sign.
+    pub fingerprint: Option<String>,
     pub accept_expired: bool,
+    pub priority: Option<u16>,
+    /// Those that the priority is for. Empty for all.
+    pub packages: Vec<String>,
 }
 
 pub struct State {
@@ -66,8 +78,13 @@ pub struct State {
 
 impl State {
     /// Fetches the repositories' indexes and checks their signatures. `status` is dpkg's.
-    pub fn open(scratch: &Scratch, repos: Vec<AptRepo>, status: &[u8]) -> Result<Self> {
-        let folder = scratch.index_folder(Digest::of_value(&repos))?;
+    pub fn open(
+        scratch: &Scratch,
+        repos: Vec<AptRepo>,
+        listing: Listing,
+        status: &[u8],
+    ) -> Result<Self> {
+        let folder = scratch.index_folder(Digest::of_value(&(&repos, listing)))?;
         let handle = File::open(&folder)?;
         handle.lock().context("cannot lock apt's folder in the scratch space")?;
         let state = Self { folder, repos, handle };
@@ -79,7 +96,7 @@ impl State {
         state.write("apt.conf", [&network.stdout, SETTINGS.as_bytes()].concat())?;
         state.write("status", status)?;
         state.write("preferences", "")?;
-        state.write("repos.sources", state.sources()?)?;
+        state.write("repos.sources", state.sources(listing)?)?;
 
         let update = state.apt_get(["update", "--quiet"])?;
         if !update.status.success() {
@@ -98,7 +115,8 @@ impl State {
         Ok(fs_err::write(self.folder.join(name), content)?)
     }
 
-    fn sources(&self) -> Result<String> {
+    fn sources(&self, listing: Listing) -> Result<String> {
+        let kind = if matches!(listing, Listing::Sources) { "deb-src" } else { "deb" };
         // apt splits a key's path at spaces and commas. A path through /proc has none.
         let folder = match self.folder.to_str() {
             Some(plain) if !plain.contains(|c: char| c.is_whitespace() || c == ',') => plain.into(),
@@ -111,7 +129,7 @@ impl State {
             self.write(&key, &repo.key)?;
             writeln!(
                 sources,
-                "Types: deb\nURIs: {}\nSuites: {}",
+                "Types: {kind}\nURIs: {}\nSuites: {}",
                 repo.address,
                 repo.suites.join(" ")
             )?;
@@ -119,7 +137,8 @@ impl State {
                 writeln!(sources, "Components: {}", repo.components.join(" "))?;
             }
             let check = if repo.accept_expired { "no" } else { "yes" };
-            writeln!(sources, "Signed-By: {folder}/{key}\nCheck-Valid-Until: {check}\n")?;
+            let signer = repo.fingerprint.as_deref().unwrap_or_default();
+            writeln!(sources, "Signed-By: {folder}/{key} {signer}\nCheck-Valid-Until: {check}\n")?;
         }
         Ok(sources)
     }
@@ -152,6 +171,39 @@ impl State {
         let (repo, path) =
             paths.min_by_key(|(_, path)| path.len()).context("apt used an unknown repository")?;
         Ok((&repo.name, path.trim_end_matches('/').into()))
+    }
+
+    /// apt's preferences for the repositories that have a priority. They go by a release's own
+    /// fields, because mirrors put many repositories on one host.
+    pub fn priorities(&self) -> Result<String> {
+        let format = "$(REPO_URI)|$(ORIGIN)|$(LABEL)|$(CODENAME)|$(SUITE)";
+        let (targets, mut pins) = (self.apt_get(["indextargets", "--format", format])?, Vec::new());
+        for line in targets.stdout.to_str_lossy().lines() {
+            let mut fields = line.split('|');
+            let name = self.locate(fields.next().unwrap_or_default())?.0;
+            let Some(repo @ AptRepo { priority: Some(priority), .. }) =
+                self.repos.iter().find(|it| it.name == name)
+            else {
+                continue;
+            };
+            let stated = ["o", "l", "n", "a"]
+                .iter()
+                .zip(fields)
+                .filter(|(_, it)| !it.is_empty() && !it.contains(['$', ',']));
+            let release = stated
+                .map(|(key, value)| format!("{key}={value}"))
+                .reduce(|all, it| format!("{all},{it}"));
+            let pin = release.map_or(
+                format!("origin \"{}\"", repo.address.host_str().unwrap_or_default()),
+                |it| format!("release {it}"),
+            );
+            let packages =
+                if repo.packages.is_empty() { "*".into() } else { repo.packages.join(" ") };
+            pins.push(format!("Package: {packages}\nPin: {pin}\nPin-Priority: {priority}\n\n"));
+        }
+        // The first pin of a package wins, and a repository's later suites are its newer ones.
+        pins.reverse();
+        Ok(pins.concat())
     }
 
     /// When each repository's newest index was made.

@@ -28,8 +28,9 @@ pub fn listed(report: &Value) -> BTreeSet<&str> {
 /// are compared with what the shell function `targets` gives.
 fn zoo(keys: &str, targets: &str, script: &str) -> Project {
     let project = Project::sharing();
-    let run = format!("{targets}\nmkdir /zoo /said; echo '#include <KERNEL_HEADER>
-__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /zoo\n{script}\nfor file in *; do targets $file > /said/$file; done");
+    let run = format!(
+        "{targets}\nmkdir /zoo /said; echo '__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /zoo\n{script}\nfor file in *; do targets $file > /said/$file; done"
+    );
     project.write("specs/zoo.toml", format!("{keys}\nbuild.run = '''{run}'''"));
     project.imgbuild("make zoo --no-check --no-test --format sif").ok();
     unsquashfs(&project.path("out/zoo.sif"), &["-f", "-d", "."])
@@ -54,7 +55,7 @@ fn level(project: &Project, file: &str, gpu: &str) -> String {
 #[test]
 fn nvcc_s_binaries() {
     let project = zoo(CUDA_TOOLS, CUOBJDUMP, "
-        nv() { nvcc -DKERNEL_HEADER=cuda_runtime.h -Xcompiler -fPIC \"$@\"; }
+        nv() { nvcc -Xcompiler -fPIC \"$@\"; }
         nv -c /tmp/k.cu -DKERNEL=a -gencode arch=compute_75,code=sm_75 -o cubin.o
         nv -c /tmp/k.cu -DKERNEL=b -gencode arch=compute_75,code=compute_75 -o ptx.o
         nv -c /tmp/k.cu -DKERNEL=c -gencode arch=compute_80,code=sm_80 -Xfatbin -compress-all -o packed.o
@@ -110,7 +111,7 @@ fn nvcc_s_binaries() {
 #[test]
 fn hipcc_s_binaries() {
     let project = zoo("base = 'debian-unstable'\nbuild_needs = ['rocm-hip']", BUNDLER, "
-        hip() { hipcc -DKERNEL_HEADER=hip/hip_runtime.h -fPIC /tmp/k.cu \"$@\"; }
+        hip() { hipcc -include hip/hip_runtime.h -fPIC /tmp/k.cu \"$@\"; }
         hip -shared --offload-arch=gfx908 -o libplain.so
         hip -shared --offload-arch=gfx908 --offload-compress -o libpacked.so
         hip -shared --offload-arch=gfx90a -o libany.so

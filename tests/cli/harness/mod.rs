@@ -198,6 +198,11 @@ impl Project {
         command
     }
 
+    /// Runs a script file as root, if need be in a user namespace.
+    pub fn as_root(&self, file: &str) -> Command {
+        self.sh(&format!("{}sh -e {file}", if is_root() { "" } else { "unshare -Urm " }))
+    }
+
     /// `arguments` are split and unquoted as a shell would.
     pub fn imgbuild(&self, arguments: &str) -> Command {
         self.sh(&format!("exec imgbuild {arguments}"))

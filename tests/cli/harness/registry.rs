@@ -7,6 +7,15 @@ use std::time::Duration;
 use super::server::{Request, Server};
 use super::{Project, Run};
 
+/// podman and buildah with a storage of their own.
+pub const CONTAINERS: &str = r#"
+echo '{"default": [{"type": "insecureAcceptAnything"}]}' > policy.json
+printf '[engine]\nhelper_binaries_dir = ["%s"]\nevents_logger = "none"\n' "$(dirname "$(command -v podman)")/../lib/podman" > containers.conf
+export CONTAINERS_CONF=$PWD/containers.conf
+storage="--root $PWD/containers --runroot $PWD/run --storage-driver vfs"
+flags="--signature-policy policy.json --tls-verify=false --quiet"
+"#;
+
 pub struct Registry {
     /// `HOST:PORT`
     pub address: String,

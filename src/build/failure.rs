@@ -1,0 +1,78 @@
+//! Says why a step failed, as far as its log tells, and what to do.
+
+use std::path::Path;
+
+use super::Build;
+use super::sources::PATCH_FAULT;
+use crate::diagnostic::Diagnostic;
+use crate::plan::{Action, StepId};
+use crate::shell::quote_if_needed;
+
+const OUT_OF_MEMORY: &str = "it was killed, most likely out of memory; raise `memory_per_job` under `[build]`, or pass fewer `--jobs`";
+
+/// What programs say, and what that means here.
+const SYMPTOMS: [(&[&str], &str); 3] = [
+    (
+        &[
+            "Could not resolve",
+            "Name or service not known",
+            "Network is unreachable",
+            "Temporary failure",
+            "unable to resolve host",
+        ],
+        "steps have no network; declare what it downloads under `[sources.NAME]`",
+    ),
+    (
+        &["No matching distribution found"],
+        "steps have no network; list the package under `pypi` or `build.pypi`, and give pip `--no-build-isolation --no-deps`",
+    ),
+    (
+        &["Killed signal terminated program", "command failed due to signal", " Killed "],
+        OUT_OF_MEMORY,
+    ),
+];
+
+pub fn source_failure(label: &str, tail: &str) -> Diagnostic {
+    let remedy = if !tail.contains(PATCH_FAULT) {
+        "check that the file is whole, and is what its name says"
+    } else if tail.contains("already") {
+        "this version of the source needs no such patch; remove it from `patches`"
+    } else {
+        "make it anew against this version of the source, with `git diff` or `diff -ru a b`, or remove it from `patches`"
+    };
+    Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(remedy)
+}
+
+impl Build<'_> {
+    pub(super) fn script_failure(
+        &self,
+        id: StepId,
+        status: i32,
+        tail: &str,
+        log: &Path,
+    ) -> Diagnostic {
+        let step = &self.plan.steps[id];
+        let mut shell = format!("imgbuild shell {}", self.naming.shell_arguments);
+        if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
+            shell = format!("{shell} {}", step.layer);
+        }
+        if let Some(target) = &self.variant_of(step).variant.target {
+            shell = format!("{shell} --gpu {}", quote_if_needed(&target.to_string()));
+        }
+        let problem = format!("`{}` failed with exit status {status}", self.plan.label(id));
+        let symptom = SYMPTOMS.iter().find(|(words, _)| words.iter().any(|it| tail.contains(it)));
+        let cause = if status == 128 + libc::SIGKILL {
+            Some(OUT_OF_MEMORY)
+        } else {
+            symptom.map(|it| it.1)
+        };
+        let is_long = matches!(step.action, Action::Script { demand, .. } if demand.cost.is_some());
+        let resume = is_long.then_some("`--resume` goes on from what was compiled");
+        (cause
+            .into_iter()
+            .chain(resume)
+            .fold(Diagnostic::failure(problem).quote(tail), Diagnostic::hint))
+        .hint(format!("the whole log is at {}", log.display()))
+        .hint(format!("to look around, run: {shell}"))
+    }
+}

@@ -1,0 +1,75 @@
+//! How one lock differs from another, in the terms that a reviewer cares about.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::Lock;
+use crate::spec::Ecosystem;
+
+#[derive(Serialize)]
+pub struct Change {
+    /// An ecosystem, `source` or `base`.
+    pub kind: &'static str,
+    pub name: String,
+    /// Versions, commits or digests. Empty for what is new.
+    pub from: Vec<String>,
+    /// Empty for what is gone.
+    pub to: Vec<String>,
+}
+
+/// For each kind and name, every version and the file that it is.
+type Versions = BTreeMap<(&'static str, String), BTreeSet<(String, String)>>;
+
+impl Lock {
+    pub fn changes_since(&self, old: &Self) -> Vec<Change> {
+        let (before, after, none) = (old.versions(), self.versions(), BTreeSet::new());
+        let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let change = |key: &(&'static str, String)| {
+            let (from, to) = (before.get(key).unwrap_or(&none), after.get(key).unwrap_or(&none));
+            // Another build of one version is told by its file.
+            let is_rebuild = from.iter().map(|it| &it.0).eq(to.iter().map(|it| &it.0));
+            let shown =
+                |it: &(String, String)| if is_rebuild { it.1.clone() } else { it.0.clone() };
+            (from != to).then(|| Change {
+                kind: key.0,
+                name: key.1.clone(),
+                from: from.difference(to).map(shown).collect(),
+                to: to.difference(from).map(shown).collect(),
+            })
+        };
+        names.into_iter().filter_map(change).collect()
+    }
+
+    fn versions(&self) -> Versions {
+        let mut versions = Versions::new();
+        let mut add = |kind, name: &str, version: String, file: String| {
+            versions.entry((kind, name.into())).or_default().insert((version, file));
+        };
+        for ecosystem in Ecosystem::ALL {
+            for package in self.packages(ecosystem) {
+                add(
+                    ecosystem.name(),
+                    &package.name,
+                    package.version.clone(),
+                    package.file_name().into(),
+                );
+            }
+        }
+        for source in &self.sources {
+            let commit = source.origin.commit.as_ref().map(|it| it.chars().take(12).collect());
+            let file =
+                source.origin.file.as_ref().and_then(|it| Some(it.rsplit('/').next()?.into()));
+            add(
+                "source",
+                &source.name,
+                commit.or(file).unwrap_or(source.digest.short()),
+                source.digest.short(),
+            );
+        }
+        for image in &self.images {
+            add("base", &image.reference, image.digest.short(), String::new());
+        }
+        versions
+    }
+}

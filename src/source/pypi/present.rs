@@ -1,0 +1,97 @@
+//! The Python, and the Python packages, that an image has before any wheel is installed.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bstr::{BString, ByteSlice};
+
+use crate::layer::Stack;
+use crate::spec::Ecosystem;
+use crate::tree::{join, split};
+
+/// Versions by name.
+pub type Distributions = BTreeMap<String, String>;
+
+pub struct BasePython {
+    /// As `PATH` finds it, with no leading slash.
+    pub path: BString,
+    pub version: String,
+    pub distributions: Distributions,
+}
+
+impl BasePython {
+    /// The first `python3` on `search_path`.
+    pub fn find(base: &Stack, search_path: &str) -> Result<Option<Self>> {
+        let candidates =
+            search_path.split(':').map(|it| join(it.trim_matches('/').as_bytes(), b"python3"));
+        let Some(path) = candidates.into_iter().find(|path| base.tree.follow(path).is_some())
+        else {
+            return Ok(None);
+        };
+        let real = base.tree.real_path(&path)?;
+        let [prefix, home] = [&path, &real].map(|python| split(split(python).0).0.to_string());
+        let in_folder = |folder: &str| {
+            let names = base.tree.follow(folder).into_iter().flat_map(|it| it.children.keys());
+            names.map(ToString::to_string).collect::<Vec<_>>()
+        };
+        let is_release = |name: &String| {
+            name.strip_prefix("python3.").is_some_and(|it| it.parse::<u8>().is_ok())
+        };
+        let linked = |name: &String| {
+            base.tree
+                .get(format!("{prefix}/lib/{name}"))
+                .is_some_and(crate::tree::Node::is_directory)
+        };
+        let named = Some(split(&real).1.to_string()).filter(is_release);
+        let Some(release) = named.or_else(|| {
+            in_folder(&format!("{prefix}/lib")).into_iter().filter(linked).find(is_release)
+        }) else {
+            return Ok(None);
+        };
+
+        let venv = base.read(format!("{prefix}/pyvenv.cfg"))?;
+        let sees_home =
+            venv.is_none_or(|it| it.contains_str("include-system-site-packages = true"));
+        let prefixes = [Some(&home).filter(|_| sees_home), Some(&prefix)].into_iter().flatten();
+        let mut distributions = Distributions::new();
+        for prefix in prefixes {
+            // Debian and Red Hat have folders of their own. What comes later is first on `sys.path`.
+            let system =
+                ["lib/python3/dist", "local/lib/*/dist", "local/lib/*/site", "local/lib64/*/site"];
+            let folders = ["lib/*/site", "lib64/*/site"]
+                .iter()
+                .chain(system.iter().filter(|_| prefix == "usr"));
+            for folder in
+                folders.map(|it| format!("{prefix}/{}-packages", it.replace('*', &release)))
+            {
+                distributions
+                    .extend(in_folder(&folder).iter().filter_map(|name| distribution(name)));
+            }
+        }
+        let header =
+            base.read(format!("{home}/include/{release}/patchlevel.h"))?.unwrap_or_default();
+        let exact = header
+            .lines()
+            .find_map(|line| line.strip_prefix(b"#define PY_VERSION ")?.split_str("\"").nth(1));
+        let version = exact.map_or(release["python".len()..].into(), |it| {
+            it.to_str_lossy().trim_end_matches('+').into()
+        });
+        Ok(Some(Self { path, version, distributions }))
+    }
+}
+
+/// The name and the version in `NAME-VERSION.dist-info` or `NAME-VERSION-py3.11.egg-info`.
+pub fn distribution(folder: &str) -> Option<(String, String)> {
+    let mut parts =
+        folder.strip_suffix(".dist-info").or(folder.strip_suffix(".egg-info"))?.split('-');
+    let (name, version) =
+        (parts.next()?, parts.next().filter(|it| it.starts_with(|c: char| c.is_ascii_digit()))?);
+    Some((Ecosystem::Pypi.package_in(name), version.into()))
+}
+
+/// Those among the paths of a conda package. Copies that a package keeps inside itself do not count.
+pub fn among(paths: &[String]) -> Distributions {
+    let inside =
+        paths.iter().filter_map(|path| path.split_once("site-packages/")?.1.split('/').next());
+    inside.filter_map(distribution).collect()
+}

@@ -1,0 +1,100 @@
+//! The pinned uv, which comes from conda-forge like any other locked file.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use bstr::ByteSlice;
+use url::Url;
+
+use crate::digest::Digest;
+use crate::fetch::{Download, Fetcher};
+use crate::host;
+use crate::lock::Package;
+use crate::scratch::Scratch;
+use crate::source::conda;
+
+const PINS: &str = include_str!("uv.toml");
+/// What uv takes from the user's environment: the ways to reach an index, and no setting.
+const PASSED_ON: [&str; 8] = [
+    "ALL_PROXY",
+    "HOME",
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "NETRC",
+    "NO_PROXY",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+];
+
+static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| {
+    let pins: BTreeMap<String, _> = toml::from_str(PINS).expect("the pins are valid");
+    pins.into_values().next().expect("there are pins")
+});
+
+/// What installing wheels takes. In an image, uv asks the image's own Python.
+pub fn installer() -> impl Iterator<Item = &'static Package> {
+    PACKAGES.iter().filter(|package| package.name != "python")
+}
+
+/// uv on this machine.
+pub struct Uv {
+    folder: PathBuf,
+}
+
+impl Uv {
+    pub fn open(fetcher: &Fetcher<'_>) -> Result<Self> {
+        let scratch = Scratch::open(&fetcher.config.scratch)?;
+        let uv = Self { folder: scratch.index_folder(Digest::of(PINS))? };
+        let tools = uv.folder.join("tools");
+        if !tools.exists() {
+            fetcher.fetch_all(&Vec::from_iter(
+                PACKAGES.iter().map(|it| Download::of(it, None, None)),
+            ))?;
+            let work = scratch.work()?;
+            let files = PACKAGES.iter().map(|package| fetcher.store.blob_path(package.digest));
+            conda::extract_together(files, &work.path.join("tools"))?;
+            // Another process may have been first.
+            fs_err::rename(work.path.join("tools"), &tools)
+                .or_else(|it| tools.exists().then_some(()).ok_or(it))?;
+        }
+        Ok(uv)
+    }
+
+    /// `uv pip compile`, which runs no package's code.
+    pub fn compile(&self) -> Command {
+        let mut command = Command::new(self.folder.join("tools/bin/uv"));
+        let is_passed_on =
+            |name: &std::ffi::OsStr| PASSED_ON.iter().any(|it| name.eq_ignore_ascii_case(it));
+        command.env_clear().envs(host::variables().filter(|(name, _)| is_passed_on(name)));
+        command.env("UV_CACHE_DIR", self.folder.join("cache")).env("UV_HTTP_TIMEOUT", "180");
+        command.env("PATH", "/usr/bin:/bin").env("UV_NO_WRAP", "1");
+        command.args(["pip", "compile", "--no-config", "--no-build", "--no-header", "--quiet"]);
+        command.args(["--system-certs", "--no-python-downloads", "--python"]);
+        command.arg(self.folder.join("tools/bin/python3"));
+        command
+    }
+}
+
+/// The index that uv uses when it is told of none.
+pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
+    let subject = ("default index", PINS);
+    if let Some(address) = fetcher.store.note(&subject) {
+        return Ok(address);
+    }
+    let work = Scratch::open(&fetcher.config.scratch)?.work()?;
+    let mut command = Uv::open(fetcher)?.compile();
+    command.args(["--offline", "--emit-index-url", "-", "-o", "said.txt"]).current_dir(&work.path);
+    let output = command.stdin(std::process::Stdio::null()).output().context("cannot run uv")?;
+    let said = fs_err::read_to_string(work.path.join("said.txt"))
+        .with_context(|| format!("uv failed: {}", output.stderr.as_bstr()))?;
+    let address = said
+        .lines()
+        .find_map(|line| line.strip_prefix("--index-url "))
+        .context("uv names no index")?;
+    let address: Url = address.parse()?;
+    fetcher.store.set_note(&subject, &address)?;
+    Ok(address)
+}

@@ -1,0 +1,105 @@
+//! Git sources, from repositories that the real git makes.
+
+use crate::harness::server::Server;
+use crate::harness::{Project, Run};
+
+const GIT: &str =
+    "export GIT_CONFIG_GLOBAL=/dev/null GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@example.com
+    export GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@example.com
+    save() { git add -A; git commit -qm \"$1\"; }\n";
+
+/// `top`, whose tag `v1` has a submodule with a submodule.
+fn repositories() -> Project {
+    let project = Project::new();
+    project.sh(&format!("{GIT}
+        for name in leaf mid top; do git init -qb main $name; echo $name > $name/file; done
+        add() {{ git -c protocol.file.allow=always submodule -q add ../$1 'deps/a b'; }}
+        cd leaf; save one; cd ../mid; add leaf; save one; cd ../top; add mid
+        printf '#!/bin/sh' > tool; chmod +x tool; ln -s file link; echo 'file export-ignore eol=crlf' > .gitattributes
+        save one; git tag -am one v1; git rev-parse HEAD > ../first; echo newer > file; save two")).ok();
+    project
+}
+
+fn with_source(project: &Project, keys: &str) {
+    project.spec(&format!("sources.s = {{ {keys} }}\nbuild.run = 'cp -a s /s'"));
+}
+
+#[test]
+fn a_tag_a_commit_and_a_short_commit_give_one_tree_with_its_submodules() {
+    let project = repositories();
+    let commit = project.read("first");
+    for (number, rev) in ["v1", commit.trim(), &commit[..8]].into_iter().enumerate() {
+        with_source(&project, &format!("git = '../top', rev = '{rev}'"));
+        assert_eq!(project.make().contains(&"spec: script".into()), number == 0);
+        assert!(project.read("specs/app.lock").contains(commit.trim()));
+    }
+    assert!(project.read("specs/app.lock").contains("\"deps/a b/deps/a b\" = "));
+    let seen = project
+        .imgbuild(
+            "shell app -- sh -c 'cd /s; ./tool; cat link deps/*/file deps/*/deps/*/file; ls -A'",
+        )
+        .ok();
+    assert_eq!(seen, "top\nmid\nleaf\n.gitattributes\n.gitmodules\ndeps\nfile\nlink\ntool\n");
+
+    with_source(&project, "git = '../top', rev = 'v1', submodules = false");
+    project.make();
+    assert!(project.has("/s/deps/a b") && !project.has("/s/deps/a b/file"));
+}
+
+#[test]
+fn a_branch_stays_at_its_locked_commit_until_it_is_updated() {
+    let project = repositories();
+    with_source(&project, "git = '../top', rev = 'main'");
+    project.make();
+    let image = project.digest_of("out/app.sif");
+    project.sh(&format!("{GIT} cd top; echo newest > file; save three; cd ..; imgbuild bundle app; rm -r store out")).ok();
+    project.make();
+    assert_eq!(project.digest_of("out/app.sif"), image);
+    project
+        .sh("rm -r store out; mv top away; imgbuild make app.bundle --offline; mv away top")
+        .ok();
+    assert_eq!(project.digest_of("out/app.sif"), image);
+
+    assert!(project.imgbuild("lock app --update s").ok().starts_with("changed  source  s  "));
+    project.make();
+    assert_eq!(project.cat("s/file"), "newest\n");
+}
+
+#[test]
+fn a_forge_is_reached_through_its_mirror() {
+    let project = repositories();
+    project.sh("for name in leaf mid top; do git clone -q --bare $name www/$name; git -C www/$name update-server-info; done").ok();
+    let www = project.path("www");
+    let server = Server::start(move |request, _| {
+        let file = std::fs::read(www.join(request.path[1..].split('?').next().unwrap()));
+        file.map_or_else(
+            |_| crate::harness::server::response(404, &[], b""),
+            |it| crate::harness::server::ranged(request, &it),
+        )
+    });
+    project.configure(&format!("mirrors.'https://forge.invalid/team' = '{}'", server.url));
+    with_source(&project, "git = 'https://forge.invalid/team/top', rev = 'v1'");
+    project.imgbuild("make app --offline").fails(1, "`--offline` is set");
+    project.make();
+    assert_eq!(project.cat("s/deps/a b/file"), "mid\n");
+    assert!(!project.read("specs/app.lock").contains(&server.url));
+}
+
+#[test]
+fn what_is_not_there_is_named_with_what_to_write() {
+    let project = repositories();
+    for (keys, status, words) in [
+        ("git = '../top', rev = 'mian'", 2, "such as `rev = \"main\"`"),
+        (
+            "git = '../top', rev = '0123456789012345678901234567890123456789'",
+            2,
+            "has no revision `0123",
+        ),
+        ("git = '../top'", 2, "name a tag, a branch or a commit"),
+        ("git = '../top', rev = '--upload-pack=false'", 2, "is not a tag, a branch or a commit"),
+        ("git = '../none', rev = 'main'", 1, "check its address"),
+    ] {
+        with_source(&project, keys);
+        project.imgbuild("make app").fails(status, words);
+    }
+}

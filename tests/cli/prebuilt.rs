@@ -1,0 +1,68 @@
+//! Two packages on top of a prebuilt PyTorch: ours, and one that buildah made.
+
+use serde_json::Value;
+
+use crate::harness::registry::{CONTAINERS, Registry};
+use crate::harness::{Project, Run};
+
+const ON_TOP: &str = r#"pypi = ["opt-einsum-fx", "torchsummaryX"]
+[[test]]
+run = "python -c 'import opt_einsum_fx, torchsummaryX, torch; assert torch.version.cuda is None'"
+"#;
+
+fn add_two_packages(image: &str) -> Project {
+    let user = Project::empty().of_an_ordinary_user();
+    user.write("specs/app.toml", format!("base = '{image}'\n{ON_TOP}"));
+    assert_eq!(user.make(), ["spec: pypi", "finish", "spec: test 1"]);
+    let lock = user.read("specs/app.lock");
+    assert!(
+        ["torch", "numpy", "nvidia"]
+            .iter()
+            .all(|name| !lock.contains(&format!("{{ name = \"{name}\""))),
+        "{lock}"
+    );
+
+    let layers =
+        |image: &str| user.imgbuild(&format!("inspect {image} --json")).json()["layers"].take();
+    let (base, ours) = (layers(image), layers("app"));
+    let digests = |layers: &Value| {
+        Vec::from_iter(layers.as_array().unwrap().iter().map(|it| it["digest"].clone()))
+    };
+    assert!(
+        digests(&ours).starts_with(&digests(&base))
+            && digests(&ours).len() == digests(&base).len() + 2
+    );
+
+    user.write("specs/app.toml", format!("base = '{image}'\npypi = ['torch==2.7.1']"));
+    user.imgbuild("lock app").fails(2, "comes with the base image, and no wheel may replace it");
+    user
+}
+
+#[test]
+fn the_base_s_torch_and_blobs_are_kept() {
+    let (maker, registry) = (Project::sharing(), Registry::start());
+    let at = &registry.address;
+    maker.sh(&format!("imgbuild lock pytorch-cpu --update; imgbuild make pytorch-cpu --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).ok();
+    add_two_packages(&registry.docker("ours"));
+
+    // As in most images of PyTorch, its Python lies in /opt/conda.
+    maker.write(
+        "make.sh",
+        format!(
+            "{CONTAINERS}
+        container=$(buildah $storage from scratch); root=$(buildah $storage mount $container)
+        unsquashfs -q -n -f -d $root -o {} out/pytorch-cpu.sif
+        mv $root/opt/env $root/opt/conda; rm -r $root/.singularity.d $root/usr/share/imgbuild
+        buildah $storage config --env PATH=/opt/conda/bin:/usr/bin $container
+        buildah $storage commit $flags $container docker://{at}/foreign",
+            crate::harness::peers::partition_offset(&maker.path("out/pytorch-cpu.sif"))
+        ),
+    );
+    maker.as_root("make.sh").ok();
+    let user = add_two_packages(&registry.docker("foreign"));
+    user.write(
+        "specs/app.toml",
+        format!("base = '{}'\nlayers = ['python']", registry.docker("foreign")),
+    );
+    user.imgbuild("lock app").fails(2, "`without = [\"python\"]`");
+}

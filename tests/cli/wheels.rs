@@ -1,0 +1,245 @@
+//! uv and wheels, on indexes that the test makes, and on PyPI itself.
+
+use std::io::Write;
+
+use crate::harness::server::{Server, ranged, response};
+use crate::harness::{Project, Run, sha256};
+
+const ON_PYTHON: &str = "base = 'debian-13'\nlayers = ['python']\n";
+
+/// A project whose `pypi` is the folder `main` of a server, and which can add other indexes there.
+struct Indexes {
+    project: Project,
+    server: Server,
+}
+
+impl Indexes {
+    fn new() -> Self {
+        let project = Project::sharing();
+        let www = project.path("www");
+        let server = Server::start(move |request, _| {
+            let path = www.join(
+                &*percent_encoding::percent_decode_str(&request.path[1..]).decode_utf8().unwrap(),
+            );
+            match std::fs::read(path.join("index.html")) {
+                Ok(page) => response(200, &[("Content-Type", "text/html")], &page),
+                Err(_) => std::fs::read(path)
+                    .map_or_else(|_| response(404, &[], b""), |it| ranged(request, &it)),
+            }
+        });
+        project.configure(&format!("mirrors.pypi = '{}/main'", server.url));
+        Self { project, server }
+    }
+
+    /// The wheel has a module that knows its version and its index, and a command.
+    fn add(&self, index: &str, name: &str, version: &str, requires: &[&str]) -> String {
+        let info = format!("{name}-{version}.dist-info");
+        let requires =
+            requires.iter().flat_map(|it| ["Requires-Dist: ", it, "\n"]).collect::<String>();
+        let mut wheel = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+        for (path, text) in [
+            (format!("{name}.py"), format!("def main(): print('{version} {index}')")),
+            (
+                format!("{info}/METADATA"),
+                format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"),
+            ),
+            (
+                format!("{info}/WHEEL"),
+                "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n".into(),
+            ),
+            (
+                format!("{info}/entry_points.txt"),
+                format!("[console_scripts]\n{name} = {name}:main\n"),
+            ),
+            (format!("{info}/RECORD"), String::new()),
+        ] {
+            // ZIP64, as in a wheel of more than 4 GiB.
+            wheel
+                .start_file(path, zip::write::SimpleFileOptions::default().large_file(true))
+                .unwrap();
+            wheel.write_all(text.as_bytes()).unwrap();
+        }
+        self.list(
+            index,
+            name,
+            &format!("{name}-{version}-py3-none-any.whl"),
+            &wheel.finish().unwrap().into_inner(),
+        )
+    }
+
+    /// Returns the file's hash.
+    fn list(&self, index: &str, name: &str, file: &str, bytes: &[u8]) -> String {
+        self.project.write(&format!("www/files/{index}/{file}"), bytes);
+        let (page, escaped) = (format!("www/{index}/{name}/index.html"), file.replace('+', "%2B"));
+        let links = std::fs::read_to_string(self.project.path(&page)).unwrap_or_default();
+        self.project.write(
+            &page,
+            format!(
+                "{links}<a href=\"../../files/{index}/{escaped}#sha256={}\">{file}</a>\n",
+                sha256(bytes)
+            ),
+        );
+        sha256(bytes)
+    }
+
+    fn spec(&self, keys: &str) -> &Project {
+        self.project.write(
+            "specs/app.toml",
+            format!("{ON_PYTHON}{}", keys.replace("SERVER", &self.server.url)),
+        )
+    }
+
+    fn run(&self, script: &str) -> String {
+        self.project.imgbuild(&format!("shell app -- sh -ec '{script}'")).ok()
+    }
+}
+
+#[test]
+fn a_tied_index_serves_its_packages_and_no_others() {
+    let indexes = Indexes::new();
+    indexes.add("main", "torch", "9.0", &[]);
+    indexes.add("main", "kernels", "9.0", &[]);
+    indexes.add("main", "helper", "1.0", &[]);
+    indexes.add("main", "trainer", "1.0", &["torch>=2", "pip"]);
+    indexes.add("rocm", "torch", "2.7.1+rocm6.3", &["kernels", "helper"]);
+    indexes.add("rocm", "kernels", "3.3", &[]);
+    indexes.add("rocm", "helper", "5.0", &[]);
+    let project = indexes.spec("pypi = ['trainer']\nrepos.rocm = { pypi = 'SERVER/rocm', packages = ['Torch', 'kernels'] }");
+    assert_eq!(
+        indexes.run("torch; kernels; helper; pip check"),
+        "2.7.1+rocm6.3 rocm\n3.3 rocm\n1.0 main\nNo broken requirements found.\n"
+    );
+    assert!(
+        !project.read("specs/app.lock").contains("/main")
+            && !project.read("specs/app.lock").contains("/files")
+    );
+
+    // A bundle holds uv too.
+    let made = project.imgbuild("make app --format oci").ok();
+    let stranger = Project::empty().of_an_ordinary_user();
+    project.imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display())).ok();
+    assert_eq!(
+        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").ok(),
+        made
+    );
+}
+
+#[test]
+fn what_a_layer_supplies_stays_or_the_error_names_both_layers() {
+    let indexes = Indexes::new();
+    indexes.add("main", "torch", "9.0", &[]);
+    indexes.add("main", "modest", "1.0", &["torch>=2"]);
+    indexes.add("main", "eager", "1.0", &["torch>=9"]);
+    indexes
+        .project
+        .layer("rocm-torch", "needs = ['python']\nsupplies = ['pypi:torch==2.7.1+rocm6.3']");
+    let with = |package: &str| {
+        indexes.project.layer("user", &format!("needs = ['rocm-torch']\npypi = ['{package}']"));
+        indexes.spec("needs = ['user']").imgbuild("lock app")
+    };
+    assert!(with("modest").ok().contains("1 wheel"));
+    let said = with("eager").fails(2, "`rocm-torch` supplies torch 2.7.1+rocm6.3");
+    assert!(said.contains("`user` asks for `eager`"), "{said}");
+
+    indexes.project.layer("low", "needs = ['python']\npypi = ['torch']");
+    let swap = "needs = ['low']\nbuild.run = 'cd /opt/env/lib/python3.11/site-packages; mv torch-9.0.dist-info torch-10.dist-info'";
+    indexes
+        .spec(swap)
+        .imgbuild("make app")
+        .fails(1, "the script replaced or removed the Python package torch 9.0");
+}
+
+#[test]
+fn the_lock_keeps_versions_until_an_update_which_shows_its_changes() {
+    let indexes = Indexes::new();
+    indexes.add("main", "first", "1.0", &["old"]);
+    for name in ["old", "second", "tool"] {
+        indexes.add("main", name, "1.0", &[]);
+    }
+    indexes.spec("pypi = ['first']").imgbuild("lock app").ok();
+    indexes.add("main", "first", "2.0", &[]);
+    let project = indexes
+        .spec("pypi = ['first', 'second']\nbuild = { pypi = ['tool'], run = 'tool > /built' }");
+    assert_eq!(indexes.run("first; cat /built; ! command -v tool"), "1.0 main\n1.0 main\n");
+    let changes = project.imgbuild("lock app --update first").ok();
+    assert!(
+        changes.starts_with("changed  pypi  first  1.0 -> 2.0\nremoved  pypi  old    1.0\n"),
+        "{changes}"
+    );
+}
+
+#[test]
+fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
+    let indexes = Indexes::new();
+    let hash = indexes.add("main", "hashed", "1.0", &["capped"]);
+    for (index, name, version) in [
+        ("main", "capped", "1.0"),
+        ("main", "capped", "2.0"),
+        ("extra", "gpu", "1.0+cu126"),
+        ("forge", "direct", "3.0+cu12"),
+    ] {
+        indexes.add(index, name, version, &[]);
+    }
+    let url = &indexes.server.url;
+    let requirements = format!("--extra-index-url {url}/extra\n-c pins.txt\ngpu==1.0+cu126\nwindows-only; sys_platform == 'win32'
+        direct @ {url}/files/forge/direct-3.0%2Bcu12-py3-none-any.whl\nhashed==1.0 \\\n  --hash=sha256:{hash}\n");
+    let project = &indexes.project;
+    project.write("requirements.txt", &requirements).write("pins.txt", "capped<2");
+    project
+        .write("environment.yml", "dependencies:\n- python=3.11\n- pip:\n  - -r requirements.txt\n")
+        .imgbuild("init app")
+        .ok();
+    assert_eq!(indexes.run("gpu; capped; direct"), "1.0+cu126 extra\n1.0 main\n3.0+cu12 forge\n");
+
+    for (line, words) in [
+        (format!("hashed --hash=sha256:{}", sha256("other")), "has none of the hashes"),
+        (
+            "git+https://example.com/a/b.git@v2#egg=b".into(),
+            "{ git = \"https://example.com/a/b.git\", rev = \"v2\" }",
+        ),
+        ("-e .".into(), "this has to be built"),
+        ("numpy @ file:///croot/numpy/work".into(), "pip list --format=freeze"),
+        ("capped\nhashed=1.0".into(), "requirements.txt:2:1"),
+        ("capped\nnowhere".into(), "requirements.txt:2:1"),
+    ] {
+        project.write("requirements.txt", line).imgbuild("lock app").fails(2, words);
+    }
+}
+
+#[test]
+fn a_package_with_only_an_sdist_shows_the_layer_that_then_builds_it() {
+    let project = Project::sharing();
+    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['docopt==0.6.2']"));
+    let said = project
+        .imgbuild("make app")
+        .fails(2, "`docopt` has no wheel for this image; build it in `layers/docopt.toml`");
+    project.layer("docopt", said.split_once("`layers`:\n").unwrap().1);
+    // num2words needs docopt, and has a wheel.
+    let test = "[[test]]\nrun = 'pip check; num2words 42 | grep forty-two'";
+    project
+        .write(
+            "specs/app.toml",
+            format!("{ON_PYTHON}needs = ['docopt']\npypi = ['num2words']\n{test}"),
+        )
+        .make();
+    assert!(project.cat("usr/share/imgbuild/sbom.spdx.json").contains("pkg:pypi/num2words@"));
+
+    // With an empty store, addresses come from the index.
+    let stranger = Project::empty();
+    project.sh(&format!("cp -r specs layers {}", stranger.root.display())).ok();
+    stranger.imgbuild("make app --locked").ok();
+    assert_eq!(stranger.digest_of("out/app.sif"), project.digest_of("out/app.sif"));
+
+    project.layer("docopt", &project.read("layers/docopt.toml").replace("0.6.2", "0.6.9"));
+    project.imgbuild("lock app").fails(2, "the newest that it has are `0.6.2`");
+}
+
+#[test]
+fn a_layer_without_a_python_is_told_what_to_add() {
+    let project = Project::sharing();
+    project
+        .write("specs/app.toml", "base = 'debian-13'\npypi = ['six']")
+        .imgbuild("make app")
+        .fails(2, "add `needs = [\"python\"]`");
+    project.write("specs/app.toml", "base = 'debian-13'\ndeb = ['python3']\npypi = ['six']\n[[test]]\nrun = 'python3 -c \"import six\"'").make();
+}
