@@ -38,6 +38,10 @@ impl<'a> Elf<'a> {
         self.file
     }
 
+    pub fn is_dynamic(&self) -> bool {
+        self.segments.iter().any(|segment| segment.p_type.get(LE) == elf::PT_DYNAMIC)
+    }
+
     fn name(&self, section: &Section) -> &[u8] {
         name_at(&self.names, section.sh_name.get(LE))
     }

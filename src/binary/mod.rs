@@ -40,6 +40,8 @@ pub struct Facts {
     /// For x86-64 programs and shared libraries.
     pub linkage: Option<Linkage>,
     pub damage: Option<String>,
+    /// Whether it is linked dynamically, and lacks the section headers that would say how.
+    pub is_opaque: bool,
 }
 
 impl Facts {
@@ -50,7 +52,7 @@ impl Facts {
             facts.damage = Some(error.downcast::<Damage>()?.to_string());
         }
         let is_empty = facts.listed.is_empty() && facts.linkage.is_none() && facts.damage.is_none();
-        Ok((!is_empty).then_some(facts))
+        Ok((!is_empty || facts.is_opaque).then_some(facts))
     }
 
     pub fn codes(&self) -> BTreeSet<&Code> {
@@ -109,6 +111,7 @@ impl Facts {
 
     fn read_host_elf(&mut self, elf: &Elf<'_>) -> Result<()> {
         self.linkage = Linkage::of(elf)?;
+        self.is_opaque = elf.sections.is_empty() && elf.is_dynamic();
         let loads_modules =
             self.linkage.as_ref().is_some_and(|it| MODULE_LOADERS.iter().any(|f| it.imports(f)));
         // Relocatable code is never loaded, so it counts only where there is nothing else.

@@ -51,7 +51,9 @@ impl Build<'_> {
         for variant in 0..self.variants.len() {
             let mut done = History::new();
             for (id, step) in self.plan.steps.iter().enumerate() {
-                if step.variants.contains_key(&variant) && progress.get(id).is_some() {
+                if step.variants.contains_key(&variant)
+                    && progress.get(id).is_some_and(|it| !it.output.is_resumed)
+                {
                     let record =
                         Record { definition: Definition::of(step), saw: self.saw(step, progress) };
                     done.entry(step.name.clone()).or_default().push(record);

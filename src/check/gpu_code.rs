@@ -65,6 +65,10 @@ pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a Code>, target: &Target) 
     codes.into_iter().map(|code| code.fit(target)).max().unwrap_or(Fit::No)
 }
 
+fn is_optional(path: &BStr) -> bool {
+    OPTIONAL_LIBRARIES.iter().any(|name| split(path).1.starts_with(name.as_bytes()))
+}
+
 fn is_general(unit: &Unit) -> bool {
     let generation = |code: &Code| match code {
         Code::Cubin(sm) | Code::Ptx(sm) => (sm.number / 10).to_string(),
@@ -105,10 +109,9 @@ impl<'a> Inventory<'a> {
             let is_stray = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
                 && is_served
                 && !split(path).1.starts_with(b"libtorch_");
-            let is_optional = is_served
-                && OPTIONAL_LIBRARIES.iter().any(|it| split(path).1.starts_with(it.as_bytes()));
+            let is_spare = is_served && is_optional(path);
             let level = match coverage.fit {
-                Fit::No if (is_stray || is_optional) && !is_compiled => Level::Warning,
+                Fit::No if (is_stray || is_spare) && !is_compiled => Level::Warning,
                 Fit::No => Level::Error,
                 _ if coverage.unserved > 0 && is_compiled => Level::Error,
                 _ if coverage.unserved > 0 && !self.subject.is_vendor_s(path) => Level::Warning,
@@ -142,7 +145,9 @@ impl<'a> Inventory<'a> {
     }
 
     fn fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
-        let programs = self.programs.iter().map(|(_, facts)| Coverage::of(facts, target).fit);
+        let needed =
+            self.programs.iter().filter(|(path, _)| !is_optional(path) || self.programs.len() == 1);
+        let programs = needed.map(|(_, facts)| Coverage::of(facts, target).fit);
         programs.chain(self.folders.fits(target))
     }
 

@@ -1,12 +1,14 @@
 //! Folders of kernel files, of which a library loads those for the GPU that it finds.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bstr::{BStr, BString, ByteSlice};
 
 use super::finding::{Finding, Level};
 use super::gpu_code::{best_fit, listed};
 use super::subject::Subject;
+use crate::binary::Facts;
 use crate::spec::Check;
 use crate::target::{Code, Fit, Target, gpus_named_in};
 use crate::tree::{is_inside, split};
@@ -50,6 +52,8 @@ const LIBRARIES: [Library; 4] = [
 
 #[derive(Default)]
 struct Folder {
+    /// Its binaries, unless it is a known library's.
+    files: Vec<BString>,
     library: Option<&'static Library>,
     codes: BTreeSet<Code>,
     /// The GPUs that have an index. `None` if the library needs none, or one serves all.
@@ -83,25 +87,30 @@ impl<'a> KernelFolders<'a> {
             }
         }
 
-        let mut files = BTreeSet::new();
-        for (path, facts) in subject.binaries.iter().filter(|_| !subject.is_one_file) {
-            let known =
-                folders.iter().any(|(it, folder)| folder.library.is_some() && is_inside(path, it));
-            let named = gpus_named_in(path).into_iter().map(|(place, _)| place.start).max();
-            let is_program = facts.linkage.as_ref().map(|it| it.interpreter.is_some());
-            // A library is one of several choices if its name says so.
-            if facts.units.is_empty() || is_program.is_some_and(|it| it || named.is_none()) {
-                continue;
+        let (mut files, mut choices) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
+        let has_choices =
+            |(_, facts): &(_, &Arc<Facts>)| !facts.units.is_empty() && !subject.is_one_file;
+        for (path, facts) in subject.binaries.iter().filter(has_choices) {
+            if facts.linkage.is_some() {
+                choices.entry((true, without_gpus(path))).or_default().push(path);
+            } else if folders.keys().any(|folder| is_inside(path, folder)) {
+                files.insert(path.as_bstr());
+            } else {
+                choices.entry((false, without_gpus(split(path).0))).or_default().push(path);
             }
-            files.insert(path.as_bstr());
-            if !known {
-                let folder = split(&path[..named.unwrap_or(path.len())]).0;
-                folders
-                    .entry(folder.into())
-                    .or_default()
-                    .codes
-                    .extend(facts.codes().into_iter().cloned());
-            }
+        }
+        // Libraries are choices only if their paths differ in nothing but the GPU.
+        for ((are_libraries, _), paths) in
+            choices.into_iter().filter(|((it, _), paths)| !it || paths.len() > 1)
+        {
+            let name = if are_libraries { paths[0].as_bstr() } else { split(paths[0]).0 };
+            let codes =
+                paths.iter().flat_map(|path| subject.binaries[*path].codes()).cloned().collect();
+            files.extend(paths.iter().map(|path| path.as_bstr()));
+            folders.insert(
+                name.into(),
+                Folder { files: paths.into_iter().cloned().collect(), codes, ..Folder::default() },
+            );
         }
         Self { subject, folders, files }
     }
@@ -127,24 +136,27 @@ impl<'a> KernelFolders<'a> {
             let others = folder.codes.iter().filter(|code| code.fit(target) == Fit::No);
             let only = Some(listed(others)).filter(|it| !it.is_empty());
             let only = only.map(|codes| format!(", only for {codes}")).unwrap_or_default();
-            let (level, message) =
-                if let Some(Library { name, lack: (level, effect), .. }) = folder.library {
-                    (
-                        *level,
-                        format!(
-                            "lacks {name}'s kernel files for {target}, {effect}{}",
-                            only.replace(", only", "; it has them")
-                        ),
-                    )
-                } else {
-                    let mut inside = self.files.iter().filter(|file| is_inside(file, path));
-                    let is_vendor_s = inside.all(|file| self.subject.is_vendor_s(file));
-                    let level = if is_vendor_s { Level::Warning } else { Level::Error };
-                    let example =
-                        self.files.iter().find(|file| is_inside(file, path) || path.is_empty());
-                    let example = example.map(|file| format!(" (`/{file}`)")).unwrap_or_default();
-                    (level, format!("has no kernel file for {target}{only}{example}"))
-                };
+            let (level, message) = if let Some(Library { name, lack: (level, effect), .. }) =
+                folder.library
+            {
+                (
+                    *level,
+                    format!(
+                        "lacks {name}'s kernel files for {target}, {effect}{}",
+                        only.replace(", only", "; it has them")
+                    ),
+                )
+            } else {
+                let is_vendor_s = folder.files.iter().all(|file| self.subject.is_vendor_s(file));
+                let level = if is_vendor_s { Level::Warning } else { Level::Error };
+                (
+                    level,
+                    format!(
+                        "offers nothing for {target}{only}, in `/{}` and its like",
+                        folder.files[0]
+                    ),
+                )
+            };
             let remedy =
                 format!("take a build that is for {target}, or choose a target that it has");
             self.subject.finding(level, Check::KernelFiles, path.as_bstr()).says(message, remedy)
@@ -160,10 +172,10 @@ impl Library {
 }
 
 impl Folder {
-    /// A file's content counts where it can be read, and otherwise its name.
+    /// A library opens files by their names. Where one can be read, its content counts in the name's place.
     fn add_named(&mut self, subject: &Subject, path: &BString) {
         let name = split(path).1;
-        let named = gpus_named_in(name).into_iter().map(|(_, code)| code);
+        let named: Vec<_> = gpus_named_in(name).into_iter().map(|(_, code)| code).collect();
         let is_index =
             [".dat", ".yaml", ".zlib"].iter().any(|ending| name.ends_with(ending.as_bytes()));
         let is_main = |rest: &[u8]| rest.starts_with(b"_lazy_") || rest.starts_with(b"_gfx");
@@ -171,7 +183,7 @@ impl Folder {
             (Some([b'.', ..]), _) => self.indexed = None,
             (Some(rest), Some(indexed)) if is_main(rest) => indexed.extend(named),
             (Some(_), _) => {}
-            (None, _) => match subject.binaries.get(path) {
+            (None, _) => match subject.binaries.get(path).filter(|_| !named.is_empty()) {
                 Some(facts) => self.codes.extend(facts.codes().into_iter().cloned()),
                 None => self.codes.extend(named),
             },
@@ -182,4 +194,10 @@ impl Folder {
         let indexed = self.indexed.as_ref().map_or(Fit::Native, |codes| best_fit(codes, target));
         best_fit(&self.codes, target).min(indexed)
     }
+}
+
+fn without_gpus(path: &[u8]) -> Vec<u8> {
+    let named = gpus_named_in(path);
+    let is_in_a_name = |at: &usize| named.iter().any(|(place, _)| place.contains(at));
+    (0..path.len()).filter(|at| !is_in_a_name(at)).map(|at| path[at]).collect()
 }

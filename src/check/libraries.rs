@@ -136,6 +136,7 @@ impl<'a> Survey<'a> {
         }
         self.loader.load(&mut process, object.clone(), |name| self.elsewhere(name, scope?, path));
 
+        let first_finding = self.findings.len();
         for (asker, name) in &process.missing[first_missing..] {
             let finding =
                 self.missing(level, process.objects[*asker].0.path.as_bstr(), name.as_bstr());
@@ -150,6 +151,18 @@ impl<'a> Survey<'a> {
             ));
         }
         self.findings.extend(self.symbols.judge(&process, first, level, reach)?);
+        // Packages also bring commands that few people use, such as Tk's, which needs X11.
+        let is_optional = || {
+            role == Role::Command
+                && !split(path).1.starts_with(b"python")
+                && !self.subject.is_one_file
+                && self.subject.is_vendor_s(path)
+        };
+        if self.findings.len() > first_finding && is_optional() {
+            self.findings[first_finding..]
+                .iter_mut()
+                .for_each(|it| it.level = it.level.max(Level::Warning));
+        }
         for (object, _) in &process.objects[first..] {
             self.loaded.entry(object.path.clone()).or_insert(path);
         }

@@ -92,7 +92,7 @@ fn judge(subject: &Subject, target: Option<&Target>) -> Result<Report> {
     findings.extend(libraries::judge(subject)?);
     findings.extend(permissions::judge(subject));
     findings.extend(runtimes::triton_without_compiler(subject));
-    findings.extend(subject.damage());
+    findings.extend(subject.unread());
     let (serves, gpu_code) = (inventory.served(), inventory.listing());
     Ok(Report { serves, gpu_code, ..Report::new(subject, target, findings)? })
 }

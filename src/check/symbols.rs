@@ -13,8 +13,6 @@ use crate::spec::Check;
 
 /// The namespaces `c10`, `at`, `torch` and `caffe2`, as they are mangled.
 const TORCH_NAMESPACES: [&str; 4] = ["3c10", "2at", "5torch", "6caffe2"];
-/// Python's own symbols and the driver's, whose files may not be there to ask.
-const GIVEN_PREFIXES: [&str; 4] = ["Py", "_Py", "cu", "nvml"];
 
 /// Where a symbol that nothing in the process defines could still come from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,13 +27,13 @@ pub enum Reach {
 
 pub struct Symbols<'a> {
     subject: &'a Subject,
-    /// Objects that were judged, each with the libraries that it got.
-    judged: BTreeSet<(BString, Vec<BString>, Level)>,
+    /// Objects with no fault, each with the libraries that it got.
+    sound: BTreeSet<(BString, Vec<BString>, Reach)>,
 }
 
 impl<'a> Symbols<'a> {
     pub fn new(subject: &'a Subject) -> Self {
-        Self { subject, judged: BTreeSet::new() }
+        Self { subject, sound: BTreeSet::new() }
     }
 
     /// Judges the objects from position `first` on.
@@ -49,20 +47,21 @@ impl<'a> Symbols<'a> {
         let mut findings = Vec::new();
         for (object, _) in &process.objects[first..] {
             let libraries = object.linkage().needed.iter().filter_map(|name| process.named(name));
-            if !self.judged.insert((
-                object.path.clone(),
-                libraries.map(|it| it.path.clone()).collect(),
-                level,
-            )) {
+            let setting =
+                (object.path.clone(), libraries.map(|it| it.path.clone()).collect(), reach);
+            if self.sound.contains(&setting) {
                 continue;
             }
-            let versions = self.versions(process, object, level);
+            let mut faults = self.versions(process, object, level);
             // A missing library or version explains every symbol that it would have brought.
-            if versions.is_empty() {
+            if faults.is_empty() {
                 let reach = if process.missing.is_empty() { reach } else { Reach::Versioned };
-                findings.extend(self.undefined(process, object, level, reach)?);
+                faults.extend(self.undefined(process, object, level, reach)?);
             }
-            findings.extend(versions);
+            if faults.is_empty() && process.missing.is_empty() {
+                self.sound.insert(setting);
+            }
+            findings.extend(faults);
         }
         Ok(findings)
     }
@@ -140,7 +139,7 @@ impl<'a> Symbols<'a> {
         }
         let is_lost = |(import, name): &(&Import, &String)| match reach {
             _ if library_of(import).is_some() => true,
-            _ if GIVEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => false,
+            _ if is_given(name) => false,
             Reach::Process => true,
             Reach::Image => !self.is_defined_anywhere(**import),
             Reach::Versioned => false,
@@ -163,6 +162,14 @@ impl<'a> Symbols<'a> {
             .filter_map(|it| it.linkage.as_ref())
             .any(|it| it.exports(import))
     }
+}
+
+/// Python's own symbols and the driver's, whose files may not be there to ask.
+fn is_given(symbol: &str) -> bool {
+    let is_of_driver = |prefix| {
+        symbol.strip_prefix(prefix).is_some_and(|it: &str| it.starts_with(char::is_uppercase))
+    };
+    symbol.trim_start_matches('_').starts_with("Py") || ["cu", "nvml"].into_iter().any(is_of_driver)
 }
 
 fn is_of_torch(symbol: &str) -> bool {

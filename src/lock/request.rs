@@ -33,6 +33,8 @@ pub struct RepoRequest {
     pub priority: Option<u16>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub flat: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub first: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
 }

@@ -40,6 +40,11 @@ pub fn explain(error: anyhow::Error, variant: &Variant, ecosystem: Ecosystem) ->
         diagnostic = diagnostic
             .hint("the base image's packages keep their versions, unless `deb` names them");
     }
+    let is_imported = |ask: &Text| !ask.place().file.ends_with("toml") && is_named(ask);
+    if ecosystem == Ecosystem::Conda && asks(variant, ecosystem).any(|(_, ask)| is_imported(ask)) {
+        diagnostic =
+            diagnostic.hint("`channels` is not read: every package comes from conda-forge");
+    }
     let remedy = match sdist {
         Some((name, version)) => {
             let advice =

@@ -60,11 +60,7 @@ impl Locker<'_> {
                         matches!(self.policy, Policy::Update(_)) && self.new.conda.is_empty();
                     let mut conda = Conda::open(fetcher, scratch, refresh, &present, files)?;
                     let resolution = closures::solve(&mut conda, request, preferred)?;
-                    python::refuse_a_second(
-                        variant,
-                        python::of_base(base)?.as_ref(),
-                        resolution.installs.iter(),
-                    )?;
+                    python::refuse_a_second(variant, python::of_base(base)?.as_ref(), &resolution)?;
                     Ok(resolution)
                 }
                 Ecosystem::Pypi => {

@@ -8,15 +8,12 @@ use super::Locker;
 use super::explain::asks;
 use crate::fetch::Download;
 use crate::layer::Stack;
-use crate::lock::{Lock, Package};
+use crate::lock::{Lock, Package, Resolution};
 use crate::source::conda;
 use crate::source::image::BaseImage;
 use crate::source::pypi::Interpreter;
 use crate::source::pypi::present::{self, BasePython};
 use crate::spec::{DEFAULT_PATH, Ecosystem, Variant};
-
-/// A distribution's own Python is there for its tools, and makes way for conda's.
-const SYSTEM_FOLDERS: [&[u8]; 2] = [b"usr/bin/", b"bin/"];
 
 pub fn of_base(base: Option<(&BaseImage, &Stack)>) -> Result<Option<BasePython>> {
     let Some((image, files)) = base else { return Ok(None) };
@@ -24,20 +21,24 @@ pub fn of_base(base: Option<(&BaseImage, &Stack)>) -> Result<Option<BasePython>>
     BasePython::find(files, env.get("PATH").map_or(DEFAULT_PATH, String::as_str))
 }
 
+/// The conda packages that are in the image, by layer.
+fn shipped<'a>(variant: &Variant, conda: &'a Resolution) -> Vec<(&'a String, &'a Vec<Package>)> {
+    let layers = variant.shipped();
+    conda.installs.iter().filter(|(name, _)| layers.iter().any(|it| it.name == **name)).collect()
+}
+
+fn python_in(packages: &[Package]) -> Option<&Package> {
+    packages.iter().find(|package| package.name == "python")
+}
+
 /// conda's Python would come first on `PATH`, and hide the base's with all its packages.
-pub fn refuse_a_second<'a>(
+pub fn refuse_a_second(
     variant: &Variant,
     base: Option<&BasePython>,
-    mut conda: impl Iterator<Item = (&'a String, &'a Vec<Package>)>,
+    conda: &Resolution,
 ) -> Result<()> {
-    let Some(base) =
-        base.filter(|it| !SYSTEM_FOLDERS.iter().any(|folder| it.path.starts_with(folder)))
-    else {
-        return Ok(());
-    };
-    let Some((layer, _)) =
-        conda.find(|(_, packages)| packages.iter().any(|it| it.name == "python"))
-    else {
+    let bringer = shipped(variant, conda).into_iter().find(|(_, it)| python_in(it).is_some());
+    let Some((base, (layer, _))) = base.filter(|it| !it.is_for_the_system).zip(bringer) else {
         return Ok(());
     };
     let (_, ask) = asks(variant, Ecosystem::Conda)
@@ -66,32 +67,32 @@ impl Locker<'_> {
                 .to_owned()
         };
         let mut present = BTreeMap::new();
-        let version =
-            match (named(Ecosystem::Conda, "python"), base, named(Ecosystem::Deb, "python3")) {
-                (None, Some(base), _) => {
-                    present.extend(
-                        base.distributions
-                            .into_iter()
-                            .map(|(name, it)| (name, (it, "the base image".into()))),
-                    );
-                    base.version
-                }
-                (Some(python), ..) | (_, _, Some(python)) => release(python),
-                _ => bail!(
-                    ask.error("wheels need a Python, and the image has none")
-                        .hint("add `needs = [\"python\"]`")
-                ),
-            };
+        let installs: Vec<_> =
+            lock.conda.iter().flat_map(|conda| shipped(variant, conda)).collect();
+        let of_conda = installs.iter().find_map(|(_, packages)| python_in(packages));
+        // Failing all else, a Python for builds alone serves their wheels.
+        let other = named(Ecosystem::Deb, "python3").or(named(Ecosystem::Conda, "python"));
+        let version = match (of_conda, base, other) {
+            (None, Some(base), _) => {
+                present.extend(
+                    base.distributions
+                        .into_iter()
+                        .map(|(name, it)| (name, (it, "the base image".into()))),
+                );
+                base.version
+            }
+            (Some(python), ..) | (_, _, Some(python)) => release(python),
+            _ => bail!(
+                ask.error("wheels need a Python, and the image has none")
+                    .hint("add `needs = [\"python\"]`")
+            ),
+        };
         let glibc = glibc.with_context(|| {
             ask.error("wheels need a base with glibc").hint("use `base = \"debian-13\"`")
         })?;
 
         // Only a conda package's files tell what pip would call it.
-        let shipped = variant.shipped();
-        let installs = lock.conda.iter().flat_map(|resolution| &resolution.installs);
-        for (layer, packages) in
-            installs.filter(|(layer, _)| shipped.iter().any(|it| it.name == **layer))
-        {
+        for (layer, packages) in installs {
             self.engine.fetcher.fetch_all(&Vec::from_iter(
                 packages.iter().map(|it| Download::of(it, None, None)),
             ))?;

@@ -47,7 +47,14 @@ pub fn requested(variant: &Variant, ecosystem: Ecosystem) -> Result<BTreeMap<Str
             let address = address.map(String::from);
             requested.insert(
                 name.clone(),
-                RepoRequest { address, suites, components, priority, flat: false, packages },
+                RepoRequest {
+                    address,
+                    suites,
+                    components,
+                    priority,
+                    packages,
+                    ..RepoRequest::default()
+                },
             );
         }
     } else if ecosystem == Ecosystem::Pypi {
@@ -66,7 +73,13 @@ pub fn requested(variant: &Variant, ecosystem: Ecosystem) -> Result<BTreeMap<Str
             let (address, flat) = (Some(index.value.address.to_string()), index.value.is_flat);
             requested.insert(
                 name.clone(),
-                RepoRequest { address, flat, packages, ..RepoRequest::default() },
+                RepoRequest {
+                    address,
+                    flat,
+                    first: index.value.is_first,
+                    packages,
+                    ..RepoRequest::default()
+                },
             );
         }
     }

@@ -66,7 +66,7 @@ impl Locker<'_> {
         variant: &Variant,
         base: Option<&BaseImage>,
     ) -> Result<Found> {
-        let ask = source.value.ask();
+        let ask = Some(ask(source, variant)?);
         let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
         if let Some(known) = self.new.sources.iter().chain(kept).find(|it| it.origin.ask == ask) {
             return Ok((known.origin.clone(), (known.digest, known.size)));
@@ -123,12 +123,15 @@ impl Locker<'_> {
     }
 
     fn sdist(&self, variant: &Variant, project: &str, version: &str) -> Result<Found> {
-        let (fetcher, declared) =
-            (&self.engine.fetcher, repos::requested(variant, Ecosystem::Pypi)?);
-        let tied = declared.iter().find(|(_, repo)| repo.packages.iter().any(|it| it == project));
-        let index =
-            tied.map_or(Index::new(PYPI, None), |(name, repo)| Index::new(name, Some(repo)));
-        let links = index.links(fetcher, project)?;
+        let fetcher = &self.engine.fetcher;
+        let (mut index, mut links) = (Index::new(PYPI, None), Vec::new());
+        for candidate in Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, project) {
+            if links.is_empty() {
+                links = candidate.links(fetcher, project)?;
+                links.retain(|link| link.sdist_version(project).is_some());
+                index = candidate;
+            }
+        }
         let Some(link) = links.iter().find(|link| link.sdist_version(project) == Some(version))
         else {
             let mut versions: Vec<_> =
@@ -204,4 +207,17 @@ impl Locker<'_> {
         );
         Ok((digest, size))
     }
+}
+
+/// The source as it is written, and the repositories in which it would be looked up.
+fn ask(source: &Source, variant: &Variant) -> Result<String> {
+    let mut words = Vec::from_iter(source.value.ask());
+    if let SourceAddress::Sdist { name, .. } = &source.value {
+        let indexes = Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, name);
+        words.extend(indexes.into_iter().filter_map(|index| Some(index.address?.into())));
+    } else if let SourceAddress::Debian(_) = &source.value {
+        let repos = repos::requested(variant, Ecosystem::Deb)?.into_values();
+        words.extend(repos.flat_map(|repo| repo.address.into_iter().chain(repo.suites)));
+    }
+    Ok(words.join(" "))
 }

@@ -22,6 +22,7 @@ use crate::spec::{Location, Text};
 use crate::tree::{EPOCH, join, normalize};
 
 const TOP_FOLDER: &[u8] = b"source";
+const SETTINGS: &str = "settings";
 /// Submodules that hold each other get this deep.
 const MAX_DEPTH: usize = 16;
 
@@ -116,7 +117,7 @@ impl Export<'_> {
         let addresses = clone.submodules(&commit);
         submodules.retain(|_| self.has_submodules);
         for (path, id) in submodules {
-            // A link that `.gitmodules` does not list stays an empty folder, as in a clone.
+            // A link that `.gitmodules` does not list, or marks `update = none`, stays an empty folder, as in a clone.
             let Some(written) = addresses.get(&path) else { continue };
             let (path, inner) = (join(folder, &path), relative_to(address, written));
             ensure!(
@@ -192,11 +193,11 @@ impl Bare {
             ("GIT_CONFIG_COUNT", "1"),
             ("GIT_CONFIG_KEY_0", "remote.origin.url"),
             ("GIT_CONFIG_VALUE_0", &self.remote),
-            ("GIT_CONFIG_GLOBAL", "/dev/null"),
             ("GIT_CONFIG_NOSYSTEM", "1"),
             ("GIT_TERMINAL_PROMPT", "0"),
             ("LC_ALL", "C"),
         ]);
+        command.env("GIT_CONFIG_GLOBAL", self.folder.path.join(SETTINGS));
         command.args(arguments).stdin(Stdio::null());
         command
     }
@@ -225,6 +226,13 @@ impl Bare {
             ])?;
             anyhow::Ok(found.trim().to_str()?.to_owned())
         };
+        // Of the user's settings, only their trust in other people's folders is kept.
+        let trusted = Command::new("git")
+            .args(["config", "--global", "--get-all", "safe.directory"])
+            .output();
+        for folder in trusted.map(|it| it.stdout).unwrap_or_default().to_str_lossy().lines() {
+            self.run(&["config", "--global", "--add", "safe.directory", folder])?;
+        }
         self.run(&["init", "--quiet", "--bare", "--template="])?;
         if self.run(&["fetch", "--quiet", "--depth=1", "--no-tags", "origin", rev]).is_ok() {
             return commit("FETCH_HEAD");
@@ -233,7 +241,8 @@ impl Bare {
         let names = listing.split_str("\n").filter_map(|line| line.splitn_str(3, "/").nth(2));
         let names: Vec<_> = names.map(|name| name.to_str_lossy().into_owned()).collect();
         // A server need not make shallow clones or hand out a commit by its id, and none does by a short one.
-        if names.iter().any(|name| name == rev) || rev.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        if names.iter().any(|name| name == rev) || rev.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
             self.run(&["fetch", "--quiet", "--tags", "origin", "+refs/heads/*:refs/heads/*"])?;
             if let Ok(commit) = commit(rev) {
                 return Ok(commit);
@@ -256,7 +265,10 @@ impl Bare {
         let settings: BTreeMap<_, _> =
             listing.split_str("\0").filter_map(|it| it.split_once_str("\n")).collect();
         let submodule = |(key, path): (&&[u8], &&[u8])| {
-            let address = settings.get(&[key.strip_suffix(b".path")?, b".url"].concat()[..])?;
+            let setting =
+                |name: &[u8]| settings.get(&[key.strip_suffix(b".path")?, name].concat()[..]);
+            let address =
+                setting(b".url").filter(|_| setting(b".update").is_none_or(|it| *it != b"none"))?;
             Some((BString::from(*path), address.to_str_lossy().into()))
         };
         settings.iter().filter_map(submodule).collect()

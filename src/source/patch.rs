@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 use diffy::patch_set::{FileMode, FileOperation, FilePatch, ParseOptions, PatchKind, PatchSet};
 
 use crate::scratch::{at, set_meta};
-use crate::tree::{EPOCH, Meta, normalize};
+use crate::tree::{EPOCH, Meta, normalize, split};
 
 /// A hunk may have moved, and its context must match exactly.
 pub fn apply(patch: &[u8], folder: &Path) -> Result<()> {
@@ -20,22 +20,39 @@ pub fn apply(patch: &[u8], folder: &Path) -> Result<()> {
     let is_git_s = patch.lines().any(|line| line.starts_with(b"diff --git "));
     let options = if is_git_s { ParseOptions::gitdiff() } else { ParseOptions::unidiff() };
     let files: Result<Vec<_>, _> = PatchSet::parse_bytes(&patch, options).collect();
-    files
-        .context("it is not a unified diff")?
-        .iter()
-        .try_for_each(|file| apply_to_file(file, folder))
+    let files = files.context("it is not a unified diff")?;
+    let parsed: usize =
+        files.iter().filter_map(|it| it.patch().as_text()).map(|it| it.hunks().len()).sum();
+    ensure!(
+        parsed == patch.lines().filter(|line| line.starts_with(b"@@ -")).count(),
+        "some of its hunks cannot be read; it may mix git's form with the plain one"
+    );
+    // git and quilt put a folder of their own in front of each path. Without one, it is for `-p0`.
+    let lacks_prefix = |file: &FilePatch<'_, [u8]>| match file.operation() {
+        FileOperation::Modify { modified: path, .. } | FileOperation::Delete(path) => {
+            at(folder, &normalize(path)).exists()
+        }
+        FileOperation::Create(path) => at(folder, &normalize(split(path).0)).exists(),
+        FileOperation::Rename { .. } | FileOperation::Copy { .. } => false,
+    };
+    let has_prefix = !files.iter().any(lacks_prefix);
+    files.iter().try_for_each(|file| apply_to_file(file, folder, has_prefix))
 }
 
-fn apply_to_file(patch: &FilePatch<'_, [u8]>, folder: &Path) -> Result<()> {
+fn apply_to_file(patch: &FilePatch<'_, [u8]>, folder: &Path, has_prefix: bool) -> Result<()> {
     let plain = |path: &[u8]| at(folder, &normalize(path));
-    // `-p1`, as git and quilt write them, or else `-p0`.
-    let prefixed = |path: &[u8]| match path.split_once_str("/") {
-        Some((_, rest)) if plain(rest).exists() || !plain(path).exists() => plain(rest),
-        _ => plain(path),
+    let prefixed = |path: &[u8]| {
+        plain(path.split_once_str("/").filter(|_| has_prefix).map_or(path, |it| it.1))
     };
+    // `diff -N` writes a new file as a change of an empty one.
+    let hunks = patch.patch().as_text().map_or(&[][..], |text| text.hunks());
+    let starts_empty = matches!(hunks, [only] if only.old_range().is_empty());
     let (from, to, keeps_old): (Option<PathBuf>, _, _) = match patch.operation() {
         FileOperation::Create(path) => (None, Some(prefixed(path)), false),
         FileOperation::Delete(path) => (Some(prefixed(path)), None, false),
+        FileOperation::Modify { modified, .. } if starts_empty && !prefixed(modified).exists() => {
+            (None, Some(prefixed(modified)), false)
+        }
         FileOperation::Modify { original, modified } => {
             let path =
                 Some(prefixed(modified)).filter(|it| it.exists()).unwrap_or(prefixed(original));

@@ -21,7 +21,7 @@ pub(super) fn evaluate(
     library: &dyn Library,
     usage: &mut Usage,
 ) -> Result<Variant> {
-    let mut recipe = spec.recipe.for_target(target)?;
+    let mut recipe = spec.for_target(target)?;
     let mut scope = Scope::default();
     scope.values = defaults(&recipe).chain(selection.variables.clone()).collect();
     let base = scope.expand(recipe.base.as_ref().expect("a spec has a base"))?;

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::layer::Layer;
 use super::recipe::{EnvValue, Paths, Recipe};
@@ -40,10 +41,19 @@ pub struct Importer<'a> {
     pub files: &'a mut Vec<File>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct CondaEnvironment {
     dependencies: Option<Vec<Dependency>>,
-    variables: Option<BTreeMap<String, serde_yaml::Value>>,
+    variables: Option<BTreeMap<String, Option<String>>>,
+    #[serde(rename = "name")]
+    _name: IgnoredAny,
+    #[serde(rename = "prefix")]
+    _prefix: IgnoredAny,
+    #[serde(rename = "channels")]
+    _channels: IgnoredAny,
+    #[serde(rename = "platforms")]
+    _platforms: IgnoredAny,
 }
 
 #[derive(Deserialize)]
@@ -73,13 +83,18 @@ impl Importer<'_> {
             path.error(format!("there is no file at `{location}`"))
                 .hint("a relative path counts from the file that holds it")
         })?;
+        if let Some(number) = file.text().lines().position(has_secret) {
+            // No place: an excerpt would print the secret.
+            bail!(Diagnostic::bad_input(format!("line {} of `{location}` holds a password or a token", number + 1))
+                .hint("the file travels in the image, comments too; put credentials in a `[mirrors]` entry"));
+        }
         self.files.push(file.clone());
         Ok(file)
     }
 
     fn environment(&mut self, path: &Text) -> Result<()> {
         let file = self.read(path)?;
-        let CondaEnvironment { dependencies, variables } = serde_yaml::from_str(file.text())
+        let CondaEnvironment { dependencies, variables, .. } = serde_yaml::from_str(file.text())
             .map_err(|error| {
                 let at = error.location().map_or(0, |it| it.index());
                 file.text_at(at..at, String::new())
@@ -105,11 +120,7 @@ impl Importer<'_> {
             if !is_identifier(&name) {
                 bail!(written(&name).error(format!("`{name}` cannot name a variable")));
             }
-            let value = match value {
-                serde_yaml::Value::String(text) => text,
-                other => serde_yaml::to_string(&other)?.trim().into(),
-            };
-            let value = written(&name).with(EnvValue::Replace(value));
+            let value = written(&name).with(EnvValue::Replace(value.unwrap_or_default()));
             self.layer.settings.env.entry(name).or_insert(value);
         }
         Ok(())
@@ -147,8 +158,7 @@ impl Importer<'_> {
             );
         } else if !line.starts_with('-') {
             if !line.is_empty() {
-                check_requirement(line)?;
-                self.layer.pypi.image.push(line.with(format!("{prefix}{line}")));
+                self.layer.pypi.image.push(line.with(format!("{prefix}{}", requirement(line)?)));
             }
             return Ok(());
         }
@@ -160,8 +170,9 @@ impl Importer<'_> {
         match option {
             "-r" | "--requirement" => self.requirements(&value, prefix, depth + 1)?,
             "-c" | "--constraint" => self.requirements(&value, "-c ", depth + 1)?,
-            "-i" | "--index-url" | "--extra-index-url" => self.index(&value, false)?,
-            "-f" | "--find-links" => self.index(&value, true)?,
+            "-i" | "--index-url" | "--extra-index-url" | "-f" | "--find-links" => {
+                self.index(&value, option)?
+            }
             "--pre" => self.layer.pypi.image.push(line.clone()),
             "-e" | "--editable" => bail!(needs_a_build(&value)),
             _ if IGNORED_OPTIONS.contains(&option) => {}
@@ -173,36 +184,70 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn index(&mut self, written: &Text, is_flat: bool) -> Result<()> {
+    fn index(&mut self, written: &Text, option: &str) -> Result<()> {
+        let (is_flat, is_first) =
+            (matches!(option, "-f" | "--find-links"), matches!(option, "-i" | "--index-url"));
         let address = url(written)?;
         let words =
             address[url::Position::BeforeHost..].split(|c: char| !c.is_ascii_alphanumeric());
         let name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
         self.layer
             .indexes
-            .insert(name, written.with(Index { address, is_flat, packages: Vec::new() }));
+            .insert(name, written.with(Index { address, is_flat, is_first, packages: Vec::new() }));
         Ok(())
     }
 }
 
-/// Refuses what only running its own code could turn into a wheel.
-pub fn check_requirement(ask: &Text) -> Result<(), Diagnostic> {
-    let specifier =
-        ask.split([';']).next().unwrap_or_default().split(" --").next().unwrap_or_default().trim();
-    let is_named = |name: &str| !name.contains(['/', ':']) && !name.starts_with('.');
-    let address = match specifier.split_once('@') {
-        Some((name, address)) if is_named(name) => address.trim(),
-        _ if is_named(specifier) => return Ok(()),
-        _ => specifier,
-    };
-    let is_wheel = address
-        .split('#')
-        .next()
-        .is_some_and(|it| std::path::Path::new(it).extension() == Some("whl".as_ref()));
-    if address.starts_with("http") && is_wheel {
-        return url(&ask.with(address.to_owned())).map(drop);
+/// Whether an address in `line` has a password, or a token as conda writes them.
+fn has_secret(line: &str) -> bool {
+    let addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    addresses.into_iter().any(|address| {
+        let login = address.split('/').next().and_then(|it| it.rsplit_once('@')).map(|it| it.0);
+        login.is_some_and(|it| it != "git" && !it.contains("${")) || address.contains("/t/")
+    })
+}
+
+/// The requirement as uv is to see it. What only running its own code could make a wheel of is refused.
+pub fn requirement(ask: &Text) -> Result<Text, Diagnostic> {
+    let mut options = ask.split(" --").skip(1);
+    if let Some(option) = options.find(|it| !it.replace(' ', "=").starts_with("hash=sha256:")) {
+        let name = option.split([' ', ':']).next().unwrap_or_default();
+        return Err(ask
+            .error(format!("`--{name}` cannot follow a requirement"))
+            .hint("only `--hash=sha256:…` can; an index has a line of its own"));
     }
-    Err(needs_a_build(&ask.with(address.to_owned())))
+    let specifier =
+        ask.split(';').next().unwrap_or_default().split(" --").next().unwrap_or_default().trim();
+    let file = |address: &str| {
+        address
+            .split(['#', '?'])
+            .next()
+            .and_then(|it| it.rsplit('/').next())
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let is_wheel =
+        |address: &str| std::path::Path::new(&file(address)).extension() == Some("whl".as_ref());
+    let is_name =
+        |name: &str| !name.contains(['/', ':']) && !name.starts_with('.') && !is_wheel(name);
+    let (address, is_named) = match specifier.split_once('@') {
+        Some((name, address)) if is_name(name) => (ask.with(address.trim().to_owned()), true),
+        _ if is_name(specifier) => return Ok(ask.clone()),
+        _ => (ask.with(specifier.to_owned()), false),
+    };
+    if let Some(plain) =
+        address.strip_prefix("git+").or(Some(&address[..])).filter(|it| it.starts_with("http"))
+    {
+        url(&ask.with(plain.to_owned()))?;
+    }
+    match (is_wheel(&address), address.starts_with("http")) {
+        (true, true) if is_named => Ok(ask.clone()),
+        (true, true) => Ok(ask.with(format!("{} @ {ask}", file(&address).split('-').next().unwrap_or_default()))),
+        (true, false) => Err(ask
+            .error("a wheel on this machine needs an index")
+            .hint("ask for it by name, and add `[repos.local]` with `pypi = \"file:///FOLDER\"` and `flat = true`")),
+        _ => Err(needs_a_build(&address)),
+    }
 }
 
 fn needs_a_build(address: &Text) -> Diagnostic {

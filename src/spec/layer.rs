@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::imports::check_requirement;
+use super::imports::requirement;
 use super::packages::{Asks, Ecosystem, Supply};
 use super::recipe::{self, EnvValue, Recipe};
 use super::repo::{Index, Repo};
@@ -90,8 +90,10 @@ impl Layer {
                 repos.insert(plain_name(name)?, Repo::evaluate(name, keys, scope)?);
             }
         }
-        let pypi = Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?;
-        pypi.image.iter().chain(&pypi.build).try_for_each(check_requirement)?;
+        let mut pypi = Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?;
+        for ask in pypi.image.iter_mut().chain(&mut pypi.build) {
+            *ask = requirement(ask)?;
+        }
         let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
         let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
         Ok(Self {

@@ -44,9 +44,11 @@ const MAX_ANCESTORS: usize = 16;
 pub struct Spec {
     pub name: String,
     /// With the keys of those that it extends.
-    pub recipe: Recipe,
+    recipe: Recipe,
     /// Its own, and then those of the specs that it extends.
     pub files: Vec<File>,
+    /// One for each file.
+    lineage: Vec<Recipe>,
     /// The targets that it lists, in its order.
     pub targets: Vec<Target>,
 }
@@ -63,12 +65,15 @@ pub struct Selection {
 impl Spec {
     pub fn parse(name: &str, file: &File, library: &dyn Library) -> Result<Self> {
         let (mut recipe, mut files) = (Recipe::parse_spec(file)?, vec![file.clone()]);
+        let mut lineage = vec![recipe.clone()];
         while let Some(extends) = recipe.extends.take() {
             if files.len() == MAX_ANCESTORS {
                 bail!(extends.error("these specs extend each other"));
             }
             let parent = library.parent(&extends)?;
-            recipe = Recipe::parse_spec(&parent)?.under(recipe);
+            let keys = Recipe::parse_spec(&parent)?;
+            recipe = keys.clone().under(recipe);
+            lineage.push(keys);
             files.push(parent);
         }
         if recipe.base.is_none() {
@@ -85,7 +90,14 @@ impl Spec {
                 targets.push(target);
             }
         }
-        Ok(Self { name: name.into(), recipe, files, targets })
+        Ok(Self { name: name.into(), recipe, files, lineage, targets })
+    }
+
+    /// A spec's plain keys beat what the spec that it extends has under `when`.
+    fn for_target(&self, target: Option<&Target>) -> Result<Recipe, Diagnostic> {
+        let mut oldest_first = self.lineage.iter().rev();
+        oldest_first
+            .try_fold(Recipe::default(), |below, keys| Ok(below.under(keys.for_target(target)?)))
     }
 
     /// One variant for each listed target and then for each other selected one, or one with no target.

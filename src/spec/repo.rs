@@ -38,6 +38,8 @@ pub struct Index {
     pub address: Url,
     /// Whether it is one page of files, and not a page for each package.
     pub is_flat: bool,
+    /// Whether a package that it has comes from nowhere else, as with pip's `--index-url`.
+    pub is_first: bool,
     /// These come from here, and nothing else does. If there are none, it may serve any.
     pub packages: Vec<String>,
 }
@@ -157,6 +159,7 @@ impl Index {
         Ok(address.with(Self {
             address: url(&scope.expand(address)?)?,
             is_flat: keys.flat == Some(true),
+            is_first: false,
             packages: packages.iter().map(|name| Ecosystem::Pypi.package_in(name)).collect(),
         }))
     }

@@ -164,6 +164,12 @@ fn a_spec_extends_another_and_leaves_layers_out() {
 }
 
 #[test]
+fn a_spec_s_own_keys_beat_its_parent_s_conditions() {
+    let spec = "extends = 'parent'\ngpus = ['gfx90a']\nenv.X = 'child'";
+    assert_eq!(image_env(spec, &[("parent", "when.rocm.env.X = 'parent'")]).unwrap()["X"], "child");
+}
+
+#[test]
 fn a_fork_replaces_a_source_s_address_and_keeps_its_patches() {
     let layer = "sources.s = { pypi = 'a==1', patches = ['theirs'] }\nbuild.run = 'make'";
     let spec = "layers = ['a']\noverride.a.sources.s = { git = '../fork', rev = 'fix', patches = ['mine'] }";

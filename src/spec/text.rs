@@ -76,7 +76,7 @@ impl File {
             Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
                 .hint("save it with the UTF-8 encoding")
         })?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { location: location.into(), text: text.into() })
     }
 

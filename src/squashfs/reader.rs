@@ -22,6 +22,8 @@ const FRAGMENT_RECORD: u64 = 16;
 /// Twice what an image of two million files takes.
 const MAX_METADATA_READ: usize = 1 << 30;
 const MAX_ENTRIES: usize = 2_000_000;
+/// A terabyte, at the usual block size.
+const MAX_BLOCKS: u64 = 1 << 23;
 const LONGEST_PATH: usize = 4096;
 const BROKEN: Damage = Damage("its squashfs is damaged");
 
@@ -79,6 +81,7 @@ impl Listing {
             pending: vec![(BString::default(), number(&header[32..40]))],
             files: BTreeMap::new(),
             folders: BTreeSet::new(),
+            blocks: 0,
         };
         while let Some((path, inode)) = walk.pending.pop() {
             walk.visit(path, inode)?;
@@ -145,6 +148,7 @@ struct Walk<'a> {
     /// The entry that first had each inode.
     files: BTreeMap<u64, usize>,
     folders: BTreeSet<u64>,
+    blocks: u64,
 }
 
 impl Walk<'_> {
@@ -214,7 +218,8 @@ impl Walk<'_> {
             NO_FRAGMENT => (size.div_ceil(block_size), None),
             _ => (size / block_size, Some((self.fragment(fragment)?, offset))),
         };
-        ensure!(count < 1 << 22, BROKEN);
+        self.blocks = self.blocks.saturating_add(count);
+        ensure!(self.blocks < MAX_BLOCKS, BROKEN);
         let words = self.tables.bytes(at, count * 4)?;
         let blocks = words.chunks(4).map(number).map(|word| {
             let block = Block { start, word };

@@ -91,3 +91,22 @@ fn a_patch_that_does_not_apply_says_why_and_what_to_do() {
         assert_eq!(project.cat("file"), "two\n");
     }
 }
+
+#[test]
+fn plain_diffs_reach_the_files_that_they_name() {
+    let project = Project::new();
+    project.spec(
+        "sources.s = { path = '../code', patches = ['fix.patch'] }\nbuild.run = 'cp -a s /s'",
+    );
+    project.sh("mkdir -p code/sub; echo one | tee code/file > code/sub/file; cp -r code new; echo two > new/sub/file; echo new > new/sub/new").ok();
+    for make in
+        ["diff -ruN code new", "diff -ruN code new | sed -E 's,^(---|\\+\\+\\+) [a-z]*/,\\1 ,'"]
+    {
+        project.sh(&format!("{make} > specs/fix.patch || true")).ok();
+        project.make();
+        assert_eq!(
+            ["s/file", "s/sub/file", "s/sub/new"].map(|it| project.cat(it)),
+            ["one\n", "two\n", "new\n"]
+        );
+    }
+}

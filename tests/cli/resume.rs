@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use crate::harness::{Project, Run};
 
-const MAKEFILE: &str = "app: a.o b.o c.o\n\tg++ $^ -o $@\n%.o: %.cpp\n\tsh -c 'test $< != $$(cat pause) || { touch paused; sleep 600; }'\n\tg++ -c $<\n";
+const MAKEFILE: &str = "app: a.o b.o c.o\n\tg++ $^ -o $@\n%.o: %.cpp\n\t@sh -c 'test $< != $$(cat pause) || { touch paused; sleep 600; }'\n\tg++ -c $<\n";
 
 fn project(pause: &str) -> Project {
     let project = Project::sharing();
@@ -22,7 +22,7 @@ fn project(pause: &str) -> Project {
     project.layer("tool", &format!("deb = ['libstdc++6']\nsources.code.path = '../code'\n[build]\ndeb = ['g++', 'make']\nrun = '{run}'"));
     project.write(
         "specs/app.toml",
-        "base = 'debian-13'\nlayers = ['tool']\nbuild.run = '/opt/app || echo $? > /result'",
+        format!("base = 'debian-13'\nlayers = ['tool']\nbuild.run = '/opt/app || echo $? > /result # {}'", project.root.display()),
     );
     project
 }

@@ -109,10 +109,7 @@ fn a_tied_index_serves_its_packages_and_no_others() {
         indexes.run("torch; kernels; helper; pip check"),
         "2.7.1+rocm6.3 rocm\n3.3 rocm\n1.0 main\nNo broken requirements found.\n"
     );
-    assert!(
-        !project.read("specs/app.lock").contains("/main")
-            && !project.read("specs/app.lock").contains("/files")
-    );
+    assert_eq!(project.read("specs/app.lock").matches(&indexes.server.url).count(), 1);
 
     // A bundle holds uv too.
     let made = project.imgbuild("make app --format oci").ok();
@@ -182,7 +179,7 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
     }
     let url = &indexes.server.url;
     let requirements = format!("--extra-index-url {url}/extra\n-c pins.txt\ngpu==1.0+cu126\nwindows-only; sys_platform == 'win32'
-        direct @ {url}/files/forge/direct-3.0%2Bcu12-py3-none-any.whl\nhashed==1.0 \\\n  --hash=sha256:{hash}\n");
+        {url}/files/forge/direct-3.0%2Bcu12-py3-none-any.whl\nhashed==1.0 \\\n  --hash=sha256:{hash}\n");
     let project = &indexes.project;
     project.write("requirements.txt", &requirements).write("pins.txt", "capped<2");
     project
@@ -191,12 +188,24 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
         .ok();
     assert_eq!(indexes.run("gpu; capped; direct"), "1.0+cu126 extra\n1.0 main\n3.0+cu12 forge\n");
 
+    // An extra index competes with PyPI, and a main one comes before it.
+    indexes.add("extra", "capped", "0.5", &[]);
+    for (option, version) in [("--extra-index-url", "2.0"), ("--index-url", "0.5")] {
+        project
+            .write("requirements.txt", format!("{option} {url}/extra\ncapped"))
+            .imgbuild("lock app --update capped")
+            .ok();
+        assert!(project.read("specs/app.lock").contains(&format!("capped-{version}-py3")));
+    }
+
     for (line, words) in [
         (format!("hashed --hash=sha256:{}", sha256("other")), "has none of the hashes"),
         (
             "git+https://example.com/a/b.git@v2#egg=b".into(),
             "{ git = \"https://example.com/a/b.git\", rev = \"v2\" }",
         ),
+        ("# -i https://me:secret@example.com".into(), "holds a password or a token"),
+        ("capped --hash=sha512:ab".into(), "only `--hash=sha256"),
         ("-e .".into(), "this has to be built"),
         ("numpy @ file:///croot/numpy/work".into(), "pip list --format=freeze"),
         ("capped\nhashed=1.0".into(), "requirements.txt:2:1"),
@@ -242,4 +251,17 @@ fn a_layer_without_a_python_is_told_what_to_add() {
         .imgbuild("make app")
         .fails(2, "add `needs = [\"python\"]`");
     project.write("specs/app.toml", "base = 'debian-13'\ndeb = ['python3']\npypi = ['six']\n[[test]]\nrun = 'python3 -c \"import six\"'").make();
+
+    // pip has added to that Python, so conda's may help a build, and may not hide it.
+    let on_top = |keys: &str| {
+        project
+            .write("specs/top.toml", format!("base = 'oci:../out/app.oci'\n{keys}"))
+            .imgbuild("lock top")
+    };
+    assert!(
+        on_top("pypi = ['six']\nbuild = { conda = ['python=3.11'], run = 'true' }")
+            .ok()
+            .contains("0 wheels")
+    );
+    on_top("layers = ['python']").fails(2, "would bring a second");
 }

@@ -40,6 +40,8 @@ pub struct Subject {
     pub is_on_host: bool,
     /// Whether the user named just one file.
     pub is_one_file: bool,
+    /// What this user may not read.
+    closed: Vec<BString>,
     contents: Contents,
     /// What made each layer.
     makers: Vec<String>,
@@ -91,7 +93,7 @@ impl Contents {
     }
 }
 
-/// A file that this user may not read counts as empty. Its mode makes the finding.
+/// A file that this user may not read counts as empty here, and is reported as closed.
 fn on_disk<T>(path: &Path, read: impl FnOnce(Region<'_>) -> Result<T>) -> Result<T> {
     match fs_err::File::open(path) {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
@@ -190,13 +192,30 @@ impl Subject {
         }
     }
 
-    pub fn damage(&self) -> impl Iterator<Item = Finding> {
-        self.binaries.iter().filter_map(|(path, facts)| {
+    /// What is damaged, and what could not be read.
+    pub fn unread(&self) -> impl Iterator<Item = Finding> {
+        let closed = self.closed.iter().map(|path| {
+            let finding = self.finding(Level::NotChecked, Check::Permissions, path.as_bstr());
+            finding.says("is closed to you", "ask its owner to check it, or to open it")
+        });
+        let binaries = self.binaries.iter().filter_map(|(path, facts)| {
+            if facts.is_opaque {
+                let finding =
+                    self.finding(Level::NotChecked, Check::MissingLibrary, path.as_bstr());
+                return Some(
+                    finding.says("has no section headers", "try it, or take a copy that has them"),
+                );
+            }
             let damage = facts.damage.as_ref()?;
-            // Packages ship broken binaries for their own tests.
-            let level = if self.is_vendor_s(path) { Level::Warning } else { Level::Error };
+            // Packages and checkouts hold broken binaries for their own tests.
+            let is_for_use = self.is_one_file
+                || path.contains_str(".so")
+                || self.tree.get(path)?.meta.mode & 0o100 != 0;
+            let level =
+                if is_for_use && !self.is_vendor_s(path) { Level::Error } else { Level::Warning };
             let finding = self.finding(level, Check::Damaged, path.as_bstr());
             Some(finding.says(format!("is damaged: {damage}"), "build or fetch it again"))
-        })
+        });
+        closed.chain(binaries)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bstr::{BString, ByteSlice};
+use rustix::fs::Access;
 
 use super::{Contents, Subject, located};
 use crate::binary::{FACTS_VERSION, Facts};
@@ -91,6 +92,7 @@ impl Subject {
             waivers: Vec::new(),
             is_on_host: false,
             is_one_file: false,
+            closed: Vec::new(),
             contents,
             makers: Vec::new(),
             layers: None,
@@ -140,9 +142,12 @@ impl Subject {
         let top: BString =
             if is_root { "".into() } else { path.as_os_str().as_bytes()[1..].into() };
         let (entries, paths) = list(&path, &top)?;
+        let closed = entries.iter().zip(&paths).filter(|(entry, place)| is_closed(entry, place));
+        let closed = closed.map(|(entry, _)| entry.path.clone()).collect();
         let (tree, contents) = (Tree::of([&entries[..]])?, Contents::Disk(paths));
         let facts = contents.scan(&files_of(&tree))?;
         let mut subject = Self {
+            closed,
             is_on_host: !is_root,
             is_one_file: !path.is_dir(),
             ..Self::new(tree, contents, facts)
@@ -160,6 +165,14 @@ impl Subject {
     }
 }
 
+fn is_closed(entry: &Entry, place: &Path) -> bool {
+    match entry.kind {
+        Kind::Directory => rustix::fs::access(place, Access::READ_OK | Access::EXEC_OK).is_err(),
+        Kind::File { .. } => rustix::fs::access(place, Access::READ_OK).is_err(),
+        _ => false,
+    }
+}
+
 fn files_of(tree: &Tree) -> Vec<(Origin, u64)> {
     tree.walk().filter_map(|(_, node)| located(node)).collect()
 }
@@ -172,8 +185,9 @@ fn list(place: &Path, path: &[u8]) -> Result<(Vec<Entry>, Vec<PathBuf>)> {
         let found = fs_err::symlink_metadata(&place)?;
         let kind = if found.is_dir() {
             let is_mounted = ["dev", "proc", "sys"].iter().any(|it| path == *it);
-            // A folder that cannot be listed makes a finding by its mode.
-            for name in host::list(&place).ok().filter(|_| !is_mounted).unwrap_or_default() {
+            let is_open = !is_mounted
+                && rustix::fs::access(&place, Access::READ_OK | Access::EXEC_OK).is_ok();
+            for name in is_open.then(|| host::list(&place)).transpose()?.unwrap_or_default() {
                 pending.push((place.join(&name), join(&path, name.as_bytes())));
             }
             Kind::Directory

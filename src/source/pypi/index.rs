@@ -1,5 +1,7 @@
 //! Reads the pages of a package index. A lock has a file's name, and its address is looked up here.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, anyhow};
 use url::Url;
 
@@ -16,7 +18,7 @@ const SDIST_ENDINGS: [&str; 4] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz"];
 pub struct Index {
     pub name: String,
     /// What its recipe gives. The default index has none.
-    address: Option<Url>,
+    pub address: Option<Url>,
     pub is_flat: bool,
 }
 
@@ -29,6 +31,22 @@ impl Index {
     pub fn new(name: &str, declared: Option<&RepoRequest>) -> Self {
         let address = declared.and_then(|repo| repo.address.as_ref()?.parse().ok());
         Self { name: name.into(), address, is_flat: declared.is_some_and(|repo| repo.flat) }
+    }
+
+    /// The declared indexes that may serve any package, in the order in which they are asked.
+    pub fn general(declared: &BTreeMap<String, RepoRequest>) -> Vec<Self> {
+        let mut general: Vec<_> =
+            declared.iter().filter(|(_, repo)| repo.packages.is_empty()).collect();
+        general.sort_by_key(|(_, repo)| !repo.first);
+        general.into_iter().map(|(name, repo)| Self::new(name, Some(repo))).collect()
+    }
+
+    /// The index that `project` is tied to, or else all that may have it.
+    pub fn serving(declared: &BTreeMap<String, RepoRequest>, project: &str) -> Vec<Self> {
+        match declared.iter().find(|(_, repo)| repo.packages.iter().any(|it| it == project)) {
+            Some((name, repo)) => vec![Self::new(name, Some(repo))],
+            None => [Self::general(declared), vec![Self::new(PYPI, None)]].concat(),
+        }
     }
 
     pub fn root(&self, fetcher: &Fetcher<'_>) -> Result<Url> {

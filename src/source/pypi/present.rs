@@ -9,6 +9,8 @@ use crate::layer::Stack;
 use crate::spec::Ecosystem;
 use crate::tree::{join, split};
 
+const PIP_S_OWN: [&str; 4] = ["packaging", "pip", "setuptools", "wheel"];
+
 /// Versions by name.
 pub type Distributions = BTreeMap<String, String>;
 
@@ -17,6 +19,8 @@ pub struct BasePython {
     pub path: BString,
     pub version: String,
     pub distributions: Distributions,
+    /// Whether it is the distribution's own, with nothing added by pip. It then makes way for conda's.
+    pub is_for_the_system: bool,
 }
 
 impl BasePython {
@@ -53,7 +57,7 @@ impl BasePython {
         let sees_home =
             venv.is_none_or(|it| it.contains_str("include-system-site-packages = true"));
         let prefixes = [Some(&home).filter(|_| sees_home), Some(&prefix)].into_iter().flatten();
-        let mut distributions = Distributions::new();
+        let (mut distributions, mut is_for_the_system) = (Distributions::new(), home == "usr");
         for prefix in prefixes {
             // Debian and Red Hat have folders of their own. What comes later is first on `sys.path`.
             let system =
@@ -64,8 +68,12 @@ impl BasePython {
             for folder in
                 folders.map(|it| format!("{prefix}/{}-packages", it.replace('*', &release)))
             {
-                distributions
-                    .extend(in_folder(&folder).iter().filter_map(|name| distribution(name)));
+                let found: Distributions =
+                    in_folder(&folder).iter().filter_map(|name| distribution(name)).collect();
+                let is_of_pip = !folder.starts_with("usr/lib");
+                is_for_the_system &=
+                    !is_of_pip || found.keys().all(|it| PIP_S_OWN.contains(&it.as_str()));
+                distributions.extend(found);
             }
         }
         let header =
@@ -76,7 +84,7 @@ impl BasePython {
         let version = exact.map_or(release["python".len()..].into(), |it| {
             it.to_str_lossy().trim_end_matches('+').into()
         });
-        Ok(Some(Self { path, version, distributions }))
+        Ok(Some(Self { path, version, distributions, is_for_the_system }))
     }
 }
 

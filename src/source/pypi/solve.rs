@@ -105,9 +105,15 @@ impl<'a> Pypi<'a> {
     fn write_stand_in(&self, name: &str, version: &str) -> Result<()> {
         let file = stand_in(name, version);
         let mut wheel = zip::ZipWriter::new(fs_err::File::create(self.work.path.join(&file))?);
-        let path = format!("{}.dist-info/METADATA", file.trim_end_matches("-py3-none-any.whl"));
-        wheel.start_file(path, zip::write::SimpleFileOptions::default())?;
-        write!(wheel, "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")?;
+        let folder = format!("{}.dist-info", file.trim_end_matches("-py3-none-any.whl"));
+        let metadata = format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n");
+        for (part, text) in
+            [("METADATA", &*metadata), ("RECORD", ""), ("WHEEL", "Wheel-Version: 1.0\n")]
+        {
+            wheel
+                .start_file(format!("{folder}/{part}"), zip::write::SimpleFileOptions::default())?;
+            wheel.write_all(text.as_bytes())?;
+        }
         Ok(wheel.finish().map(drop)?)
     }
 
@@ -159,19 +165,11 @@ impl<'a> Pypi<'a> {
             .try_for_each(|(name, text)| fs_err::write(self.work.path.join(name), text))?)
     }
 
-    /// The indexes that may serve any package.
-    fn general_indexes(&self) -> impl Iterator<Item = Index> {
-        self.repos
-            .iter()
-            .filter(|(_, repo)| repo.packages.is_empty())
-            .map(|(name, repo)| Index::new(name, Some(repo)))
-    }
-
     fn ask_uv(&self, problem: &Problem<'_>) -> Result<Answer> {
         let has_tied = self.repos.values().any(|repo| !repo.packages.is_empty());
         let (mut indexes, mut flat) =
             (Vec::from_iter(has_tied.then_some(self.local("tied")?.to_string())), Vec::new());
-        for index in self.general_indexes() {
+        for index in Index::general(&self.repos) {
             if index.is_flat { &mut flat } else { &mut indexes }
                 .push(index.root(self.fetcher)?.into());
         }
@@ -202,7 +200,8 @@ impl<'a> Pypi<'a> {
         ]);
         uv.arg(format!("--python-platform=x86_64-manylinux_2_{platform}"));
         // With an extra index pip takes the best version of all, and people's files count on that.
-        uv.args((!has_tied).then_some("--index-strategy=unsafe-best-match"));
+        let is_ordered = has_tied || self.repos.values().any(|repo| repo.first);
+        uv.args((!is_ordered).then_some("--index-strategy=unsafe-best-match"));
         uv.args(problem.asks.contains("--pre").then_some("--prerelease=allow"));
         let output = uv.current_dir(&self.work.path).output().context("cannot run uv")?;
         if !output.status.success() {
@@ -324,26 +323,16 @@ impl<'a> Pypi<'a> {
         Ok(self.known.entry(package.path.clone()).insert_entry(package).get().clone())
     }
 
-    fn tied_index(&self, project: &str) -> Option<Index> {
-        let (name, repo) =
-            self.repos.iter().find(|(_, repo)| repo.packages.iter().any(|it| it == project))?;
-        Some(Index::new(name, Some(repo)))
-    }
-
     fn may_serve(&self, repo: &str, project: &str) -> bool {
-        match self.tied_index(project) {
-            _ if repo == BY_URL => true,
-            Some(index) => index.name == repo,
-            None => repo == PYPI || self.general_indexes().any(|index| index.name == repo),
-        }
+        repo == BY_URL
+            || Index::serving(&self.repos, project).iter().any(|index| index.name == repo)
     }
 
     /// uv does not say which index a wheel is from.
     fn index_with(&self, project: &str, path: &str) -> Result<Index> {
-        if let Some(index) = self.tied_index(project) {
-            return Ok(index);
-        }
-        for index in self.general_indexes() {
+        let mut indexes = Index::serving(&self.repos, project);
+        let last = indexes.pop().context("there is no index")?;
+        for index in indexes {
             if index
                 .links(self.fetcher, project)?
                 .iter()
@@ -352,7 +341,7 @@ impl<'a> Pypi<'a> {
                 return Ok(index);
             }
         }
-        Ok(Index::new(PYPI, None))
+        Ok(last)
     }
 }
 

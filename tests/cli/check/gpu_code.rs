@@ -80,6 +80,9 @@ fn nvcc_s_binaries() {
     ] {
         assert_eq!(level(&project, file, gpu), expected, "{file} on {gpu}");
     }
+    project.sh("mkdir alike sm_80; cp zoo/libcubin.so alike/sm75.so; cp zoo/libpacked.so alike/sm80.so; cp zoo/lib{cubin,packed}.so sm_80").ok();
+    assert!(project.findings("alike --gpu sm_80").is_empty());
+    assert_eq!(project.findings("sm_80 --gpu sm_80"), ["error gpu-code sm_80/libcubin.so"]);
     assert_eq!(listed(&project.check("loose")), ["sm_89", "sm_90a"].into());
     assert!(project.findings("loose --gpu sm_90").is_empty());
     assert_eq!(project.findings("loose --gpu sm_80"), ["error kernel-files loose"]);
@@ -153,4 +156,11 @@ fn what_cannot_be_judged_is_never_passed() {
     );
     assert_eq!(project.check("oci:base --gpu pvc")["verdict"], "not-checked");
     assert_eq!(project.check("oci:base --gpu sm_80")["verdict"], "passed");
+
+    let user = Project::empty().of_an_ordinary_user();
+    user.sh("mkdir -p env/closed; chmod 0 env/closed; cp /bin/true env/bare; dd if=/dev/zero of=env/bare bs=1 seek=60 count=4 conv=notrunc").ok();
+    assert_eq!(
+        user.findings("env"),
+        ["not-checked missing-library env/bare", "not-checked permissions env/closed"]
+    );
 }
