@@ -1,12 +1,14 @@
 //! The files that a step needs: what to download, and how they reach its sandbox.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use super::Build;
 use super::sources::{Archive, INCOMING, Patch, Sources};
 use super::task::Task;
 use crate::diagnostic::Diagnostic;
-use crate::fetch::Download;
+use crate::fetch::{Download, Needs};
 use crate::lock::{Package, SUPPLIED};
 use crate::plan::{Action, Input, Step};
 use crate::resolve::LockedVariant;
@@ -40,6 +42,23 @@ impl Build<'_> {
         let mut downloads = self.variant_of(step).downloads()?;
         downloads.retain(|download| wanted.contains(&download.digest));
         Ok(downloads)
+    }
+
+    /// An hour of compiling should not end at a source that was never within reach.
+    pub(super) fn require_hosts<'s>(&self, steps: impl Iterator<Item = &'s Step>) -> Result<()> {
+        let (fetcher, mut missing, mut needs) =
+            (&self.engine.fetcher, BTreeSet::new(), Needs::new());
+        for step in steps {
+            let absent = self
+                .downloads(step)?
+                .into_iter()
+                .filter(|it| !fetcher.store.has_blob(it.digest, it.size));
+            missing.extend(absent.map(|download| download.digest));
+        }
+        for variant in self.variants {
+            variant.needs(fetcher, |digest| missing.contains(&digest), &mut needs);
+        }
+        fetcher.require(&needs)
     }
 
     /// Puts a step's inputs in place, and returns what is to be done inside, one after another.

@@ -83,6 +83,7 @@ impl Build<'_> {
             needed: needed.clone(),
             failure: Mutex::default(),
         };
+        self.require_hosts(run.pending().map(|(_, step)| step))?;
         run.announce_costs();
         std::thread::scope(|scope| {
             for id in needed.into_iter().filter(|&id| run.progress.get(id).is_none()) {

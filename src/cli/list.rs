@@ -21,6 +21,8 @@ struct Item {
     from: &'static str,
     description: String,
     gpus: Vec<String>,
+    /// How far it has been built and tested, in its author's words.
+    status: Option<String>,
     /// Why its file cannot be read. One broken file must not hide the others.
     error: Option<String>,
 }
@@ -40,17 +42,20 @@ fn item(project: &Project, folder: &str, name: String) -> Item {
     let read = || {
         if folder == SITES {
             let site = project.site(&name)?;
-            return anyhow::Ok((site.description, vec![site.target.to_string()]));
+            let gpus = vec![site.target.to_string()];
+            return anyhow::Ok(Item { description: site.description, gpus, ..Item::default() });
         }
         let recipe =
             Recipe::parse_spec(&project.recipe(folder, &name)?.context("it is not a file")?)?;
-        let description = recipe.description.map(|text| text.value).unwrap_or_default();
-        Ok((description, recipe.gpus.into_iter().map(|gpu| gpu.value).collect()))
+        Ok(Item {
+            description: recipe.description.map(|text| text.value).unwrap_or_default(),
+            gpus: recipe.gpus.into_iter().map(|gpu| gpu.value).collect(),
+            status: recipe.status.map(|text| text.value),
+            ..Item::default()
+        })
     };
-    let item = match read() {
-        Ok((description, gpus)) => Item { description, gpus, ..Item::default() },
-        Err(error) => Item { error: Some(format!("{error:#}")), ..Item::default() },
-    };
+    let item = read()
+        .unwrap_or_else(|error| Item { error: Some(format!("{error:#}")), ..Item::default() });
     Item { name, from: if is_embedded { "catalogue" } else { "project" }, ..item }
 }
 
@@ -60,13 +65,16 @@ impl Display for Listing {
         for (kind, items) in [("SPEC", &self.specs), ("LAYER", &self.layers), ("SITE", &self.sites)]
         {
             rows.push([kind, "FROM", "TARGETS", "DESCRIPTION"].map(String::from));
-            rows.extend(items.iter().map(|item| {
+            for item in items {
                 let about = item
                     .error
                     .as_ref()
                     .map_or(item.description.clone(), |error| format!("error: {error}"));
-                [item.name.clone(), item.from.into(), item.gpus.join(" "), about]
-            }));
+                rows.push([item.name.clone(), item.from.into(), item.gpus.join(" "), about]);
+                rows.extend(
+                    item.status.iter().map(|it| ["", "", "", &format!("({it})")].map(String::from)),
+                );
+            }
             rows.push(Default::default());
         }
         rows.pop();

@@ -78,7 +78,7 @@ impl<'a> Mirrors<'a> {
     }
 
     /// The addresses to try for a locked file of a repository, in order.
-    pub(super) fn addresses(
+    pub fn addresses(
         &self,
         name: &str,
         address: Option<&Url>,

@@ -4,6 +4,7 @@ mod download;
 pub mod http;
 mod machine;
 mod mirrors;
+mod reach;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,6 +16,7 @@ use url::Url;
 pub use download::{Gateway, Missing};
 pub use machine::debian_codename;
 pub use mirrors::{Mirrors, Origin, join, redacted};
+pub use reach::Needs;
 
 use crate::atomic;
 use crate::config::Config;

@@ -3,6 +3,7 @@
 mod closures;
 mod downloads;
 mod explain;
+mod needs;
 mod packages;
 mod python;
 pub mod record;
@@ -17,6 +18,7 @@ use crate::atomic;
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::event::Event;
+use crate::fetch::Needs;
 use crate::lock::{Change, Lock, LockedImage};
 use crate::project::{FoundSpec, read_lock};
 use crate::source::files::FileSet;
@@ -108,13 +110,21 @@ pub fn resolve(
         Policy::Frozen if start.is_none() => bail!(stale("the spec has none")),
         _ => {}
     }
+    let is_as_written = variables.is_empty()
+        && without.is_empty()
+        && targets.iter().all(|it| found.spec.targets.contains(it));
+    if start.is_none() && is_as_written {
+        let mut needs = Needs::new();
+        selected
+            .iter()
+            .chain(&others)
+            .try_for_each(|it| needs::to_lock(&engine.fetcher, it, &mut needs))?;
+        engine.fetcher.require(&needs)?;
+    }
     let mut locker = Locker { engine, found, policy, old: old.clone(), new: Lock::default() };
     let mut resolved = Resolved { variants: Vec::new(), files: Vec::new() };
 
-    if variables.is_empty()
-        && without.is_empty()
-        && targets.iter().all(|it| found.spec.targets.contains(it))
-    {
+    if is_as_written {
         resolved.variants =
             selected.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
         // The lock in an image or a bundle holds only some variants, and is enough for those.

@@ -14,6 +14,7 @@ use crate::target::{Target, Vendor};
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Recipe {
     pub description: Option<Text>,
+    pub status: Option<Text>,
     pub extends: Option<Text>,
     pub without: Vec<Text>,
     #[serde(rename = "override")]

@@ -126,3 +126,37 @@ fn downloads_run_in_parallel() {
     project.sh("rm -rf store; timeout 60 imgbuild make app").ok();
     assert_eq!(project.cat("all"), "/a/b/c");
 }
+
+#[test]
+fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed() {
+    let project = Project::new();
+    let server =
+        Server::of_folder(project.write("www/near", "1").write("www/far", "2").path("www"));
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    project.layer(
+        "long",
+        &format!("sources.near.url = '{}/near'\nbuild.run = 'touch /long'", server.url),
+    );
+    project
+        .spec("layers = ['long']\nsources.far.url = 'https://far.invalid/far'\nbuild.run = 'true'");
+    let make_without = || {
+        project.configure(&format!("mirrors.'https://far.invalid' = 'http://{closed}'"));
+        let said = project.imgbuild("make app").fails(1, &format!("NO ANSWER  {closed}"));
+        let expected = [
+            server.address(),
+            "for far",
+            "for near",
+            "https_proxy",
+            "[mirrors]",
+            "imgbuild bundle",
+        ];
+        assert!(
+            expected.iter().all(|it| said.contains(it)) && !said.contains("long: script"),
+            "{said}"
+        );
+    };
+    make_without();
+    project.configure(&format!("mirrors.'https://far.invalid' = '{}'", server.url));
+    project.sh("imgbuild lock app; rm -r store").ok();
+    make_without();
+}

@@ -116,10 +116,11 @@ fn values_reach_a_script_as_text() {
     let project = Project::new();
     let value = r#"$(touch /pwned); `x` "q" 'q' \n {{v}} *"#;
     project.spec(
-        "vars.v = ''\nbuild.env.COPY = '{{v}}'\nbuild.run = 'printf %s \"$v|$COPY|{{v}}\" > /v'",
+        "vars.v = ''\nbuild.env.COPY = '{{v}}'\nbuild.run = 'printf %s \"$v|$COPY|{{w}}\" > /v'",
     );
     project.imgbuild("make app --set \"v=$VALUE\"").env("VALUE", value).ok();
-    assert_eq!(project.cat("v"), format!("{value}|{value}|{{{{v}}}}"));
+    assert_eq!(project.cat("v"), format!("{value}|{value}|{{{{w}}}}"));
+    project.spec("vars.v = ''\nbuild.run = 'echo {{v}}'").imgbuild("make app").fails(2, "write `\"$v\"`");
 }
 
 #[test]

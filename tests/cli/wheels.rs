@@ -265,3 +265,25 @@ fn a_layer_without_a_python_is_told_what_to_add() {
     );
     on_top("layers = ['python']").fails(2, "would bring a second");
 }
+
+#[test]
+#[ignore = "it writes 20 GB; `tests/run -- --ignored` runs it"]
+fn a_wheel_of_more_than_4_gib_is_installed() {
+    let project = Project::sharing();
+    project.write("huge.py", "
+import zipfile
+with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
+    with wheel.open('huge.bin', 'w', force_zip64=True) as member:
+        for _ in range(4100): member.write(bytes(1 << 20))
+    wheel.writestr('huge-1.0.dist-info/METADATA', 'Metadata-Version: 2.1\\nName: huge\\nVersion: 1.0\\n')
+    wheel.writestr('huge-1.0.dist-info/WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n')
+    wheel.writestr('huge-1.0.dist-info/RECORD', '')");
+    project.sh("mkdir wheels; python3 huge.py").ok();
+    let repo = format!(
+        "repos.local = {{ pypi = 'file://{}', flat = true, packages = ['huge'] }}",
+        project.path("wheels").display()
+    );
+    let test = "[[test]]\nrun = 'test $(stat -c %s /opt/env/lib/python3.11/site-packages/huge.bin) = $((4100 << 20))'";
+    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['huge']\n{repo}\n{test}"));
+    assert!(project.make().contains(&"spec: test 1".into()));
+}

@@ -17,6 +17,7 @@ use crate::scratch::Scratch;
 use crate::source::conda;
 
 const PINS: &str = include_str!("uv.toml");
+const DEFAULT_INDEX_NOTE: (&str, &str) = ("default index", PINS);
 /// What uv takes from the user's environment: the ways to reach an index, and no setting.
 const PASSED_ON: [&str; 8] = [
     "ALL_PROXY",
@@ -80,8 +81,7 @@ impl Uv {
 
 /// The index that uv uses when it is told of none.
 pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
-    let subject = ("default index", PINS);
-    if let Some(address) = fetcher.store.note(&subject) {
+    if let Some(address) = known_default_index(fetcher) {
         return Ok(address);
     }
     let work = Scratch::open(&fetcher.config.scratch)?.work()?;
@@ -95,6 +95,10 @@ pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
         .find_map(|line| line.strip_prefix("--index-url "))
         .context("uv names no index")?;
     let address: Url = address.parse()?;
-    fetcher.store.set_note(&subject, &address)?;
+    fetcher.store.set_note(&DEFAULT_INDEX_NOTE, &address)?;
     Ok(address)
+}
+
+pub fn known_default_index(fetcher: &Fetcher<'_>) -> Option<Url> {
+    fetcher.store.note(&DEFAULT_INDEX_NOTE)
 }
