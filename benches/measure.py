@@ -1,9 +1,10 @@
-"""Measures the figures in docs/performance.md. Run `tests/run` first, for the binary and the peers."""
+"""Measures the times in docs/performance.md. `tests/run` brings the binary and the peers."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import socket
 import statistics
 import subprocess
 import tempfile
@@ -68,10 +69,24 @@ def measure_make() -> None:
     ratio = statistics.median(edits) / statistics.median(copies)
     report("a one-file layer on top", edits, f"{ratio:.1f} times the copy")
     report("`cp` and `sync` of that SIF", copies)
-    convert = "APPTAINER_USERNS=1 apptainer --silent build --disable-cache peer.sif oci:out/top.oci"
-    seconds, _ = run(convert)
-    size = Path("peer.sif").stat().st_size
-    report("`apptainer build` of that layout", [seconds], f"SIF {size / 1e6:.0f} MB")
+
+
+def measure_pull() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    storage = f"storage: {{filesystem: {{rootdirectory: {Path.cwd()}/registry}}}}"
+    Path("registry.yml").write_text(f"version: 0.1\n{storage}\nhttp: {{addr: '{address}'}}")
+    serve = ["docker-registry", "serve", "registry.yml"]
+    with subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
+        try:
+            image = f"docker://{address}/app"
+            run(f"imgbuild push pytorch-cpu {image} --quiet")
+            pull = f"rm -rf empty app.sif; IMGBUILD_STORE=empty imgbuild pull {image} --quiet"
+            report("`pull` on loopback, empty store", [run(pull)[0] for _ in range(3)])
+            peer = f"apptainer --silent pull --no-https --disable-cache pulled.sif {image}"
+            report("`apptainer pull` of that image", [run(f"APPTAINER_USERNS=1 {peer}")[0]])
+        finally:
+            registry.kill()
 
 
 if __name__ == "__main__":
@@ -81,3 +96,4 @@ if __name__ == "__main__":
         os.environ["PATH"] = f"{IMGBUILD.parent}:{APPTAINER}:{os.environ['PATH']}"
         print("| case | seconds | |\n|---|---|---|")
         measure_make()
+        measure_pull()

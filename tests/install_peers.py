@@ -1,4 +1,4 @@
-"""Installs the peers that come from conda-forge, each into a folder of its own under the given one."""
+"""Installs the peers from conda-forge, each into a folder of its own under the given one."""
 
 import asyncio
 import sys

@@ -13,10 +13,17 @@ pub const CUDA_TOOLS: &str =
 pub const CUOBJDUMP: &str = r#"targets() {
     { cuobjdump -lelf "$1"; cuobjdump -lptx "$1"; } | sed -nE 's/.*(sm_[0-9]+a?)\.cubin$/\1/p; s/.*sm_([0-9]+a?)\.ptx$/compute_\1/p'
 }"#;
-/// Likewise. The bundler reads one bundle, and a library's are all for the same targets.
+/// Likewise. The bundler takes one compressed bundle at a time, and a library has one on each of many pages.
 pub const BUNDLER: &str = r#"targets() {
-    llvm-objcopy-22 --dump-section .hip_fatbin=/tmp/bundle "$1" /tmp/rest || cp "$1" /tmp/bundle
-    clang-offload-bundler-22 --list --type=o --input=/tmp/bundle | sed -n 's/.*--gfx/gfx/p'
+    list() { clang-offload-bundler-22 --list --type=o --input="$1" | sed -n 's/.*--gfx/gfx/p'; }
+    llvm-objcopy-22 --dump-section .hip_fatbin=/tmp/all "$1" /tmp/rest || cp "$1" /tmp/all
+    [ "$(head -c 4 /tmp/all)" = CCOB ] || { list /tmp/all; return; }
+    for at in $(grep -abo CCOB /tmp/all | cut -d: -f1); do
+        [ $((at % 4096)) = 0 ] || continue
+        size=$(($(od -An -tu4 -j $((at + 8)) -N 4 /tmp/all)))
+        dd if=/tmp/all of=/tmp/one bs=1M skip=$at count=$size iflag=skip_bytes,count_bytes status=none
+        list /tmp/one
+    done
 }"#;
 
 pub fn listed(report: &Value) -> BTreeSet<&str> {
