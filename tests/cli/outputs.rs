@@ -120,7 +120,10 @@ fn values_reach_a_script_as_text() {
     );
     project.imgbuild("make app --set \"v=$VALUE\"").env("VALUE", value).ok();
     assert_eq!(project.cat("v"), format!("{value}|{value}|{{{{w}}}}"));
-    project.spec("vars.v = ''\nbuild.run = 'echo {{v}}'").imgbuild("make app").fails(2, "write `\"$v\"`");
+    project
+        .spec("vars.v = ''\nbuild.run = 'echo {{v}}'")
+        .imgbuild("make app")
+        .fails(2, "write `\"$v\"`");
 }
 
 #[test]

@@ -9,9 +9,10 @@ use crate::harness::{Project, Run};
 
 pub const CUDA_TOOLS: &str =
     "base = 'debian-13'\nbuild_needs = ['cuda-compiler']\nbuild.conda = ['cuda-cuobjdump=12.6']";
-/// Prints the targets of `$1`, one on each line.
+/// Prints the targets of `$1`, one on each line. cuobjdump calls some of cuBLAS's cubins `sm_50a` and the
+/// like, but there is no such target before `sm_90a`.
 pub const CUOBJDUMP: &str = r#"targets() {
-    { cuobjdump -lelf "$1"; cuobjdump -lptx "$1"; } | sed -nE 's/.*(sm_[0-9]+a?)\.cubin$/\1/p; s/.*sm_([0-9]+a?)\.ptx$/compute_\1/p'
+    { cuobjdump -lelf "$1"; cuobjdump -lptx "$1"; } | sed -nE 's/(sm_[1-8][0-9])a[.]/\1./; s/.*(sm_[0-9]+a?)\.cubin$/\1/p; s/.*sm_([0-9]+a?)\.ptx$/compute_\1/p'
 }"#;
 /// Likewise. The bundler takes one compressed bundle at a time, and a library has one on each of many pages.
 pub const BUNDLER: &str = r#"targets() {

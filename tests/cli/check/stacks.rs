@@ -49,7 +49,7 @@ fn rocm_sdk() {
 fn pytorch_s_cuda_wheels() {
     let project = Project::sharing();
     let keys = "layers = ['python']\npypi = ['torch==2.7.1', 'numpy']\ngpus = ['sm_80']";
-    let libraries = "/opt/env/lib/python3.11/site-packages/{torch,nvidia/*}/lib/*.so*";
+    let libraries = "/opt/env/lib/python3.11/site-packages/{torch,cusparselt,nvidia/*}/lib/*.so*";
     let run = format!(
         "{CUOBJDUMP}\nfor file in {libraries}; do echo $file $(targets $file | sort -u); done > /said"
     );
