@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,12 +11,18 @@ use deb822_fast::Deb822;
 use rayon::prelude::*;
 
 use super::STATUS_PATH;
+use crate::host;
 use crate::layer::decompress;
 use crate::lock::Package;
 use crate::source::run;
 
 /// It makes `/bin` and `/lib` links into `/usr`, which every other package relies on.
 const FIRST_PACKAGE: &str = "base-files";
+/// Comes first on the `PATH` of packages' scripts. AMD's rank their alternatives by the time of day.
+const CLOCK_FOLDER: &str = "/tmp/.clock";
+const STOPPED_DATE: &str = r#"#!/bin/sh
+/bin/date -d "@$SOURCE_DATE_EPOCH" "$@" 2>/dev/null || exec /bin/date "$@"
+"#;
 
 struct Deb {
     file: PathBuf,
@@ -27,6 +34,10 @@ struct Deb {
 
 /// `supplied` are the packages that layers stand in for.
 pub fn install(files: &[PathBuf], supplied: &[Package]) -> Result<()> {
+    let date = Path::new(CLOCK_FOLDER).join("date");
+    fs_err::create_dir_all(CLOCK_FOLDER)?;
+    fs_err::write(&date, STOPPED_DATE)?;
+    fs_err::set_permissions(date, PermissionsExt::from_mode(0o755))?;
     if !files.is_empty() {
         install_files(files)?;
     }
@@ -97,6 +108,10 @@ fn install_in_order(debs: &[&Deb]) -> Result<()> {
 fn unpack_and_configure(debs: &[&Deb]) -> Result<()> {
     let dpkg = || {
         let mut command = Command::new("dpkg");
+        command.env(
+            "PATH",
+            format!("{CLOCK_FOLDER}:{}", host::text_variable("PATH").unwrap_or_default()),
+        );
         // apt has checked the dependencies of the whole set.
         command.args([
             "--force-depends",
