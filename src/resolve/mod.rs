@@ -113,11 +113,14 @@ pub fn resolve(
     let is_as_written = variables.is_empty()
         && without.is_empty()
         && targets.iter().all(|it| found.spec.targets.contains(it));
-    if start.is_none() && is_as_written {
+    let variant_lock = |variant: &Variant| {
+        out.join(format!("{}.variant.lock", file_stem(name, variant.target.as_ref())))
+    };
+    if start.is_none() {
         let mut needs = Needs::new();
-        selected
-            .iter()
-            .chain(&others)
+        let others = others.iter().filter(|_| is_as_written);
+        (selected.iter().filter(|it| is_as_written || !variant_lock(it).exists()))
+            .chain(others)
             .try_for_each(|it| needs::to_lock(&engine.fetcher, it, &mut needs))?;
         engine.fetcher.require(&needs)?;
     }
@@ -145,7 +148,7 @@ pub fn resolve(
         return Ok(resolved);
     }
     for variant in selected {
-        let path = out.join(format!("{}.variant.lock", file_stem(name, variant.target.as_ref())));
+        let path = variant_lock(&variant);
         let own = read_lock(Location::Disk(path.clone()))?;
         locker.old = old.clone().or(own.clone().unwrap_or_default());
         let variant = locker.lock(variant)?;

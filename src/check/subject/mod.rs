@@ -187,7 +187,10 @@ impl Subject {
             message: String::new(),
             remedy: String::new(),
             layer: self.maker(path).cloned(),
-            package: inside().or_else(|| self.package(path)).map(String::from),
+            package: inside()
+                .or_else(|| self.package(path))
+                .filter(|_| !path.is_empty())
+                .map(String::from),
             waived: None,
         }
     }
