@@ -44,6 +44,25 @@ impl Signer {
 }
 
 #[test]
+fn the_workflow_s_script_publishes_only_what_builds_the_same_twice() {
+    let signer = Signer::new();
+    let publish = |spec: &str| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/.github/publish");
+        signer.sh(&format!(
+            "export COSIGN_KEY=$(cat cosign.key) COSIGN_PUBLIC_KEY=$(cat cosign.pub)
+            '{script}' {spec} $at/team 1.0"
+        ))
+    };
+    publish("app").ok();
+    signer.sh("verify --key cosign.pub $at/team/app:1.0-sm_80").ok();
+
+    let noisy = "base = 'oci:../base'\nbuild.run = 'head -c 16 /dev/urandom > /noise'";
+    signer.project.write("specs/noisy.toml", noisy);
+    assert_eq!(publish("noisy").ran().status, 1);
+    signer.sh("imgbuild pull docker://$at/team/noisy:1.0").fails(1, "the registry has no");
+}
+
+#[test]
 fn cosign_verifies_what_we_sign_and_we_verify_what_it_signs() {
     let signer = Signer::new();
     signer.sh("imgbuild push app docker://$at/ours --key cosign.key; imgbuild push app oras://$at/sifs --key other.key
