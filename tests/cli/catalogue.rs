@@ -33,11 +33,16 @@ fn targets_in(program: &[u8]) -> BTreeSet<String> {
 }
 
 #[test]
-fn every_shipped_lock_is_current() {
+fn every_spec_has_a_current_lock_or_says_that_it_was_never_built() {
     let project = Project::empty();
     let listing = project.imgbuild("list --json").json();
     for spec in listing["specs"].as_array().unwrap() {
-        project.imgbuild(&format!("plan {} --locked --offline", spec["name"])).ok();
+        let mut plan = project.imgbuild(&format!("plan {} --locked --offline", spec["name"]));
+        if spec["status"].as_str().unwrap().contains("never built in full") {
+            plan.fails(2, "the spec has none");
+        } else {
+            plan.ok();
+        }
     }
     assert!(listing["layers"].as_array().unwrap().iter().all(|layer| layer["error"].is_null()));
 }

@@ -37,4 +37,5 @@ mod catalogue;
 mod check;
 mod debian;
 mod prebuilt;
+mod rehearsal;
 mod wheels;
