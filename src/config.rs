@@ -52,6 +52,7 @@ struct Keys {
     debian_snapshot: Option<Snapshot>,
     accept_expired: bool,
     registry: Option<Text>,
+    site: Option<Text>,
     registries: BTreeMap<String, RegistryKeys>,
 }
 
@@ -96,6 +97,15 @@ impl Config {
                 .collect(),
             plain_http: false,
         })
+    }
+
+    /// The name or the path of this machine's profile. It can be read where there is no store.
+    pub fn site() -> Result<Option<String>> {
+        let located = |key: Text| {
+            let is_path = key.contains('/') || key.strip_suffix(".toml").is_some();
+            Some(if is_path { path(&key)?.display().to_string() } else { key.value })
+        };
+        Ok(host::text_variable("IMGBUILD_SITE").or(read_keys()?.site.and_then(located)))
     }
 
     /// The repository `name` in the team's registry, if one is set.

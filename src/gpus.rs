@@ -1,4 +1,4 @@
-//! The GPUs of this machine. They choose what to pull, and never what to build.
+//! The GPUs of this machine. They choose what to pull and to run, and never what to build.
 
 use std::path::Path;
 use std::process::Command;
@@ -11,7 +11,14 @@ const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 /// Intel's Data Center GPU Max.
 const PONTE_VECCHIO: [(&str, &str); 2] = [("vendor", "0x8086"), ("device", "0x0bd6")];
 
+/// Each kind once.
 pub fn detect() -> Vec<Target> {
+    let mut targets = devices();
+    targets.dedup();
+    targets
+}
+
+pub fn devices() -> Vec<Target> {
     let read = |folder: &Path, file| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
     let folders = |parent: &'static str| {
         host::list(Path::new(parent))
@@ -31,10 +38,7 @@ pub fn detect() -> Vec<Target> {
     let capabilities =
         asked.map(|it| String::from_utf8_lossy(&it.stdout).into_owned()).unwrap_or_default();
 
-    let mut targets: Vec<_> =
-        capabilities.lines().filter_map(|it| it.parse().ok()).chain(amd).chain(intel).collect();
-    targets.dedup();
-    targets
+    capabilities.lines().filter_map(|it| it.parse().ok()).chain(amd).chain(intel).collect()
 }
 
 /// The version is 10000 times the major, 100 times the minor, and the stepping. A CPU's is 0.

@@ -24,6 +24,12 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     variable(name).map(PathBuf::from)
 }
 
+/// `text` with each `$NAME` filled in, if they are all set.
+pub fn expand(text: &str) -> Option<String> {
+    let value = |name: &str| text_variable(name).map(Some).ok_or(());
+    shellexpand::env_with_context(text, value).ok().map(String::from)
+}
+
 /// The folder that `variable` names, or else the one at `in_home`.
 pub fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
     path_variable(variable).or_else(|| Some(path_variable("HOME")?.join(in_home)))

@@ -45,13 +45,16 @@ mod registry;
 mod sandbox;
 mod scratch;
 mod slots;
+mod slurm;
 mod source;
 mod store;
 
 // Work: whole operations, which report through events.
 mod build;
 mod check;
+mod doctor;
 mod engine;
+mod launch;
 mod resolve;
 mod starter;
 mod transfer;

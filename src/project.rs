@@ -100,11 +100,17 @@ impl Project {
         self.locate(folder, name).map_or(Ok(None), read_toml)
     }
 
-    pub fn site(&self, name: &str) -> Result<Site> {
-        match self.recipe(SITES, name)? {
-            Some(file) => Ok(Site::parse(&file)?),
-            None => bail!(Diagnostic::unknown("site", name, self.names(SITES)?)),
-        }
+    /// `wanted` is a site's name, or a path to one.
+    pub fn site(&self, wanted: &str) -> Result<Site> {
+        self.site_at(wanted, Location::Disk(wanted.into()))?.with_context(|| {
+            Diagnostic::unknown("site", wanted, self.names(SITES).unwrap_or_default())
+        })
+    }
+
+    fn site_at(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
+        let file = if is_path(wanted) { read_toml(as_path)? } else { self.recipe(SITES, wanted)? };
+        let name = wanted.rsplit('/').next().unwrap_or_default().trim_end_matches(".toml");
+        Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
     }
 
     /// The path of `location` inside the project, if it lies there. The catalogue counts as a part of it.
@@ -164,6 +170,13 @@ impl Library for Project {
             None => {
                 bail!(Diagnostic::unknown("spec", extends, self.names(SPECS)?).at(&extends.place()))
             }
+        }
+    }
+
+    fn site(&self, site: &Text) -> Result<Site> {
+        match self.site_at(site, site.locate(&site.value))? {
+            Some(site) => Ok(site),
+            None => bail!(Diagnostic::unknown("site", site, self.names(SITES)?).at(&site.place())),
         }
     }
 

@@ -21,3 +21,8 @@ pub fn is_identifier(name: &str) -> bool {
     name.starts_with(|c: char| !c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
+
+/// A command for people to read and paste.
+pub fn words(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|word| quote_if_needed(word))).join(" ")
+}

@@ -9,7 +9,7 @@ use include_dir::DirEntry;
 
 use crate::atomic;
 use crate::diagnostic::Diagnostic;
-use crate::project::{self, FoundSpec, LAYERS, Project, SPECS};
+use crate::project::{self, FoundSpec, LAYERS, Project, SITES, SPECS};
 use crate::spec::{File, Location, Recipe};
 use crate::target::Target;
 
@@ -91,16 +91,21 @@ fn from_specs(written: &str) -> String {
     }
 }
 
+fn of_catalogue(what: &str, folder: &str, name: &str) -> Result<(PathBuf, Vec<u8>)> {
+    let path = Path::new(folder).join(format!("{name}.toml"));
+    match project::read(&Location::Catalogue(path.clone()))? {
+        Some(bytes) => Ok((path, bytes)),
+        None => bail!(Diagnostic::unknown(&format!("{what} of the catalogue"), name, Project::current().names(folder)?)),
+    }
+}
+
+pub fn copy_site(name: &str) -> Result<Vec<PathBuf>> {
+    write_all([of_catalogue("site", SITES, name)?].into())
+}
+
 /// Copies a layer of the catalogue, with the files that it names.
 pub fn copy_layer(name: &str) -> Result<Vec<PathBuf>> {
-    let path = Path::new(LAYERS).join(format!("{name}.toml"));
-    let Some(bytes) = project::read(&Location::Catalogue(path.clone()))? else {
-        bail!(Diagnostic::unknown(
-            "layer of the catalogue",
-            name,
-            Project::current().names(LAYERS)?
-        ));
-    };
+    let (path, bytes) = of_catalogue("layer", LAYERS, name)?;
     let recipe = Recipe::parse_layer(&File::new(Location::Catalogue(path.clone()), &bytes)?)?;
     let mut files = BTreeMap::new();
     for location in recipe.named_files() {
@@ -122,7 +127,7 @@ fn collect(entry: &DirEntry<'static>, path: &Path, files: &mut BTreeMap<PathBuf,
     }
 }
 
-fn write_all(files: BTreeMap<PathBuf, Vec<u8>>) -> Result<Vec<PathBuf>> {
+pub fn write_all(files: BTreeMap<PathBuf, Vec<u8>>) -> Result<Vec<PathBuf>> {
     if let Some(path) = files.keys().find(|path| path.symlink_metadata().is_ok()) {
         bail!(
             Diagnostic::bad_input(format!("`{}` is there already", path.display()))

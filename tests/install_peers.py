@@ -8,6 +8,7 @@ import rattler
 
 PEERS = {
     "containers": ["buildah=1.43", "cosign=3", "podman=5"],
+    "mpich": ["mpich ==4.1.2 h*"],
     "linters": ["actionlint"],
     "apptainer-1.3.6": ["apptainer=1.3.6"],
     "apptainer-1.4.5": ["apptainer=1.4.5"],

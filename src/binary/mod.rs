@@ -10,6 +10,7 @@ mod linkage;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use bstr::ByteSlice;
 use object::elf::{EM_AMDGPU, EM_CUDA, EM_X86_64};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,12 @@ const SPIR_V_MAGIC: &[u8] = b"\x03\x02\x23\x07";
 /// A program that calls one of these may keep its kernels among its constants.
 const MODULE_LOADERS: [&str; 4] =
     ["cuLibraryLoadData", "cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleLoadFatBinary"];
+
+/// The minor version of glibc that `libc`, its main library, says it is.
+pub fn glibc_minor(libc: &[u8]) -> Option<u32> {
+    let (_, rest) = libc.split_once_str("release version 2.")?;
+    rest.split(|byte| !byte.is_ascii_digit()).next()?.to_str().ok()?.parse().ok()
+}
 
 /// The alternatives in one fat binary or bundle. The runtime picks one of each unit that it uses.
 pub type Unit = BTreeSet<Code>;

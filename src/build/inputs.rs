@@ -79,8 +79,8 @@ impl Build<'_> {
                 installer: uv::installer().map(&mut package).collect::<Result<_>>()?,
                 wheels: wheels.iter().map(package).collect::<Result<_>>()?,
             },
-            Action::Script { run, sources, .. } => {
-                let mut staged = Sources::default();
+            Action::Script { run, sources, listed_as, .. } => {
+                let mut staged = Sources { listed_as: listed_as.clone(), ..Sources::default() };
                 remove_tree(&sandbox.build_folder().join(INCOMING))?;
                 for (name, input) in sources {
                     self.stage_source(name, input, sandbox, &mut staged)?;

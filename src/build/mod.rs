@@ -1,5 +1,6 @@
 //! Runs a plan: each step that the store has no result for, side by side where the graph allows.
 
+mod batches;
 mod budget;
 mod bytecode;
 mod cache;
@@ -14,6 +15,7 @@ mod resume;
 mod schedule;
 mod shell;
 mod sources;
+mod spread;
 mod step;
 mod survey;
 mod task;
@@ -24,7 +26,8 @@ use anyhow::Result;
 pub use cache::CacheAddress;
 pub use forecast::Forecast;
 pub use schedule::Progress;
-pub use task::run_task;
+pub use spread::Cluster;
+pub use task::{run_task, try_sandbox};
 
 use crate::engine::Engine;
 use crate::plan::{Base, Plan, Subject};

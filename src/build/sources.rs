@@ -9,12 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use bstr::BString;
+use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
 use super::task::HOME;
 use crate::digest::Digest;
 use crate::host;
+use crate::resolve::record::NATIVE_SOURCES;
 use crate::sandbox::BUILD;
 use crate::scratch::{at, remove_tree, set_time};
 use crate::source::{archive, patch};
@@ -26,11 +27,14 @@ pub const INCOMING: &str = ".incoming";
 pub const PATCH_FAULT: &str = "cannot apply the patch";
 /// In the home folder: what the sources were before the script touched them.
 const RECORD: &str = ".sources";
+const NATIVE_ENDINGS: [&str; 10] = ["c", "cc", "cpp", "cu", "cuh", "cxx", "h", "hip", "hpp", "pyx"];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Sources {
     pub archives: Vec<Archive>,
     pub patches: Vec<Patch>,
+    /// The name of their list in [`NATIVE_SOURCES`], if they get one.
+    pub listed_as: Option<String>,
 }
 
 /// A source that is one file.
@@ -70,6 +74,7 @@ impl Sources {
         }
         let mut record = Record::new();
         describe(&incoming, b"", &mut record)?;
+        self.listed_as.iter().try_for_each(|name| list_native(name, &record))?;
         match host::read_if_present(&record_path)? {
             Some(old) => update(build, &incoming, &postcard::from_bytes(&old)?, &record)?,
             None => host::list(&incoming)?
@@ -80,6 +85,22 @@ impl Sources {
         fs_err::write(&record_path, postcard::to_stdvec(&record)?)?;
         Ok([&record_path, Path::new(HOME), build].iter().try_for_each(|it| set_time(it, EPOCH))?)
     }
+}
+
+fn list_native(name: &str, record: &Record) -> Result<()> {
+    let line = |(path, (mode, digest)): (&BString, &(u32, Digest))| {
+        let (_, path) = path.to_str().ok()?.split_once('/')?;
+        let is_native = NATIVE_ENDINGS.contains(&path.rsplit_once('.')?.1);
+        (is_native && mode & libc::S_IFMT == libc::S_IFREG)
+            .then(|| format!("{}  {path}\n", digest.hex()))
+    };
+    let (list, folder) =
+        (String::from_iter(record.iter().filter_map(line)), Path::new("/").join(NATIVE_SOURCES));
+    if !list.is_empty() {
+        fs_err::create_dir_all(&folder)?;
+        fs_err::write(folder.join(name), list)?;
+    }
+    Ok(())
 }
 
 /// Also takes the time of patching off the folders.

@@ -1,6 +1,7 @@
 //! What runs inside the sandbox. It is imgbuild's own code, loaded before the root changes, so a
 //! base needs nothing but a shell.
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::bytecode;
 use super::sources::Sources;
 use crate::lock::Package;
-use crate::sandbox::INPUTS;
+use crate::sandbox::{INPUTS, Sandbox};
+use crate::scratch::Scratch;
 use crate::shell::STRICT_SHELL;
 use crate::source::{conda, deb, pypi, run};
 use crate::spec::CONDA_PREFIX;
@@ -87,6 +89,13 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
         Task::Bytecode(work) => work.run(),
         Task::LoaderCache => make_loader_cache(),
     }
+}
+
+/// Starts an empty sandbox, in which there is nothing to do.
+pub fn try_sandbox(scratch: &Scratch) -> Result<()> {
+    let (work, job) =
+        (scratch.work()?, Job { threads: NonZero::<usize>::MIN, task: Task::LoaderCache });
+    Sandbox::new(&work.path, &[])?.run(&job, &BTreeMap::new(), &mut std::io::sink()).map(drop)
 }
 
 pub fn script_path() -> String {

@@ -3,12 +3,13 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Build;
-use crate::check::{self, Report, Verdict};
+use crate::check::{self, Destination, Report, Verdict};
 use crate::diagnostic::Diagnostic;
 use crate::event::Event;
 use crate::oci::Image;
 use crate::plan::{Action, StepId};
 use crate::resolve::file_stem;
+use crate::spec::Site;
 use crate::store::Output;
 
 impl Build<'_> {
@@ -28,10 +29,13 @@ impl Build<'_> {
         refuse_failed(&report, &format!("`{}` made code that does not serve {target}", step.name))
     }
 
-    pub fn check(&self, image: &Image) -> Result<Report> {
+    /// A variant for another GPU than the site's is checked for no site.
+    pub fn check(&self, image: &Image, site: Option<&Site>) -> Result<Report> {
         let target = image.target();
+        let site = site.filter(|site| site.is_served_by(target.as_ref()));
         let name = file_stem(&self.naming.title, target.as_ref());
-        let report = check::image(self.engine, image, target.as_ref())?;
+        let report =
+            check::image(self.engine, image, Destination { target: target.as_ref(), site })?;
         refuse_failed(&report, &format!("`{name}` would not run"))?;
         if let Some(summary) = report.doubts() {
             let advice = format!("`{name}` has {summary}, which `imgbuild check` lists");

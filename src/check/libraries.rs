@@ -7,11 +7,11 @@ use bstr::{BStr, BString, ByteSlice};
 
 use super::finding::{Finding, Level};
 use super::loader::{Loader, Process};
-use super::runtimes;
 use super::subject::Subject;
 use super::symbols::{Reach, Symbols};
+use super::{runtimes, site};
 use crate::binary::Linkage;
-use crate::spec::Check;
+use crate::spec::{Check, Site};
 use crate::tree::{is_inside, join, split};
 
 /// What is in these is for the linker or the debugger, and is never loaded.
@@ -32,6 +32,7 @@ enum Role {
 
 struct Survey<'a> {
     subject: &'a Subject,
+    site: Option<&'a Site>,
     loader: Loader<'a>,
     symbols: Symbols<'a>,
     /// Libraries by their file names and their own names.
@@ -45,7 +46,7 @@ struct Survey<'a> {
     findings: Vec<Finding>,
 }
 
-pub fn judge(subject: &Subject) -> Result<Vec<Finding>> {
+pub fn judge(subject: &Subject, site: Option<&Site>) -> Result<Vec<Finding>> {
     let commands = commands(subject);
     let (mut roots, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (path, facts) in &subject.binaries {
@@ -60,6 +61,7 @@ pub fn judge(subject: &Subject) -> Result<Vec<Finding>> {
     roots.sort();
     let mut survey = Survey {
         subject,
+        site,
         loader: Loader::new(subject),
         symbols: Symbols::new(subject),
         by_name,
@@ -74,6 +76,8 @@ pub fn judge(subject: &Subject) -> Result<Vec<Finding>> {
         }
     }
     survey.findings.extend(runtimes::copies(subject, &survey.loaded));
+    let judge = site.map(|site| site::Judge { subject, loader: &survey.loader, site });
+    survey.findings.extend(judge.iter().flat_map(site::Judge::whole_image));
     Ok(survey.findings)
 }
 
@@ -151,6 +155,10 @@ impl<'a> Survey<'a> {
             ));
         }
         self.findings.extend(self.symbols.judge(&process, first, level, reach)?);
+        if let Some(site) = self.site {
+            let judge = site::Judge { subject: self.subject, loader: &self.loader, site };
+            self.findings.extend(judge.bypasses(&process, first, level));
+        }
         // Packages also bring commands that few people use, such as Tk's, which needs X11.
         let is_optional = || {
             role == Role::Command

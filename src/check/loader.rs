@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bstr::{BStr, BString, ByteSlice};
 
 use super::subject::Subject;
-use crate::binary::{Facts, Linkage};
+use crate::binary::{Facts, Linkage, glibc_minor};
 use crate::region::number;
 use crate::tree::{join, split};
 
@@ -48,6 +48,10 @@ pub struct Process {
 impl Process {
     pub fn named(&self, name: &BString) -> Option<&Object> {
         Some(&self.objects[*self.names.get(name)?].0)
+    }
+
+    pub fn shared(&self, name: &BString) -> Option<Rc<Object>> {
+        Some(self.objects[*self.names.get(name)?].0.clone())
     }
 
     fn add(&mut self, object: Rc<Object>, parent: usize) -> usize {
@@ -99,11 +103,7 @@ impl<'a> Loader<'a> {
 
     fn read(&self, path: &[u8]) -> Option<Object> {
         let real = self.subject.find_file(path)?;
-        let of_host = || {
-            let facts = self.subject.is_on_host.then(|| self.subject.with_file(&real, Facts::of));
-            facts?.ok().flatten().flatten().map(Arc::new)
-        };
-        let facts = self.subject.binaries.get(&real).cloned().or_else(of_host)?;
+        let facts = self.subject.facts(real.as_bstr())?;
         let origin = [b"/", split(path).0.as_bytes()].concat();
         let folders = |list: &BString| {
             let list = list.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
@@ -147,19 +147,39 @@ impl<'a> Loader<'a> {
         if name.contains(&b'/') {
             return self.open(&name.replace("$ORIGIN", split(&object.path).0));
         }
+        self.by_rpath(process, asker, name)
+            .or_else(|| self.find_with(object.runpath.as_deref(), name))
+    }
+
+    /// What the object at position `asker` gets before `LD_LIBRARY_PATH` has a say.
+    pub fn by_rpath(&self, process: &Process, asker: usize, name: &[u8]) -> Option<Rc<Object>> {
         // An RPATH holds for all that its object brings in, unless the asker has a RUNPATH.
         let askers =
             std::iter::successors(Some(asker), |&it| (it > 0).then(|| process.objects[it].1));
-        let rpath =
-            askers.flat_map(|it| &process.objects[it].0.rpath).filter(|_| object.runpath.is_none());
+        let has_runpath = process.objects[asker].0.runpath.is_some();
+        let mut rpath = askers.flat_map(|it| &process.objects[it].0.rpath).filter(|_| !has_runpath);
+        rpath.find_map(|folder| self.open(&join(folder, name)))
+    }
+
+    /// What a program with no search path of its own gets.
+    pub fn find(&self, name: &[u8]) -> Option<Rc<Object>> {
+        if name.starts_with(b"/") { self.open(name) } else { self.find_with(None, name) }
+    }
+
+    fn find_with(&self, runpath: Option<&[BString]>, name: &[u8]) -> Option<Rc<Object>> {
         let in_folder = |folder: &BString| self.open(&join(folder, name));
-        (rpath.chain(&self.library_path).chain(object.runpath.iter().flatten()).find_map(in_folder))
+        (self.library_path.iter().chain(runpath.unwrap_or_default()).find_map(in_folder))
             .or_else(|| self.open(self.cache.get(name)?))
             .or_else(|| self.system_folders.iter().find_map(in_folder))
     }
+
+    /// The minor version.
+    pub fn glibc(&self) -> Option<u32> {
+        glibc_minor(&self.subject.text(&self.find(b"libc.so.6")?.path))
+    }
 }
 
-fn is_of_driver(name: &[u8]) -> bool {
+pub fn is_of_driver(name: &[u8]) -> bool {
     DRIVER_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
 }
 

@@ -12,6 +12,7 @@ mod loader;
 mod owners;
 mod permissions;
 mod runtimes;
+mod site;
 mod subject;
 mod symbols;
 
@@ -22,16 +23,25 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use finding::{Finding, Level, describe};
+pub use loader::{Loader, Object, Process, is_of_driver};
+pub use site::COLLECTIVES;
+pub use subject::{Depth, Subject};
 
 use crate::binary::FACTS_VERSION;
 use crate::engine::Engine;
 use crate::event::activity;
 use crate::oci::{Blob, Image};
-use crate::spec::{PathPatterns, Waiver};
+use crate::spec::{File, PathPatterns, Site, Waiver};
 use crate::store::Store;
 use crate::target::Target;
 use gpu_code::Inventory;
-use subject::Subject;
+
+/// Where an image is to run. With no target, it is judged for its own.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    pub target: Option<&'a Target>,
+    pub site: Option<&'a Site>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -53,23 +63,25 @@ pub struct Report {
     pub findings: Vec<Finding>,
 }
 
-/// Checks an image whose layers are in the store, for `target` or else for its own.
-pub fn image(engine: &Engine<'_>, image: &Image, target: Option<&Target>) -> Result<Report> {
-    let note = ("check", env!("CARGO_PKG_VERSION"), FACTS_VERSION, image.digest(), target);
+/// Checks an image whose layers are in the store.
+pub fn image(engine: &Engine<'_>, image: &Image, on: Destination<'_>) -> Result<Report> {
+    let (target, site) =
+        (on.target, on.site.map(|it| (&it.name, it.file.as_ref().map(File::text))));
+    let note = ("check", env!("CARGO_PKG_VERSION"), FACTS_VERSION, image.digest(), target, site);
     if let Some(report) = engine.store.note(&note) {
         return Ok(report);
     }
     let label = target.map_or("check".into(), |target| format!("check [{target}]"));
     let report = activity(engine.observer, &label, || {
-        judge(&Subject::of_image(engine.store, image)?, target)
+        judge(&Subject::of_image(engine.store, image, Depth::Whole)?, on)
     })?;
     engine.store.set_note(&note, &report)?;
     Ok(report)
 }
 
 /// Checks a SIF, a squashfs, a folder or one file.
-pub fn path(path: &Path, target: Option<&Target>) -> Result<Report> {
-    judge(&Subject::at(path)?, target)
+pub fn path(path: &Path, on: Destination<'_>) -> Result<Report> {
+    judge(&Subject::at(path, Depth::Whole)?, on)
 }
 
 /// Checks that all GPU code in `blobs`, which the step `maker` compiled for `target`, serves it.
@@ -85,11 +97,11 @@ pub fn compiled_for(
     Report::new(&subject, Some(target), findings)
 }
 
-fn judge(subject: &Subject, target: Option<&Target>) -> Result<Report> {
+pub fn judge(subject: &Subject, Destination { target, site }: Destination<'_>) -> Result<Report> {
     let target = target.or(subject.target.as_ref());
     let inventory = Inventory::of(subject);
     let mut findings = target.map_or_else(|| inventory.unjudged(None), |it| inventory.judge(it));
-    findings.extend(libraries::judge(subject)?);
+    findings.extend(libraries::judge(subject, site)?);
     findings.extend(permissions::judge(subject));
     findings.extend(runtimes::triton_without_compiler(subject));
     findings.extend(subject.unread());

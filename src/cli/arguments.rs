@@ -13,7 +13,7 @@ use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::project::FoundSpec;
 use crate::resolve::{LockedVariant, Policy, Resolved, resolve};
-use crate::shell::quote_if_needed;
+use crate::shell;
 use crate::spec::Selection;
 use crate::transfer::bundle::{self, Order};
 
@@ -67,7 +67,7 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.trim().into(), value.into()))
 }
 
-fn file_name(text: &str) -> Result<String, &'static str> {
+pub fn file_name(text: &str) -> Result<String, &'static str> {
     let is_name = !matches!(text, "" | "." | "..") && !text.contains(['/', ':']);
     is_name
         .then(|| text.into())
@@ -154,14 +154,24 @@ impl BuildArguments {
         let naming = build::Naming {
             title: order.name.clone(),
             identity: format!("{} {}", std::path::absolute(origin)?.display(), order.name),
-            shell_arguments: self.repeat(order, options.resumes),
+            shell_arguments: shell::words(&self.repeat(order, options.resumes)),
             rebuild_arguments: rebuild,
         };
         Build::new(engine, variants, caches, options, naming)
     }
 
+    /// The arguments that give a job the same plan, with no network.
+    pub fn for_jobs(&self, order: &Order) -> Vec<String> {
+        let gpus = order.gpus.iter().flat_map(|gpu| ["--gpu".into(), gpu.clone()]);
+        self.repeat(order, false).into_iter().chain(gpus).chain(["--offline".into()]).collect()
+    }
+
+    pub fn jobs(&self) -> Option<usize> {
+        self.spec.jobs.map(NonZero::get)
+    }
+
     /// The arguments that select the same spec and lock again, apart from the target.
-    fn repeat(&self, order: &Order, resumes: bool) -> String {
+    fn repeat(&self, order: &Order, resumes: bool) -> Vec<String> {
         let mut words = vec![self.spec.spec.clone()];
         words.extend(departures(order));
         words.extend(resumes.then(|| "--resume".into()));
@@ -169,7 +179,7 @@ impl BuildArguments {
         if self.out.as_os_str() != DEFAULT_OUT {
             words.extend(["-o".into(), self.out.display().to_string()]);
         }
-        words.iter().map(|word| quote_if_needed(word)).collect::<Vec<_>>().join(" ")
+        words
     }
 }
 

@@ -10,7 +10,7 @@ use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, TargetArguments};
 use super::output::count;
-use crate::check::{self, Level, Report, Verdict};
+use crate::check::{self, Destination, Level, Report, Verdict};
 use crate::engine::Engine;
 use crate::event::activity;
 use crate::medium::{Artifact, Medium, Want};
@@ -43,8 +43,9 @@ struct CheckedImage {
 
 impl Check {
     pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
-        let target = self.target.target()?;
+        let (site, target) = self.target.site_and_target()?;
         let (path, target) = (Path::new(&self.image), target.as_ref());
+        let on = Destination { target, site: site.as_ref() };
         let is_spec = || ImageArgument::made(&self.image, &[], &self.out, &["oci", "sif"]).is_ok();
         let is_folder = path.is_dir()
             && !path.join(layout::MARKER.0).exists()
@@ -60,12 +61,12 @@ impl Check {
             }
             Some(reference @ ImageArgument::Reference(_)) => vec![reference],
             // It needs no store, and so works for someone who has none.
-            _ => return Self::report(terminal, vec![on_disk(terminal, path, target)?]),
+            _ => return Self::report(terminal, vec![on_disk(terminal, path, on)?]),
         };
         let checked = terminal.with_engine(None, false, |engine| {
             let check = |image| match image {
-                ImageArgument::Reference(it) => self.in_medium(engine, &it, target),
-                ImageArgument::Sif(path) => Ok(vec![on_disk(terminal, &path, target)?]),
+                ImageArgument::Reference(it) => self.in_medium(engine, &it, on),
+                ImageArgument::Sif(path) => Ok(vec![on_disk(terminal, &path, on)?]),
                 ImageArgument::Name(_) => unreachable!("a name has been looked up"),
             };
             images.into_iter().map(check).collect::<Result<Vec<_>>>()
@@ -84,14 +85,14 @@ impl Check {
         &self,
         engine: &Engine<'_>,
         reference: &Reference,
-        target: Option<&Target>,
+        on: Destination<'_>,
     ) -> Result<Vec<CheckedImage>> {
         let name = match reference {
             Reference::Local { form: Form::Layout, path, tag: None } => path.display().to_string(),
             _ => self.image.clone(),
         };
         let medium = Medium::open(&engine.fetcher, reference, None)?;
-        let digests = match (&medium.candidates()?[..], target) {
+        let digests = match (&medium.candidates()?[..], on.target) {
             ([_, _, ..], Some(target)) => vec![medium.choose(&Want::Target(target))?.0],
             (all, _) => all.iter().map(|candidate| candidate.digest).collect(),
         };
@@ -99,9 +100,9 @@ impl Check {
             let report = match medium.artifact(digest)? {
                 Artifact::Image(image) => {
                     medium.import(&image.blobs())?;
-                    check::image(engine, &image, target)
+                    check::image(engine, &image, on)
                 }
-                Artifact::Sif { layer, .. } => check::path(&medium.path_of(&layer)?, target),
+                Artifact::Sif { layer, .. } => check::path(&medium.path_of(&layer)?, on),
             };
             Ok(CheckedImage { image: name.clone(), report: report? })
         };
@@ -113,9 +114,9 @@ impl Check {
     }
 }
 
-fn on_disk(terminal: &Terminal, path: &Path, target: Option<&Target>) -> Result<CheckedImage> {
+fn on_disk(terminal: &Terminal, path: &Path, on: Destination<'_>) -> Result<CheckedImage> {
     let image = path.display().to_string();
-    let report = activity(&terminal.progress, "check", || check::path(path, target));
+    let report = activity(&terminal.progress, "check", || check::path(path, on));
     Ok(CheckedImage { report: report.with_context(|| format!("cannot check `{image}`"))?, image })
 }
 

@@ -1,16 +1,19 @@
 //! What an `IMAGE` argument means, and which variant of it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::Args;
 
+use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::oci::{Form, Index, Reference, layout};
 use crate::project::{FoundSpec, Project};
 use crate::resolve::file_stem;
 use crate::shell::quote_if_needed;
 use crate::sif;
+use crate::spec::Site;
 use crate::target::Target;
 
 #[derive(Args)]
@@ -18,19 +21,27 @@ pub struct TargetArguments {
     /// The GPU that it is to run on
     #[arg(long, value_name = "TARGET")]
     gpu: Option<String>,
-    /// The site whose GPU it is to run on
-    #[arg(long, conflicts_with = "gpu")]
+    /// The site that it is to run at: a name, or a path to a profile [default: the `site` setting]
+    #[arg(long)]
     site: Option<String>,
 }
 
 impl TargetArguments {
-    pub fn target(&self) -> Result<Option<Target>> {
-        Ok(match (&self.gpu, &self.site) {
-            (Some(gpu), _) => Some(gpu.parse()?),
-            (None, Some(site)) => Some(Project::current().site(site)?.target),
-            (None, None) => None,
-        })
+    pub fn site_and_target(&self) -> Result<(Option<Site>, Option<Target>)> {
+        let site = site_or_setting(self.site.as_deref())?;
+        let named = self.gpu.as_deref().map(str::parse).transpose()?;
+        let target = named.or_else(|| site.as_ref()?.target.clone());
+        Ok((site, target))
     }
+
+    pub fn names_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+}
+
+pub fn site_or_setting(named: Option<&str>) -> Result<Option<Site>> {
+    let name = named.map_or_else(Config::site, |name| Ok(Some(name.into())))?;
+    name.map(|name| Project::current().site(&name)).transpose()
 }
 
 pub enum ImageArgument {
@@ -63,6 +74,37 @@ impl ImageArgument {
         } else {
             Self::Sif(path.into())
         }
+    }
+
+    /// Every variant of `name` that lies in `out` with this ending. There is at least one.
+    pub fn variants(
+        name: &str,
+        out: &Path,
+        ending: &str,
+    ) -> Result<Vec<(Option<Target>, PathBuf)>> {
+        let listed = FoundSpec::find(name).map(|found| found.spec.targets);
+        let usual = Target::processors().filter_map(|it| it.parse().ok());
+        let targets: BTreeSet<_> =
+            listed.iter().flatten().cloned().chain(usual).map(Some).chain([None]).collect();
+        let placed = |target: Option<Target>| {
+            let path = out.join(format!("{}.{ending}", file_stem(name, target.as_ref())));
+            path.exists().then_some((target, path))
+        };
+        let made = Vec::from_iter(targets.into_iter().filter_map(placed));
+        if made.is_empty() {
+            listed?;
+            bail!(
+                Diagnostic::bad_input(format!(
+                    "`{}` has no `.{ending}` of `{name}`",
+                    out.display()
+                ))
+                .hint(format!(
+                    "run `imgbuild make {} --format {ending}` first",
+                    quote_if_needed(name)
+                ))
+            );
+        }
+        Ok(made)
     }
 
     /// What `make` wrote into `out` for each of `targets`, or else for each that the spec lists.

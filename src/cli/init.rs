@@ -26,6 +26,9 @@ pub struct Init {
     /// Write no spec, and copy this layer of the catalogue into the project, to be changed there
     #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus"])]
     layer: Option<String>,
+    /// Likewise for a site's profile
+    #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "layer"])]
+    site: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -37,6 +40,9 @@ impl Init {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         if let Some(layer) = &self.layer {
             return terminal.output.print(&Written { files: starter::copy_layer(layer)? });
+        }
+        if let Some(site) = &self.site {
+            return terminal.output.print(&Written { files: starter::copy_site(site)? });
         }
         let start = match (&self.extends, &self.base) {
             (Some(spec), _) => Start::Spec(spec),

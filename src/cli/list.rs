@@ -42,8 +42,12 @@ fn item(project: &Project, folder: &str, name: String) -> Item {
     let read = || {
         if folder == SITES {
             let site = project.site(&name)?;
-            let gpus = vec![site.target.to_string()];
-            return anyhow::Ok(Item { description: site.description, gpus, ..Item::default() });
+            return anyhow::Ok(Item {
+                description: site.description,
+                gpus: site.target.iter().map(ToString::to_string).collect(),
+                status: site.date.map(|date| format!("as of {date}")),
+                ..Item::default()
+            });
         }
         let recipe =
             Recipe::parse_spec(&project.recipe(folder, &name)?.context("it is not a file")?)?;

@@ -1,20 +1,27 @@
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::Terminal;
-use super::arguments::BuildArguments;
+use super::arguments::{BuildArguments, Invocation};
+use super::image::site_or_setting;
 use super::output::{count, size, table};
-use crate::build::Options;
+use crate::build::{Build, Cluster, Options};
 use crate::check::Report;
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::engine::Engine;
 use crate::event::{Event, Observer};
 use crate::oci::{Image, label};
+use crate::plan::StepId;
+use crate::project::Project;
 use crate::resolve::file_stem;
+use crate::slurm::Booking;
+use crate::spec::Site;
 use crate::target::Target;
 use crate::transfer::{Form, write_file, write_layout};
 
@@ -43,6 +50,17 @@ pub struct Make {
     /// Write the finished steps to the first cache
     #[arg(long)]
     cache_write: bool,
+    /// Also check the image for this site [default: the spec's `site`]
+    #[arg(long)]
+    site: Option<String>,
+    /// Download here, and run the missing steps as Slurm's jobs; `--jobs` then limits each one's cores
+    #[arg(long, conflicts_with = "resume")]
+    slurm: bool,
+    /// What `--slurm` gives each of its jobs to do
+    #[arg(long, hide = true)]
+    part: Option<String>,
+    #[command(flatten)]
+    booking: Booking,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,22 +104,39 @@ struct File {
 
 impl Make {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let options = Options {
+            skips_tests: self.no_test,
+            skips_check: self.no_check,
+            writes_cache: self.cache_write,
+            resumes: self.resume,
+        };
+        if let Some(part) = &self.part {
+            return self.spec.open(terminal, |invocation, resolved| {
+                self.spec.build(invocation, &resolved.variants, options)?.run_part(part)
+            });
+        }
+        ensure!(
+            self.slurm || self.booking.options(&Site::default()).is_empty(),
+            Diagnostic::bad_input("the scheduler's options are for `--slurm`")
+                .hint("add it, or leave them out")
+        );
+        let named = self.site.as_deref().map(|name| Project::current().site(name)).transpose()?;
         let made = self.spec.open(terminal, |invocation, resolved| {
             resolved.save(invocation.engine)?;
-            let options = Options {
-                skips_tests: self.no_test,
-                skips_check: self.no_check,
-                writes_cache: self.cache_write,
-                resumes: self.resume,
-            };
             let build = self.spec.build(invocation, &resolved.variants, options)?;
             // A folder that cannot be made should be found out before the build, not after it.
             fs_err::create_dir_all(&self.spec.out)?;
+            let in_jobs = self
+                .slurm
+                .then(|| self.spread(&build, invocation))
+                .transpose()?
+                .unwrap_or_default();
             let progress = build.run_all()?;
 
             let image = |number: usize| {
                 let image = build.image(number, &progress)?;
-                let check = (!self.no_check).then(|| build.check(&image)).transpose()?;
+                let site = named.as_ref().or(resolved.variants[number].variant.site.as_ref());
+                let check = (!self.no_check).then(|| build.check(&image, site)).transpose()?;
                 let target = resolved.variants[number].variant.target.clone();
                 let written =
                     self.write(invocation.engine, &image, &invocation.order.name, target)?;
@@ -112,7 +147,9 @@ impl Make {
             let published = build.publish(&progress);
             let images = images.and_then(|images| published.map(|()| images))?;
             let steps = 0..build.plan.steps.len();
-            let ran = steps.clone().filter(|&id| progress.get(id).is_some_and(|done| done.ran));
+            let ran = steps.clone().filter(|&id| {
+                in_jobs.contains(&id) || progress.get(id).is_some_and(|done| done.ran)
+            });
             let ran: Vec<_> = ran.map(|id| build.plan.label(id)).collect();
             Ok(Made { images, cached: steps.len() - ran.len(), ran })
         })?;
@@ -132,6 +169,15 @@ impl Make {
             made.cached
         )));
         terminal.output.print(&made)
+    }
+
+    /// The jobs run on this cluster, whichever site the spec is for.
+    fn spread(&self, build: &Build<'_>, invocation: &Invocation<'_>) -> Result<BTreeSet<StepId>> {
+        let site = &site_or_setting(self.site.as_deref())?.unwrap_or_default();
+        let mut arguments = self.spec.for_jobs(&invocation.order);
+        let skips = [("--no-test", self.no_test), ("--no-check", self.no_check)];
+        arguments.extend(skips.iter().filter(|it| it.1).map(|it| it.0.into()));
+        build.spread(&Cluster { site, booking: &self.booking, cpus: self.spec.jobs(), arguments })
     }
 
     fn write(

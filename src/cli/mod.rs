@@ -3,9 +3,12 @@
 mod arguments;
 mod bundle;
 mod check;
+mod doctor;
 mod image;
 mod init;
 mod inspect;
+mod job;
+mod launch;
 mod list;
 mod lock;
 mod make;
@@ -15,6 +18,7 @@ mod progress;
 mod pull;
 mod push;
 mod report;
+mod run;
 mod shell;
 
 use std::num::NonZero;
@@ -50,7 +54,7 @@ struct Cli {
 enum Command {
     /// Build and test a spec's images
     Make(make::Make),
-    /// Start a project, or copy a layer of the catalogue into it
+    /// Start a project, or copy a layer or a site of the catalogue into it
     Init(init::Init),
     /// Choose a spec's packages, and write its lock
     Lock(lock::Lock),
@@ -60,6 +64,12 @@ enum Command {
     Shell(shell::Shell),
     /// Find out whether an image will run on a GPU, without one
     Check(check::Check),
+    /// Start an image with the right GPU, the host's MPI and fabric, and its rank; also under `srun`
+    Run(run::Run),
+    /// Write a batch script that runs an image at a site
+    Job(job::Job),
+    /// Find out what this machine can do, and what to do about the rest
+    Doctor(doctor::Doctor),
     /// Turn any image into a SIF, choosing the variant for this machine's GPU unless one is named
     Pull(pull::Pull),
     /// Publish images in a registry
@@ -113,6 +123,11 @@ pub fn main() -> ExitCode {
         Command::Bundle(command) => command.run(terminal),
         Command::List => list::run(&terminal.output),
         Command::Inspect(command) => command.run(terminal),
+        Command::Run(command) => command.run(terminal),
+        Command::Job(command) => command.run(terminal),
+        Command::Doctor(command) => {
+            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
+        }
         Command::Check(command) => {
             return command.run(terminal).unwrap_or_else(|it| report::report(&it));
         }

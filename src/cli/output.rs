@@ -12,12 +12,17 @@ pub struct Output {
 
 impl Output {
     pub fn print(&self, result: &(impl Serialize + Display)) -> Result<()> {
-        let text = if self.json {
-            serde_json::to_string_pretty(result)? + "\n"
-        } else {
-            // An image's labels are anyone's text, and must not drive the terminal.
-            result.to_string().replace(|c: char| c.is_control() && c != '\n', " ")
-        };
+        // An image's labels are anyone's text, and must not drive the terminal.
+        self.write(result, &result.to_string().replace(|c: char| c.is_control() && c != '\n', " "))
+    }
+
+    /// For a script, in which the user's own words must stay as they are.
+    pub fn print_verbatim(&self, result: &(impl Serialize + Display)) -> Result<()> {
+        self.write(result, &result.to_string())
+    }
+
+    fn write(&self, result: &impl Serialize, text: &str) -> Result<()> {
+        let text = if self.json { &(serde_json::to_string_pretty(result)? + "\n") } else { text };
         match io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             result => Ok(result?),

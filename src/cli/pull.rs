@@ -47,7 +47,7 @@ enum Format {
 
 impl Pull {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
-        let target = self.target.target()?;
+        let (_, target) = self.target.site_and_target()?;
         let key =
             self.key.as_deref().map(|path| super::read_key(path, PublicKey::parse)).transpose()?;
         let is_named_sqsh =

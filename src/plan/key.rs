@@ -36,6 +36,8 @@ pub struct Definition {
     sources: BTreeMap<String, (Option<String>, Digest)>,
     env: BTreeMap<String, String>,
     kernel_files: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    listed_as: Option<String>,
 }
 
 impl Definition {
@@ -56,7 +58,8 @@ impl Definition {
                 let files = packages.iter().map(|it| (it.file_name().to_owned(), it.digest));
                 definition.packages = files.collect();
             }
-            Action::Script { run, sources, .. } => {
+            Action::Script { run, sources, listed_as, .. } => {
+                definition.listed_as.clone_from(listed_as);
                 definition.body = Some(Digest::of(run));
                 let sources = sources
                     .iter()
@@ -84,6 +87,9 @@ impl Definition {
                 "finish" => "a recipe or the lock changed".into(),
                 _ => "its script changed".into(),
             });
+        }
+        if self.listed_as != old.listed_as {
+            changes.push("it lists its sources in another way".into());
         }
         if self.kernel_files != old.kernel_files {
             changes.push("its `kernel_files` changed".into());

@@ -150,6 +150,7 @@ impl<'a> Planner<'a> {
             is_per_gpu: *is_per_gpu,
             demand: *demand,
             sources: sources.collect(),
+            listed_as: layer.supplied(Ecosystem::Pypi).next().map(|_| layer.name.clone()),
         };
         Ok(self.add(Step { env, ..step_of(layer, false, action, &sees) }))
     }

@@ -48,6 +48,8 @@ pub enum Action {
         is_per_gpu: bool,
         demand: Demand,
         sources: BTreeMap<String, Input>,
+        /// The name under which it lists its native sources, for `run --dev`.
+        listed_as: Option<String>,
     },
     /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
     Finish {

@@ -5,6 +5,7 @@ use bstr::ByteSlice;
 
 use super::explain::{asks, explain};
 use super::{Locker, Policy, closures, python, repos};
+use crate::binary::glibc_minor;
 use crate::digest::Digest;
 use crate::event::activity;
 use crate::layer::Stack;
@@ -151,5 +152,5 @@ fn glibc_of_base(base: Option<&Stack>) -> Result<Option<String>> {
         .into_iter()
         .flat_map(|base| LIBC_PATHS.iter().filter_map(|path| base.read(path).transpose()));
     let libc = files.into_iter().next().transpose()?.unwrap_or_default();
-    Ok(libc.split_once_str("release version ").and_then(|(_, rest)| glibc_at(rest)))
+    Ok(glibc_minor(&libc).map(|minor| format!("{GLIBC}2.{minor}")))
 }

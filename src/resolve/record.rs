@@ -13,6 +13,9 @@ use crate::spec::{Key, SourceAddress, Variant};
 
 /// The folder of an image that holds its record.
 pub const FOLDER: &str = "usr/share/imgbuild";
+/// A layer that supplies a Python package lists here, under its own name, the C, C++ and GPU sources that
+/// it compiled. The lines are those of `sha256sum`.
+pub const NATIVE_SOURCES: &str = "usr/share/imgbuild-sources";
 
 /// A project that has just what `variant` uses. Of the `path` sources it has those that lie among the
 /// recipes, such as patches. A user's own checkout must not be published by accident.

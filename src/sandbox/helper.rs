@@ -10,7 +10,9 @@ use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 use rustix::thread::UnshareFlags;
 use serde::de::DeserializeOwned;
 
-use super::{ERROR_FILE, HELPER_NAME, HOST_NAME, REQUEST_FILE, Request, confine, root};
+use super::{
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE, REQUEST_FILE, Request, confine, root,
+};
 
 /// Whether this process was started by [`super::Sandbox`].
 pub fn is_helper() -> bool {
@@ -47,7 +49,7 @@ enum Role<T> {
 
 fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     let request: Request<T> = serde_json::from_slice(&fs_err::read(REQUEST_FILE)?)?;
-    enter_namespaces().context("cannot make a user namespace")?;
+    enter_namespaces().context(NO_NAMESPACE)?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(process::getppid()) == request.parent, "imgbuild has ended");
 

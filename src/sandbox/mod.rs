@@ -31,6 +31,9 @@ pub const INPUTS: &str = "/dev/imgbuild";
 pub const MOUNT_POINTS: [(&str, u32); 5] =
     [("build", 0o755), ("dev", 0o755), ("proc", 0o755), ("sys", 0o755), ("tmp", 0o1777)];
 
+/// How the message starts where the kernel allows none.
+pub const NO_NAMESPACE: &str = "cannot make a user namespace";
+
 const HELPER_NAME: &str = "imgbuild-sandbox";
 const HOST_NAME: &str = "imgbuild";
 const REQUEST_FILE: &str = "request.json";

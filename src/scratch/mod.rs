@@ -6,6 +6,7 @@
 //!     work/NAME    a running step, locked by its builder
 //!     failed/HEX   a failed step, kept for `imgbuild shell`
 //!     builds/HEX   the `/build` of a script's last run, kept for `--resume`
+//!     images/HEX   the SIF of a reference that `imgbuild run` was given
 //!     indexes/     what the solvers downloaded
 //! ```
 //!
@@ -98,6 +99,10 @@ impl Scratch {
         Ok(Work { path, _lock: folder })
     }
 
+    pub fn image_path(&self, identity: Digest) -> PathBuf {
+        self.root.join("images").join(identity.hex())
+    }
+
     pub fn failed_path(&self, identity: Digest) -> PathBuf {
         self.root.join("failed").join(identity.hex())
     }
@@ -152,7 +157,7 @@ impl Scratch {
 }
 
 /// This user's folder inside a shared one, with nothing that new files would inherit.
-fn private_folder(shared: &Path) -> Result<PathBuf> {
+pub fn private_folder(shared: &Path) -> Result<PathBuf> {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     let path = shared.join(format!("imgbuild-{}", uid.as_raw()));
     fs_err::create_dir_all(shared)?;

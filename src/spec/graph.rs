@@ -54,6 +54,9 @@ pub(super) fn evaluate(
     recipe.needs.append(&mut recipe.layers);
     let scope = graph.add(TOP_LAYER, &recipe)?;
     let description = scope.expand_option(recipe.description.as_ref())?.map(|text| text.value);
+    let site =
+        scope.expand_option(recipe.site.as_ref())?.map(|it| library.site(&it)).transpose()?;
+    graph.files.extend(site.as_ref().and_then(|site| site.file.clone()));
     graph.usage.note_read(&scope);
 
     let mut layers: Vec<_> = graph.layers.into_values().collect();
@@ -61,6 +64,7 @@ pub(super) fn evaluate(
     Ok(Variant {
         target: target.cloned(),
         description,
+        site,
         base_image,
         base_layers,
         layers,

@@ -26,7 +26,7 @@ pub use packages::{Asks, Ecosystem, Supply};
 pub use recipe::Recipe;
 pub use repo::{Key, Repo};
 pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
-pub use site::Site;
+pub use site::{Runtime, Scheduler, Site};
 pub use source::{Source, SourceAddress, patched_by};
 pub use text::{File, Location, Text, Written};
 pub use variant::{Library, Variant};

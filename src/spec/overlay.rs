@@ -85,8 +85,8 @@ overlay_fields! {
     Repo { deb, suites, components, key, accept_expired, priority, pypi, flat, packages }
     Build { per_gpu, deb, conda, pypi, memory_per_job, cost, env, run }
     Recipe {
-        description, status, extends, without, overrides, base, layers, gpus, needs, build_needs, deb, conda,
-        pypi, requirements, environment, provides, supplies, vars, env, repos, sources, build, test,
+        description, status, extends, without, overrides, base, layers, gpus, site, needs, build_needs, deb,
+        conda, pypi, requirements, environment, provides, supplies, vars, env, repos, sources, build, test,
         kernel_files, waive, entrypoint, cmd, labels, workdir, when
     }
 }

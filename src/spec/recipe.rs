@@ -22,6 +22,7 @@ pub struct Recipe {
     pub base: Option<Text>,
     pub layers: Vec<Text>,
     pub gpus: Vec<Text>,
+    pub site: Option<Text>,
     pub needs: Vec<Text>,
     pub build_needs: Vec<Text>,
     pub deb: Vec<Text>,
@@ -169,6 +170,7 @@ impl Recipe {
                 ("gpus", keys.gpus.first()),
                 ("layers", keys.layers.first()),
                 ("override", keys.overrides.keys().next()),
+                ("site", keys.site.as_ref()),
                 ("without", keys.without.first()),
             ];
             if let Some((key, misplaced)) =

@@ -23,6 +23,10 @@ impl Library for Layers<'_> {
         Ok(self.layer(extends)?.unwrap())
     }
 
+    fn site(&self, site: &Text) -> Result<Site> {
+        Ok(Site::parse(site, &self.parent(site)?)?)
+    }
+
     fn file(&self, location: &Location) -> Result<Option<File>> {
         self.layer(&location.to_string())
     }

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::layer::Layer;
 use super::packages::{Ecosystem, Supply};
+use super::site::Site;
 use super::text::{File, Location, Text, Written};
 use crate::target::Target;
 
@@ -15,6 +16,8 @@ pub trait Library {
     fn layer_names(&self) -> Result<Vec<String>>;
     /// The spec that a value of `extends` means.
     fn parent(&self, extends: &Text) -> Result<File>;
+    /// The site that a name or a path means.
+    fn site(&self, site: &Text) -> Result<Site>;
     fn file(&self, location: &Location) -> Result<Option<File>>;
 }
 
@@ -23,6 +26,8 @@ pub trait Library {
 pub struct Variant {
     pub target: Option<Target>,
     pub description: Option<String>,
+    /// The machine that it is meant for.
+    pub site: Option<Site>,
     /// The reference of the base, if that is an image.
     pub base_image: Option<Text>,
     /// The base, if that is a layer, and what it needs.

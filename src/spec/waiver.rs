@@ -25,6 +25,11 @@ pub enum Check {
     Permissions,
     NoCompiler,
     Damaged,
+    HostGlibc,
+    HostMpi,
+    HostLibrary,
+    NetworkPlugin,
+    RocmFlag,
 }
 
 /// Also the form in which an image carries it.

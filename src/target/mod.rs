@@ -26,6 +26,13 @@ const NVIDIA: &[&str] = &[
 const INTEL: &[&str] = &["pvc"];
 const AMD_FEATURES: &[&str] = &["sramecc+", "sramecc-", "xnack+", "xnack-"];
 
+/// A processor, its version, and the Radeon cards that can pass for it. No Instinct card can for another.
+const RELATIVES: &[(&str, &str, &[&str])] = &[
+    ("gfx1010", "10.1.0", &["gfx1011", "gfx1012"]),
+    ("gfx1030", "10.3.0", &["gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"]),
+    ("gfx1100", "11.0.0", &["gfx1101", "gfx1102", "gfx1103"]),
+];
+
 /// People know their card by its product name.
 const PRODUCTS: &[(&str, &str)] = &[
     ("mi100", "gfx908"),
@@ -101,6 +108,14 @@ impl Target {
             // A device whose features are not known is taken to have those that the code needs.
             device.covers(self).then_some(0)
         }
+    }
+
+    /// The `HSA_OVERRIDE_GFX_VERSION` under which code for this target runs on `device`, a near relative.
+    pub fn override_for(&self, device: &Self) -> Option<&'static str> {
+        let is_it = |(head, _, relatives): &&(&str, _, &[&str])| {
+            *head == self.processor() && relatives.contains(&device.processor())
+        };
+        RELATIVES.iter().find(is_it).map(|(_, version, _)| *version)
     }
 
     fn sm(&self) -> Option<Sm> {

@@ -9,6 +9,7 @@ mod harness;
 mod base_image;
 mod caching;
 mod conda;
+mod doctor;
 mod downloads;
 mod errors;
 mod failures;
@@ -22,6 +23,7 @@ mod resume;
 mod sandbox;
 mod sif;
 mod sources;
+mod spread;
 
 // These move images, through a real registry where there is one.
 mod bundles;
@@ -38,4 +40,5 @@ mod check;
 mod debian;
 mod prebuilt;
 mod rehearsal;
+mod run;
 mod wheels;

@@ -21,7 +21,7 @@ use crate::scratch::at;
 use crate::spec::{Check, Waiver};
 use crate::squashfs;
 use crate::target::Target;
-use crate::tree::{Kind, Node, Origin, Tree, join};
+use crate::tree::{Kind, Node, Origin, Tree, join, split};
 
 /// Neighbouring files share compressed blocks, so each thread takes a run of them.
 const FILES_PER_TASK: usize = 64;
@@ -30,7 +30,7 @@ const MAX_TEXT: u64 = 64 << 20;
 
 pub struct Subject {
     pub tree: Tree,
-    /// By real path.
+    /// By real path. Empty at [`Depth::Glance`].
     pub binaries: BTreeMap<BString, Arc<Facts>>,
     pub env: BTreeMap<String, String>,
     /// The one that it was built for.
@@ -40,6 +40,7 @@ pub struct Subject {
     pub is_on_host: bool,
     /// Whether the user named just one file.
     pub is_one_file: bool,
+    depth: Depth,
     /// What this user may not read.
     closed: Vec<BString>,
     contents: Contents,
@@ -48,6 +49,14 @@ pub struct Subject {
     /// The layers of a SIF's nodes, whose own origins do not tell.
     layers: Option<BTreeMap<Origin, usize>>,
     owners: OnceCell<Owners>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Every file is read.
+    Whole,
+    /// A file is read when it is asked for. Thousands of ranks can afford that.
+    Glance,
 }
 
 enum Contents {
@@ -122,6 +131,18 @@ impl Subject {
         self.tree.real_path(path).ok()
     }
 
+    pub fn facts(&self, real_path: &BStr) -> Option<Arc<Facts>> {
+        let is_unread = self.is_on_host || self.depth == Depth::Glance;
+        let read = || is_unread.then(|| self.with_file(real_path, Facts::of))?.ok()??.map(Arc::new);
+        self.binaries.get(real_path).cloned().or_else(read)
+    }
+
+    /// The first path whose last name starts with one of `names`.
+    pub fn find_named(&self, names: &[&str]) -> Option<BString> {
+        let mut paths = self.tree.walk().map(|(path, _)| path);
+        paths.find(|path| names.iter().any(|name| split(path).1.starts_with(name.as_bytes())))
+    }
+
     /// `None` if there is no file at `path`.
     pub fn with_file<T>(
         &self,
@@ -156,7 +177,7 @@ impl Subject {
         self.folders_in("PATH").iter().find_map(|it| self.find_file(&join(it, name.as_bytes())))
     }
 
-    fn maker(&self, path: &[u8]) -> Option<&String> {
+    pub fn maker(&self, path: &[u8]) -> Option<&String> {
         let origin = self.tree.get(path)?.origin;
         let layer = self.layers.as_ref().map_or(Some(&origin.layer), |it| it.get(&origin))?;
         self.makers.get(*layer)

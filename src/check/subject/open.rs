@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bstr::{BString, ByteSlice};
 use rustix::fs::Access;
 
-use super::{Contents, Subject, located};
+use super::{Contents, Depth, Subject, located};
 use crate::binary::{FACTS_VERSION, Facts};
 use crate::check::environment;
 use crate::diagnostic::Diagnostic;
@@ -27,8 +27,8 @@ const ROOT_MARKS: [&str; 3] = ["etc/os-release", "usr/lib/os-release", ".singula
 const LONGEST_MAKER: usize = 100;
 
 impl Subject {
-    pub fn of_image(store: &Store, image: &Image) -> Result<Self> {
-        let mut subject = Self::of_blobs(store, &image.blobs())?;
+    pub fn of_image(store: &Store, image: &Image, depth: Depth) -> Result<Self> {
+        let mut subject = Self::of_blobs(store, &image.blobs(), depth)?;
         subject.makers = makers(image);
         subject.configure(&image.config.runtime)?;
         Ok(subject)
@@ -43,11 +43,21 @@ impl Subject {
         Ok(Self {
             makers: vec![maker.into(); blobs.len()],
             waivers,
-            ..Self::of_blobs(store, blobs)?
+            ..Self::of_blobs(store, blobs, Depth::Whole)?
         })
     }
 
-    pub fn at(path: &Path) -> Result<Self> {
+    /// This machine, for a program with this `LD_LIBRARY_PATH`.
+    pub fn of_host(library_path: String) -> Self {
+        let tree = Tree::of([]).expect("there is no layer to be wrong");
+        Self {
+            env: [("LD_LIBRARY_PATH".into(), library_path)].into(),
+            is_on_host: true,
+            ..Self::new(tree, Contents::Disk(Vec::new()), Vec::new())
+        }
+    }
+
+    pub fn at(path: &Path, depth: Depth) -> Result<Self> {
         if path.is_dir() {
             return Self::on_disk(path);
         }
@@ -55,7 +65,7 @@ impl Subject {
         let size = file.metadata()?.len();
         let head = Region::new(&file, size).head(64)?;
         if head.starts_with(b"hsqs") {
-            let mut subject = Self::of_squashfs(file, (0, size))?;
+            let mut subject = Self::of_squashfs(file, (0, size), depth)?;
             subject.env = environment::of_scripts(&subject);
             return Ok(subject);
         } else if !sif::is_sif(&head) {
@@ -66,7 +76,7 @@ impl Subject {
             Diagnostic::bad_input("its root file system is not a plain squashfs")
                 .hint("unpack it with `apptainer build --sandbox`, and name the folder")
         })?;
-        let mut subject = Self::of_squashfs(file, place)?;
+        let mut subject = Self::of_squashfs(file, place, depth)?;
         subject.configure(&sif.runtime)?;
         if let Some(image) = &sif.image {
             let layers =
@@ -92,6 +102,7 @@ impl Subject {
             waivers: Vec::new(),
             is_on_host: false,
             is_one_file: false,
+            depth: Depth::Whole,
             closed: Vec::new(),
             contents,
             makers: Vec::new(),
@@ -108,10 +119,10 @@ impl Subject {
     }
 
     /// The store keeps each layer's facts, so only a new layer is read.
-    fn of_blobs(store: &Store, blobs: &[Blob]) -> Result<Self> {
+    fn of_blobs(store: &Store, blobs: &[Blob], depth: Depth) -> Result<Self> {
         let stack = store.stack(blobs)?;
         let (contents, mut facts) = (Contents::Layers(stack.layers.clone()), Vec::new());
-        for (number, layer) in stack.layers.iter().enumerate() {
+        for (number, layer) in stack.layers.iter().enumerate().filter(|_| depth == Depth::Whole) {
             let origin = |entry| Origin { layer: number, entry };
             let by_entry: Vec<(usize, Facts)> =
                 store.derived(layer, ("facts", FACTS_VERSION), || {
@@ -122,18 +133,18 @@ impl Subject {
                 })?;
             facts.extend(by_entry.into_iter().map(|(entry, it)| (origin(entry), it)));
         }
-        Ok(Self::new(stack.tree, contents, facts))
+        Ok(Self { depth, ..Self::new(stack.tree, contents, facts) })
     }
 
-    fn of_squashfs(file: fs_err::File, place: (u64, u64)) -> Result<Self> {
+    fn of_squashfs(file: fs_err::File, place: (u64, u64), depth: Depth) -> Result<Self> {
         let image = Region::new(&file, file.metadata()?.len()).part(place.0, place.1)?;
         let squashfs::Listing { entries, contents } = squashfs::Listing::of(image)?;
         let tree = Tree::of([&entries[..]])?;
-        let mut files = files_of(&tree);
+        let mut files = if depth == Depth::Whole { files_of(&tree) } else { Vec::new() };
         files.sort_by_key(|(origin, _)| contents.position(origin.entry));
         let contents = Contents::Squashfs { file, place, contents };
         let facts = contents.scan(&files)?;
-        Ok(Self::new(tree, contents, facts))
+        Ok(Self { depth, ..Self::new(tree, contents, facts) })
     }
 
     fn on_disk(path: &Path) -> Result<Self> {

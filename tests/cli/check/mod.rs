@@ -3,6 +3,7 @@
 mod gpu_code;
 mod kernel_files;
 mod loader;
+mod sites;
 mod stacks;
 mod subjects;
 
@@ -22,7 +23,7 @@ impl Project {
 
     /// Each finding as `LEVEL CHECK PATH`, with paths in the project made relative.
     #[track_caller]
-    fn findings(&self, arguments: &str) -> Vec<String> {
+    pub fn findings(&self, arguments: &str) -> Vec<String> {
         let root = format!("{}/", self.root.display());
         let line = |finding: &Value| {
             let field = |name: &str| finding[name].as_str().unwrap();
@@ -36,7 +37,7 @@ impl Project {
     ///
     /// In the script, `lib FILE CODE [FLAG]…` and `program FILE CODE [FLAG]…` compile C.
     #[track_caller]
-    fn with_root(self, keys: &str, script: &str) -> Self {
+    pub fn with_root(self, keys: &str, script: &str) -> Self {
         let prelude = r#"mkdir -p root/lib64 root/usr/bin root/usr/lib; cd root
             cp /lib64/ld-linux-x86-64.so.2 lib64; cp /lib/x86_64-linux-gnu/libc.so.6 lib64/ld-* usr/lib
             program() { mkdir -p "$(dirname "$1")"

@@ -3,6 +3,7 @@
 pub mod peers;
 pub mod registry;
 pub mod server;
+pub mod slurm;
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -144,6 +145,13 @@ impl Project {
 
     pub fn chmod(&self, path: &str, mode: u32) {
         std::fs::set_permissions(self.path(path), PermissionsExt::from_mode(mode)).unwrap();
+    }
+
+    /// Puts a shell script on the project's `PATH`.
+    pub fn program(&self, name: &str, script: &str) -> &Self {
+        let path = format!("bin/{name}");
+        self.write(&path, format!("#!/bin/bash\n{script}\n")).chmod(&path, 0o755);
+        self
     }
 
     pub fn configure(&self, settings: &str) {

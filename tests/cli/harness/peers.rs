@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{Run, SHARED};
+use super::{Project, Run, SHARED};
 
 pub const APPTAINERS: [&str; 2] = ["1.3.6", "1.4.5"];
 
@@ -40,12 +40,26 @@ pub fn apptainer(version: &str, action: &[&str], image: &Path) -> Command {
         .args(action);
     if ["exec", "run", "test"].contains(&action[0]) {
         command.arg("--userns");
-        if std::fs::File::options().write(true).open("/dev/fuse").is_err() {
-            command.arg("--unsquash");
-        }
+        command.args(lacks_fuse().then_some("--unsquash"));
     }
     command.arg(image).current_dir("/");
     command
+}
+
+fn lacks_fuse() -> bool {
+    std::fs::File::options().write(true).open("/dev/fuse").is_err()
+}
+
+impl Project {
+    /// Puts this version on the project's `PATH`, also as `singularity`.
+    pub fn with_apptainer(self, version: &str) -> Self {
+        let bin = installed(&format!("apptainer-{version}"));
+        let settings =
+            format!("APPTAINER_USERNS=1 APPTAINER_SILENT=1 APPTAINER_UNSQUASH={}", lacks_fuse());
+        let script = format!("PATH='{}':$PATH {settings} exec apptainer \"$@\"", bin.display());
+        self.program("apptainer", &script).program("singularity", &script);
+        self
+    }
 }
 
 /// Where a SIF's squashfs starts.

@@ -1,0 +1,28 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::Terminal;
+use super::launch::{LaunchArguments, devices};
+use crate::launch;
+
+#[derive(Args)]
+pub struct Run {
+    /// Print the runtime's command, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    launch: LaunchArguments,
+}
+
+impl Run {
+    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+        let request = self.launch.request()?;
+        let image = self.launch.image(terminal, request.runtime, &|| devices(&request), true)?;
+        let invocation = launch::prepare(&image, &request, &terminal.progress)?;
+        if self.dry_run {
+            terminal.output.print_verbatim(&invocation)
+        } else {
+            Err(invocation.exec())
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! An image in the form that a runtime takes, opened just far enough to start it.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::check::{self, Depth, Destination, Report, Subject};
+use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::engine::Engine;
+use crate::medium::{Medium, Want};
+use crate::oci::{Form, Image, Reference};
+use crate::store::Store;
+
+pub struct Runnable {
+    /// Absolute.
+    pub path: PathBuf,
+    /// The same for every copy. For a layout it is what Podman calls the image's id.
+    pub identity: Digest,
+    pub files: Subject,
+    /// A layout's, with the store that has its layers.
+    stored: Option<(Image, Store)>,
+}
+
+impl Runnable {
+    /// A SIF or a squashfs. It needs no store, which a compute node may lack.
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let open = || {
+            let files = Subject::at(path, Depth::Glance)?;
+            ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
+            // A SIF's header has its id, and a squashfs's has the sizes of all its tables.
+            let (identity, _) = Digest::of_reader(fs_err::File::open(path)?.take(4096))?;
+            Ok(Self { path: std::path::absolute(path)?, identity, files, stored: None })
+        };
+        open().with_context(|| format!("cannot run `{}`", path.display()))
+    }
+
+    pub fn of_layout(engine: &Engine<'_>, path: &Path) -> Result<Self> {
+        let reference = Reference::Local { form: Form::Layout, path: path.into(), tag: None };
+        let medium = Medium::open(&engine.fetcher, &reference, None)?;
+        let image = medium.choose(&Want::exactly(None))?.1.into_image()?;
+        medium.import(&image.blobs())?;
+        Ok(Self {
+            path: std::path::absolute(path)?,
+            identity: image.manifest.config.digest,
+            files: Subject::of_image(engine.store, &image, Depth::Glance)?,
+            stored: Some((image, Store::for_reading(&engine.config.store))),
+        })
+    }
+
+    /// This reads every file.
+    pub fn check(&self, on: Destination<'_>) -> Result<Report> {
+        match &self.stored {
+            Some((image, store)) => {
+                check::judge(&Subject::of_image(store, image, Depth::Whole)?, on)
+            }
+            None => check::path(&self.path, on),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_stem().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// Its name in podman-hpc's storage.
+    pub fn tag(&self) -> String {
+        format!("localhost/imgbuild:{}", self.identity.short())
+    }
+}

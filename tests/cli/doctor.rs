@@ -1,0 +1,64 @@
+//! What `doctor` finds, and the profile that it writes.
+
+use crate::harness::peers::APPTAINERS;
+use crate::harness::{Project, Run};
+
+/// The names of what lacks, and the exit status.
+fn lacks(project: &Project, script: &str) -> (Vec<String>, i32) {
+    let ran = project.sh(&format!("{script} --json")).ran();
+    let json: serde_json::Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
+    let lacking = json["symptoms"].as_array().unwrap().iter().filter(|it| it["remedy"].is_string());
+    let names = lacking.map(|it| it["name"].as_str().unwrap().to_owned());
+    (names.filter(|it| !it.ends_with("room")).collect(), ran.status)
+}
+
+fn equipped() -> Project {
+    let project = Project::new().with_apptainer(APPTAINERS[0]);
+    project.program("nvidia-smi", "echo 8.0; echo 8.0");
+    project
+}
+
+#[test]
+fn each_lack_is_found_by_trying() {
+    let project = equipped();
+    assert_eq!(lacks(&project, "imgbuild doctor"), (vec![], 0));
+    let limited = "unshare -Ur sh -ec 'echo 0 > /proc/sys/user/max_user_namespaces; \"$@\"' - imgbuild doctor";
+    assert_eq!(
+        lacks(&project, &format!("rm -r scratch; {limited}")),
+        (vec!["namespaces".into(), "overlay".into()], 1)
+    );
+    let script = "mkdir low up work; unshare -Urm sh -ec '
+        mount -t overlay -o lowerdir=low,upperdir=up,workdir=work,userxattr none scratch; \"$@\"' - imgbuild doctor";
+    assert_eq!(lacks(&project, script), (vec!["overlay".into()], 1));
+    assert_eq!(
+        lacks(&project, "IMGBUILD_STORE=/dev/null/store imgbuild doctor"),
+        (vec!["store".into()], 1)
+    );
+    let said = project.imgbuild("doctor --site frontier").ok();
+    assert!(
+        said.contains("libmpi_gtl_hsa.so.0") && said.contains("module load cpe/24.11"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_written_profile_is_a_site_and_replaces_nothing() {
+    let project = equipped();
+    let mpich = crate::harness::peers::installed("mpich").with_file_name("lib");
+    project
+        .imgbuild("doctor --write-site ours")
+        .env("LD_LIBRARY_PATH", mpich)
+        .env("LOADEDMODULES", "gcc/13:mpi")
+        .ok();
+    let profile: toml::Table = project.read("specs/sites/ours.toml").parse().unwrap();
+    let fields = ["gpu", "gpus_per_node", "runtime", "modules"].map(|key| profile[key].to_string());
+    assert_eq!(fields, [r#""sm_80""#, "2", r#""apptainer""#, r#"["gcc/13", "mpi"]"#]);
+    assert_eq!(profile["mpi"]["libraries"][0].as_str(), Some("libmpi.so.12"));
+    project.imgbuild("doctor --write-site ours").fails(2, "is there already");
+
+    assert_eq!(project.imgbuild("init --site frontier").ok(), "specs/sites/frontier.toml\n");
+
+    project.spec("").make();
+    project.configure("site = 'ours'");
+    assert!(project.imgbuild("job app --nodes 2").ok().contains("#SBATCH --gpus-per-node=2"));
+}

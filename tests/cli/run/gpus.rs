@@ -1,0 +1,49 @@
+//! Which variant starts, with which flag. nvidia-smi is a mock.
+
+use crate::harness::peers::APPTAINERS;
+use crate::harness::{Project, Run};
+
+#[test]
+fn the_variant_and_the_flag_follow_the_gpu() {
+    let project = Project::with_app("gpus = ['gfx1100', 'sm_80', 'sm_90']");
+    project.imgbuild("run app").fails(2, "`gfx1100`, `sm_80`, `sm_90`");
+    project.program("nvidia-smi", "echo 8.6");
+    let command = project.imgbuild("run app --dry-run").ok();
+    assert!(command.contains("--nv") && command.contains("app-sm_80.sif"), "{command}");
+
+    let ran =
+        project.imgbuild("run app --gpu gfx1102 -- sh -c 'echo $HSA_OVERRIDE_GFX_VERSION'").ran();
+    assert_eq!(ran.stdout, "11.0.0\n");
+    assert!(ran.stderr.contains("Running code for gfx1100 on gfx1102"));
+    assert!(!project.imgbuild("run app --gpu gfx1100 --dry-run").ok().contains("HSA_OVERRIDE"));
+}
+
+#[test]
+fn kernels_for_another_gpu_are_refused_before_the_start() {
+    let project = Project::with_app("gpus = ['gfx90a']
+        build.run = 'mkdir -p /usr/lib/rocblas/library; cd /usr/lib/rocblas/library; echo | tee TensileLibrary_lazy_gfx90a.dat Kernels-gfx90a.hsaco'");
+    let said = project
+        .imgbuild("run app --gpu gfx942 -- touch started")
+        .fails(1, "is for gfx90a, and cannot run on `gfx942`");
+    assert!(said.contains("/usr/lib/rocblas") && !project.path("started").exists(), "{said}");
+    project.imgbuild("run app --gpu gfx942 --no-check -- true").ok();
+}
+
+#[test]
+fn the_image_s_rocm_loads_where_apptainer_s_flag_would_bring_the_host_s() {
+    let project = Project::new().with_apptainer(APPTAINERS[0]).with_root(
+        "gpus = ['gfx90a']",
+        r#"lib usr/lib/libhsa-runtime64.so.1 ''; lib usr/lib/librocblas.so.4 'whose(){ puts("image"); }'
+        program usr/bin/ask 'main(){ whose(); return 0; }' usr/lib/librocblas.so.4
+        lib ../host/librocblas.so.4 'whose(){ puts("host"); }'"#,
+    );
+    // Apptainer asks ldconfig where the host's libraries are.
+    let cached = |command: &str| {
+        let script = format!(
+            "ldconfig -X -C cache $PWD/host; mount --bind cache /etc/ld.so.cache; {command} ask"
+        );
+        project.write("script", script).sh("unshare -Urm sh -e script").ok()
+    };
+    assert_eq!(cached("apptainer exec --rocm out/app-gfx90a.sif"), "host\n");
+    assert_eq!(cached("imgbuild run app --gpu gfx90a --"), "image\n");
+}

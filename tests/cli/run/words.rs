@@ -1,0 +1,108 @@
+//! Arguments, variables, paths, signals and exit statuses, through each runtime.
+
+use crate::harness::peers::APPTAINERS;
+use crate::harness::registry::CONTAINERS;
+use crate::harness::{Project, Run};
+
+pub const ODD: [&str; 9] = [
+    "two words",
+    "it's \"so\"",
+    "$HOME `id` $(id)",
+    "a\nb\n",
+    "",
+    "a,b:c=d",
+    "\\n\t\\",
+    "--help",
+    "é*",
+];
+const SHOW: &str = r#"sh -c 'printf "[%s]" "$VALUE" "$(cat "/in $FOLDER/file")" "$@"' -"#;
+
+/// `start` is a command that ends in the options of `run`. Its output must have all of [`ODD`] unchanged.
+pub fn assert_words_arrive(project: &Project, start: impl Fn(&str) -> String) {
+    let (folder, value) = ("a b,'c\"$d:e", ODD.concat());
+    project.write(&format!("{folder}/file"), "bound");
+    let options = r#"--env "VALUE=$value" --env FOLDER --bind "$FOLDER:/in $FOLDER:ro""#;
+    let mut command = project.sh(&start(&format!("{options} -- {SHOW} \"$@\"")));
+    let said = command.arg("-").args(ODD).env("value", &value).env("FOLDER", folder).ok();
+    let expected = [&*value, "bound"].into_iter().chain(ODD).map(|it| format!("[{it}]"));
+    assert_eq!(said, String::from_iter(expected));
+}
+
+fn assert_signals_and_status_pass(project: &Project, run: &str) {
+    assert_eq!(project.sh(&format!("{run} -- sh -c 'exit 42'")).ran().status, 42);
+    let script = format!(
+        "rm -f ready; {run} -- sh -c 'trap \"exit 7\" TERM; touch ready; while sleep 0.1; do :; done' &
+        until [ -e ready ]; do kill -0 $!; sleep 0.05; done; kill $!; wait $!"
+    );
+    assert_eq!(project.sh(&script).ran().status, 7);
+}
+
+#[test]
+fn words_signals_and_statuses_pass_through_apptainer() {
+    for version in APPTAINERS {
+        let project = Project::with_app("cmd = ['echo', '$own']").with_apptainer(version);
+        project.sh(r#"cp out/app.sif 'my "image", $1:x.sif'"#).ok();
+        assert_words_arrive(&project, |rest| format!("imgbuild run my*.sif {rest}"));
+        assert_words_arrive(&project, |rest| {
+            format!("imgbuild run app --runtime singularity {rest}")
+        });
+        assert_words_arrive(&project, |rest| {
+            format!("imgbuild run app --dry-run {rest} > pasted; sh pasted")
+        });
+        assert_signals_and_status_pass(&project, "imgbuild run app");
+        assert_eq!(project.imgbuild("run oci:out/app.oci").ok(), "$own\n");
+    }
+}
+
+#[test]
+fn words_signals_and_statuses_pass_through_podman() {
+    let project = Project::with_app("entrypoint = ['echo', 'entry']");
+    let real = project.sh(&format!("{CONTAINERS}\nmkdir -p .config/containers; cp policy.json .config/containers; echo $(command -v podman) $storage")).ok();
+    let settings =
+        format!("export HOME='{0}' CONTAINERS_CONF='{0}/containers.conf'", project.root.display());
+    project.program(
+        "podman",
+        &format!(
+            "{settings}\nexec {} --runtime runc --cgroup-manager cgroupfs \"$@\"",
+            real.trim()
+        ),
+    );
+    let limits = [
+        "--cgroups=disabled",
+        "--pid=private",
+        "--ulimit=nofile=1024",
+        "--ulimit=nproc=1024",
+        "--log-driver=none",
+    ];
+    let run = format!(
+        "imgbuild run app --runtime podman --runtime-option={}",
+        limits.join(" --runtime-option=")
+    );
+    assert_words_arrive(&project, |rest| format!("{run} {rest}"));
+    assert_signals_and_status_pass(&project, &run);
+    assert_eq!(project.sh(&run).ok(), "entry\n");
+
+    // podman-hpc is Podman with more commands and options. A mock drops those.
+    project.program("podman-hpc", r#"[ "$1" = migrate ] && exec touch migrated
+        for word; do [[ $word =~ ^--(gpu|mpi)$ ]] || words+=("$word"); done; exec podman "${words[@]}""#);
+    project.program("srun", r#"exec "${@:2}""#);
+    let job = run.replace("run app --runtime podman", "job app --site perlmutter --runtime-option=--network=none");
+    let script = format!("podman rmi --all > /dev/null; {job} -- echo inside > job.sh; bash job.sh");
+    assert!(project.sh(&script).ok().ends_with("inside\n") && project.path("migrated").exists());
+}
+
+#[test]
+fn what_a_runtime_cannot_take_is_refused_by_name() {
+    let project = Project::with_app("");
+    project
+        .sh("mkdir $'a\\nb'; imgbuild run app --bind $'a\\nb'")
+        .fails(2, r"a\nb`, which has `\n` in it");
+    project.sh("imgbuild run app -- echo $'caf\\xe9'").fails(2, "the argument `caf");
+    project.imgbuild("run app --bind nothing:/x").fails(2, "nothing to bind at `nothing:/x`");
+    project.imgbuild("run app --env UNSET_HERE").fails(2, "`--env UNSET_HERE` sets no variable");
+    project.imgbuild("run app --site aws-efa").fails(2, "--format sqsh");
+    project.imgbuild("run specs/app.toml").fails(2, "no image");
+    project
+        .sh("rm bin/*; PATH=$(dirname \"$(command -v imgbuild)\") imgbuild run app")
+        .fails(1, "cannot start `apptainer`");
+}
