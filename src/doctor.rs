@@ -14,7 +14,7 @@ use crate::sandbox::NO_NAMESPACE;
 use crate::scratch::Scratch;
 use crate::spec::{Runtime, Site};
 use crate::store::Store;
-use crate::{build, gpus, host, launch, shell};
+use crate::{build, gpus, host, launch};
 
 /// By the number that `statfs` gives. An overlay cannot be built on them.
 const SHARED_FILE_SYSTEMS: [(i64, &str); 4] =
@@ -22,6 +22,8 @@ const SHARED_FILE_SYSTEMS: [(i64, &str); 4] =
 /// Less than a small stack takes.
 const LITTLE_ROOM: u64 = 5_000_000_000;
 const USUAL_MPI: [&str; 2] = ["libmpi.so.12", "libmpifort.so.12"];
+/// What a host's MPI opens as it starts.
+const USUAL_BINDS: [&str; 2] = ["/opt/cray", "/var/spool/slurmd"];
 const USUAL_FABRIC: [&str; 1] = ["libfabric.so.1"];
 
 #[derive(Serialize)]
@@ -82,12 +84,7 @@ pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
 
     let machine = Subject::of_host(launch::search_path(site));
     let loader = Loader::new(&machine);
-    let remedy = match shell::words(&site.modules).as_str() {
-        "" => "add its folder to `library_path` in the profile".into(),
-        modules => format!(
-            "run `module load {modules}`, or add its folder to `library_path` in the profile"
-        ),
-    };
+    let remedy = launch::remedy_for_missing(site);
     for name in site.host_libraries().filter(|_| runtime != Runtime::PodmanHpc) {
         let path = loader.find(name.as_bytes()).map(|it| format!("/{}", it.path));
         symptoms.push(symptom(name, path.ok_or("not found".into()), &remedy));
@@ -166,11 +163,14 @@ pub fn profile() -> Result<String> {
         "description = {}\ndate = \"{today}\"\n",
         toml::Value::from(format!("As found on {node}"))
     );
-    match gpus.first() {
+    let schedulers = [("sbatch", "slurm"), ("qsub", "pbs")];
+    let scheduler = schedulers.into_iter().find(|(program, _)| which::which(program).is_ok());
+    let is_in_job = ["SLURM_JOB_ID", "PBS_JOBID"].iter().any(|name| host::variable(name).is_some());
+    match gpus.first().filter(|_| is_in_job || scheduler.is_none()) {
         Some(gpu) => writeln!(text, "gpu = \"{gpu}\"\ngpus_per_node = {}", gpus.len())?,
         None => writeln!(
             text,
-            "# No GPU was found. Name those of the compute nodes:\n# gpu = \"sm_80\"\n# gpus_per_node = 4"
+            "# Name the compute nodes' GPUs, or write this file in a job.\n# gpu = \"sm_80\"\n# gpus_per_node = 4"
         )?,
     }
     loader.glibc().iter().try_for_each(|minor| writeln!(text, "glibc = \"2.{minor}\""))?;
@@ -179,6 +179,11 @@ pub fn profile() -> Result<String> {
         .try_for_each(|it| writeln!(text, "runtime = \"{}\"", it.name()))?;
     let modules = host::text_variable("LOADEDMODULES").unwrap_or_default();
     writeln!(text, "modules = {}", list(modules.split(':').filter(|it| !it.is_empty()).collect()))?;
+    writeln!(
+        text,
+        "binds = {}",
+        list(USUAL_BINDS.into_iter().filter(|it| Path::new(it).exists()).collect())
+    )?;
     writeln!(text, "# A folder on each node's own disk.\nscratch = \"/tmp\"")?;
     writeln!(
         text,
@@ -186,10 +191,7 @@ pub fn profile() -> Result<String> {
         present(&USUAL_MPI),
         present(&USUAL_FABRIC)
     )?;
-    let schedulers = [("sbatch", "slurm"), ("qsub", "pbs")].into_iter();
-    if let Some((_, name)) =
-        schedulers.into_iter().find(|(program, _)| which::which(program).is_ok())
-    {
+    if let Some((_, name)) = scheduler {
         writeln!(text, "\n[job]\nscheduler = \"{name}\"")?;
     }
     Ok(text)

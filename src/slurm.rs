@@ -1,6 +1,7 @@
 //! Slurm's own commands: to size, submit, watch and cancel jobs.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -9,11 +10,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::diagnostic::Diagnostic;
+use crate::host;
 use crate::spec::Site;
 
-/// The states of a job that has not ended.
-const ALIVE: [&str; 6] =
-    ["COMPLETING", "CONFIGURING", "PENDING", "REQUEUED", "RUNNING", "SUSPENDED"];
+const ENDED: [&str; 9] = [
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+];
 
 pub type JobId = u64;
 
@@ -50,7 +60,7 @@ pub fn clock(length: Duration) -> String {
 }
 
 impl Booking {
-    fn queue<'a>(&'a self, site: &'a Site) -> Option<&'a String> {
+    pub fn queue<'a>(&'a self, site: &'a Site) -> Option<&'a String> {
         self.queue.as_ref().or(site.job.queue.as_ref())
     }
 
@@ -69,7 +79,7 @@ impl Booking {
     /// The cores and the bytes of the queue's smallest node, so that any of its nodes will do.
     pub fn node(&self, site: &Site) -> Result<(usize, u64)> {
         let queue = self.queue(site);
-        let listing = run("sinfo", &["--noheader", "--exact", "--format=%P %c %m"], "")?;
+        let listing = run("sinfo", &["--all", "--noheader", "--exact", "--format=%P %c %m"], "")?;
         let size = |line: &str| {
             let [name, cpus, mebibytes] = line.split(' ').collect::<Vec<_>>()[..] else {
                 return None;
@@ -95,7 +105,7 @@ pub struct State {
 
 impl State {
     pub fn is_alive(&self) -> bool {
-        ALIVE.contains(&&*self.state)
+        !ENDED.contains(&&*self.state)
     }
 }
 
@@ -109,7 +119,8 @@ pub fn submit(options: &[String], script: &str) -> Result<JobId> {
 
 /// This user's jobs. Slurm forgets one a few minutes after its end.
 pub fn jobs() -> Result<BTreeMap<JobId, State>> {
-    let listing = run("squeue", &["--me", "--noheader", "--states=all", "--format=%i %T %j"], "")?;
+    let listing =
+        run("squeue", &["--me", "--all", "--noheader", "--states=all", "--format=%i %T %j"], "")?;
     let job = |line: &str| {
         let [id, state, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { return None };
         Some((id.parse().ok()?, State { name: name.into(), state: state.into() }))
@@ -128,6 +139,13 @@ pub fn cancel(jobs: &[JobId]) -> Result<()> {
 
 fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let mut command = Command::new(program);
+    // These would hide jobs and queues.
+    let is_filter = |name: &OsString| {
+        ["SINFO_", "SQUEUE_", "SCANCEL_"]
+            .iter()
+            .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
+    };
+    host::variables().map(|it| it.0).filter(is_filter).fold(&mut command, Command::env_remove);
     // In a group of its own, so that Ctrl-C cannot lose the id of a job that was just submitted.
     command
         .args(arguments)

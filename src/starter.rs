@@ -95,7 +95,11 @@ fn of_catalogue(what: &str, folder: &str, name: &str) -> Result<(PathBuf, Vec<u8
     let path = Path::new(folder).join(format!("{name}.toml"));
     match project::read(&Location::Catalogue(path.clone()))? {
         Some(bytes) => Ok((path, bytes)),
-        None => bail!(Diagnostic::unknown(&format!("{what} of the catalogue"), name, Project::current().names(folder)?)),
+        None => bail!(Diagnostic::unknown(
+            &format!("{what} of the catalogue"),
+            name,
+            Project::current().names(folder)?
+        )),
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use bstr::ByteSlice;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -93,13 +93,23 @@ impl Build<'_> {
             signal_hook::flag::register(signal, is_stopped.clone())?;
         }
         let mut jobs = Vec::new();
-        let followed = (self.submit(batches(&self.plan, &needed), cluster, node, &mut jobs))
-            .and_then(|()| self.follow(&mut jobs, &is_stopped));
-        is_over.store(true, Ordering::Relaxed);
-        if let Err(error) = followed {
-            slurm::cancel(&Vec::from_iter(jobs.iter().filter(|it| it.is_alive).map(|it| it.id)))?;
-            return Err(error);
+        let submitted = self.submit(batches(&self.plan, &needed), cluster, node, &mut jobs);
+        if submitted.is_ok() {
+            self.follow(&mut jobs, &is_stopped);
         }
+        is_over.store(true, Ordering::Relaxed);
+        if is_stopped.load(Ordering::Relaxed) {
+            slurm::cancel(&Vec::from_iter(jobs.iter().filter(|it| it.is_alive).map(|it| it.id)))?;
+            bail!(
+                Diagnostic::failure("interrupted, and the jobs are cancelled")
+                    .hint("finished steps are kept")
+            );
+        } else if submitted.is_err() && !jobs.is_empty() {
+            self.engine.observer.notify(Event::Warning(
+                "the jobs above go on, and the same command takes them up again",
+            ));
+        }
+        submitted?;
 
         let Survey { progress, needed: still_needed } = self.survey(&self.goals())?;
         let is_missing = |id: &StepId| still_needed.contains(id) && progress.get(*id).is_none();
@@ -183,15 +193,10 @@ impl Build<'_> {
     }
 
     /// Shows the jobs' logs until all have ended. Those that do not wait for a failed one go on.
-    fn follow(&self, jobs: &mut [Submitted], is_stopped: &AtomicBool) -> Result<()> {
+    fn follow(&self, jobs: &mut [Submitted], is_stopped: &AtomicBool) {
         let (start, mut asked) = (Instant::now(), Instant::now());
-        while jobs.iter().any(|job| job.is_alive) {
+        while jobs.iter().any(|job| job.is_alive) && !is_stopped.load(Ordering::Relaxed) {
             std::thread::sleep(TICK);
-            ensure!(
-                !is_stopped.load(Ordering::Relaxed),
-                Diagnostic::failure("interrupted, and the jobs are cancelled")
-                    .hint("finished steps are kept")
-            );
             if asked.elapsed() < (start.elapsed() / 20).clamp(POLLS.0, POLLS.1) {
                 continue;
             }
@@ -216,7 +221,6 @@ impl Build<'_> {
                 }
             }
         }
-        Ok(())
     }
 }
 

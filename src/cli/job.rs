@@ -43,7 +43,7 @@ impl Job {
                 .hint("give `--site`; `imgbuild list` shows them, and `imgbuild doctor --write-site` writes one")
         );
         // A login node's own GPU says nothing of the others.
-        let devices = || Vec::from_iter(request.gpu.clone().or(request.site.target.clone()));
+        let devices = Vec::from_iter(request.gpu.clone().or(request.site.target.clone()));
         let image = &self.launch.image(terminal, request.runtime, &devices, false)?;
         let job = launch::Job {
             image,

@@ -9,6 +9,7 @@ use clap::Args;
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, TargetArguments};
+use crate::config::Config;
 use crate::diagnostic::{Diagnostic, quoted_list};
 use crate::digest::Digest;
 use crate::launch::{Request, Runnable, WritableEnv, installed_runtime};
@@ -18,7 +19,6 @@ use crate::shell::is_identifier;
 use crate::spec::{File, Location, Runtime};
 use crate::target::Target;
 use crate::transfer::{self, Destination, pull};
-use crate::gpus;
 
 #[derive(Args)]
 pub struct LaunchArguments {
@@ -137,7 +137,7 @@ impl LaunchArguments {
         &self,
         terminal: &Terminal,
         runtime: Runtime,
-        devices: &dyn Fn() -> Vec<Target>,
+        devices: &[Target],
         may_pull: bool,
     ) -> Result<Runnable> {
         let format = runtime.format();
@@ -154,7 +154,7 @@ impl LaunchArguments {
                     let _exclusive = engine.store.lock(identity, || ());
                     let path = engine.scratch()?.image_path(identity);
                     let at = |_: Option<&Target>| Destination { path, is_named: true };
-                    pull(engine, &reference, &Want::Detected(devices), None, transfer::Form::Sif, at)
+                    pull(engine, &reference, &Want::Detected(&|| devices.to_vec()), None, transfer::Form::Sif, at)
                 });
                 Runnable::of_file(pulled.with_context(|| format!("cannot pull `{}`", self.image))?.path.as_ref())
             }
@@ -168,7 +168,7 @@ impl LaunchArguments {
         terminal: &Terminal,
         name: &str,
         format: &str,
-        devices: &dyn Fn() -> Vec<Target>,
+        devices: &[Target],
     ) -> Result<Runnable> {
         let mut made = ImageArgument::variants(name, &self.out, format)?;
         if made.len() > 1 {
@@ -191,7 +191,7 @@ impl LaunchArguments {
                 };
                 fits.max().map(|(_, at)| at).or_else(kin)
             };
-            let chosen = devices().iter().find_map(best_for);
+            let chosen = devices.iter().find_map(best_for);
             let choices = quoted_list(made.iter().filter_map(|(target, _)| target.as_ref()));
             ensure!(
                 chosen.is_some(),
@@ -208,23 +208,19 @@ impl LaunchArguments {
 
 fn open(terminal: &Terminal, path: &Path) -> Result<Runnable> {
     if path.is_dir() {
-        terminal.with_engine(None, true, |engine| Runnable::of_layout(engine, path))
+        let import = || terminal.with_engine(None, true, |engine| Runnable::import(engine, path));
+        Runnable::of_stored_layout(&Config::load()?.store, path).or_else(|_| import())
     } else {
         Runnable::of_file(path)
     }
 }
 
-/// The GPU that is named, or else those of this machine, or else the site's.
-pub fn devices(request: &Request) -> Vec<Target> {
-    let found = || Some(gpus::detect()).filter(|found| !found.is_empty());
-    let named = request.gpu.clone().map(|gpu| vec![gpu]);
-    named.or_else(found).unwrap_or_else(|| Vec::from_iter(request.site.target.clone()))
-}
-
 fn variable(text: &str) -> Result<(String, Option<String>), Diagnostic> {
-    let (name, value) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
+    let (name, value) =
+        text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
     if name.is_empty() || !is_identifier(name) {
-        return Err(Diagnostic::bad_input(format!("`{name}` is no variable's name")).hint("write `--env NAME=VALUE`"));
+        return Err(Diagnostic::bad_input(format!("`{name}` is no variable's name"))
+            .hint("write `--env NAME=VALUE`"));
     }
     Ok((name.into(), value.map(String::from)))
 }

@@ -2,7 +2,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Terminal;
-use super::launch::{LaunchArguments, devices};
+use super::launch::LaunchArguments;
 use crate::launch;
 
 #[derive(Args)]
@@ -17,8 +17,9 @@ pub struct Run {
 impl Run {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let request = self.launch.request()?;
-        let image = self.launch.image(terminal, request.runtime, &|| devices(&request), true)?;
-        let invocation = launch::prepare(&image, &request, &terminal.progress)?;
+        let gpus = launch::Gpus::find(&request);
+        let image = self.launch.image(terminal, request.runtime, &gpus.kinds, true)?;
+        let invocation = launch::prepare(&image, &request, &gpus, &terminal.progress)?;
         if self.dry_run {
             terminal.output.print_verbatim(&invocation)
         } else {

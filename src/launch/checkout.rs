@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
@@ -76,14 +77,14 @@ impl Checkout {
         caches: &Path,
     ) -> Result<()> {
         let (installed, node) = self.installed(image)?;
-        let mut links = Links::new();
-        merge(
+        let mut merger = Merger { ignored: self.ignored(), links: Links::new() };
+        merger.merge(
             Path::new(&self.package),
             &self.folder,
             &at(Path::new("/"), &installed),
             node,
-            &mut links,
         )?;
+        let mut links = merger.links;
         // A wheel's extensions find their libraries at `../NAME.libs`.
         let packages = split(&installed).0;
         let siblings =
@@ -110,6 +111,15 @@ impl Checkout {
         container.env.prepend("IMGBUILD_DEV", &format!("{tree}/{}", self.package));
         container.binds.push(Bind::in_place(&self.root));
         Ok(())
+    }
+
+    /// What git ignores in the package's folder. Nothing, if it is no repository.
+    fn ignored(&self) -> BTreeSet<PathBuf> {
+        let mut git = Command::new("git");
+        git.args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]);
+        let listing =
+            git.current_dir(&self.folder).output().map(|it| it.stdout).unwrap_or_default();
+        listing.split_str("\0").map(|path| at(&self.folder, path)).collect()
     }
 
     /// The package's folder in the image: on its `PYTHONPATH`, or else nearest to its Python.
@@ -173,27 +183,31 @@ impl Checkout {
     }
 }
 
-/// The checkout's files win, but for compiled ones, which are left over from builds on the host.
-fn merge(
-    path: &Path,
-    checkout: &Path,
-    installed: &Path,
-    node: &Node,
-    links: &mut Links,
-) -> Result<()> {
-    let of_image = node.children.keys().map(|name| OsStr::from_bytes(name).to_owned());
-    let names: BTreeSet<_> = of_image.chain(host::list(checkout)?).collect();
-    for name in names.into_iter().filter(|name| name != "__pycache__") {
-        let (path, theirs, ours) = (path.join(&name), checkout.join(&name), installed.join(&name));
-        let is_usable = theirs.exists() && theirs.extension().is_none_or(|it| it != "so");
-        match node.children.get(name.as_bytes()) {
-            Some(child) if child.is_directory() && theirs.is_dir() => {
-                merge(&path, &theirs, &ours, child, links)?
-            }
-            _ if is_usable => drop(links.insert(path, theirs)),
-            Some(_) => drop(links.insert(path, ours)),
-            None => {}
+struct Merger {
+    ignored: BTreeSet<PathBuf>,
+    links: Links,
+}
+
+impl Merger {
+    /// The checkout's files win, but for those that a build on the host has left there.
+    fn merge(&mut self, path: &Path, checkout: &Path, installed: &Path, node: &Node) -> Result<()> {
+        let of_image = node.children.keys().map(|name| OsStr::from_bytes(name).to_owned());
+        let names: BTreeSet<_> = of_image.chain(host::list(checkout)?).collect();
+        for name in names.into_iter().filter(|name| name != "__pycache__") {
+            let (path, theirs, ours) =
+                (path.join(&name), checkout.join(&name), installed.join(&name));
+            let is_usable = theirs.exists() && theirs.extension().is_none_or(|it| it != "so");
+            let target = match node.children.get(name.as_bytes()) {
+                Some(child) if child.is_directory() && theirs.is_dir() => {
+                    self.merge(&path, &theirs, &ours, child)?;
+                    continue;
+                }
+                Some(_) if !is_usable || self.ignored.contains(&theirs) => ours,
+                _ if is_usable => theirs,
+                _ => continue,
+            };
+            self.links.insert(path, target);
         }
+        Ok(())
     }
-    Ok(())
 }

@@ -77,7 +77,8 @@ impl Environment {
         }
         for (name, value) in &request.env {
             let value = value.clone().or_else(|| host::text_variable(name)).with_context(|| {
-                Diagnostic::bad_input(format!("`--env {name}` sets no variable")).hint("export it, or write `NAME=VALUE`")
+                Diagnostic::bad_input(format!("`--env {name}` sets no variable"))
+                    .hint("export it, or write `NAME=VALUE`")
             })?;
             set.insert(name.clone(), value);
         }
@@ -85,10 +86,14 @@ impl Environment {
         Ok(Self { of_image: image.files.env.clone(), set, hidden })
     }
 
-    /// Sets a variable, unless the user has, with `--env` or in the shell.
+    /// Sets a variable, unless the user has, with `--env` or in the shell. An empty one switches it off.
     pub fn suggest(&mut self, name: &str, value: &str) {
-        let exported = host::text_variable(name);
-        self.set.entry(name.into()).or_insert(exported.unwrap_or(value.into()));
+        let exported = host_variables().find(|it| it.0 == name).map(|it| it.1);
+        if exported.as_deref() == Some("") {
+            self.hidden.insert(name.into());
+        } else {
+            self.set.entry(name.into()).or_insert(exported.unwrap_or(value.into()));
+        }
     }
 
     pub fn suggest_all(&mut self, all: impl IntoIterator<Item = (impl ToString, impl AsRef<str>)>) {

@@ -15,24 +15,38 @@ const ROCR_VISIBLE: &str = "ROCR_VISIBLE_DEVICES";
 const VISIBLE: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", ROCR_VISIBLE, "ZE_AFFINITY_MASK"];
 
+pub struct Gpus {
+    /// Each that this machine has.
+    found: Vec<Target>,
+    /// The one that is named, or else the kinds that are found, or else the site's.
+    pub kinds: Vec<Target>,
+}
+
+impl Gpus {
+    pub fn find(request: &Request) -> Self {
+        let found = gpus::devices();
+        let mut kinds = request.gpu.clone().map_or(found.clone(), |named| vec![named]);
+        if kinds.is_empty() {
+            kinds.extend(request.site.target.clone());
+        }
+        kinds.dedup();
+        Self { found, kinds }
+    }
+}
+
 impl Container {
     /// Returns how many GPUs this task can see, if that is known.
     pub fn choose_gpu(
         &mut self,
         image: &Runnable,
         request: &Request,
+        Gpus { found, kinds: devices }: &Gpus,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Option<usize>> {
-        let found = gpus::devices();
-        let mut devices = request.gpu.clone().map_or(found.clone(), |named| vec![named]);
-        if devices.is_empty() {
-            devices.extend(request.site.target.clone());
-        }
-        devices.dedup();
         self.vendor = devices.first().map(Target::vendor);
         if let Some(target) = image.files.target.as_ref().filter(|_| !devices.is_empty()) {
             self.vendor = self
-                .fit(image, target, &devices, request, tell)?
+                .fit(image, target, devices, request, tell)?
                 .map(Target::vendor)
                 .or(self.vendor);
         }
@@ -69,7 +83,7 @@ impl Container {
             devices.iter().find_map(|it| Some((it, target.override_for(it)?)))
         {
             self.env.suggest(OVERRIDE, version);
-            let version = &self.env.set[OVERRIDE];
+            let version = self.env.set.get(OVERRIDE).map_or("", String::as_str);
             tell(Event::Note(&format!(
                 "Running code for {target} on {device}, with {OVERRIDE}={version}"
             )));

@@ -3,14 +3,14 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::check::{self, Depth, Destination, Report, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::engine::Engine;
 use crate::medium::{Medium, Want};
-use crate::oci::{Form, Image, Reference};
+use crate::oci::{Form, Image, Index, Manifest, Reference, layout};
 use crate::store::Store;
 
 pub struct Runnable {
@@ -36,16 +36,34 @@ impl Runnable {
         open().with_context(|| format!("cannot run `{}`", path.display()))
     }
 
-    pub fn of_layout(engine: &Engine<'_>, path: &Path) -> Result<Self> {
+    /// A layout whose layers are in the store. Ranks write nothing there.
+    pub fn of_stored_layout(store: &Path, path: &Path) -> Result<Self> {
+        let [entry] = &Index::entries_of(Some(&fs_err::read(path.join(layout::INDEX))?))?[..]
+        else {
+            bail!("it holds several images")
+        };
+        let manifest = fs_err::read(path.join(layout::blob(entry.digest)))?;
+        let config =
+            fs_err::read(path.join(layout::blob(Manifest::parse(&manifest)?.config.digest)))?;
+        Self::of_image(Image::parse(manifest, config)?, store, path)
+    }
+
+    /// Any layout. Its layers go into the store.
+    pub fn import(engine: &Engine<'_>, path: &Path) -> Result<Self> {
         let reference = Reference::Local { form: Form::Layout, path: path.into(), tag: None };
         let medium = Medium::open(&engine.fetcher, &reference, None)?;
         let image = medium.choose(&Want::exactly(None))?.1.into_image()?;
         medium.import(&image.blobs())?;
+        Self::of_image(image, &engine.config.store, path)
+    }
+
+    fn of_image(image: Image, store: &Path, path: &Path) -> Result<Self> {
+        let store = Store::for_reading(store);
         Ok(Self {
             path: std::path::absolute(path)?,
             identity: image.manifest.config.digest,
-            files: Subject::of_image(engine.store, &image, Depth::Glance)?,
-            stored: Some((image, Store::for_reading(&engine.config.store))),
+            files: Subject::of_image(&store, &image, Depth::Glance)?,
+            stored: Some((image, store)),
         })
     }
 

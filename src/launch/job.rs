@@ -1,21 +1,20 @@
 //! A batch script for people to read and edit.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::num::NonZero;
 
 use anyhow::{Result, bail, ensure};
 
 use super::bind::text_of;
-use super::environment::{CACHES, of_the_host};
+use super::environment::{CACHES, is_among, of_the_host};
 use super::libraries::HostLibraries;
-use super::{Bind, Request, Runnable, WritableEnv};
+use super::{BREAK, Bind, Request, Runnable, WritableEnv};
 use crate::check::{self, Destination};
 use crate::diagnostic::Diagnostic;
 use crate::shell::{quote_if_needed, words};
 use crate::slurm::Booking;
-use crate::spec::{Check, Runtime, Scheduler};
-
-const BREAK: &str = " \\\n    ";
+use crate::spec::{Check, Runtime, Scheduler, Text};
 
 pub struct Job<'a> {
     pub image: &'a Runnable,
@@ -75,10 +74,11 @@ impl Job<'_> {
         }
         self.place_image(&mut script, scheduler)?;
         if self.nodes.get() > 1 && !site.fabric.env.is_empty() {
-            writeln!(script, "\n# The network between nodes. Remove these for a job on one node.")?;
-            for (name, value) in &site.fabric.env {
-                writeln!(script, "export {name}={}", quote_if_needed(value))?;
-            }
+            writeln!(
+                script,
+                "\n# For more than one node only. To switch one off, leave its value empty."
+            )?;
+            suggest(&mut script, &site.fabric.env)?;
         }
         let launcher = [launcher, words(&site.job.launch_options)].join(" ");
         let (launcher, command) = (launcher.trim_end(), words(&self.request.command));
@@ -133,11 +133,11 @@ impl Job<'_> {
     }
 
     fn pbs(&self, script: &mut String) -> Result<String> {
-        let (Booking { account, queue, time, options }, site) = (self.booking, &self.request.site);
+        let (Booking { account, time, options, .. }, site) = (self.booking, &self.request.site);
         let known = [
             ("-N ", Some(self.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-"))),
             ("-A ", account.clone()),
-            ("-q ", queue.clone().or(site.job.queue.clone())),
+            ("-q ", self.booking.queue(site).cloned()),
             ("-l select=", Some(self.nodes.to_string())),
             ("-l walltime=", time.clone()),
         ];
@@ -196,7 +196,9 @@ fi"#
                 r#"
 # Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
 original={path}
-image="{disk}/imgbuild-{job}.{ending}"
+disk="{disk}"
+[ -d "$disk" ] || disk=/tmp
+image="$disk/imgbuild-{job}.{ending}"
 on_each_node() {{ {each_node} "$@"; }}
 trap 'on_each_node rm -f "$image"' EXIT
 {copy}
@@ -220,8 +222,9 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
             )
             .hint("give `--runtime apptainer`, if the cluster has it")
         );
-        let hidden = of_the_host()
-            .map(|it| it.strip_suffix('*').map_or(it.into(), |it| format!("${{!{it}@}}")));
+        let hidden = of_the_host().filter(|it| !env.iter().any(|(name, _)| is_among(name, it)));
+        let hidden =
+            hidden.map(|it| it.strip_suffix('*').map_or(it.into(), |it| format!("${{!{it}@}}")));
         writeln!(script, "\n# Nothing of the host's Python or compilers gets in.")?;
         for names in Vec::from_iter(hidden).chunks(8) {
             writeln!(script, "unset {}", names.join(" "))?;
@@ -230,14 +233,13 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
             script,
             "export PYTHONNOUSERSITE=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility"
         )?;
-        for (name, value) in &site.env {
-            writeln!(script, "export {name}={}", quote_if_needed(value))?;
+        suggest(script, &site.env)?;
+        for (name, value) in env {
+            value
+                .iter()
+                .try_for_each(|it| writeln!(script, "export {name}={}", quote_if_needed(it)))?;
         }
-        writeln!(
-            script,
-            "\ncaches=\"{}/imgbuild-$SLURM_JOB_ID-caches\"",
-            site.scratch.as_deref().unwrap_or("/tmp")
-        )?;
+        writeln!(script, "\ncaches=$disk/imgbuild-$SLURM_JOB_ID-caches")?;
         writeln!(script, "on_each_node mkdir -m 700 -p \"$caches\"")?;
         CACHES
             .iter()
@@ -246,7 +248,8 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
             script,
             r#"
 export MASTER_ADDR=$HOSTNAME MASTER_PORT=29500
-as_rank='RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec env "$@"'"#
+as_rank='gpus=$(echo "$CUDA_VISIBLE_DEVICES" | tr , "\n" | wc -l)
+    export RANK=$SLURM_PROCID LOCAL_RANK=$((SLURM_LOCALID % gpus)) WORLD_SIZE=$SLURM_NTASKS; exec "$@"'"#
         )?;
 
         let mut mounts = String::from(r#""$PWD:$PWD,$caches:$caches""#);
@@ -259,21 +262,22 @@ as_rank='RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS e
                 if *is_read_only { ":ro" } else { "" }
             ));
         }
-        let options = site
-            .runtime_options
-            .iter()
-            .chain(runtime_options)
-            .map(|it| format!(" {}", quote_if_needed(it)));
-        let assignments = env.iter().map(|(name, value)| match value {
-            Some(value) => format!(" {name}={}", quote_if_needed(value)),
-            None => format!(" {name}=\"${name}\""),
-        });
+        // Otherwise the image's own values would win.
+        let kept = env.iter().map(|it| it.0.clone()).reduce(|a, b| format!("{a},{b}"));
+        let options = site.runtime_options.iter().chain(runtime_options).cloned();
+        let options = options.chain(kept.map(|names| format!("--container-env={names}")));
+        let options = String::from_iter(options.map(|it| format!(" {}", quote_if_needed(&it))));
         Ok(format!(
-            r#"--container-image="$image" --container-workdir="$PWD"{BREAK}--container-mounts={mounts}{}{BREAK}sh -c "$as_rank" -{}"#,
-            String::from_iter(options),
-            String::from_iter(assignments)
+            r#"--container-image="$image" --container-workdir="$PWD"{BREAK}--container-mounts={mounts}{options}{BREAK}sh -c "$as_rank" -"#
         ))
     }
+}
+
+/// A variable that is exported already keeps its value.
+fn suggest(script: &mut String, env: &BTreeMap<Text, String>) -> std::fmt::Result {
+    env.iter().try_for_each(|(name, value)| {
+        writeln!(script, "export {name}=${{{name}-{}}}", quote_if_needed(value))
+    })
 }
 
 /// A scheduler reads its lines by rules of its own, with no way to write these characters.

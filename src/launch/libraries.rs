@@ -174,15 +174,14 @@ fn require_glibc(
     )
 }
 
+pub fn remedy_for_missing(site: &Site) -> String {
+    let load = (!site.modules.is_empty())
+        .then(|| format!("run `module load {}`, or ", words(&site.modules)));
+    load.unwrap_or_default() + "add its folder to `library_path` in the site's profile"
+}
+
 fn not_on_host(name: &str, site: &Site) -> Diagnostic {
-    let modules = words(&site.modules);
-    let remedy = match &*modules {
-        "" => "add its folder to `library_path` in the site's profile".into(),
-        _ => format!(
-            "run `module load {modules}`, or add its folder to `library_path` in the site's profile"
-        ),
-    };
     Diagnostic::failure(format!("this machine has no `{name}`, which the site `{}` needs", site.name))
-        .hint(remedy)
+        .hint(remedy_for_missing(site))
         .hint("to run with the image's own libraries, and with no fast network, give `--site workstation`")
 }

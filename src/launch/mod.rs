@@ -19,9 +19,10 @@ use anyhow::Result;
 
 pub use bind::Bind;
 pub use checkout::Checkout;
+pub use gpu::Gpus;
 pub use image::Runnable;
 pub use job::Job;
-pub use libraries::search_path;
+pub use libraries::{remedy_for_missing, search_path};
 pub use runtime::{Invocation, installed_runtime};
 
 use crate::event::{Event, Observer};
@@ -31,6 +32,9 @@ use crate::target::{Target, Vendor};
 use environment::Environment;
 use libraries::HostLibraries;
 use ranks::Rank;
+
+/// Goes on with a command on the next line.
+const BREAK: &str = " \\\n    ";
 
 /// What the user asks for.
 pub struct Request {
@@ -66,7 +70,12 @@ struct Container {
     runtime_options: Vec<String>,
 }
 
-pub fn prepare(image: &Runnable, request: &Request, observer: &dyn Observer) -> Result<Invocation> {
+pub fn prepare(
+    image: &Runnable,
+    request: &Request,
+    gpus: &Gpus,
+    observer: &dyn Observer,
+) -> Result<Invocation> {
     let Request { site, runtime, .. } = request;
     let rank = Rank::of_this_process();
     // A thousand ranks would say the same.
@@ -81,10 +90,10 @@ pub fn prepare(image: &Runnable, request: &Request, observer: &dyn Observer) -> 
         vendor: None,
         runtime_options: site.runtime_options.clone(),
     };
-    let gpus = container.choose_gpu(image, request, &tell)?;
-    container.env.suggest_all(rank.iter().flat_map(|rank| rank.variables(gpus)));
+    let visible = container.choose_gpu(image, request, gpus, &tell)?;
+    container.env.suggest_all(rank.iter().flat_map(|rank| rank.variables(visible)));
     container.env.suggest_all(&site.env);
-    if ranks::nodes() > 1 {
+    if rank.as_ref().is_some_and(|rank| rank.nodes > 1) {
         container.env.suggest_all(&site.fabric.env);
         container.runtime_options.extend(site.fabric.runtime_options.clone());
     }

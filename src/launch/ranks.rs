@@ -10,8 +10,13 @@ const PORTS_PER_JOB: usize = 10;
 pub struct Rank {
     global: usize,
     local: usize,
-    /// What its launcher also tells.
-    others: Vec<(&'static str, Option<String>)>,
+    size: Option<usize>,
+    local_size: Option<usize>,
+    node: Option<usize>,
+    pub nodes: usize,
+    /// As Slurm lists them.
+    hosts: Option<String>,
+    step: usize,
 }
 
 fn number(name: &str) -> Option<usize> {
@@ -23,30 +28,59 @@ pub fn job_id() -> Option<usize> {
         .or_else(|| host::text_variable("PBS_JOBID")?.split(['.', '[']).next()?.parse().ok())
 }
 
-/// How many nodes this task's step has. PBS does not say, so `imgbuild job` sets the fabric's variables.
-pub fn nodes() -> usize {
-    number("SLURM_STEP_NUM_NODES").unwrap_or(1)
-}
+/// What an `mpirun` calls a rank's number, its number on the node, and how many there are of each.
+const OF_MPIRUN: [[&str; 4]; 2] = [
+    [
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ],
+    ["PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"],
+];
+const OF_PALS: [&str; 4] =
+    ["PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_WORLD_SIZE", "PALS_LOCAL_SIZE"];
 
 impl Rank {
-    /// A batch script has a `SLURM_PROCID` too, but it is no rank: nobody would join it.
+    /// The ranks of an `mpirun` inherit Slurm's numbers of its daemons, and Slurm on a Cray also sets those of PALS.
     pub fn of_this_process() -> Option<Self> {
-        let text = |it: Option<usize>| it.map(|it| it.to_string());
-        if let Some((global, local)) = number("PALS_RANKID").zip(number("PALS_LOCAL_RANKID")) {
-            let others = vec![("LOCAL_WORLD_SIZE", text(number("PALS_LOCAL_SIZE")))];
-            return Some(Self { global, local, others });
-        }
+        OF_MPIRUN
+            .into_iter()
+            .find_map(Self::named)
+            .or_else(Self::of_srun)
+            .or_else(|| Self::named(OF_PALS))
+    }
+
+    /// PBS does not tell the number of nodes, so there `imgbuild job` sets the fabric's variables.
+    fn named([global, local, size, local_size]: [&str; 4]) -> Option<Self> {
+        Some(Self {
+            global: number(global)?,
+            local: number(local)?,
+            size: number(size),
+            local_size: number(local_size),
+            node: None,
+            nodes: number("SLURM_JOB_NUM_NODES")
+                .filter(|_| number(size) != number(local_size))
+                .unwrap_or(1),
+            hosts: host::text_variable("SLURM_JOB_NODELIST"),
+            step: 0,
+        })
+    }
+
+    /// A batch script has a `SLURM_PROCID` too, but it is no rank: nobody would join it.
+    fn of_srun() -> Option<Self> {
         let (size, node) = (number("SLURM_STEP_NUM_TASKS")?, number("SLURM_NODEID"));
-        let on_node = || nth_count(&host::text_variable("SLURM_STEP_TASKS_PER_NODE")?, node?);
-        let step = job_id().unwrap_or(0) * PORTS_PER_JOB + number("SLURM_STEP_ID").unwrap_or(0);
-        let others = vec![
-            ("GROUP_RANK", text(node)),
-            ("LOCAL_WORLD_SIZE", text(on_node())),
-            ("MASTER_ADDR", host::text_variable("SLURM_STEP_NODELIST").map(|it| first_host(&it))),
-            ("MASTER_PORT", text(Some(PORTS.start + step % PORTS.len()))),
-            ("WORLD_SIZE", text(Some(size))),
-        ];
-        Some(Self { global: number("SLURM_PROCID")?, local: number("SLURM_LOCALID")?, others })
+        let counts = host::text_variable("SLURM_STEP_TASKS_PER_NODE");
+        Some(Self {
+            global: number("SLURM_PROCID")?,
+            local: number("SLURM_LOCALID")?,
+            size: Some(size),
+            local_size: counts.zip(node).and_then(|(counts, node)| nth_count(&counts, node)),
+            node,
+            nodes: number("SLURM_STEP_NUM_NODES").unwrap_or(1),
+            hosts: host::text_variable("SLURM_STEP_NODELIST"),
+            step: number("SLURM_STEP_ID").unwrap_or(0),
+        })
     }
 
     pub fn is_first(&self) -> bool {
@@ -57,10 +91,17 @@ impl Rank {
     pub fn variables(&self, visible_gpus: Option<usize>) -> Vec<(&'static str, String)> {
         let local =
             visible_gpus.and_then(|gpus| self.local.checked_rem(gpus)).unwrap_or(self.local);
-        let others = self.others.iter().filter_map(|(name, value)| Some((*name, value.clone()?)));
-        others
-            .chain([("LOCAL_RANK", local.to_string()), ("RANK", self.global.to_string())])
-            .collect()
+        let step = job_id().unwrap_or(0) * PORTS_PER_JOB + self.step;
+        let numbers = [
+            ("GROUP_RANK", self.node),
+            ("LOCAL_RANK", Some(local)),
+            ("LOCAL_WORLD_SIZE", self.local_size),
+            ("MASTER_PORT", Some(PORTS.start + step % PORTS.len())),
+            ("RANK", Some(self.global)),
+            ("WORLD_SIZE", self.size),
+        ];
+        let numbers = numbers.into_iter().filter_map(|(name, it)| Some((name, it?.to_string())));
+        numbers.chain(self.hosts.as_ref().map(|it| ("MASTER_ADDR", first_host(it)))).collect()
     }
 }
 

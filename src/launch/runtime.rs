@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::bind::text_of;
 use super::environment::{host_variables, is_among};
-use super::{Bind, Container, Request, Runnable};
+use super::{BREAK, Bind, Container, Request, Runnable};
 use crate::diagnostic::Diagnostic;
 use crate::host;
 use crate::shell::quote_if_needed;
@@ -133,16 +133,24 @@ impl Invocation {
         let is_passed = |name: &String| {
             is_among(name, FOR_PODMAN) && !env.hidden.contains(name) && !env.set.contains_key(name)
         };
-        // By name alone, so that a token stays off the command line.
         self.add(
             host_variables().map(|it| it.0).filter(is_passed).map(|name| format!("--env={name}")),
         );
-        self.add(env.set.iter().map(|(name, value)| format!("--env={name}={value}")));
+        for (name, value) in &env.set {
+            // By name alone where that will do, so that a token stays off the command line.
+            let is_exported = host::text_variable(name).as_ref() == Some(value);
+            self.add([if is_exported {
+                format!("--env={name}")
+            } else {
+                format!("--env={name}={value}")
+            }]);
+        }
         self.add((!request.command.is_empty()).then_some("--entrypoint="));
         self.add(runtime_options);
         match request.runtime {
             Runtime::Podman => self.add([format!("oci:{}", text_of(&image.path, &[':'])?)]),
-            _ => self.add(["--pull=never".into(), image.tag()]),
+            // podman-hpc would take a `--gpu` out of the user's own command.
+            _ => self.add(["--pull=never", "--", &image.tag()]),
         }
         Ok(())
     }
@@ -161,7 +169,6 @@ impl Invocation {
 /// A command for a shell, with each option on a line of its own.
 impl Display for Invocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const BREAK: &str = " \\\n    ";
         f.write_str("env")?;
         self.unset.iter().try_for_each(|name| write!(f, " -u {}", quote_if_needed(name)))?;
         for (name, value) in &self.env {

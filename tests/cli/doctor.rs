@@ -48,7 +48,7 @@ fn a_written_profile_is_a_site_and_replaces_nothing() {
     project
         .imgbuild("doctor --write-site ours")
         .env("LD_LIBRARY_PATH", mpich)
-        .env("LOADEDMODULES", "gcc/13:mpi")
+        .envs([("LOADEDMODULES", "gcc/13:mpi"), ("SLURM_JOB_ID", "1")])
         .ok();
     let profile: toml::Table = project.read("specs/sites/ours.toml").parse().unwrap();
     let fields = ["gpu", "gpus_per_node", "runtime", "modules"].map(|key| profile[key].to_string());

@@ -27,7 +27,8 @@ fn nothing_of_the_host_s_python_or_compilers_gets_in() {
 #[test]
 fn a_checkout_s_python_runs_over_the_image_s_compiled_and_generated_files() {
     let project = Project::with_python().with_toy();
-    project.sh("sed -i s/built/edited/ toy/src/toy/__init__.py; echo stale > toy/src/toy/native.so; touch toy/src/toy/added.py").ok();
+    project.sh("sed -i s/built/edited/ toy/src/toy/__init__.py; echo stale > toy/src/toy/native.so; touch toy/src/toy/added.py
+        git init -q toy; echo generated.py > toy/.gitignore; echo stale > toy/src/toy/generated.py").ok();
     let code = "import toy.added, toy.data; print(toy.WORD, open(toy.data.__path__[0] + '/table').read(), end='')";
     let ask = || {
         project

@@ -20,14 +20,15 @@ fn each_site_s_script_is_as_shown_and_passes_shellcheck() {
             .replace(id[7..].trim(), "ID")
             .replace(&id[7..19], "SHORT");
         insta::assert_snapshot!(site, shown);
-        assert!(!project.imgbuild(&job(1)).ok().contains("between nodes"));
+        assert!(!project.imgbuild(&job(1)).ok().contains("more than one node"));
     }
     project.imgbuild("job app --site workstation").fails(2, "has no scheduler");
     project.imgbuild("job app").fails(2, "a job needs a site");
 }
 
 /// Prints what a rank is told, and its arguments.
-const SHOW: &str = r#"--env "A=it's" -- sh -c 'echo $RANK $LOCAL_RANK $WORLD_SIZE $CC "$A" "$@"' - '$b  c'"#;
+const SHOW: &str =
+    r#"--env "A=it's" -- sh -c 'echo $RANK $LOCAL_RANK $WORLD_SIZE $CC "$A" "$@"' - '$b  c'"#;
 
 #[test]
 fn the_scripts_for_pbs_and_pyxis_run_against_mocks() {
@@ -41,11 +42,14 @@ fn the_scripts_for_pbs_and_pyxis_run_against_mocks() {
     );
     assert_eq!(project.sh(&script).ok(), "5 2 6 it's $b  c\n");
 
-    project.program("srun", r#"while [[ $1 == -* ]]; do shift; done; SLURM_PROCID=9 SLURM_LOCALID=1 exec "$@""#);
+    project.program(
+        "srun",
+        r#"while [[ $1 == -* ]]; do shift; done; SLURM_PROCID=9 SLURM_LOCALID=1 exec "$@""#,
+    );
     project.program("sbcast", r#"cp "$2" "$3""#);
     let script = format!(
         "sed 's|/tmp|$PWD|' <(imgbuild job app --site aws-efa {SHOW}) > job.sh
-        CC=craycc SLURM_NTASKS=16 SLURM_JOB_ID=1 bash job.sh"
+        CC=craycc CUDA_VISIBLE_DEVICES=4,5 SLURM_NTASKS=16 SLURM_JOB_ID=1 bash job.sh"
     );
     assert_eq!(project.sh(&script).ok(), "9 1 16 it's $b  c\n");
 }

@@ -38,6 +38,10 @@ os.write(1, f\"{os.environ['RANK']} {total} {version} {loaded} {os.environ.get('
     };
     let line = |rank, fabric| format!("{rank} 41 4.1.2 /.imgbuild/lib/libmpi.so.12 {fabric}");
     assert_eq!(sorted(&job("--nodes 2")), [line(0, "yes"), line(1, "yes")]);
+    assert_eq!(
+        sorted(&job("--nodes 2 --option=--export=ALL,FI_TUNED=")),
+        [line(0, "None"), line(1, "None")]
+    );
     assert_eq!(sorted(&job("--tasks-per-node 2")), [line(0, "None"), line(1, "None")]);
     assert_eq!(project.sh("ls disk/*.sif").ran().status, 2);
     assert!(
@@ -67,6 +71,13 @@ fn the_local_rank_is_a_gpu_that_the_task_can_see() {
         ["0/4 0/2 node1 0", "1/4 0/2 node1 1", "2/4 0/2 node1 0", "3/4 0/2 node1 1"]
     );
     assert!(project.sh(&format!("MASTER_ADDR=mine srun {show}")).ok().contains("mine"));
+    // On a Cray, Slurm sets these too. An mpirun's ranks have Slurm's numbers of its daemon.
+    let with = |variables| project.sh(&format!("srun env {variables} {show}")).ok();
+    assert_eq!(with("PALS_RANKID=0 PALS_LOCAL_RANKID=0"), "0/1 0/1 node1\n");
+    assert_eq!(
+        with("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=3"),
+        "5/6 2/3 node1\n"
+    );
     // A batch script is no rank.
     let script = format!("printf '#!/bin/sh\\n#SBATCH -n 4\\n%s' \"$show\" {SUBMIT}");
     assert_eq!(project.sh(&script).env("show", show).ok(), "/ /\n");

@@ -67,13 +67,7 @@ fn words_signals_and_statuses_pass_through_podman() {
             real.trim()
         ),
     );
-    let limits = [
-        "--cgroups=disabled",
-        "--pid=private",
-        "--ulimit=nofile=1024",
-        "--ulimit=nproc=1024",
-        "--log-driver=none",
-    ];
+    let limits = ["--ulimit=nofile=1024", "--ulimit=nproc=1024", "--log-driver=none"];
     let run = format!(
         "imgbuild run app --runtime podman --runtime-option={}",
         limits.join(" --runtime-option=")
@@ -84,11 +78,15 @@ fn words_signals_and_statuses_pass_through_podman() {
 
     // podman-hpc is Podman with more commands and options. A mock drops those.
     project.program("podman-hpc", r#"[ "$1" = migrate ] && exec touch migrated
-        for word; do [[ $word =~ ^--(gpu|mpi)$ ]] || words+=("$word"); done; exec podman "${words[@]}""#);
+        while [ $# != 0 ] && [ "$1" != -- ]; do [[ $1 =~ ^--(gpu|mpi)$ ]] || words+=("$1"); shift; done
+        exec podman "${words[@]}" "${@:2}""#);
     project.program("srun", r#"exec "${@:2}""#);
-    let job = run.replace("run app --runtime podman", "job app --site perlmutter --runtime-option=--network=none");
-    let script = format!("podman rmi --all > /dev/null; {job} -- echo inside > job.sh; bash job.sh");
-    assert!(project.sh(&script).ok().ends_with("inside\n") && project.path("migrated").exists());
+    let job = run.replace(
+        "run app --runtime podman",
+        "job app --site perlmutter --runtime-option=--network=none",
+    );
+    let script = format!("podman rmi --all > /dev/null; {job} -- echo --gpu > job.sh; bash job.sh");
+    assert!(project.sh(&script).ok().ends_with("--gpu\n") && project.path("migrated").exists());
 }
 
 #[test]
