@@ -22,8 +22,8 @@ env, version, built = os.environ, "{version}", ""
 {code}
 Path("{package}/built").write_text(f"{name}: {{built}}\\n")
 modules = [path[:-3] for path in glob.glob("*.py") if path != "setup.py"]
-setuptools.setup(name="{name}", version=version, packages=["{package}"], py_modules=modules,
-    package_data={{"": ["**"]}})
+setuptools.setup(name="{name}", version=version, py_modules=modules,
+    packages=setuptools.find_packages(), package_data={{"": ["built", "**/*.so", "*_amd/*"]}})
 """
     return {"setup.py": setup, f"{package}/__init__.py": "", **files}
 
@@ -38,7 +38,9 @@ built += f", wavefront {rocm_wavefront_size}, {march}"
 """
     builder = {"op_builder/builder.py": """rocm_wavefront_size = "32"\nmarch = '-march=native'"""}
     ops = {f"deepspeed/ops/{op}_op.abi3.so": extension(f"{op}_op") for op in OPS}
-    return project("deepspeed", version, code, {**builder, **ops})
+    return project(
+        "deepspeed", version, code, {**builder, **ops, "deepspeed/moe/v2opt/kernels.py": ""}
+    )
 
 
 FLASH_ATTENTION = project(

@@ -103,6 +103,8 @@ impl State {
             let said = update.stderr.to_str_lossy();
             let hint = if said.contains("is expired") {
                 "to use an expired index, set `accept_expired = true` for the repository or in config.toml"
+            } else if said.contains("is not bound") {
+                "this apt refuses a key that is bound with SHA-1; lock on Debian 12 or Ubuntu 24.04"
             } else {
                 "check the repository's address, `suites` and `key`, or name a mirror under `[mirrors]`"
             };
