@@ -4,12 +4,14 @@ use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
 use crate::host;
+use crate::slots::both;
 
 const PREFIX: &str = ".imgbuild-draft-";
 /// A draft is locked just after it is made. One this young may not be locked yet.
@@ -83,6 +85,35 @@ impl Write for Draft {
     fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
     }
+}
+
+/// Runs `write`, and sends the file to the disk as it grows. The sync at its end is then short.
+pub fn syncing_meanwhile<'f, T>(
+    file: &'f File,
+    write: impl FnOnce(&'f File) -> Result<T>,
+) -> Result<T> {
+    const PORTION: u64 = 16 << 20;
+    let (writing, ended) = channel::<()>();
+    let sync = move || {
+        let mut synced = 0;
+        while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+            let length = file.metadata()?.len();
+            if length >= synced + PORTION {
+                file.sync_data()?;
+                synced = length;
+            }
+        }
+        io::Result::Ok(())
+    };
+    let (written, synced) = both(
+        || {
+            let _writing = writing;
+            write(file)
+        },
+        sync,
+    );
+    // Linux reports a failed write to one sync only.
+    synced.context("cannot write to the disk").and(written)
 }
 
 pub fn folder_of(path: &Path) -> &Path {

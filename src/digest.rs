@@ -1,7 +1,7 @@
 //! SHA-256 digests, which name every input and every result.
 
 use std::fmt;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -134,5 +134,20 @@ impl<R: Read> Read for Hashing<R> {
         let read = self.inner.read(buffer)?;
         self.record(&buffer[..read]);
         Ok(read)
+    }
+}
+
+impl<R: BufRead> BufRead for Hashing<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.inner.fill_buf()
+    }
+
+    fn consume(&mut self, amount: usize) {
+        // What is consumed was filled before, so nothing is read here.
+        if let Some(Ok(bytes)) = (amount > 0).then(|| self.inner.fill_buf()) {
+            self.hasher.update(&bytes[..amount]);
+        }
+        self.size += amount as u64;
+        self.inner.consume(amount);
     }
 }

@@ -30,7 +30,9 @@ impl Build<'_> {
                 output.blobs.iter().filter(|_| !output.is_whole && !self.is_away(step, progress));
             layers.insert(
                 step,
-                blobs.map(|blob| self.engine.store.layer(blob)).collect::<Result<Vec<_>>>()?,
+                blobs
+                    .map(|blob| self.engine.store.hashed_layer(blob))
+                    .collect::<Result<Vec<_>>>()?,
             );
         }
         let changes = layers.iter().map(|(&step, layers)| {

@@ -60,7 +60,7 @@ impl Build<'_> {
         }
 
         let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
-        let before = self.engine.store.stack(&blobs)?.tree;
+        let before = self.engine.store.hashed_stack(&blobs)?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
         if matches!(step.action, Action::Finish { .. }) {
             add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;

@@ -20,10 +20,11 @@ use crate::oci::{Image, label};
 use crate::plan::StepId;
 use crate::project::Project;
 use crate::resolve::file_stem;
+use crate::slots::both;
 use crate::slurm::Booking;
 use crate::spec::Site;
 use crate::target::Target;
-use crate::transfer::{Form, write_file, write_layout};
+use crate::transfer::{Export, Form, write_layout};
 
 #[derive(Args)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
@@ -136,11 +137,11 @@ impl Make {
             let image = |number: usize| {
                 let image = build.image(number, &progress)?;
                 let site = named.as_ref().or(resolved.variants[number].variant.site.as_ref());
-                let check = (!self.no_check).then(|| build.check(&image, site)).transpose()?;
+                let check = || (!self.no_check).then(|| build.check(&image, site)).transpose();
                 let target = resolved.variants[number].variant.target.clone();
                 let written =
-                    self.write(invocation.engine, &image, &invocation.order.name, target)?;
-                Ok(MadeImage { left_out: build.left_out(number, &progress), check, ..written })
+                    self.write(invocation.engine, &image, &invocation.order.name, target, check)?;
+                Ok(MadeImage { left_out: build.left_out(number, &progress), ..written })
             };
             // A failure of one is no reason to lose the other.
             let images: Result<_> = (0..resolved.variants.len()).map(image).collect();
@@ -180,29 +181,40 @@ impl Make {
         build.spread(&Cluster { site, booking: &self.booking, cpus: self.spec.jobs(), arguments })
     }
 
+    /// The files are written while `check` runs, and get their names only if it passes.
     fn write(
         &self,
         engine: &Engine<'_>,
         image: &Image,
         name: &str,
         target: Option<Target>,
+        check: impl FnOnce() -> Result<Option<Report>>,
     ) -> Result<MadeImage> {
         let path = |format, ending: &str| -> Option<PathBuf> {
             let name = format!("{}.{ending}", file_stem(name, target.as_ref()));
             self.formats.contains(&format).then(|| self.spec.out.join(name))
         };
-        let file = |format, form: Form| {
-            let Some(path) = path(format, form.ending()) else { return anyhow::Ok(None) };
-            let digest = write_file(engine.store, engine.observer, image, form, &path)?;
-            Ok(Some(File {
+        let export = |format, form: Form| {
+            let write =
+                |path: PathBuf| anyhow::Ok((Export::write(engine, image, form, &path)?, path));
+            path(format, form.ending()).map(write).transpose()
+        };
+        let exports =
+            || anyhow::Ok((export(Format::Sif, Form::Sif)?, export(Format::Sqsh, Form::Sqsh)?));
+        let (check, exports) = both(check, exports);
+        let (check, (sif, sqsh)) = (check?, exports?);
+
+        let commit = |(export, path): (Export<'_>, PathBuf)| {
+            let digest = export.commit()?;
+            anyhow::Ok(File {
                 size: fs_err::metadata(&path)?.len(),
                 path: path.display().to_string(),
                 digest,
-            }))
+            })
         };
         let oci = path(Format::Oci, "oci");
         oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
-        let (sif, sqsh) = (file(Format::Sif, Form::Sif)?, file(Format::Sqsh, Form::Sqsh)?);
+        let (sif, sqsh) = (sif.map(commit).transpose()?, sqsh.map(commit).transpose()?);
         let oci = oci.map(|path| path.display().to_string());
         Ok(MadeImage {
             name: name.into(),
@@ -212,7 +224,7 @@ impl Make {
             sif,
             sqsh,
             left_out: 0,
-            check: None,
+            check,
             resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })
     }

@@ -138,7 +138,7 @@ impl<'a> Fetcher<'a> {
             self.fetch_into(download, draft.file())?;
             return draft.commit(&blob);
         };
-        self.fetch_into(download, &file)?;
+        atomic::syncing_meanwhile(&file, |file| self.fetch_into(download, file))?;
         file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
         fs_err::rename(partial, &blob)?;
         // Last, since a read-only part could not be resumed. Only its owner can do it.

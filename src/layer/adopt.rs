@@ -58,7 +58,7 @@ struct Inflater<R> {
 }
 
 impl<R: BufRead> Inflater<R> {
-    fn advance(&mut self) -> Result<bool> {
+    fn advance(&mut self) -> Result<()> {
         while self.inflating.len() < QUEUED && !self.blob.fill_buf()?.is_empty() {
             let (bytes, member) = member::read(&mut self.blob)?;
             self.members.push(Member { start: self.offset + member.start, ..member });
@@ -67,17 +67,29 @@ impl<R: BufRead> Inflater<R> {
             rayon::spawn(move || drop(sender.send(member::decode(&bytes, member))));
             self.inflating.push_back(receiver);
         }
-        let Some(next) = self.inflating.pop_front() else { return Ok(false) };
-        self.current = Cursor::new(next.recv()?.context("a member is damaged")?);
-        Ok(true)
+        if let Some(next) = self.inflating.pop_front() {
+            self.current = Cursor::new(next.recv()?.context("a member is damaged")?);
+        }
+        Ok(())
+    }
+}
+
+impl<R: BufRead> BufRead for Inflater<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.current.fill_buf()?.is_empty() {
+            self.advance().map_err(io::Error::other)?;
+        }
+        self.current.fill_buf()
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.current.consume(amount);
     }
 }
 
 impl<R: BufRead> Read for Inflater<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.current.fill_buf()?.is_empty() && !self.advance().map_err(io::Error::other)? {
-            return Ok(0);
-        }
+        self.fill_buf()?;
         self.current.read(buffer)
     }
 }

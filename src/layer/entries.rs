@@ -3,7 +3,7 @@
 //! The tar crate's reader holds an extended header of any size in memory, and fails on a PAX value
 //! with a newline in it. So only its parser of a single header is used.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use bstr::{BString, ByteSlice};
@@ -35,10 +35,10 @@ struct Extensions {
     mtime: Option<u64>,
 }
 
-/// Calls `take` with each entry, the offset of its content in the tar, and that content, and then
-/// gives the entry back with its digest. Returns the entries and the digest of the whole tar.
+/// Calls `take` with each entry, the offset of its content in the tar, and that content.
+/// Returns the entries, unhashed, and the digest of the whole tar.
 pub fn read_entries(
-    tar: impl Read,
+    tar: impl BufRead,
     blob_size: u64,
     mut take: impl FnMut(&Entry, u64, &mut dyn Read) -> Result<()>,
 ) -> Result<(Vec<Entry>, Digest)> {
@@ -63,17 +63,15 @@ pub fn read_entries(
         ensure!(tar.size().saturating_add(size) <= limit, too_large);
 
         let offset = tar.size();
-        let mut content = Hashing::new((&mut tar).take(size));
+        let mut content = (&mut tar).take(size);
         if let Some(entry) = &entry {
             take(entry, offset, &mut content)?;
         }
-        io::copy(&mut content, &mut io::sink())?;
-        let (found, read) = content.digest_and_size();
-        ensure!(read == size, "it ends {}", in_entry());
-        entries.extend(entry.map(|entry| match entry.kind {
-            Kind::File { size, .. } => Entry { kind: Kind::File { size, digest: found }, ..entry },
-            _ => entry,
-        }));
+        while let filled @ 1.. = content.fill_buf()?.len() {
+            content.consume(filled);
+        }
+        ensure!(content.limit() == 0, "it ends {}", in_entry());
+        entries.extend(entry);
         skip_padding(&mut tar, size)?;
     }
     let room = limit.saturating_sub(tar.size());
@@ -89,8 +87,8 @@ fn link_length(entry: &Entry) -> usize {
 }
 
 /// Some writers leave out the last padding and the closing records.
-fn skip_padding(tar: &mut impl Read, size: u64) -> io::Result<u64> {
-    io::copy(&mut tar.take(padding(size).len() as u64), &mut io::sink())
+fn skip_padding(tar: &mut impl Read, size: u64) -> io::Result<usize> {
+    tar.take(padding(size).len() as u64).read_to_end(&mut Vec::with_capacity(RECORD_SIZE))
 }
 
 fn read_header(tar: &mut impl Read) -> Result<Option<Header>> {
@@ -176,10 +174,9 @@ fn describe(header: &Header, name: &[u8], extensions: Extensions) -> Result<(Opt
     let kind = match header.entry_type() {
         EntryType::Directory => Kind::Directory,
         EntryType::Regular if name.ends_with(b"/") => Kind::Directory,
-        EntryType::Regular | EntryType::Continuous => Kind::File {
-            size: extensions.size.map_or_else(|| header.entry_size(), Ok)?,
-            digest: [0; 32].into(),
-        },
+        EntryType::Regular | EntryType::Continuous => {
+            Kind::unhashed_file(extensions.size.map_or_else(|| header.entry_size(), Ok)?)
+        }
         EntryType::Symlink if link.is_empty() => bail!("it is a link to nothing"),
         EntryType::Symlink => Kind::Symlink(link),
         EntryType::Link => Kind::HardLink(normalize(&link)),

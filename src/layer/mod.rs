@@ -13,7 +13,9 @@ mod split;
 mod writer;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 pub use adopt::adopt;
@@ -23,11 +25,13 @@ pub use reader::Reader;
 pub use split::{link_duplicates, split_by_gpu, split_by_size};
 pub use writer::Writer;
 
-use crate::digest::Digest;
+use crate::digest::{Digest, Hashing};
 use crate::tree::{Entry, Kind, Origin, Tree};
 
 /// The squashfs block size, and so the most that a member holds.
 pub const BLOCK_SIZE: usize = 128 * 1024;
+/// Neighbouring files share members, so a thread that reads files takes a run of them.
+pub const FILES_PER_TASK: usize = 64;
 
 /// Where an entry's content starts in the uncompressed stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +53,7 @@ pub struct Tail {
 }
 
 /// All that is known of a layer without reading it.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Index {
     pub blob: Digest,
     pub size: u64,
@@ -95,23 +99,44 @@ impl Layer {
         let index = writer.finish()?;
         Ok(Self { index, storage: Storage::Memory(bytes) })
     }
+
+    /// Its index, with the digest of every file.
+    pub fn hashed_index(&self) -> anyhow::Result<Index> {
+        let mut index = self.index.clone();
+        index.entries.par_chunks_mut(FILES_PER_TASK).enumerate().try_for_each(
+            |(run, entries)| {
+                let mut reader = Reader::open(self)?;
+                for (number, entry) in (run * FILES_PER_TASK..).zip(entries) {
+                    if let Kind::File { digest, .. } = &mut entry.kind {
+                        let mut hashing = Hashing::new(std::io::sink());
+                        reader.copy(number, &mut hashing)?;
+                        (*digest, _) = hashing.digest_and_size();
+                    }
+                }
+                anyhow::Ok(())
+            },
+        )?;
+        Ok(index)
+    }
 }
 
 /// Layers, lowest first, and the tree that they add up to.
+#[derive(Clone)]
 pub struct Stack {
-    pub layers: Vec<std::sync::Arc<Layer>>,
+    pub layers: Vec<Arc<Layer>>,
     pub tree: Tree,
 }
 
 impl Stack {
-    pub fn new(layers: Vec<std::sync::Arc<Layer>>) -> anyhow::Result<Self> {
+    pub fn new(layers: Vec<Arc<Layer>>) -> anyhow::Result<Self> {
         let tree = Tree::of(layers.iter().map(|layer| layer.index.entries.as_slice()))?;
         Ok(Self { layers, tree })
     }
 
-    pub fn push(&mut self, layer: Layer) -> anyhow::Result<()> {
+    pub fn push(&mut self, layer: impl Into<Arc<Layer>>) -> anyhow::Result<()> {
+        let layer = layer.into();
         self.tree.apply(&layer.index.entries)?;
-        self.layers.push(layer.into());
+        self.layers.push(layer);
         Ok(())
     }
 

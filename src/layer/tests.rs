@@ -24,6 +24,12 @@ fn bytes(layer: &Layer) -> &[u8] {
     bytes
 }
 
+/// `index`, which was read from a blob with the bytes of `layer`, with its files hashed.
+fn hashed(index: Index, layer: &Layer) -> Index {
+    assert!(index.entries.iter().any(Entry::is_unhashed));
+    Layer { index, storage: Storage::Memory(bytes(layer).into()) }.hashed_index().unwrap()
+}
+
 fn sample() -> Layer {
     let long = "n".repeat(200);
     let mut entries = bare(&format!("d/ d/{long}/ d/link->a//b/./{long}/ -d/gone !d"));
@@ -43,7 +49,7 @@ fn the_bytes_are_pinned() {
 fn repacking_our_own_layer_changes_nothing() {
     let (layer, mut again) = (sample(), Vec::new());
     let (index, diff_id) = repack(bytes(&layer), layer.index.size, &mut again).unwrap();
-    assert_eq!((&index, diff_id), (&layer.index, layer.index.diff_id));
+    assert_eq!((&hashed(index, &layer), diff_id), (&layer.index, layer.index.diff_id));
     assert_eq!(again, bytes(&layer));
 }
 
@@ -107,7 +113,7 @@ proptest! {
 #[test]
 fn our_layer_is_adopted_by_its_bytes_and_no_other_is() {
     let layer = sample();
-    let adopted = adopt(bytes(&layer), layer.index.blob, layer.index.size).unwrap();
+    let adopted = hashed(adopt(bytes(&layer), layer.index.blob, layer.index.size).unwrap(), &layer);
     assert_eq!(
         (&adopted.members, &adopted.entries, adopted.diff_id),
         (&layer.index.members, &layer.index.entries, layer.index.diff_id)
@@ -124,7 +130,7 @@ fn our_layer_is_adopted_by_its_bytes_and_no_other_is() {
     lying[20] ^= 1;
     for blob in [recut, lying] {
         assert!(adopt(blob.as_slice(), layer.index.blob, 0).is_err());
-        assert_eq!(repack(blob.as_slice(), 0, Vec::new()).unwrap().0, layer.index);
+        assert_eq!(hashed(repack(blob.as_slice(), 0, Vec::new()).unwrap().0, &layer), layer.index);
     }
 }
 
@@ -178,7 +184,7 @@ fn endless_entries_are_refused() {
         }
     }
     let error = entries::read_entries(
-        Endless(header(".wh..wh.x", tar::EntryType::Regular, 0)),
+        std::io::BufReader::new(Endless(header(".wh..wh.x", tar::EntryType::Regular, 0))),
         0,
         |_, _, _| Ok(()),
     );

@@ -12,14 +12,11 @@ use std::path::Path;
 use anyhow::Result;
 use bstr::BString;
 use rayon::prelude::*;
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat};
 
 use super::files::{at, make_folder, set_meta, set_time};
-use crate::layer::{Reader, Stack};
+use crate::layer::{FILES_PER_TASK, Reader, Stack};
 use crate::tree::{Kind, Meta, Node, Tree, split};
-
-/// Neighbouring files share compressed members, so each thread takes a run of them.
-const FILES_PER_TASK: usize = 128;
 
 pub fn whiteouts(stack: &Stack) -> Vec<BString> {
     let entries = stack.layers.iter().flat_map(|layer| &layer.index.entries);
@@ -103,17 +100,39 @@ fn is_plain(file: &Path) -> bool {
 
 /// Whether every path is still there, and every file has its size and time.
 pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
-    let matches = |path: &[u8], node: Option<&Node>| {
-        match (at(root, path).symlink_metadata(), node.map(|node| (&node.kind, node.meta))) {
-            (Ok(found), Some((Kind::File { size, .. }, meta))) => {
-                found.len() == *size && found.mtime() == i64::from(meta.mtime)
+    is_folder_intact(root, &tree.root)
+        && whiteouts.iter().all(|path| {
+            at(root, path).symlink_metadata().map_or_else(|it| is_closed(&it), |_| true)
+        })
+}
+
+fn is_folder_intact(place: &Path, folder: &Node) -> bool {
+    let are_files_intact = || {
+        // Names are looked up from here, which costs half as much as whole paths.
+        let opened = rustix::fs::open(place, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        for (name, node) in folder.children.iter() {
+            let stat = || rustix::fs::statat(&opened, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
+            match node.kind {
+                Kind::File { size, .. } => {
+                    let found = stat()?;
+                    if (found.st_size.cast_unsigned(), found.st_mtime)
+                        != (size, node.meta.mtime.into())
+                    {
+                        return Ok(false);
+                    }
+                }
+                Kind::Symlink(_) | Kind::Fifo => _ = stat()?,
+                _ => {}
             }
-            (Ok(_), _) | (_, Some((Kind::CharDevice { .. } | Kind::BlockDevice { .. }, _))) => true,
-            // It lies in a folder that only root can enter.
-            (Err(error), _) => error.kind() == ErrorKind::PermissionDenied,
         }
+        std::io::Result::Ok(true)
     };
-    let nodes: Vec<_> = tree.walk().collect();
-    nodes.par_iter().all(|(path, node)| matches(path, Some(node)))
-        && whiteouts.iter().all(|path| matches(path, None))
+    let inner = Vec::from_iter(folder.children.iter().filter(|(_, node)| node.is_directory()));
+    are_files_intact().unwrap_or_else(|error| is_closed(&error))
+        && inner.into_par_iter().all(|(name, node)| is_folder_intact(&at(place, name), node))
+}
+
+/// It lies in a folder that only root can enter.
+fn is_closed(error: &std::io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied
 }

@@ -48,7 +48,7 @@ impl Scan {
             }
             let kind = if file_type.is_file() {
                 self.grant(&place, mode, 0o400)?;
-                Kind::File { size: found.len(), digest: Digest::from([0; 32]) }
+                Kind::unhashed_file(found.len())
             } else if file_type.is_symlink() {
                 Kind::Symlink(fs_err::read_link(&place)?.into_os_string().into_vec().into())
             } else if file_type.is_fifo() {
@@ -73,7 +73,9 @@ impl Scan {
     pub fn hash(&mut self) -> Result<()> {
         self.entries.par_iter_mut().try_for_each(|entry| {
             if let Kind::File { digest, .. } = &mut entry.kind {
-                (*digest, _) = Digest::of_reader(fs_err::File::open(at(&self.root, &entry.path))?)?;
+                let file = fs_err::File::open(at(&self.root, &entry.path))?;
+                // Only the bare file can fill a buffer that was not zeroed.
+                (*digest, _) = Digest::of_reader(file.file())?;
             }
             Ok(())
         })

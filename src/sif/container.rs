@@ -1,7 +1,7 @@
 //! The SIF file itself: a header, a table of descriptors, and the objects that they describe.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
@@ -44,31 +44,24 @@ struct Object<'a> {
     extra: Vec<u8>,
 }
 
-/// Writes the JSON objects, then the root file system through `partition`, which returns its size.
-pub fn write<W: Write + Seek>(
-    id: Digest,
-    json: &[(Content, &str, Vec<u8>)],
-    out: &mut W,
-    partition: impl FnOnce(&mut W) -> Result<u64>,
-) -> Result<()> {
-    let mut objects = Vec::new();
-    let mut offset = out.seek(SeekFrom::Start(DATA_OFFSET))?;
+/// All that comes before a root file system of `size` bytes.
+pub fn head(id: Digest, json: &[(Content, &str, Vec<u8>)], size: u64) -> Result<Vec<u8>> {
+    let (mut objects, mut data, mut offset) = (Vec::new(), Vec::new(), DATA_OFFSET);
     for (content, name, bytes) in json {
         let (data_type, extra) = match content {
             Content::Json => (JSON, Vec::new()),
             Content::Spdx => (SBOM, pack![SPDX_JSON]),
         };
         let size = bytes.len() as u64;
-        out.write_all(bytes)?;
+        data.extend(bytes);
         objects.push(Object { data_type, name, offset, size, extra });
         offset += size;
     }
-    let offset = out.seek(SeekFrom::Start(offset.next_multiple_of(PARTITION_ALIGNMENT)))?;
+    let offset = offset.next_multiple_of(PARTITION_ALIGNMENT);
     let extra = [&pack![SQUASHFS, PRIMARY_SYSTEM], AMD64].concat();
-    objects.push(Object { data_type: PARTITION, name: "", offset, size: partition(out)?, extra });
+    objects.push(Object { data_type: PARTITION, name: "", offset, size, extra });
 
-    out.seek(SeekFrom::Start(TABLE_OFFSET))?;
-    let mut end = DATA_OFFSET;
+    let (mut descriptors, mut end) = (Vec::new(), DATA_OFFSET);
     for (id, object) in (1u32..).zip(&objects) {
         let Object { data_type, offset, size, .. } = *object;
         let with_gap = offset + size - end;
@@ -76,7 +69,7 @@ pub fn write<W: Write + Seek>(
         let place = pack![data_type, 1u8, id, FIRST_GROUP, 0u32, offset, size, with_gap];
         let times_and_owner = pack![TIME, TIME, 0u64, 0u64];
         let (name, extra) = (padded(object.name.as_bytes(), 128), padded(&object.extra, 384));
-        out.write_all(&[place, times_and_owner, name, extra].concat())?;
+        descriptors.extend([place, times_and_owner, name, extra].concat());
     }
 
     let free = DESCRIPTORS - objects.len() as u64;
@@ -90,9 +83,13 @@ pub fn write<W: Write + Seek>(
         &table,
         &pack![DATA_OFFSET, end - DATA_OFFSET],
     ];
-    out.rewind()?;
-    out.write_all(&header.concat())?;
-    Ok(out.flush()?)
+    let mut head = Vec::new();
+    for (part, end) in [(header.concat(), TABLE_OFFSET), (descriptors, DATA_OFFSET), (data, offset)]
+    {
+        head.extend(part);
+        head.resize(end.try_into()?, 0);
+    }
+    Ok(head)
 }
 
 fn padded(bytes: &[u8], size: usize) -> Vec<u8> {

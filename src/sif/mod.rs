@@ -14,8 +14,9 @@ pub use container::is_sif;
 
 use crate::layer::{Layer, Stack};
 use crate::oci::{Image, Runtime};
+use crate::sbom;
+use crate::squashfs::Squashfs;
 use crate::tree::Tree;
-use crate::{sbom, squashfs};
 use apptainer::Scripts;
 use container::{Content, Objects};
 
@@ -30,7 +31,7 @@ const SBOM_OBJECT: &str = "sbom.spdx.json";
 const LAYERS_OBJECT: &str = "imgbuild-layers.json";
 
 /// Writes `image`, whose layers are `stack`.
-pub fn write(image: &Image, mut stack: Stack, out: &mut (impl Write + Seek)) -> Result<()> {
+pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
     let scripts = Scripts::of(&image.config.runtime)?;
     stack.push(Layer::in_memory(&scripts.entries(&stack.tree))?)?;
     let mut objects = vec![
@@ -41,22 +42,19 @@ pub fn write(image: &Image, mut stack: Stack, out: &mut (impl Write + Seek)) -> 
     ];
     objects.extend(stack.read(sbom::PATH)?.map(|sbom| (Content::Spdx, SBOM_OBJECT, sbom)));
     objects.push((Content::Json, LAYERS_OBJECT, serde_json::to_vec(&layer_runs(&stack.tree))?));
-    container::write(image.digest(), &objects, out, |out| squashfs::write(&stack, out))
+    let root = Squashfs::of(&stack)?;
+    out.write_all(&container::head(image.digest(), &objects, root.size())?)?;
+    root.write(out)
 }
 
 fn layer_runs(tree: &Tree) -> Vec<(usize, usize)> {
-    let layers: Vec<_> = tree.walk().map(|(_, node)| node.origin.layer).collect();
+    let layers: Vec<_> = tree.nodes().map(|node| node.origin.layer).collect();
     layers.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
 }
 
-pub fn write_for_enroot(
-    image: &Image,
-    mut stack: Stack,
-    out: &mut (impl Write + Seek),
-) -> Result<()> {
+pub fn write_for_enroot(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
     stack.push(Layer::in_memory(&enroot::entries(&image.config.runtime, &stack)?)?)?;
-    squashfs::write(&stack, out)?;
-    Ok(out.flush()?)
+    Squashfs::of(&stack)?.write(out)
 }
 
 /// What a SIF says about itself.

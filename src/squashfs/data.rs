@@ -1,11 +1,11 @@
-//! Copies the members that live files need, as data blocks and fragments.
+//! Places the members that live files need, as data blocks and fragments, and then copies them.
 
 use std::io::Write;
 use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::layer::{Index, Layer, Reader, Stack, deflate_zlib};
+use crate::layer::{Index, Reader, Stack, deflate_zlib};
 
 /// Deflate with a 32 KiB window, at the default level.
 const ZLIB_HEADER: [u8; 2] = [0x78, 0x9c];
@@ -27,6 +27,7 @@ pub struct Data {
     pub blocks: Vec<Vec<Block>>,
     pub fragments: Vec<Block>,
     pub end: u64,
+    usage: Vec<Vec<Usage>>,
 }
 
 #[derive(Clone, Default)]
@@ -35,19 +36,6 @@ struct Usage {
     as_fragment: bool,
     /// Tails of files that a later entry deleted or replaced. They must not be recoverable.
     dead: Vec<Range<usize>>,
-}
-
-pub fn copy(stack: &Stack, start: u64, out: &mut impl Write) -> Result<Data> {
-    let mut live: Vec<_> =
-        stack.layers.iter().map(|layer| vec![false; layer.index.entries.len()]).collect();
-    for (_, node) in stack.tree.walk().filter(|(_, node)| !node.is_directory()) {
-        live[node.origin.layer][node.origin.entry] = true;
-    }
-    let mut data = Data { blocks: Vec::new(), fragments: Vec::new(), end: start };
-    for (layer, live) in stack.layers.iter().zip(&live) {
-        data.copy_layer(layer, &usage(&layer.index, live), out)?;
-    }
-    Ok(data)
 }
 
 fn usage(index: &Index, live: &[bool]) -> Vec<Usage> {
@@ -66,52 +54,68 @@ fn usage(index: &Index, live: &[bool]) -> Vec<Usage> {
     usage
 }
 
+/// The members that are kept, with their numbers.
+fn kept(usage: &[Usage]) -> impl Iterator<Item = (usize, &Usage)> {
+    usage.iter().enumerate().filter(|(_, usage)| usage.as_block || usage.as_fragment)
+}
+
 impl Data {
-    fn copy_layer(&mut self, layer: &Layer, usage: &[Usage], out: &mut impl Write) -> Result<()> {
-        let mut reader = Reader::open(layer)?;
-        let mut blocks = vec![Block::default(); usage.len()];
-        for (number, usage) in usage.iter().enumerate() {
-            if !usage.as_block && !usage.as_fragment {
-                continue;
+    /// Reads nothing but the fragments that have dead bytes.
+    pub fn place(stack: &Stack, start: u64) -> Result<Self> {
+        let mut live: Vec<_> =
+            stack.layers.iter().map(|layer| vec![false; layer.index.entries.len()]).collect();
+        for node in stack.tree.nodes().filter(|node| !node.is_directory()) {
+            live[node.origin.layer][node.origin.entry] = true;
+        }
+        let mut data =
+            Self { blocks: Vec::new(), fragments: Vec::new(), end: start, usage: Vec::new() };
+        for (layer, live) in stack.layers.iter().zip(&live) {
+            let (mut reader, usage) = (Reader::open(layer)?, usage(&layer.index, live));
+            let mut blocks = vec![Block::default(); usage.len()];
+            for (number, usage) in kept(&usage) {
+                let member = layer.index.members[number];
+                let zlib = if usage.dead.is_empty() {
+                    member.deflated + ZLIB_OVERHEAD
+                } else {
+                    deflate_zlib(&without(reader.inflated(number)?, &usage.dead)).len()
+                };
+                let size = u32::try_from(zlib.min(member.inflated))?;
+                let word = if zlib < member.inflated { size } else { size | STORED_RAW };
+                let fragment = u32::try_from(data.fragments.len())?;
+                blocks[number] = Block { start: data.end, word, fragment };
+                data.end += u64::from(size);
+                data.fragments.extend(usage.as_fragment.then_some(blocks[number]));
             }
-            let member = layer.index.members[number];
-            let word = if !usage.dead.is_empty() {
-                write_without(reader.inflated(number)?, &usage.dead, out)?
-            } else if member.deflated + ZLIB_OVERHEAD < member.inflated {
-                write(
-                    &[&ZLIB_HEADER, reader.deflated(number)?, &member.adler32.to_be_bytes()],
-                    out,
-                )?
-            } else {
-                write(&[reader.inflated(number)?], out)? | STORED_RAW
-            };
-            let fragment = u32::try_from(self.fragments.len())?;
-            blocks[number] = Block { start: self.end, word, fragment };
-            self.end += u64::from(word & !STORED_RAW);
-            if usage.as_fragment {
-                self.fragments.push(blocks[number]);
+            data.blocks.push(blocks);
+            data.usage.push(usage);
+        }
+        Ok(data)
+    }
+
+    pub fn copy(&self, stack: &Stack, out: &mut impl Write) -> Result<()> {
+        for ((layer, usage), blocks) in stack.layers.iter().zip(&self.usage).zip(&self.blocks) {
+            let mut reader = Reader::open(layer)?;
+            for (number, Usage { dead, .. }) in kept(usage) {
+                if blocks[number].word & STORED_RAW != 0 {
+                    out.write_all(&without(reader.inflated(number)?, dead))?;
+                } else if dead.is_empty() {
+                    let checksum = layer.index.members[number].adler32.to_be_bytes();
+                    let pieces = [&ZLIB_HEADER, reader.deflated(number)?, &checksum];
+                    pieces.iter().try_for_each(|piece| out.write_all(piece))?;
+                } else {
+                    out.write_all(&deflate_zlib(&without(reader.inflated(number)?, dead)))?;
+                }
             }
         }
-        self.blocks.push(blocks);
         Ok(())
     }
 }
 
 /// Zeroes the dead ranges instead of cutting them out, so that the live tails keep their offsets.
-fn write_without(content: &[u8], dead: &[Range<usize>], out: &mut impl Write) -> Result<u32> {
+fn without(content: &[u8], dead: &[Range<usize>]) -> Vec<u8> {
     let mut content = content.to_vec();
     for range in dead {
         content[range.clone()].fill(0);
     }
-    let zlib = deflate_zlib(&content);
-    if zlib.len() < content.len() {
-        write(&[&zlib], out)
-    } else {
-        Ok(write(&[&content], out)? | STORED_RAW)
-    }
-}
-
-fn write(pieces: &[&[u8]], out: &mut impl Write) -> Result<u32> {
-    pieces.iter().try_for_each(|piece| out.write_all(piece))?;
-    Ok(pieces.iter().map(|piece| piece.len()).sum::<usize>().try_into()?)
+    content
 }

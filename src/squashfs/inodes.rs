@@ -59,7 +59,7 @@ struct Encoder<'a> {
 pub fn encode(stack: &Stack, data: &Data) -> Result<Tables> {
     let mut links: BTreeMap<Origin, Links> = BTreeMap::new();
     let mut folders = 1;
-    for (_, node) in stack.tree.walk() {
+    for node in stack.tree.nodes() {
         if node.is_directory() {
             folders += 1;
         } else {
@@ -109,7 +109,7 @@ impl Encoder<'_> {
         let number = self.next_number();
         let mut children = Vec::with_capacity(node.children.len());
         let mut links = 2u32;
-        for (name, child) in &node.children {
+        for (name, child) in node.children.iter() {
             let inode = if child.is_directory() {
                 links += 1;
                 self.directory(child, number)?

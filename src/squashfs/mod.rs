@@ -7,7 +7,7 @@ mod inodes;
 mod metadata;
 mod reader;
 
-use std::io::{Seek, SeekFrom, Write};
+use std::io::Write;
 
 use anyhow::Result;
 
@@ -15,6 +15,7 @@ pub use reader::{Contents, Listing};
 
 use crate::layer::{BLOCK_SIZE, Stack};
 use crate::tree::EPOCH;
+use data::Data;
 use metadata::Table;
 
 const SUPERBLOCK_SIZE: u64 = 96;
@@ -30,50 +31,65 @@ macro_rules! pack {
 }
 pub(crate) use pack;
 
-/// Writes at the current position of `out`, leaves it at the end, and returns the length.
-pub fn write(stack: &Stack, out: &mut (impl Write + Seek)) -> Result<u64> {
-    let origin = out.stream_position()?;
-    out.seek(SeekFrom::Start(origin + SUPERBLOCK_SIZE))?;
-    let data = data::copy(stack, SUPERBLOCK_SIZE, out)?;
-    let tables = inodes::encode(stack, &data)?;
+/// Laid out in full before it is written, so that it can be written and hashed in one pass.
+pub struct Squashfs<'a> {
+    stack: &'a Stack,
+    superblock: Vec<u8>,
+    data: Data,
+    tail: Tail,
+}
 
-    // The kernel finds each table's end from the next one's start: this order, and no gaps.
-    let mut tail = Tail { start: data.end, bytes: Vec::new() };
-    let inode_table = tail.append(&tables.inodes);
-    let directory_table = tail.append(&tables.directories);
-    let fragments = data.fragments.iter().flat_map(|block| pack![block.start, block.word, 0u32]);
-    let fragment_table = tail.append_lookup(&fragments.collect::<Vec<_>>());
-    let ids = tables.ids.iter().flat_map(|id| id.to_le_bytes());
-    let id_table = tail.append_lookup(&ids.collect::<Vec<_>>());
-    let used = tail.position();
-    let length = used.next_multiple_of(PADDING);
-    tail.bytes.resize(usize::try_from(length - tail.start)?, 0);
-    out.write_all(&tail.bytes)?;
+impl<'a> Squashfs<'a> {
+    pub fn of(stack: &'a Stack) -> Result<Self> {
+        let data = Data::place(stack, SUPERBLOCK_SIZE)?;
+        let tables = inodes::encode(stack, &data)?;
 
-    out.seek(SeekFrom::Start(origin))?;
-    out.write_all(&pack![
-        u32::from_le_bytes(*b"hsqs"),
-        tables.inode_count,
-        EPOCH,
-        u32::try_from(BLOCK_SIZE)?,
-        u32::try_from(data.fragments.len())?,
-        ZLIB,
-        u16::try_from(BLOCK_SIZE.ilog2())?,
-        FLAG_NO_XATTRS,
-        u16::try_from(tables.ids.len())?,
-        4u16,
-        0u16,
-        tables.root,
-        used,
-        id_table,
-        ABSENT,
-        inode_table,
-        directory_table,
-        fragment_table,
-        ABSENT,
-    ])?;
-    out.seek(SeekFrom::Start(origin + length))?;
-    Ok(length)
+        // The kernel finds each table's end from the next one's start: this order, and no gaps.
+        let mut tail = Tail { start: data.end, bytes: Vec::new() };
+        let inode_table = tail.append(&tables.inodes);
+        let directory_table = tail.append(&tables.directories);
+        let fragments =
+            data.fragments.iter().flat_map(|block| pack![block.start, block.word, 0u32]);
+        let fragment_table = tail.append_lookup(&fragments.collect::<Vec<_>>());
+        let ids = tables.ids.iter().flat_map(|id| id.to_le_bytes());
+        let id_table = tail.append_lookup(&ids.collect::<Vec<_>>());
+        let used = tail.position();
+        let length = used.next_multiple_of(PADDING);
+        tail.bytes.resize(usize::try_from(length - tail.start)?, 0);
+
+        let superblock = pack![
+            u32::from_le_bytes(*b"hsqs"),
+            tables.inode_count,
+            EPOCH,
+            u32::try_from(BLOCK_SIZE)?,
+            u32::try_from(data.fragments.len())?,
+            ZLIB,
+            u16::try_from(BLOCK_SIZE.ilog2())?,
+            FLAG_NO_XATTRS,
+            u16::try_from(tables.ids.len())?,
+            4u16,
+            0u16,
+            tables.root,
+            used,
+            id_table,
+            ABSENT,
+            inode_table,
+            directory_table,
+            fragment_table,
+            ABSENT,
+        ];
+        Ok(Self { stack, superblock, data, tail })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.tail.position()
+    }
+
+    pub fn write(&self, out: &mut impl Write) -> Result<()> {
+        out.write_all(&self.superblock)?;
+        self.data.copy(self.stack, out)?;
+        Ok(out.write_all(&self.tail.bytes)?)
+    }
 }
 
 /// The tables that follow the data.

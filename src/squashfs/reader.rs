@@ -9,7 +9,6 @@ use bstr::BString;
 
 use super::{SUPERBLOCK_SIZE, ZLIB, metadata};
 use crate::diagnostic::Diagnostic;
-use crate::digest::Digest;
 use crate::region::{Damage, Region, Source, copy_from, number};
 use crate::tree::{Entry, Kind, join};
 
@@ -164,7 +163,7 @@ impl Walk<'_> {
             }
             (2 | 9, _) => {
                 self.files.insert(inode, self.listing.entries.len());
-                Kind::File { size: self.file(at, kind == 9)?, digest: Digest::from([0; 32]) }
+                Kind::unhashed_file(self.file(at, kind == 9)?)
             }
             (3 | 10, _) => {
                 let [_, length] = self.tables.fields(at, [4, 4])?;

@@ -1,6 +1,5 @@
 //! The writer is checked by the reference reader, unsquashfs.
 
-use std::io::Cursor;
 use std::process::Command;
 
 use bstr::ByteSlice;
@@ -13,9 +12,9 @@ use crate::tree::{Entry, Kind, Meta};
 
 fn squash(layers: &[Vec<(Entry, Vec<u8>)>]) -> Vec<u8> {
     let layers = layers.iter().map(|entries| Layer::in_memory(entries).unwrap().into()).collect();
-    let mut image = Cursor::new(Vec::new());
-    write(&Stack::new(layers).unwrap(), &mut image).unwrap();
-    image.into_inner()
+    let mut image = Vec::new();
+    Squashfs::of(&Stack::new(layers).unwrap()).unwrap().write(&mut image).unwrap();
+    image
 }
 
 fn unsquashfs(image: &[u8], options: &[&str], paths: &[&str]) -> Vec<u8> {

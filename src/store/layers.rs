@@ -1,5 +1,6 @@
 //! Layers in the store, and their indexes.
 
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read};
 use std::sync::Arc;
 
@@ -8,26 +9,29 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Store;
-use crate::atomic::Draft;
+use crate::atomic::syncing_meanwhile;
 use crate::digest::{Digest, Hashing};
 use crate::layer::{self, Index, Layer, Stack, Storage, Writer};
 use crate::oci::{Blob, Descriptor, GZIP_LAYER_TYPE};
 use crate::slots::lock;
+use crate::tree::Entry;
 
-/// An index of another version is ignored, and made again.
-const INDEX_VERSION: u32 = 1;
+/// An index of another version is ignored, and made again. Version 1 is 2 with every file hashed.
+const INDEX_VERSION: u32 = 2;
 const BUFFER_SIZE: usize = 1 << 20;
 
 impl Store {
     /// Stores the layer that `fill` writes.
     pub fn add_layer(
         &self,
-        fill: impl FnOnce(&mut Writer<BufWriter<&mut Draft>>) -> Result<()>,
+        fill: impl FnOnce(&mut Writer<BufWriter<&File>>) -> Result<()>,
     ) -> Result<Blob> {
-        let mut draft = self.draft()?;
-        let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, &mut draft));
-        fill(&mut writer)?;
-        let index = writer.finish()?;
+        let draft = self.draft()?;
+        let index = syncing_meanwhile(draft.file(), |file| {
+            let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, file));
+            fill(&mut writer)?;
+            writer.finish()
+        })?;
         let descriptor = Descriptor::new(GZIP_LAYER_TYPE, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
         draft.commit(&self.blob_path(index.blob))?;
@@ -69,8 +73,34 @@ impl Store {
         }
     }
 
+    /// Like [`Self::layer`], with every file hashed. Only a build compares files, so a pull is spared that.
+    pub fn hashed_layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        let layer = self.layer(blob)?;
+        if layer.index.entries.iter().any(Entry::is_unhashed) {
+            return self.keep(blob, layer.hashed_index()?);
+        }
+        Ok(layer)
+    }
+
     pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
-        Stack::new(blobs.into_iter().map(|blob| self.layer(blob)).collect::<Result<_>>()?)
+        self.stack_of(blobs.into_iter().map(|blob| self.layer(blob)).collect::<Result<_>>()?)
+    }
+
+    pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<Stack> {
+        self.stack_of(blobs.iter().map(|blob| self.hashed_layer(blob)).collect::<Result<_>>()?)
+    }
+
+    fn stack_of(&self, layers: Vec<Arc<Layer>>) -> Result<Stack> {
+        let mut tallest = lock(&self.tallest_stack);
+        let height = tallest.as_ref().map_or(0, |stack| stack.layers.len());
+        if layers.len() < height {
+            drop(tallest);
+            return Stack::new(layers);
+        }
+        let is_beneath = |it: &Stack| it.layers.iter().zip(&layers).all(|(a, b)| Arc::ptr_eq(a, b));
+        let mut stack = tallest.take().filter(is_beneath).map_or_else(|| Stack::new(vec![]), Ok)?;
+        layers.into_iter().skip(stack.layers.len()).try_for_each(|layer| stack.push(layer))?;
+        Ok(tallest.insert(stack).clone())
     }
 
     /// What `derive` makes of a layer, which is kept under `name` and made only once.
@@ -92,9 +122,10 @@ impl Store {
 
     fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {
         let bytes = std::fs::read(self.path("indexes", digest)).ok()?;
-        let (header, rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
-        let index: Index =
-            (header == (INDEX_VERSION, diff_id)).then(|| postcard::from_bytes(rest))?.ok()?;
+        let ((version, found), rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
+        let index: Index = (matches!(version, 1 | INDEX_VERSION) && found == diff_id)
+            .then(|| postcard::from_bytes(rest))?
+            .ok()?;
         self.has_blob(index.blob, index.size).then_some(index)
     }
 
@@ -109,9 +140,10 @@ impl Store {
         {
             return self.keep(blob, index);
         }
-        let mut draft = self.draft()?;
-        let (index, diff_id) =
-            layer::repack(open()?, size, BufWriter::with_capacity(BUFFER_SIZE, &mut draft))?;
+        let draft = self.draft()?;
+        let (index, diff_id) = syncing_meanwhile(draft.file(), |file| {
+            layer::repack(open()?, size, BufWriter::with_capacity(BUFFER_SIZE, file))
+        })?;
         ensure!(
             diff_id == blob.diff_id,
             "its tar is {diff_id}, and its image says {}",

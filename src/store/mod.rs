@@ -30,7 +30,7 @@ pub use results::Output;
 use crate::atomic::{self, Draft};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::layer::Layer;
+use crate::layer::{Layer, Stack};
 
 const FORMAT: &str = "v1";
 const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "partial", "results"];
@@ -38,6 +38,8 @@ const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "parti
 pub struct Store {
     root: PathBuf,
     open_layers: Mutex<BTreeMap<Digest, Arc<Layer>>>,
+    /// A build asks for ever taller stacks of the same layers.
+    tallest_stack: Mutex<Option<Stack>>,
 }
 
 impl Store {
@@ -56,7 +58,11 @@ impl Store {
 
     /// A store that may be another user's, or not there at all.
     pub fn for_reading(folder: &Path) -> Self {
-        Self { root: folder.join(FORMAT), open_layers: Mutex::default() }
+        Self {
+            root: folder.join(FORMAT),
+            open_layers: Mutex::default(),
+            tallest_stack: Mutex::default(),
+        }
     }
 
     fn path(&self, folder: &str, digest: Digest) -> PathBuf {

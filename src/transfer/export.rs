@@ -1,19 +1,19 @@
-//! Writes an image from the store to where the user wants it.
+//! Writes an image from the store as one file.
 
-use std::collections::BTreeSet;
-use std::io::{self, BufWriter};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use serde::Serialize;
 
-use crate::atomic::{self, Draft};
-use crate::diagnostic::Diagnostic;
+use super::tee::write_hashed;
+use crate::atomic::{self, Draft, syncing_meanwhile};
 use crate::digest::Digest;
-use crate::event::{Observer, activity};
-use crate::oci::{Config, Image, Index, Manifest, label, layout};
+use crate::engine::Engine;
+use crate::event::activity;
+use crate::oci::Image;
+use crate::sif;
 use crate::store::Store;
-use crate::{host, sif};
 
 /// An image as one file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,119 +31,61 @@ impl Form {
     }
 }
 
-/// Makes `folder` a layout that holds `image` alone. Until its index is replaced, it holds the old one.
-pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
-    ensure!(
-        is_replaceable(folder)?,
-        Diagnostic::bad_input(format!(
-            "`{}` is in the way, and holds what imgbuild did not put there",
-            folder.display()
-        ))
-        .hint("move it, or choose another folder with `-o`")
-    );
-    let (marker, version) = layout::MARKER;
-    atomic::write(&folder.join(marker), version.as_bytes())?;
-    let mut wanted = BTreeSet::new();
-    for json in [&image.config_json, &image.manifest_json] {
-        let path = folder.join(layout::blob(Digest::of(json)));
-        atomic::write(&path, json)?;
-        wanted.insert(path);
-    }
-    for layer in &image.manifest.layers {
-        let path = folder.join(layout::blob(layer.digest));
-        if !path.metadata().is_ok_and(|file| file.len() == layer.size) {
-            link_or_copy(&store.blob_path(layer.digest), &path)?;
-        }
-        wanted.insert(path);
-    }
-    let blobs = folder.join(layout::BLOBS);
-    atomic::sync_folder(&blobs)?;
-    atomic::write(&folder.join(layout::INDEX), &layout::index_for(image)?)?;
-
-    let present = host::list(&blobs)?.into_iter().map(|name| blobs.join(name));
-    Ok(present.filter(|path| !wanted.contains(path)).try_for_each(fs_err::remove_file)?)
-}
-
-/// Whether `folder` is missing, empty, or a layout of just one image that imgbuild built.
-fn is_replaceable(folder: &Path) -> Result<bool> {
-    if !folder.join(layout::MARKER.0).is_file() {
-        return Ok(!folder.is_file() && host::list(folder)?.is_empty());
-    }
-    let read = |digest| std::fs::read(folder.join(layout::blob(digest))).ok();
-    let is_foreign = |digest| {
-        let manifest = Manifest::parse(&read(digest)?).ok();
-        let config =
-            manifest.and_then(|it| serde_json::from_slice::<Config>(&read(it.config.digest)?).ok());
-        Some(config.is_none_or(|config| !config.runtime.labels.contains_key(label::VERSION)))
-    };
-    Ok(
-        match &Index::entries_of(host::read_if_present(&folder.join(layout::INDEX))?.as_deref())?[..]
-        {
-            [] => true,
-            [only] => is_foreign(only.digest) != Some(true),
-            _ => false,
-        },
-    )
-}
-
-/// Blobs are read-only and never change, so the store and a layout can share one file.
-fn link_or_copy(blob: &Path, path: &Path) -> Result<()> {
-    if std::fs::hard_link(blob, path).is_ok() {
-        return Ok(());
-    }
-    let draft = Draft::new(atomic::folder_of(path), atomic::READ_ONLY)?;
-    io::copy(&mut fs_err::File::open(blob)?.file(), &mut draft.file())
-        .with_context(|| format!("cannot write `{}`", path.display()))?;
-    draft.commit(path)
-}
-
-/// Writes `image` as one file, unless the file at `path` is that already. Returns the file's digest.
-pub fn write_file(
-    store: &Store,
-    observer: &dyn Observer,
-    image: &Image,
+/// A file that is written, and not yet under its name.
+pub struct Export<'a> {
+    store: &'a Store,
+    image: Digest,
     form: Form,
-    path: &Path,
-) -> Result<Digest> {
-    let place = std::path::absolute(path)?;
-    let subject = (form.ending(), place.as_os_str());
-    // Any write to the file, even one that restores its time, changes its ctime.
-    let stamp = || {
-        let file = path.metadata().ok()?;
-        let state = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-        Some(Digest::of_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
-    };
-    if let Some((noted, digest)) = store.note::<(Digest, Digest)>(&subject)
-        && Some(noted) == stamp()
-    {
-        return Ok(digest);
-    }
-    let label = format!("write {}", path.display());
-    let digest = activity(observer, &label, || {
-        convert(store, image, form, path)
-            .with_context(|| format!("cannot write `{}`", path.display()))
-    })?;
-    store.set_note(&subject, &(stamp(), digest))?;
-    Ok(digest)
+    path: PathBuf,
+    /// None if the file at `path` is this one already.
+    draft: Option<Draft>,
+    digest: Digest,
 }
 
-fn convert(store: &Store, image: &Image, form: Form, path: &Path) -> Result<Digest> {
+impl<'a> Export<'a> {
+    pub fn write(engine: &Engine<'a>, image: &Image, form: Form, path: &Path) -> Result<Self> {
+        let store = engine.store;
+        let noted = store.note::<(Digest, Digest)>(&subject(form, path)?);
+        let (draft, digest) = match noted {
+            Some((noted, digest)) if Some(noted) == stamp(image.digest(), path) => (None, digest),
+            _ => activity(engine.observer, &format!("write {}", path.display()), || {
+                let (draft, digest) = convert(store, image, form, path)
+                    .with_context(|| format!("cannot write `{}`", path.display()))?;
+                anyhow::Ok((Some(draft), digest))
+            })?,
+        };
+        Ok(Self { store, image: image.digest(), form, path: path.into(), draft, digest })
+    }
+
+    /// Returns the file's digest.
+    pub fn commit(self) -> Result<Digest> {
+        let Self { store, image, form, path, draft, digest } = self;
+        if let Some(draft) = draft {
+            draft.commit(&path)?;
+            store.set_note(&subject(form, &path)?, &(stamp(image, &path), digest))?;
+        }
+        Ok(digest)
+    }
+}
+
+fn subject(form: Form, path: &Path) -> Result<impl Serialize> {
+    Ok((form.ending(), std::path::absolute(path)?.into_os_string()))
+}
+
+/// Any write to the file, even one that restores its time, changes its ctime.
+fn stamp(image: Digest, path: &Path) -> Option<Digest> {
+    let file = path.metadata().ok()?;
+    let state = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    Some(Digest::of_value(&(image, env!("CARGO_PKG_VERSION"), state)))
+}
+
+fn convert(store: &Store, image: &Image, form: Form, path: &Path) -> Result<(Draft, Digest)> {
     let draft =
         Draft::beside(path, if form == Form::Sif { atomic::EXECUTABLE } else { atomic::WRITABLE })?;
-    let write = if form == Form::Sif { sif::write } else { sif::write_for_enroot };
-    write(
-        image,
-        store.stack(&image.blobs())?,
-        &mut BufWriter::with_capacity(1 << 20, draft.file()),
-    )?;
-
-    // The disk syncs while the processor hashes.
-    let (synced, hashed) = std::thread::scope(|scope| {
-        let sync = scope.spawn(|| draft.file().sync_all());
-        let hashed = fs_err::File::open(draft.path()).and_then(Digest::of_reader);
-        (sync.join().expect("syncing does not panic"), hashed)
-    });
-    let (digest, _) = synced.and(hashed)?;
-    draft.commit(path)?;
-    Ok(digest)
+    let digest = syncing_meanwhile(draft.file(), |file| {
+        let write = if form == Form::Sif { sif::write } else { sif::write_for_enroot };
+        write_hashed(file, |out| write(image, store.stack(&image.blobs())?, out))
+    })?;
+    draft.file().sync_all()?;
+    Ok((draft, digest))
 }

@@ -2,9 +2,12 @@
 
 pub mod bundle;
 mod export;
+mod layout;
 mod pull;
 mod push;
+mod tee;
 
-pub use export::{Form, write_file, write_layout};
+pub use export::{Export, Form};
+pub use layout::write_layout;
 pub use pull::{Destination, Pulled, pull};
 pub use push::{Cargo, Pushed, push};

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BString, ByteSlice};
 
 use super::{Entry, Kind, join};
 
@@ -24,63 +24,87 @@ pub struct Conflict {
     pub difference: &'static str,
 }
 
-/// What a change makes of a path, with a hard link replaced by its file.
-type Versions<'a> = BTreeMap<usize, &'a Entry>;
+/// What the change with this number makes of a path.
+type Version<'a> = (usize, &'a Entry);
 
 /// The first conflict in `stack`, whose numbers are keys of `changes`.
 pub fn find_conflict(changes: &BTreeMap<usize, Change<'_>>, stack: &[usize]) -> Option<Conflict> {
-    let mut paths: BTreeMap<&BStr, Versions<'_>> = BTreeMap::new();
-    for (&id, change) in changes {
-        for &entry in &change.entries {
-            let version = match &entry.kind {
-                Kind::HardLink(file) => paths.get(file.as_bstr()).and_then(|file| file.get(&id)),
-                _ => None,
-            };
-            let version = version.copied().unwrap_or(entry);
-            paths.entry(entry.path.as_bstr()).or_default().insert(id, version);
+    let numbered = changes.iter().flat_map(|(&id, it)| it.entries.iter().map(move |&it| (id, it)));
+    let mut all = Vec::from_iter(numbered);
+    all.sort_by_key(|(_, entry)| &entry.path);
+    let merges = stack.iter().enumerate().filter_map(|(height, &upper)| {
+        Some(Merge { all: &all, beneath: &stack[..height], saw: changes.get(&upper)?.saw?, upper })
+    });
+    let (mut merges, mut later, mut lowest) = (Vec::from_iter(merges), &all[..], None);
+    for versions in by_path(&all) {
+        later = &later[versions.len()..];
+        let check =
+            |(number, merge): (usize, &Merge<'_>)| Some((number, merge.check(versions, later)?));
+        if let Some((number, conflict)) = merges.iter().enumerate().find_map(check) {
+            // From here on, only a lower change's conflict matters.
+            merges.truncate(number);
+            lowest = Some(conflict);
         }
     }
-    stack.iter().enumerate().find_map(|(height, &upper)| {
-        let change = changes.get(&upper)?;
-        let merge = Merge { paths: &paths, beneath: &stack[..height], saw: change.saw?, upper };
-        change.entries.iter().find_map(|entry| merge.check(entry.path.as_bstr()))
-    })
+    lowest
+}
+
+fn by_path<'a>(sorted: &'a [Version<'a>]) -> impl Iterator<Item = &'a [Version<'a>]> {
+    sorted.chunk_by(|a, b| a.1.path == b.1.path)
+}
+
+/// Those of `sorted` whose paths start with `prefix`.
+fn starting_with<'a>(sorted: &'a [Version<'a>], prefix: &[u8]) -> &'a [Version<'a>] {
+    let rest = &sorted[sorted.partition_point(|it| it.1.path.as_slice() < prefix)..];
+    &rest[..rest.partition_point(|it| it.1.path.starts_with(prefix))]
 }
 
 struct Merge<'a> {
-    paths: &'a BTreeMap<&'a BStr, Versions<'a>>,
+    /// By path.
+    all: &'a [Version<'a>],
     beneath: &'a [usize],
     saw: &'a [usize],
     upper: usize,
 }
 
-impl Merge<'_> {
-    fn check(&self, path: &BStr) -> Option<Conflict> {
-        let versions = &self.paths[path];
-        let new = versions[&self.upper];
+impl<'a> Merge<'a> {
+    /// `later` are the versions of all paths that sort after this one.
+    fn check(&self, versions: &[Version<'a>], later: &'a [Version<'a>]) -> Option<Conflict> {
+        let new = self.top(versions, &[self.upper])?.1;
+        let conflict = |path: &BString, lower, difference| {
+            Some(Conflict { path: path.clone(), lower, upper: self.upper, difference })
+        };
+        let path = &versions[0].1.path;
         if let Some((lower, old)) = self.unseen(versions)
             && let Some(difference) = difference(old, new)
         {
-            return Some(Conflict { path: path.into(), lower, upper: self.upper, difference });
+            return conflict(path, lower, difference);
         }
-        if new.kind == Kind::Directory {
+        if new.kind == Kind::Directory || !later.first()?.1.path.starts_with(path) {
             return None;
         }
-        let prefix = join(path, b"");
-        let inside = self.paths.range::<&BStr, _>(prefix.as_bstr()..);
-        inside.take_while(|(path, _)| path.starts_with(&prefix)).find_map(|(&path, versions)| {
+        by_path(starting_with(later, &join(path, b""))).find_map(|versions| {
             let (lower, _) = self.unseen(versions).filter(|(_, old)| old.kind != Kind::Whiteout)?;
-            Some(Conflict { path: path.into(), lower, upper: self.upper, difference: DELETES })
+            conflict(&versions[0].1.path, lower, DELETES)
         })
     }
 
+    /// The highest version in `stack`, with a hard link replaced by its file.
+    fn top(&self, versions: &[Version<'a>], stack: &[usize]) -> Option<Version<'a>> {
+        let of = |id: &usize| versions.iter().rfind(|it| it.0 == *id);
+        let &(id, entry) = stack.iter().rev().find_map(of)?;
+        let Kind::HardLink(file) = &entry.kind else { return Some((id, entry)) };
+        let file = starting_with(self.all, file).iter().find(|it| it.0 == id && it.1.path == *file);
+        Some(file.copied().unwrap_or((id, entry)))
+    }
+
     /// The version that lies beneath, unless the upper change saw it or its equal.
-    fn unseen<'a>(&self, versions: &Versions<'a>) -> Option<(usize, &'a Entry)> {
-        let top =
-            |stack: &[usize]| stack.iter().rev().find_map(|id| Some((*id, *versions.get(id)?)));
-        let (lower, old) = top(self.beneath)?;
+    fn unseen(&self, versions: &[Version<'a>]) -> Option<Version<'a>> {
+        let (lower, old) = self.top(versions, self.beneath)?;
         let seen = self.saw.contains(&lower)
-            || top(self.saw).is_some_and(|(_, seen)| difference(seen, old).is_none());
+            || self
+                .top(versions, self.saw)
+                .is_some_and(|(_, seen)| difference(seen, old).is_none());
         (!seen).then_some((lower, old))
     }
 }

@@ -15,6 +15,9 @@ pub fn diff(before: &Tree, after: &Tree) -> Vec<Entry> {
 }
 
 fn diff_folder(path: &[u8], before: Option<&Node>, after: &Node, changes: &mut Vec<Entry>) {
+    if before.is_some_and(|before| before.children.is_shared_with(&after.children)) {
+        return;
+    }
     let old_names = before.into_iter().flat_map(|before| before.children.keys());
     for name in old_names.chain(after.children.keys()).collect::<BTreeSet<_>>() {
         let old = before.and_then(|before| before.children.get(name));

@@ -50,6 +50,13 @@ pub enum Kind {
     Opaque,
 }
 
+impl Kind {
+    /// A file whose content has not been read.
+    pub fn unhashed_file(size: u64) -> Self {
+        Self::File { size, digest: [0; 32].into() }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     /// Relative to the root, with no `.`, `..` or empty component. Empty for the root itself.
@@ -66,6 +73,10 @@ impl Entry {
     pub fn file(path: impl Into<BString>, mode: u32, content: &[u8]) -> Self {
         let kind = Kind::File { size: content.len() as u64, digest: Digest::of(content) };
         Self::new(path, mode, kind)
+    }
+
+    pub fn is_unhashed(&self) -> bool {
+        self.kind == Kind::unhashed_file(self.size())
     }
 
     /// The size of a file's content, and 0 for anything else.

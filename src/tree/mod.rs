@@ -3,6 +3,7 @@
 //! One tree feeds the squashfs writer, the unpacker and the difference that becomes a step's output.
 //! It holds no content, only the [`Origin`] at which each file's content lies.
 
+mod children;
 mod conflict;
 mod diff;
 mod entry;
@@ -15,6 +16,8 @@ use bstr::{BStr, BString, ByteSlice};
 pub use conflict::{Change, find_conflict};
 pub use diff::diff;
 pub use entry::{EPOCH, Entry, Kind, Meta, is_inside, join, normalize, split};
+
+use children::Children;
 
 /// Linux's limit on the symbolic links followed in one lookup.
 const MAX_LINKS: usize = 40;
@@ -36,21 +39,23 @@ pub struct Node {
     pub origin: Origin,
     /// The layer that put it at its path. A hard link's file may come from a lower one.
     placed_by: usize,
-    pub children: BTreeMap<BString, Node>,
+    pub children: Children,
 }
 
 impl Node {
     fn new(meta: Meta, kind: Kind, origin: Origin) -> Self {
-        Self { meta, kind, origin, placed_by: origin.layer, children: BTreeMap::new() }
+        Self { meta, kind, origin, placed_by: origin.layer, children: Children::default() }
     }
 
     pub fn is_directory(&self) -> bool {
-        self.kind == Kind::Directory
+        matches!(self.kind, Kind::Directory)
     }
 
     /// Drops all that layers before `layer` put here, and says whether anything is left.
     fn keep_only(&mut self, layer: usize) -> bool {
-        self.children.retain(|_, child| child.keep_only(layer));
+        if self.is_directory() {
+            self.children.edit().retain(|_, child| child.keep_only(layer));
+        }
         self.placed_by == layer || !self.children.is_empty()
     }
 }
@@ -75,9 +80,34 @@ impl Tree {
     pub fn apply(&mut self, entries: &[Entry]) -> Result<()> {
         let layer = self.layers;
         self.layers += 1;
-        entries.iter().enumerate().try_for_each(|(number, entry)| {
+        let mut entries = entries.iter().enumerate().peekable();
+        while let Some((number, entry)) = entries.next() {
             self.apply_entry(entry, Origin { layer, entry: number })
-                .with_context(|| format!("cannot apply the layer's entry `/{}`", entry.path))
+                .with_context(|| format!("cannot apply the layer's entry `/{}`", entry.path))?;
+            // Most entries are files that follow one of the same folder, which is looked up once.
+            let folder = split(&entry.path).0;
+            let is_beside = |(_, next): &(usize, &Entry)| {
+                let (its_folder, name) = split(&next.path);
+                matches!(next.kind, Kind::File { .. }) && its_folder == folder && !name.is_empty()
+            };
+            if entries.peek().is_some_and(is_beside)
+                && let Some(siblings) = self.plain_folder(folder)
+            {
+                while let Some((entry, file)) = entries.next_if(is_beside) {
+                    let node = Node::new(file.meta, file.kind.clone(), Origin { layer, entry });
+                    siblings.insert(split(&file.path).1.into(), node);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What the folder at `path` holds, if it is there and no link leads to it.
+    fn plain_folder(&mut self, path: &[u8]) -> Option<&mut BTreeMap<BString, Node>> {
+        let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        names.try_fold(self.root.children.edit(), |siblings, name| {
+            let node = siblings.get_mut(name.as_bstr()).filter(|node| node.is_directory())?;
+            Some(node.children.edit())
         })
     }
 
@@ -98,12 +128,12 @@ impl Tree {
             self.root.meta = node.meta;
             return Ok(());
         }
-        let parent = self.make_folder(folder, origin)?;
-        match parent.children.get_mut(name) {
+        let siblings = self.make_folder(folder, origin)?.children.edit();
+        match siblings.get_mut(name) {
             Some(old) if old.is_directory() && node.is_directory() => {
                 (old.meta, old.origin, old.placed_by) = (node.meta, origin, origin.layer);
             }
-            _ => drop(parent.children.insert(name.into(), node)),
+            _ => drop(siblings.insert(name.into(), node)),
         }
         Ok(())
     }
@@ -112,13 +142,14 @@ impl Tree {
     fn delete(&mut self, folder: &[u8], name: Option<&BStr>, layer: usize) -> Result<()> {
         let names = self.resolve(folder)?;
         let folder =
-            names.iter().try_fold(&mut self.root, |node, name| node.children.get_mut(name));
+            names.iter().try_fold(&mut self.root, |node, name| node.children.edit().get_mut(name));
         match (folder, name) {
             (None, _) => {}
             (Some(folder), None) => drop(folder.keep_only(layer)),
             (Some(folder), Some(name)) => {
-                if folder.children.get_mut(name).is_some_and(|node| !node.keep_only(layer)) {
-                    folder.children.remove(name);
+                let siblings = folder.children.edit();
+                if siblings.get_mut(name).is_some_and(|node| !node.keep_only(layer)) {
+                    siblings.remove(name);
                 }
             }
         }
@@ -131,7 +162,7 @@ impl Tree {
         let mut node = &mut self.root;
         for name in names {
             let implied = || Node::new(Meta::new(0o755), Kind::Directory, origin);
-            node = node.children.entry(name).or_insert_with(implied);
+            node = node.children.edit().entry(name).or_insert_with(implied);
             ensure!(node.is_directory(), "a part of its path is not a folder");
         }
         Ok(node)
@@ -185,6 +216,14 @@ impl Tree {
     pub fn get(&self, path: impl AsRef<[u8]>) -> Option<&Node> {
         let (folder, name) = split(path.as_ref());
         self.follow(folder)?.children.get(name)
+    }
+
+    /// The nodes of [`Self::walk`], without the cost of their paths.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        let mut pending = Vec::from_iter(self.root.children.values().rev());
+        std::iter::from_fn(move || {
+            pending.pop().inspect(|node| pending.extend(node.children.values().rev()))
+        })
     }
 
     /// Every node but the root, with its path. A folder comes before what it holds.

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use super::finding::{Finding, Level};
 use super::owners::Owners;
 use crate::binary::Facts;
-use crate::layer::{self, Layer};
+use crate::layer::{self, FILES_PER_TASK, Layer};
 use crate::region::Region;
 use crate::scratch::at;
 use crate::spec::{Check, Waiver};
@@ -23,8 +23,6 @@ use crate::squashfs;
 use crate::target::Target;
 use crate::tree::{Kind, Node, Origin, Tree, join, split};
 
-/// Neighbouring files share compressed blocks, so each thread takes a run of them.
-const FILES_PER_TASK: usize = 64;
 /// Of a package list or a script.
 const MAX_TEXT: u64 = 64 << 20;
 

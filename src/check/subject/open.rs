@@ -14,7 +14,6 @@ use super::{Contents, Depth, Subject, located};
 use crate::binary::{FACTS_VERSION, Facts};
 use crate::check::environment;
 use crate::diagnostic::Diagnostic;
-use crate::digest::Digest;
 use crate::oci::{Blob, Image, Runtime, label};
 use crate::region::Region;
 use crate::spec::{DEFAULT_PATH, Waiver};
@@ -205,7 +204,7 @@ fn list(place: &Path, path: &[u8]) -> Result<(Vec<Entry>, Vec<PathBuf>)> {
         } else if found.is_symlink() {
             Kind::Symlink(fs_err::read_link(&place)?.as_os_str().as_bytes().into())
         } else if found.is_file() {
-            Kind::File { size: found.len(), digest: Digest::from([0; 32]) }
+            Kind::unhashed_file(found.len())
         } else {
             continue;
         };

@@ -1,0 +1,34 @@
+//! What a folder holds. Copies of a tree share it until one of them changes it.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bstr::BString;
+
+use super::Node;
+
+type Map = BTreeMap<BString, Node>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Children(Option<Arc<Map>>);
+
+impl Children {
+    pub(super) fn edit(&mut self) -> &mut Map {
+        Arc::make_mut(self.0.get_or_insert_default())
+    }
+
+    /// If so, nothing beneath differs.
+    pub(super) fn is_shared_with(&self, other: &Self) -> bool {
+        std::ptr::eq::<Map>(&raw const **self, &raw const **other)
+    }
+}
+
+impl Deref for Children {
+    type Target = Map;
+
+    fn deref(&self) -> &Map {
+        static NONE: Map = Map::new();
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+}
