@@ -24,7 +24,7 @@ use crate::slots::both;
 use crate::slurm::Booking;
 use crate::spec::Site;
 use crate::target::Target;
-use crate::transfer::{Export, Form, write_layout};
+use crate::transfer::{Form, write_file, write_layout};
 
 #[derive(Args)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
@@ -181,7 +181,7 @@ impl Make {
         build.spread(&Cluster { site, booking: &self.booking, cpus: self.spec.jobs(), arguments })
     }
 
-    /// The files are written while `check` runs, and get their names only if it passes.
+    /// The SIF is written while `check` runs, and gets its name only if that passes.
     fn write(
         &self,
         engine: &Engine<'_>,
@@ -194,27 +194,22 @@ impl Make {
             let name = format!("{}.{ending}", file_stem(name, target.as_ref()));
             self.formats.contains(&format).then(|| self.spec.out.join(name))
         };
-        let export = |format, form: Form| {
-            let write =
-                |path: PathBuf| anyhow::Ok((Export::write(engine, image, form, &path)?, path));
-            path(format, form.ending()).map(write).transpose()
+        let file = |format, form: Form, approve: &dyn Fn() -> Result<()>| {
+            let Some(path) = path(format, form.ending()) else { return anyhow::Ok(None) };
+            let digest = write_file(engine, image, form, &path, approve)?;
+            let size = fs_err::metadata(&path)?.len();
+            Ok(Some(File { path: path.display().to_string(), digest, size }))
         };
-        let exports =
-            || anyhow::Ok((export(Format::Sif, Form::Sif)?, export(Format::Sqsh, Form::Sqsh)?));
-        let (check, exports) = both(check, exports);
-        let (check, (sif, sqsh)) = (check?, exports?);
-
-        let commit = |(export, path): (Export<'_>, PathBuf)| {
-            let digest = export.commit()?;
-            anyhow::Ok(File {
-                size: fs_err::metadata(&path)?.len(),
-                path: path.display().to_string(),
-                digest,
-            })
+        let (oci, (approval, approved)) = (path(Format::Oci, "oci"), std::sync::mpsc::channel());
+        let check = || {
+            let (approval, report) = (approval, check()?);
+            oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
+            approval.send(()).ok();
+            anyhow::Ok(report)
         };
-        let oci = path(Format::Oci, "oci");
-        oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
-        let (sif, sqsh) = (sif.map(commit).transpose()?, sqsh.map(commit).transpose()?);
+        let (check, sif) =
+            both(check, move || file(Format::Sif, Form::Sif, &|| Ok(approved.recv()?)));
+        let (check, sif, sqsh) = (check?, sif?, file(Format::Sqsh, Form::Sqsh, &|| Ok(()))?);
         let oci = oci.map(|path| path.display().to_string());
         Ok(MadeImage {
             name: name.into(),

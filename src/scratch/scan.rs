@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::files::{at, set_mode};
@@ -75,7 +75,8 @@ impl Scan {
             if let Kind::File { digest, .. } = &mut entry.kind {
                 let file = fs_err::File::open(at(&self.root, &entry.path))?;
                 // Only the bare file can fill a buffer that was not zeroed.
-                (*digest, _) = Digest::of_reader(file.file())?;
+                (*digest, _) = Digest::of_reader(file.file())
+                    .with_context(|| format!("cannot read `/{}`", entry.path))?;
             }
             Ok(())
         })

@@ -75,6 +75,7 @@ impl Store {
 
     /// Like [`Self::layer`], with every file hashed. Only a build compares files, so a pull is spared that.
     pub fn hashed_layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        let _one_at_a_time = lock(&self.hashing);
         let layer = self.layer(blob)?;
         if layer.index.entries.iter().any(Entry::is_unhashed) {
             return self.keep(blob, layer.hashed_index()?);

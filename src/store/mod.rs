@@ -38,6 +38,7 @@ const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "parti
 pub struct Store {
     root: PathBuf,
     open_layers: Mutex<BTreeMap<Digest, Arc<Layer>>>,
+    hashing: Mutex<()>,
     /// A build asks for ever taller stacks of the same layers.
     tallest_stack: Mutex<Option<Stack>>,
 }
@@ -61,6 +62,7 @@ impl Store {
         Self {
             root: folder.join(FORMAT),
             open_layers: Mutex::default(),
+            hashing: Mutex::default(),
             tallest_stack: Mutex::default(),
         }
     }

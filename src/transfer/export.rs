@@ -1,10 +1,9 @@
 //! Writes an image from the store as one file.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
 
 use super::tee::write_hashed;
 use crate::atomic::{self, Draft, syncing_meanwhile};
@@ -31,52 +30,36 @@ impl Form {
     }
 }
 
-/// A file that is written, and not yet under its name.
-pub struct Export<'a> {
-    store: &'a Store,
-    image: Digest,
+/// Writes `image` as one file, unless the file at `path` is that already. Returns the file's digest.
+/// The file gets its name only if `approve`, which is asked last, succeeds.
+pub fn write_file(
+    engine: &Engine<'_>,
+    image: &Image,
     form: Form,
-    path: PathBuf,
-    /// None if the file at `path` is this one already.
-    draft: Option<Draft>,
-    digest: Digest,
-}
-
-impl<'a> Export<'a> {
-    pub fn write(engine: &Engine<'a>, image: &Image, form: Form, path: &Path) -> Result<Self> {
-        let store = engine.store;
-        let noted = store.note::<(Digest, Digest)>(&subject(form, path)?);
-        let (draft, digest) = match noted {
-            Some((noted, digest)) if Some(noted) == stamp(image.digest(), path) => (None, digest),
-            _ => activity(engine.observer, &format!("write {}", path.display()), || {
-                let (draft, digest) = convert(store, image, form, path)
-                    .with_context(|| format!("cannot write `{}`", path.display()))?;
-                anyhow::Ok((Some(draft), digest))
-            })?,
-        };
-        Ok(Self { store, image: image.digest(), form, path: path.into(), draft, digest })
+    path: &Path,
+    approve: impl FnOnce() -> Result<()>,
+) -> Result<Digest> {
+    let (store, place) = (engine.store, std::path::absolute(path)?);
+    let subject = (form.ending(), place.as_os_str());
+    // Any write to the file, even one that restores its time, changes its ctime.
+    let stamp = || {
+        let file = path.metadata().ok()?;
+        let state = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        Some(Digest::of_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
+    };
+    if let Some((noted, digest)) = store.note::<(Digest, Digest)>(&subject)
+        && Some(noted) == stamp()
+    {
+        return Ok(digest);
     }
-
-    /// Returns the file's digest.
-    pub fn commit(self) -> Result<Digest> {
-        let Self { store, image, form, path, draft, digest } = self;
-        if let Some(draft) = draft {
-            draft.commit(&path)?;
-            store.set_note(&subject(form, &path)?, &(stamp(image, &path), digest))?;
-        }
-        Ok(digest)
-    }
-}
-
-fn subject(form: Form, path: &Path) -> Result<impl Serialize> {
-    Ok((form.ending(), std::path::absolute(path)?.into_os_string()))
-}
-
-/// Any write to the file, even one that restores its time, changes its ctime.
-fn stamp(image: Digest, path: &Path) -> Option<Digest> {
-    let file = path.metadata().ok()?;
-    let state = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-    Some(Digest::of_value(&(image, env!("CARGO_PKG_VERSION"), state)))
+    let digest = activity(engine.observer, &format!("write {}", path.display()), || {
+        let (draft, digest) = convert(store, image, form, path)
+            .with_context(|| format!("cannot write `{}`", path.display()))?;
+        approve()?;
+        draft.commit(path).map(|()| digest)
+    })?;
+    store.set_note(&subject, &(stamp(), digest))?;
+    Ok(digest)
 }
 
 fn convert(store: &Store, image: &Image, form: Form, path: &Path) -> Result<(Draft, Digest)> {
@@ -86,6 +69,5 @@ fn convert(store: &Store, image: &Image, form: Form, path: &Path) -> Result<(Dra
         let write = if form == Form::Sif { sif::write } else { sif::write_for_enroot };
         write_hashed(file, |out| write(image, store.stack(&image.blobs())?, out))
     })?;
-    draft.file().sync_all()?;
     Ok((draft, digest))
 }

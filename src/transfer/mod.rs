@@ -7,7 +7,7 @@ mod pull;
 mod push;
 mod tee;
 
-pub use export::{Export, Form};
+pub use export::{Form, write_file};
 pub use layout::write_layout;
 pub use pull::{Destination, Pulled, pull};
 pub use push::{Cargo, Pushed, push};

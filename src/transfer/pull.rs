@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::export::{Export, Form};
+use super::export::{Form, write_file};
 use crate::atomic::{self, Draft};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
@@ -57,7 +57,7 @@ pub fn pull(
     let digest = match artifact {
         Artifact::Image(image) => {
             activity(engine.observer, "fetch the layers", || medium.import(&image.blobs()))?;
-            Export::write(engine, &image, form, &path)?.commit()?
+            write_file(engine, &image, form, &path, || Ok(()))?
         }
         Artifact::Sif { .. } if form != Form::Sif => {
             bail!(

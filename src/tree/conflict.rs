@@ -94,7 +94,8 @@ impl<'a> Merge<'a> {
         let of = |id: &usize| versions.iter().rfind(|it| it.0 == *id);
         let &(id, entry) = stack.iter().rev().find_map(of)?;
         let Kind::HardLink(file) = &entry.kind else { return Some((id, entry)) };
-        let file = starting_with(self.all, file).iter().find(|it| it.0 == id && it.1.path == *file);
+        let file = by_path(starting_with(self.all, file)).next().filter(|it| it[0].1.path == *file);
+        let file = file.and_then(|versions| versions.iter().rfind(|it| it.0 == id));
         Some(file.copied().unwrap_or((id, entry)))
     }
 

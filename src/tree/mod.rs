@@ -90,7 +90,8 @@ impl Tree {
                 let (its_folder, name) = split(&next.path);
                 matches!(next.kind, Kind::File { .. }) && its_folder == folder && !name.is_empty()
             };
-            if entries.peek().is_some_and(is_beside)
+            if !matches!(entry.kind, Kind::Whiteout | Kind::Opaque)
+                && entries.peek().is_some_and(is_beside)
                 && let Some(siblings) = self.plain_folder(folder)
             {
                 while let Some((entry, file)) = entries.next_if(is_beside) {

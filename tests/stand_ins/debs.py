@@ -44,7 +44,8 @@ def fields(**values: object) -> str:
 def add_packages(repo: Path, version: str, packages: dict[str, Files], empty: str) -> None:
     (repo / "pool").mkdir(parents=True)
     rest = fields(Version=version, Architecture="amd64", Maintainer="none", Description="stand-in")
-    for name, files in (packages | {name: {} for name in empty.split()}).items():
+    for name in [*packages, *empty.split()]:
+        files = packages.get(name, {})
         with tempfile.TemporaryDirectory() as folder:
             control = fields(Package=name) + rest
             stage = write(Path(folder) / name, {"DEBIAN/control": control, **files})
