@@ -192,6 +192,7 @@ impl Run<'_> {
         let output = activity(engine.observer, &label, || {
             build.run_step(id, key, &self.progress, grant.jobs())
         })?;
+        limits::return_free_memory();
         let key = if output.is_resumed { key.resumed() } else { key };
         Ok(Some(Done { output: engine.store.set_result(key, &output)?, ran: true }))
     }

@@ -1,8 +1,9 @@
 //! Which package each file came from, by the lists that dpkg, conda and pip keep.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hasher};
 
-use bstr::{BString, ByteSlice};
+use bstr::ByteSlice;
 use serde::Deserialize;
 
 use super::subject::Subject;
@@ -12,7 +13,8 @@ use crate::tree::{join, normalize, split};
 pub struct Owners {
     /// Such as "wheel `torch`".
     packages: Vec<String>,
-    files: BTreeMap<BString, usize>,
+    /// By the hash of the path: the paths themselves would take ten times the memory.
+    files: BTreeMap<u64, usize>,
 }
 
 #[derive(Deserialize)]
@@ -61,14 +63,20 @@ impl Owners {
         files: impl Iterator<Item = &'a [u8]>,
     ) {
         for file in files {
-            self.files.entry(normalize(&join(folder, file))).or_insert(self.packages.len());
+            self.files.entry(hash(&normalize(&join(folder, file)))).or_insert(self.packages.len());
         }
         self.packages.push(format!("{kind} `{}`", name.as_bstr()));
     }
 
     pub fn of_file(&self, path: &[u8]) -> Option<&str> {
         // Older packages list `/lib` and `/bin`, which are links into `/usr`.
-        let unmerged = || self.files.get(path.strip_prefix(b"usr/")?);
-        Some(&self.packages[*self.files.get(path).or_else(unmerged)?])
+        let unmerged = || self.files.get(&hash(path.strip_prefix(b"usr/")?));
+        Some(&self.packages[*self.files.get(&hash(path)).or_else(unmerged)?])
     }
+}
+
+fn hash(path: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(path);
+    hasher.finish()
 }

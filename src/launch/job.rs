@@ -190,14 +190,15 @@ fi"#
                     r#"on_each_node cp "$original" "$image""#,
                 ),
             };
-            let (disk, ending) = (site.scratch.as_deref().unwrap_or("/tmp"), runtime.format());
+            let or_tmp = |scratch| format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp");
+            let scratch = site.scratch.as_deref().filter(|it| *it != "/tmp");
+            let (disk, ending) = (scratch.map_or("/tmp".into(), or_tmp), runtime.format());
             writeln!(
                 script,
                 r#"
 # Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
 original={path}
-disk="{disk}"
-[ -d "$disk" ] || disk=/tmp
+disk={disk}
 image="$disk/imgbuild-{job}.{ending}"
 on_each_node() {{ {each_node} "$@"; }}
 trap 'on_each_node rm -f "$image"' EXIT

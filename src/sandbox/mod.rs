@@ -1,4 +1,4 @@
-//! The rootless sandbox in which every step runs. All of imgbuild's unsafe code is in here.
+//! The rootless sandbox in which every step runs.
 //!
 //! A user namespace cannot be entered by a process with threads, so imgbuild runs itself again as a
 //! helper. The helper forks an init, which builds the root and forks the task. Root takes the same

@@ -27,6 +27,8 @@ pub struct Data {
     pub blocks: Vec<Vec<Block>>,
     pub fragments: Vec<Block>,
     pub end: u64,
+    /// By layer and entry: how many paths lead to it. 0 for a folder.
+    pub names: Vec<Vec<u32>>,
     usage: Vec<Vec<Usage>>,
 }
 
@@ -38,9 +40,9 @@ struct Usage {
     dead: Vec<Range<usize>>,
 }
 
-fn usage(index: &Index, live: &[bool]) -> Vec<Usage> {
+fn usage(index: &Index, names: &[u32]) -> Vec<Usage> {
     let mut usage = vec![Usage::default(); index.members.len()];
-    for (entry, &live) in live.iter().enumerate() {
+    for (entry, live) in names.iter().map(|&names| names > 0).enumerate() {
         let extent = index.extent(entry);
         for member in extent.blocks {
             usage[member].as_block = live;
@@ -62,15 +64,20 @@ fn kept(usage: &[Usage]) -> impl Iterator<Item = (usize, &Usage)> {
 impl Data {
     /// Reads nothing but the fragments that have dead bytes.
     pub fn place(stack: &Stack, start: u64) -> Result<Self> {
-        let mut live: Vec<_> =
-            stack.layers.iter().map(|layer| vec![false; layer.index.entries.len()]).collect();
+        let mut names: Vec<_> =
+            stack.layers.iter().map(|layer| vec![0; layer.index.entries.len()]).collect();
         for node in stack.tree.nodes().filter(|node| !node.is_directory()) {
-            live[node.origin.layer][node.origin.entry] = true;
+            names[node.origin.layer][node.origin.entry] += 1;
         }
-        let mut data =
-            Self { blocks: Vec::new(), fragments: Vec::new(), end: start, usage: Vec::new() };
-        for (layer, live) in stack.layers.iter().zip(&live) {
-            let (mut reader, usage) = (Reader::open(layer)?, usage(&layer.index, live));
+        let mut data = Self {
+            blocks: Vec::new(),
+            fragments: Vec::new(),
+            end: start,
+            names,
+            usage: Vec::new(),
+        };
+        for (layer, names) in stack.layers.iter().zip(&data.names) {
+            let (mut reader, usage) = (Reader::open(layer)?, usage(&layer.index, names));
             let mut blocks = vec![Block::default(); usage.len()];
             for (number, usage) in kept(&usage) {
                 let member = layer.index.members[number];

@@ -39,38 +39,24 @@ struct Inode {
     basic_type: u16,
 }
 
-/// All the names of one file.
-#[derive(Default)]
-struct Links {
-    count: u32,
-    inode: Option<Inode>,
-}
-
 struct Encoder<'a> {
     stack: &'a Stack,
     data: &'a Data,
     inodes: Table,
     directories: Table,
     ids: Vec<u32>,
-    links: BTreeMap<Origin, Links>,
+    /// The inodes that have more than one name.
+    linked: BTreeMap<Origin, Inode>,
     inode_count: u32,
 }
 
 pub fn encode(stack: &Stack, data: &Data) -> Result<Tables> {
-    let mut links: BTreeMap<Origin, Links> = BTreeMap::new();
-    let mut folders = 1;
-    for node in stack.tree.nodes() {
-        if node.is_directory() {
-            folders += 1;
-        } else {
-            links.entry(node.origin).or_default().count += 1;
-        }
-    }
+    let files = data.names.iter().flatten().filter(|&&names| names > 0).count();
+    let folders = 1 + stack.tree.nodes().filter(|node| node.is_directory()).count();
     // As mksquashfs does, the root names the first unused number as its parent.
-    let root_parent = u32::try_from(links.len() + folders + 1)?;
-    let (inodes, directories) = Default::default();
-    let mut encoder =
-        Encoder { stack, data, inodes, directories, ids: Vec::new(), links, inode_count: 0 };
+    let root_parent = u32::try_from(files + folders + 1)?;
+    let (inodes, directories, ids, linked) = Default::default();
+    let mut encoder = Encoder { stack, data, inodes, directories, ids, linked, inode_count: 0 };
     let root = encoder.directory(&stack.tree.root, root_parent)?.at;
     Ok(Tables {
         inodes: encoder.inodes.finish(),
@@ -166,8 +152,8 @@ impl Encoder<'_> {
     }
 
     fn leaf(&mut self, node: &Node) -> Result<Inode> {
-        let Links { count: links, inode } = self.links[&node.origin];
-        if let Some(inode) = inode {
+        let links = self.data.names[node.origin.layer][node.origin.entry];
+        if let Some(&inode) = self.linked.get(&node.origin) {
             return Ok(inode);
         }
         let device = |major: u32, minor: u32| {
@@ -185,7 +171,7 @@ impl Encoder<'_> {
         };
         let number = self.next_number();
         let inode = self.write(node, number, inode_type, &body)?;
-        self.links.insert(node.origin, Links { count: links, inode: Some(inode) });
+        self.linked.extend((links > 1).then_some((node.origin, inode)));
         Ok(inode)
     }
 

@@ -61,14 +61,14 @@ fn slurm_s_jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() 
 fn slurm_s_jobs_end_with_ctrl_c_and_outlive_a_hang_up() {
     let (project, _server) = three_variants();
     let _slurm = Slurm::start_for(&project);
-    // Without job control, a shell starts background commands with SIGINT ignored.
-    let script = format!("{WATCH}\nset -m; imgbuild make app --slurm 2> log & running; kill -INT $!; wait $! || echo $?
+    // A shell starts background commands with SIGINT ignored, and nohup all with SIGHUP ignored.
+    let script = format!("{WATCH}\nenv --default-signal imgbuild make app --slurm 2> log & running; kill -INT $!; wait $! || echo $?
         squeue --noheader --states=PENDING,RUNNING");
     assert_eq!(project.sh(&script).ok(), "1\n");
     assert!(project.read("log").contains("the jobs are cancelled"));
 
     let script = format!(
-        "{WATCH}\nrm log; imgbuild make app --slurm 2> log & running; kill -HUP $!; wait $! || true
+        "{WATCH}\nrm log; env --default-signal imgbuild make app --slurm 2> log & running; kill -HUP $!; wait $! || true
         imgbuild make app --slurm"
     );
     let ran = project.sh(&script).ran();

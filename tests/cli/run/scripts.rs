@@ -48,7 +48,7 @@ fn the_scripts_for_pbs_and_pyxis_run_against_mocks() {
     );
     project.program("sbcast", r#"cp "$2" "$3""#);
     let script = format!(
-        "sed 's|/tmp|$PWD|' <(imgbuild job app --site aws-efa {SHOW}) > job.sh
+        "sed 's|^disk=/tmp|disk=$PWD|' <(imgbuild job app --site aws-efa {SHOW}) > job.sh
         CC=craycc CUDA_VISIBLE_DEVICES=4,5 SLURM_NTASKS=16 SLURM_JOB_ID=1 bash job.sh"
     );
     assert_eq!(project.sh(&script).ok(), "9 1 16 it's $b  c\n");
