@@ -1,0 +1,105 @@
+"""Runs the sides of one case in turn, and measures each run."""
+
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SAMPLE_SECONDS = 0.05
+
+
+@dataclass
+class Run:
+    wall: float
+    cpu: float
+    memory: float
+    size: float
+
+
+@dataclass
+class Side:
+    name: str
+    script: str
+    # Not timed. It runs before each run.
+    before: str = ""
+    output: str = ""
+    # Whether the work is done by the Docker daemon, whose memory then counts.
+    uses_daemon: bool = False
+    runs: list[Run] = field(default_factory=list)
+
+    def median(self, figure: Callable[[Run], float]) -> float:
+        return statistics.median(map(figure, self.runs))
+
+
+@dataclass
+class Case:
+    title: str
+    # imgbuild's is first.
+    sides: list[Side]
+
+
+def busy_seconds() -> float:
+    """Of the whole machine, so that daemons, the registry and the kernel's writing count."""
+    user, nice, system, _, _, irq, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + soft) / os.sysconf("SC_CLK_TCK")
+
+
+def processes() -> set[str]:
+    return {name for name in os.listdir("/proc") if name.isdigit()}
+
+
+def read_process(process: str, name: str) -> str:
+    try:
+        return Path("/proc", process, name).read_text()
+    except OSError:
+        return ""
+
+
+def private_bytes(process: str) -> int:
+    """Resident memory, less the files that are mapped."""
+    _, resident, shared = map(int, read_process(process, "statm").split()[:3] or "000")
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+
+
+def quietly(script: str) -> None:
+    ran = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", script], capture_output=True, text=True, errors="replace"
+    )
+    if ran.returncode:
+        sys.exit(f"failed: {script}\n{ran.stdout[-3000:]}{ran.stderr[-3000:]}")
+
+
+def measure(side: Side) -> Run:
+    quietly(side.before)
+    os.sync()
+    daemons = ("dockerd\n", "containerd\n") if side.uses_daemon else ()
+    others = {it for it in processes() if read_process(it, "comm") not in daemons}
+    ended, samples = threading.Event(), [0]
+
+    def sample() -> None:
+        while not ended.wait(SAMPLE_SECONDS):
+            samples.append(sum(map(private_bytes, processes() - others)))
+
+    threading.Thread(target=sample, daemon=True).start()
+    start, busy = time.monotonic(), busy_seconds()
+    quietly(side.script)
+    wall, cpu = time.monotonic() - start, busy_seconds() - busy
+    ended.set()
+    return Run(wall, cpu, max(samples), size_of(Path(side.output)) if side.output else 0)
+
+
+def alternate(case: Case, rounds: int, patience: float) -> None:
+    for _ in range(rounds):
+        for side in case.sides:
+            if sum(run.wall for run in side.runs) < patience:
+                side.runs.append(measure(side))
+                print(f"{case.title}: {side.name}: {side.runs[-1]}", file=sys.stderr)
