@@ -81,6 +81,14 @@ pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
         ),
         symptom("git", version("git", "--version"), "install it, or bring git sources in a bundle"),
     ]);
+    if matches!(runtime, Runtime::Apptainer | Runtime::Singularity) {
+        let fuse = fs_err::OpenOptions::new().write(true).open("/dev/fuse");
+        symptoms.push(symptom(
+            "FUSE",
+            fuse.map(|_| "allowed".into()).map_err(|error| error.to_string()),
+            "unless the runtime is set-uid, give `run` the flag `--runtime-option=--unsquash`",
+        ));
+    }
 
     let machine = Subject::of_host(launch::search_path(site));
     let loader = Loader::new(&machine);

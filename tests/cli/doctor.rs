@@ -9,7 +9,8 @@ fn lacks(project: &Project, script: &str) -> (Vec<String>, i32) {
     let json: serde_json::Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
     let lacking = json["symptoms"].as_array().unwrap().iter().filter(|it| it["remedy"].is_string());
     let names = lacking.map(|it| it["name"].as_str().unwrap().to_owned());
-    (names.filter(|it| !it.ends_with("room")).collect(), ran.status)
+    // These follow the machine that runs the tests.
+    (names.filter(|it| !it.ends_with("room") && it != "FUSE").collect(), ran.status)
 }
 
 fn equipped() -> Project {
@@ -34,6 +35,9 @@ fn each_lack_is_found_by_trying() {
         lacks(&project, "IMGBUILD_STORE=/dev/null/store imgbuild doctor"),
         (vec!["store".into()], 1)
     );
+    let closed = "touch file; unshare -Urm sh -ec '
+        [ ! -e /dev/fuse ] || mount -o bind,ro file /dev/fuse; imgbuild doctor'";
+    assert!(project.sh(closed).ok().contains("--unsquash"));
     let said = project.imgbuild("doctor --site frontier").ok();
     assert!(
         said.contains("libmpi_gtl_hsa.so.0") && said.contains("module load cpe/24.11"),
