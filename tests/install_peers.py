@@ -1,6 +1,7 @@
 """Installs the peers from conda-forge, each into a folder of its own under the given one."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import rattler
 PEERS = {
     "containers": ["buildah=1.43", "cosign=3", "podman=5"],
     "mpich": ["mpich ==4.1.2 h*"],
+    "old-glibc": ["sysroot_linux-64=2.17"],
     "linters": ["actionlint"],
     "apptainer-1.3.6": ["apptainer=1.3.6"],
     "apptainer-1.4.5": ["apptainer=1.4.5"],
@@ -28,3 +30,5 @@ async def install(folder: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1])))
+    # rattler's threads can crash an interpreter that shuts down under them.
+    os._exit(0)
