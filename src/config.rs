@@ -102,7 +102,7 @@ impl Config {
     /// The name or the path of this machine's profile. It can be read where there is no store.
     pub fn site() -> Result<Option<String>> {
         let located = |key: Text| {
-            let is_path = key.contains('/') || key.strip_suffix(".toml").is_some();
+            let is_path = crate::project::is_path(&key);
             Some(if is_path { path(&key)?.display().to_string() } else { key.value })
         };
         Ok(host::text_variable("IMGBUILD_SITE").or(read_keys()?.site.and_then(located)))
@@ -150,7 +150,7 @@ fn place(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
 fn path(key: &Text) -> Option<PathBuf> {
     match (key.strip_prefix("~/"), key.locate(&key.value)) {
         (Some(in_home), _) => Some(host::path_variable("HOME")?.join(in_home)),
-        (None, Location::Disk(path) | Location::Catalogue(path)) => Some(path),
+        (None, located) => Some(located.path().into()),
     }
 }
 

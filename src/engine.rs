@@ -11,7 +11,7 @@ use crate::fetch::Fetcher;
 use crate::scratch::Scratch;
 use crate::store::Store;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Options {
     pub jobs: Option<NonZero<usize>>,
     pub offline: bool,

@@ -14,7 +14,8 @@ const PONTE_VECCHIO: [(&str, &str); 2] = [("vendor", "0x8086"), ("device", "0x0b
 /// Each kind once.
 pub fn detect() -> Vec<Target> {
     let mut targets = devices();
-    targets.dedup();
+    let mut seen = std::collections::BTreeSet::new();
+    targets.retain(|it| seen.insert(it.clone()));
     targets
 }
 

@@ -24,6 +24,10 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     variable(name).map(PathBuf::from)
 }
 
+pub fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&variable("PATH")?).map(|it| it.join(program)).find(|it| it.exists())
+}
+
 /// `text` with each `$NAME` filled in, if they are all set.
 pub fn expand(text: &str) -> Option<String> {
     let value = |name: &str| text_variable(name).map(Some).ok_or(());
@@ -44,6 +48,11 @@ pub fn age(path: &Path) -> Option<Duration> {
     now().duration_since(path.metadata().ok()?.modified().ok()?).ok()
 }
 
+/// The bytes that this user can still write at `path`.
+pub fn free_space(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(path).ok().map(|it| it.f_bavail * it.f_frsize)
+}
+
 /// The names in a folder, sorted. A folder that is not there has none.
 pub fn list(folder: &Path) -> io::Result<Vec<OsString>> {
     let mut names = match fs_err::read_dir(folder) {
@@ -60,4 +69,16 @@ pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         content => content.map(Some),
     }
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs_err::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+/// This machine's name, fit to be a file's.
+pub fn node() -> String {
+    rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }

@@ -24,6 +24,7 @@ mod tree;
 
 // Formats: bytes in, bytes out.
 mod binary;
+mod compression;
 mod layer;
 mod oci;
 mod region;
@@ -34,8 +35,10 @@ mod squashfs;
 
 // Effects: the disk, the network, other programs.
 mod atomic;
+mod cache_tag;
 mod config;
 mod fetch;
+mod glibc;
 mod gpus;
 mod host;
 mod limits;
@@ -52,9 +55,11 @@ mod store;
 // Work: whole operations, which report through events.
 mod build;
 mod check;
+mod compare;
 mod doctor;
 mod engine;
 mod launch;
+mod original;
 mod resolve;
 mod starter;
 mod transfer;

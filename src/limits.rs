@@ -39,16 +39,6 @@ pub fn memory() -> u64 {
     limits.into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
-/// glibc keeps what a thread has freed for that thread's heap, and each step has a thread of its own.
-#[expect(unsafe_code, reason = "malloc_trim has no safe form")]
-pub fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and locks each heap that it trims.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 /// The lowest limit on the way from this process's groups to the root, in version 1 or 2.
 fn cgroup_memory(root: &Path, memberships: &str) -> Option<u64> {
     let files =

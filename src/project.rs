@@ -117,10 +117,7 @@ impl Project {
     pub fn relative(&self, location: &Location) -> Option<PathBuf> {
         let tidy = |path: &Path| {
             let absolute = std::path::absolute(Path::new(".").join(path)).ok()?;
-            Some(crate::scratch::at(
-                Path::new("/"),
-                &crate::tree::normalize(absolute.as_os_str().as_encoded_bytes()),
-            ))
+            Some(crate::scratch::below(Path::new("/"), &absolute))
         };
         match location {
             Location::Catalogue(path) => Some(path.clone()),
@@ -144,7 +141,7 @@ impl Project {
     }
 }
 
-fn is_path(spec: &str) -> bool {
+pub fn is_path(spec: &str) -> bool {
     spec.contains('/') || Path::new(spec).extension().is_some_and(|it| it == "toml")
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, ensure};
 
 /// The most that is read at once. The symbol tables of the largest real libraries are a third of it.
-const MAX_PIECE: u64 = 64 << 20;
+pub const MAX_PIECE: u64 = 64 << 20;
 
 pub trait Source {
     /// Fills as much of the start of `buffer` as is convenient, and returns how much.

@@ -55,10 +55,7 @@ impl Work {
     /// Runs inside the sandbox.
     pub fn run(&self) -> Result<()> {
         self.remove_outdated()?;
-        let on_path = crate::host::variable("PATH").unwrap_or_default();
-        let default = std::env::split_paths(&on_path)
-            .map(|folder| folder.join("python3"))
-            .find(|it| it.exists());
+        let default = crate::host::on_path("python3");
         let mut by_python: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for source in &self.sources {
             let python = if matches!(split(split(source).0).1.as_bytes(), b"bin" | b"sbin") {

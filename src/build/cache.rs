@@ -9,11 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
+use super::{Build, Progress};
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
 use crate::event::Event;
 use crate::oci::{Descriptor, EMPTY_JSON, EMPTY_TYPE, MANIFEST_TYPE, Manifest, Name, Reference};
-use crate::plan::Key;
+use crate::plan::{Action, Key, StepId};
 use crate::registry::{Access, Repository, Upload};
 use crate::store::{Output, Store};
 
@@ -148,11 +149,7 @@ impl Backend<'_> {
                     layers.push(Descriptor::of(EMPTY_TYPE, EMPTY_JSON));
                 }
                 let manifest = Manifest::new(Descriptor::of(RESULT_TYPE, &result), layers);
-                let upload = |it: &Descriptor| Upload {
-                    digest: it.digest,
-                    size: it.size,
-                    path: from.blob_path(it.digest),
-                };
+                let upload = |it: &Descriptor| Upload::of(it, from.blob_path(it.digest));
                 repository.upload(
                     &manifest
                         .layers
@@ -175,4 +172,26 @@ fn tag(key: Key) -> String {
 
 fn copy(blob: &Descriptor, from: &Store, to: &Store) -> Result<()> {
     to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?))
+}
+
+impl Build<'_> {
+    /// Writes every finished step whose files are here to the first cache.
+    pub fn publish(&self, progress: &Progress) -> Result<()> {
+        let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
+            return Ok(());
+        };
+        let is_ours = |id: &StepId| {
+            !matches!(self.plan.steps[*id].action, Action::Image(_)) && !self.is_away(*id, progress)
+        };
+        let results = (0..self.plan.steps.len()).filter(is_ours);
+        let results: Vec<_> = results
+            .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
+            .filter(|(_, output)| !output.is_resumed)
+            .collect();
+        let added = cache.publish(&results).context("cannot write to the cache")?;
+        self.engine
+            .observer
+            .notify(Event::Note(&format!("Added {added} of {} steps to the cache", results.len())));
+        Ok(())
+    }
 }

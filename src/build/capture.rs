@@ -13,12 +13,12 @@ use crate::oci::Blob;
 use crate::plan::{Action, Step};
 use crate::resolve::record;
 use crate::sandbox::MOUNT_POINTS;
-use crate::scratch::{Scan, at, hide_lower, make_folder};
+use crate::scratch::{Scan, at, make_folder};
 use crate::source::files::FileSet;
-use crate::source::pypi::present::distribution;
+use crate::source::pypi::present::distribution_at;
 use crate::spec::{Ecosystem, Layer, PathPatterns};
 use crate::store::{Output, Store};
-use crate::tree::{Entry, Kind, Tree, diff, is_inside, split};
+use crate::tree::{Entry, Kind, Tree, diff, is_inside};
 
 /// Registries and proxies balk at much larger blobs.
 const BLOB_CONTENT_LIMIT: u64 = 2 << 30;
@@ -49,9 +49,7 @@ pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Res
         let mode = before.get(&folder[..end]).map_or(0o755, |it| it.meta.mode);
         make_folder(&at(upper, &folder[..end]), mode.into())?;
     }
-    record.copy_to(&at(upper, &folder))?;
-    // It replaces a base image's record.
-    Ok(hide_lower(&at(upper, &folder))?)
+    record.copy_to(&at(upper, &folder))
 }
 
 /// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
@@ -65,6 +63,10 @@ pub fn capture(
     let mut scan = Scan::of(upper)?;
     let is_finish = matches!(step.action, Action::Finish { .. });
     scan.entries.retain(|entry| !is_volatile(entry) || is_finish && entry.path == LOADER_CACHE);
+    if is_finish {
+        // The record replaces a base image's.
+        scan.entries.push(Entry::new(before.real_path(record::FOLDER)?, 0, Kind::Opaque));
+    }
     scan.hash()?;
     let mut after = before.clone();
     after.apply(&std::mem::take(&mut scan.entries))?;
@@ -136,10 +138,7 @@ fn check_python_package(change: &Entry, layer: Option<&Layer>, before: &Tree) ->
     let Some(folder) = record.or((change.kind == Kind::Whiteout).then_some(&change.path)) else {
         return Ok(());
     };
-    let (packages, folder) = split(folder);
-    let Some((name, version)) =
-        distribution(&folder.to_str_lossy()).filter(|_| packages.ends_with(b"-packages"))
-    else {
+    let Some((name, version)) = distribution_at(folder) else {
         return Ok(());
     };
     if !layer.is_some_and(|it| it.supplied(Ecosystem::Pypi).any(|supply| supply.value.name == name))

@@ -43,6 +43,8 @@ pub fn source_failure(label: &str, tail: &str) -> Diagnostic {
     Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(remedy)
 }
 
+const AS_GOOD_AS_FULL: u64 = 1 << 20;
+
 impl Build<'_> {
     pub(super) fn script_failure(
         &self,
@@ -59,7 +61,12 @@ impl Build<'_> {
         if let Some(target) = &self.variant_of(step).variant.target {
             shell = format!("{shell} --gpu {}", quote_if_needed(&target.to_string()));
         }
-        let problem = format!("`{}` failed with exit status {status}", self.plan.label(id));
+        let mut problem = format!("`{}` failed with exit status {status}", self.plan.label(id));
+        // Many programs say nothing when a write fails.
+        let scratch = &self.engine.config.scratch;
+        if crate::host::free_space(scratch).is_some_and(|free| free < AS_GOOD_AS_FULL) {
+            problem = format!("{problem}. No space left in `{}`", scratch.display());
+        }
         let symptom = SYMPTOMS.iter().find(|(words, _)| words.iter().any(|it| tail.contains(it)));
         let cause = if status == 128 + libc::SIGKILL {
             Some(OUT_OF_MEMORY)
@@ -68,11 +75,9 @@ impl Build<'_> {
         };
         let is_long = matches!(step.action, Action::Script { demand, .. } if demand.cost.is_some());
         let resume = is_long.then_some("`--resume` goes on from what was compiled");
-        (cause
-            .into_iter()
-            .chain(resume)
-            .fold(Diagnostic::failure(problem).quote(tail), Diagnostic::hint))
-        .hint(format!("the whole log is at {}", log.display()))
-        .hint(format!("to look around, run: {shell}"))
+        let mut hints = Vec::from_iter(cause.into_iter().chain(resume).map(String::from));
+        hints.push(format!("the whole log is at {}", log.display()));
+        hints.extend((!self.options.is_transient).then(|| format!("to look around, run: {shell}")));
+        hints.into_iter().fold(Diagnostic::failure(problem).quote(tail), Diagnostic::hint)
     }
 }

@@ -28,7 +28,8 @@ impl Build<'_> {
             }
             let output = output.for_target(locked.variant.target.as_ref());
             blobs.extend_from_slice(&output.blobs);
-            let created_by = format!("imgbuild: {}", self.plan.steps[id].variants[&number].name);
+            let created_by =
+                format!("{}{}", History::OURS, self.plan.steps[id].variants[&number].name);
             history.extend(output.blobs.iter().filter(|_| !output.is_whole).map(|_| History {
                 created: created.clone(),
                 created_by: created_by.clone(),

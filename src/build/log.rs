@@ -1,7 +1,7 @@
 //! A step's log: kept whole in a file, and watched as it grows.
 
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
 
 use bstr::ByteSlice;
 
@@ -11,15 +11,15 @@ const TAIL_LINES: usize = 30;
 const TAIL_BYTES: usize = 8192;
 
 pub struct Log<'a> {
-    file: fs_err::File,
+    file: File,
     tail: Vec<u8>,
     label: &'a str,
     observer: &'a dyn Observer,
 }
 
 impl<'a> Log<'a> {
-    pub fn create(path: &Path, label: &'a str, observer: &'a dyn Observer) -> io::Result<Self> {
-        Ok(Self { file: fs_err::File::create(path)?, tail: Vec::new(), label, observer })
+    pub fn new(file: File, label: &'a str, observer: &'a dyn Observer) -> Self {
+        Self { file, tail: Vec::new(), label, observer }
     }
 
     /// The last lines, without the escape codes that could take over a terminal.

@@ -11,6 +11,7 @@ mod forecast;
 mod image;
 mod inputs;
 mod log;
+mod repeat;
 mod resume;
 mod schedule;
 mod shell;
@@ -25,6 +26,7 @@ use anyhow::Result;
 
 pub use cache::CacheAddress;
 pub use forecast::Forecast;
+pub use repeat::sweep_memory;
 pub use schedule::Progress;
 pub use spread::Cluster;
 pub use task::{run_task, try_sandbox};
@@ -41,6 +43,8 @@ pub struct Options {
     pub skips_check: bool,
     pub writes_cache: bool,
     pub resumes: bool,
+    /// Whether its project is gone afterwards, so that nothing can be resumed or entered.
+    pub is_transient: bool,
 }
 
 /// How a build is called, in its images and in messages.

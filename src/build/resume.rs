@@ -28,7 +28,7 @@ impl Build<'_> {
         work: &Path,
     ) -> Result<Option<BuildFolder>> {
         let step = &self.plan.steps[id];
-        if !matches!(step.action, Action::Script { .. }) {
+        if self.options.is_transient || !matches!(step.action, Action::Script { .. }) {
             return Ok(None);
         }
         let target = self.variant_of(step).variant.target.as_ref();

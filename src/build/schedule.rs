@@ -8,6 +8,7 @@ use anyhow::{Error, Result};
 
 use super::Build;
 use super::budget::Budget;
+use super::step::Turn;
 use super::survey::Survey;
 use crate::event::{Event, activity};
 use crate::limits;
@@ -190,9 +191,9 @@ impl Run<'_> {
             return Ok(None);
         }
         let output = activity(engine.observer, &label, || {
-            build.run_step(id, key, &self.progress, grant.jobs())
+            build.run_step(id, key, &self.progress, Turn { jobs: grant.jobs(), repeats_in: None })
         })?;
-        limits::return_free_memory();
+        crate::glibc::return_free_memory();
         let key = if output.is_resumed { key.resumed() } else { key };
         Ok(Some(Done { output: engine.store.set_result(key, &output)?, ran: true }))
     }

@@ -18,13 +18,21 @@ use crate::spec::DEFAULT_PATH;
 use crate::store::Output;
 use crate::tree::EPOCH;
 
+/// How a step is run. None of it may change the output.
+#[derive(Clone, Copy)]
+pub struct Turn<'a> {
+    pub jobs: usize,
+    /// If it is run again to be compared: an empty folder for its `/build`.
+    pub repeats_in: Option<&'a Path>,
+}
+
 impl Build<'_> {
     pub(super) fn run_step(
         &self,
         id: StepId,
         key: Key,
         progress: &Progress,
-        jobs: usize,
+        Turn { jobs, repeats_in }: Turn<'_>,
     ) -> Result<Output> {
         let (step, label) = (&self.plan.steps[id], self.plan.label(id));
         if !matches!(step.action, Action::Test { .. }) {
@@ -33,16 +41,24 @@ impl Build<'_> {
         let failed_path = self.failed_path(step, progress)?;
         remove_tree(&failed_path)?;
         let work = self.engine.scratch()?.work()?;
-        let build_folder = self.link_build_folder(id, progress, &work.path)?;
+        let build_folder = match repeats_in {
+            Some(folder) => {
+                fs_err::os::unix::fs::symlink(folder, work.path.join("build"))?;
+                None
+            }
+            None => self.link_build_folder(id, progress, &work.path)?,
+        };
         let is_resumed = build_folder.as_ref().is_some_and(|it| it.is_resumed)
             || step.sees.iter().any(|&seen| progress.output(seen).is_resumed);
         let mut sandbox = self.sandbox(step, progress, &work.path)?;
         // As under Apptainer.
         sandbox.is_read_only = matches!(step.action, Action::Test { .. });
+        sandbox.unusual_cores = repeats_in.map(|_| super::repeat::fewer_cores());
         let tasks = self.stage(step, &mut sandbox)?;
 
         let log_path = self.engine.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
-        let mut log = Log::create(&log_path, &label, self.engine.observer)?;
+        let mut log =
+            Log::new(self.engine.store.start_log(&log_path)?, &label, self.engine.observer);
         let mut run = |task: Task| {
             let is_placing = matches!(task, Task::Sources(_));
             let status = sandbox.run(&self.job(task), &environment(step, jobs), &mut log)?;

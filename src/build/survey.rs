@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::Build;
 use super::schedule::{Done, Progress};
-use crate::event::{Event, activity};
+use crate::event::activity;
 use crate::plan::{Action, Definition, Key, StepId};
 use crate::slots::side_by_side;
 use crate::store::Output;
@@ -143,25 +143,5 @@ impl Build<'_> {
         let fetched =
             self.caches.iter().find_map(|cache| cache.result(key).filter(|it| cache.fetch(it)));
         fetched.map(|output| store.set_result(key, &output)).transpose()
-    }
-
-    /// Writes every finished step whose files are here to the first cache.
-    pub fn publish(&self, progress: &Progress) -> Result<()> {
-        let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
-            return Ok(());
-        };
-        let is_ours = |id: &StepId| {
-            !matches!(self.plan.steps[*id].action, Action::Image(_)) && !self.is_away(*id, progress)
-        };
-        let results = (0..self.plan.steps.len()).filter(is_ours);
-        let results: Vec<_> = results
-            .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
-            .filter(|(_, output)| !output.is_resumed)
-            .collect();
-        let added = cache.publish(&results).context("cannot write to the cache")?;
-        self.engine
-            .observer
-            .notify(Event::Note(&format!("Added {added} of {} steps to the cache", results.len())));
-        Ok(())
     }
 }

@@ -91,11 +91,13 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
     }
 }
 
-/// Starts an empty sandbox, in which there is nothing to do.
-pub fn try_sandbox(scratch: &Scratch) -> Result<()> {
+/// Starts an empty sandbox, in which there is nothing to do. Says whether its root was an overlay.
+pub fn try_sandbox(scratch: &Scratch) -> Result<bool> {
     let (work, job) =
         (scratch.work()?, Job { threads: NonZero::<usize>::MIN, task: Task::LoaderCache });
-    Sandbox::new(&work.path, &[])?.run(&job, &BTreeMap::new(), &mut std::io::sink()).map(drop)
+    let sandbox = Sandbox::new(&work.path, &[])?;
+    sandbox.run(&job, &BTreeMap::new(), &mut std::io::sink())?;
+    Ok(!sandbox.is_copy())
 }
 
 pub fn script_path() -> String {

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::{Args, FromArgMatches};
 
 use super::Terminal;
 use super::image::parse_targets;
@@ -88,36 +88,48 @@ impl SpecArguments {
         out: &Path,
         work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
     ) -> Result<T> {
-        terminal.with_engine(self.jobs, self.offline, |engine| {
-            let path = Path::new(&self.spec);
-            let (opened, found);
-            let (found, mut order) = if bundle::is_bundle(path) {
-                opened = bundle::open(engine, path)?;
-                (&opened.found, opened.order.clone())
-            } else {
-                found = FoundSpec::find(&self.spec)?;
-                (&found, Order { name: found.spec.name.clone(), ..Order::default() })
-            };
-            order.name = file_name(self.name.as_ref().unwrap_or(&order.name))
-                .map_err(Diagnostic::bad_input)?;
-            order.set.extend(self.overrides.iter().cloned());
-            order.without.extend(self.without.iter().cloned());
-            if !self.gpus.is_empty() {
-                order.gpus.clone_from(&self.gpus);
-            }
-            let selection = Selection {
-                targets: parse_targets(&order.gpus)?,
-                variables: order.set.clone(),
-                without: order.without.clone(),
-            };
-            let policy = if self.locked || found.bundle.is_some() {
-                Policy::Frozen
-            } else {
-                Policy::AsNeeded
-            };
-            let resolved = resolve(engine, found, &selection, policy, (out, &order.name))?;
-            work(&Invocation { engine, found, order }, resolved)
-        })
+        self.with_engine(terminal, |engine| self.open_with(engine, out, work))
+    }
+
+    fn with_engine<T>(
+        &self,
+        terminal: &Terminal,
+        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+    ) -> Result<T> {
+        terminal.with_engine(self.jobs, self.offline, work)
+    }
+
+    fn open_with<T>(
+        &self,
+        engine: &Engine<'_>,
+        out: &Path,
+        work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
+    ) -> Result<T> {
+        let path = Path::new(&self.spec);
+        let (opened, found);
+        let (found, mut order) = if bundle::is_bundle(path) {
+            opened = bundle::open(engine, path)?;
+            (&opened.found, opened.order.clone())
+        } else {
+            found = FoundSpec::find(&self.spec)?;
+            (&found, Order { name: found.spec.name.clone(), ..Order::default() })
+        };
+        order.name =
+            file_name(self.name.as_ref().unwrap_or(&order.name)).map_err(Diagnostic::bad_input)?;
+        order.set.extend(self.overrides.iter().cloned());
+        order.without.extend(self.without.iter().cloned());
+        if !self.gpus.is_empty() {
+            order.gpus.clone_from(&self.gpus);
+        }
+        let selection = Selection {
+            targets: parse_targets(&order.gpus)?,
+            variables: order.set.clone(),
+            without: order.without.clone(),
+        };
+        let policy =
+            if self.locked || found.bundle.is_some() { Policy::Frozen } else { Policy::AsNeeded };
+        let resolved = resolve(engine, found, &selection, policy, (out, &order.name))?;
+        work(&Invocation { engine, found, order }, resolved)
     }
 }
 
@@ -128,6 +140,43 @@ impl BuildArguments {
         work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
     ) -> Result<T> {
         self.spec.open(terminal, &self.out, work)
+    }
+
+    /// The argument that names the spec, and the targets.
+    pub fn subject(&self) -> (&str, &[String]) {
+        (&self.spec.spec, &self.spec.gpus)
+    }
+
+    pub fn with_engine<T>(
+        &self,
+        terminal: &Terminal,
+        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.spec.with_engine(terminal, work)
+    }
+
+    /// Whether the user has asked for another image than the spec's own.
+    pub fn departs(&self) -> bool {
+        let SpecArguments { overrides, without, name, .. } = &self.spec;
+        !overrides.is_empty() || !without.is_empty() || name.is_some()
+    }
+
+    /// Plans the build that an image records as `words`, of its recipes in `project`.
+    pub fn rebuild<T>(
+        engine: &Engine<'_>,
+        (project, words): (&Path, &[String]),
+        options: build::Options,
+        work: impl FnOnce(&Build<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let command = SpecArguments::augment_args(clap::Command::new("make").no_binary_name(true));
+        let recorded = SpecArguments::from_arg_matches(&command.try_get_matches_from(words)?)?;
+        let spec = project.join(&recorded.spec).display().to_string();
+        let spec = SpecArguments { spec, locked: true, ..recorded };
+        let this = Self { spec, out: project.join(DEFAULT_OUT), caches: Vec::new() };
+        let options = build::Options { is_transient: true, ..options };
+        this.spec.open_with(engine, &this.out, |invocation, resolved| {
+            work(&this.build(invocation, &resolved.variants, options)?)
+        })
     }
 
     pub fn build<'a>(

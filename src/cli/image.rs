@@ -8,7 +8,9 @@ use clap::Args;
 
 use crate::config::Config;
 use crate::diagnostic::Diagnostic;
+use crate::engine::Engine;
 use crate::oci::{Form, Index, Reference, layout};
+use crate::original::Original;
 use crate::project::{FoundSpec, Project};
 use crate::resolve::file_stem;
 use crate::shell::quote_if_needed;
@@ -76,6 +78,28 @@ impl ImageArgument {
         }
     }
 
+    /// The one image that it means. A name is looked up in `out`.
+    pub fn only(self, target: Option<&Target>, out: &Path, endings: &[&str]) -> Result<Self> {
+        let Self::Name(name) = self else { return Ok(self) };
+        let for_any = || latest(endings.iter().map(|it| out.join(format!("{name}.{it}"))));
+        let made = Self::made(&name, &Vec::from_iter(target.cloned()), out, endings)
+            .or_else(|error| target.and(for_any()).map(|it| vec![Self::at(&it)]).ok_or(error))?;
+        let several = || {
+            Diagnostic::bad_input("the spec has several variants").hint("choose one with `--gpu`")
+        };
+        let [only] = made.try_into().map_err(|_| several())?;
+        Ok(only)
+    }
+
+    /// It must not be a name.
+    pub fn open(&self, engine: &Engine<'_>, target: Option<&Target>) -> Result<Original> {
+        match self {
+            Self::Sif(path) => Original::of_file(path),
+            Self::Reference(reference) => Original::fetch(engine, reference, target),
+            Self::Name(_) => unreachable!("a name has been looked up"),
+        }
+    }
+
     /// Every variant of `name` that lies in `out` with this ending. There is at least one.
     pub fn variants(
         name: &str,
@@ -108,7 +132,7 @@ impl ImageArgument {
     }
 
     /// What `make` wrote into `out` for each of `targets`, or else for each that the spec lists.
-    /// Of each it takes the first of `endings` that is there.
+    /// Of each it takes the first of `endings` that holds the image made last.
     pub fn made(name: &str, targets: &[Target], out: &Path, endings: &[&str]) -> Result<Vec<Self>> {
         let find = |target: Option<&Target>| {
             let stem = file_stem(name, target);

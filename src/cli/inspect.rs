@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
@@ -10,12 +10,10 @@ use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, parse_targets};
 use super::output::{size, table};
-use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::medium::{Medium, Want};
 use crate::oci::{Image, Runtime, label};
 use crate::shell::quote_if_needed;
-use crate::sif;
 use crate::spec::Test;
 use crate::target::Target;
 
@@ -57,24 +55,19 @@ struct Layer {
 impl Inspect {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let targets = parse_targets(self.gpu.as_slice())?;
-        terminal.output.print(&self.inspect(
-            terminal,
-            &ImageArgument::parse(&self.image)?,
-            &targets,
-        )?)
+        let image =
+            ImageArgument::parse(&self.image)?.only(targets.first(), &self.out, &["sif", "oci"])?;
+        terminal.output.print(&Self::inspect(terminal, &image, &targets)?)
     }
 
     fn inspect(
-        &self,
         terminal: &Terminal,
         image: &ImageArgument,
         targets: &[Target],
     ) -> Result<Inspected> {
         match image {
             ImageArgument::Sif(path) => {
-                let description = sif::describe(&mut fs_err::File::open(path)?);
-                let description =
-                    description.with_context(|| format!("cannot read `{}`", path.display()))?;
+                let description = crate::medium::describe_sif(path)?;
                 description.image.map_or_else(
                     || Inspected::of_runtime(&description.runtime),
                     |it| Inspected::of(&it),
@@ -84,15 +77,7 @@ impl Inspect {
                 let medium = Medium::open(&engine.fetcher, reference, None)?;
                 Inspected::of(&medium.choose(&Want::exactly(targets.first()))?.1.into_image()?)
             }),
-            ImageArgument::Name(name) => {
-                match &ImageArgument::made(name, targets, &self.out, &["sif", "oci"])?[..] {
-                    [only] => self.inspect(terminal, only, &[]),
-                    _ => bail!(
-                        Diagnostic::bad_input("the spec has several variants")
-                            .hint("choose one with `--gpu`")
-                    ),
-                }
-            }
+            ImageArgument::Name(_) => unreachable!("a name has been looked up"),
         }
     }
 }

@@ -172,17 +172,11 @@ impl LaunchArguments {
     ) -> Result<Runnable> {
         let mut made = ImageArgument::variants(name, &self.out, format)?;
         if made.len() > 1 {
-            let fit = |target: &Target, device: &Target| {
-                target
-                    .fit_on(device)
-                    .map(|fit| (true, fit))
-                    .or(target.override_for(device).map(|_| (false, 0)))
-            };
             let best_for = |device: &Target| {
                 let fits = made
                     .iter()
                     .enumerate()
-                    .filter_map(|(at, (it, _))| Some((fit(it.as_ref()?, device)?, at)));
+                    .filter_map(|(at, (it, _))| Some((it.as_ref()?.rank_on(device)?, at)));
                 // The nearest miss gets to say why it cannot run.
                 let kin = || {
                     made.iter().rposition(|(it, _)| {

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
-use super::output::{count, table};
+use super::output::{changes, count};
 use crate::atomic;
 use crate::lock::Change;
 use crate::project::FoundSpec;
@@ -68,15 +68,7 @@ impl Lock {
 
 impl Display for Locked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |Change { kind, name, from, to }: &Change| {
-            let (verb, versions) = match (from.join(", "), to.join(", ")) {
-                (from, to) if from.is_empty() => ("added", to),
-                (from, to) if to.is_empty() => ("removed", from),
-                (from, to) => ("changed", format!("{from} -> {to}")),
-            };
-            [verb.into(), (*kind).into(), name.clone(), versions]
-        };
-        f.write_str(&table(self.changes.iter().map(row)))?;
+        f.write_str(&changes(&self.changes))?;
         let kinds = [
             (self.deb, "Debian package"),
             (self.conda, "conda package"),

@@ -106,6 +106,7 @@ struct File {
 impl Make {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let options = Options {
+            is_transient: false,
             skips_tests: self.no_test,
             skips_check: self.no_check,
             writes_cache: self.cache_write,

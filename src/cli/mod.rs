@@ -2,8 +2,11 @@
 
 mod arguments;
 mod bundle;
+mod cache;
 mod check;
+mod diff;
 mod doctor;
+mod generate;
 mod image;
 mod init;
 mod inspect;
@@ -20,13 +23,14 @@ mod push;
 mod report;
 mod run;
 mod shell;
+mod verify;
 
 use std::num::NonZero;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::diagnostic::Diagnostic;
 use crate::engine::{self, Engine};
@@ -64,6 +68,8 @@ enum Command {
     Shell(shell::Shell),
     /// Find out whether an image will run on a GPU, without one
     Check(check::Check),
+    /// Build a spec or an image again under other conditions, and show what differs
+    Verify(verify::Verify),
     /// Start an image with the right GPU, the host's MPI and fabric, and its rank; also under `srun`
     Run(run::Run),
     /// Write a batch script that runs an image at a site
@@ -80,6 +86,17 @@ enum Command {
     List,
     /// Describe an image
     Inspect(inspect::Inspect),
+    /// Show how two images differ in packages, settings, files and size
+    Diff(diff::Diff),
+    /// Look after the store and the scratch space
+    #[command(subcommand)]
+    Cache(cache::Cache),
+    /// Print a shell's completions
+    Completions(generate::Completions),
+    /// Write the man pages
+    Man(generate::Man),
+    /// Print the JSON Schema of a spec, a layer or a site, for an editor
+    Schema(generate::Schema),
 }
 
 /// What every command is run with.
@@ -110,30 +127,38 @@ fn read_key<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T>
 }
 
 pub fn main() -> ExitCode {
+    crate::glibc::avoid_name_plugins();
     let Cli { command, json, quiet, plain_http } = Cli::parse();
     let terminal =
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };
-    let result = match command {
-        Command::Make(command) => command.run(terminal),
-        Command::Init(command) => command.run(terminal),
-        Command::Lock(command) => command.run(terminal),
-        Command::Plan(command) => command.run(terminal),
-        Command::Pull(command) => command.run(terminal),
-        Command::Push(command) => command.run(terminal),
-        Command::Bundle(command) => command.run(terminal),
-        Command::List => list::run(&terminal.output),
-        Command::Inspect(command) => command.run(terminal),
-        Command::Run(command) => command.run(terminal),
-        Command::Job(command) => command.run(terminal),
-        Command::Doctor(command) => {
-            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
+    command.run(terminal).unwrap_or_else(|error| report::report(&error))
+}
+
+impl Command {
+    fn run(self, terminal: &Terminal) -> Result<ExitCode> {
+        match self {
+            Self::Make(command) => command.run(terminal)?,
+            Self::Init(command) => command.run(terminal)?,
+            Self::Lock(command) => command.run(terminal)?,
+            Self::Plan(command) => command.run(terminal)?,
+            Self::Pull(command) => command.run(terminal)?,
+            Self::Push(command) => command.run(terminal)?,
+            Self::Bundle(command) => command.run(terminal)?,
+            Self::List => list::run(&terminal.output)?,
+            Self::Inspect(command) => command.run(terminal)?,
+            Self::Run(command) => command.run(terminal)?,
+            Self::Job(command) => command.run(terminal)?,
+            Self::Completions(command) => command.run(Cli::command(), &terminal.output)?,
+            Self::Man(command) => command.run(Cli::command())?,
+            Self::Schema(command) => command.run()?,
+            // These have a verdict.
+            Self::Cache(command) => return command.run(terminal),
+            Self::Check(command) => return command.run(terminal),
+            Self::Diff(command) => return command.run(terminal),
+            Self::Doctor(command) => return command.run(terminal),
+            Self::Shell(command) => return command.run(terminal),
+            Self::Verify(command) => return command.run(terminal),
         }
-        Command::Check(command) => {
-            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
-        }
-        Command::Shell(command) => {
-            return command.run(terminal).unwrap_or_else(|it| report::report(&it));
-        }
-    };
-    result.map_or_else(|error| report::report(&error), |()| ExitCode::SUCCESS)
+        Ok(ExitCode::SUCCESS)
+    }
 }

@@ -6,6 +6,8 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::lock::Change;
+
 pub struct Output {
     pub json: bool,
 }
@@ -42,6 +44,17 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUM
         cells.join("  ").trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
+}
+
+pub fn changes(changes: &[Change]) -> String {
+    table(changes.iter().map(|Change { kind, name, from, to }| {
+        let (verb, versions) = match (from.join(", "), to.join(", ")) {
+            (from, to) if from.is_empty() => ("added", to),
+            (from, to) if to.is_empty() => ("removed", from),
+            (from, to) => ("changed", format!("{from} -> {to}")),
+        };
+        [verb.into(), (*kind).into(), name.clone(), versions]
+    }))
 }
 
 pub fn size(bytes: u64) -> String {

@@ -10,12 +10,12 @@ use super::image::{ImageArgument, parse_targets};
 use super::output::table;
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
+use crate::host;
 use crate::medium::{Medium, Want};
 use crate::oci::{Name, Reference};
 use crate::signature::PrivateKey;
 use crate::target::Target;
 use crate::transfer::{Cargo, Pushed, push};
-use crate::{host, sif};
 
 #[derive(Args)]
 pub struct Push {
@@ -99,9 +99,7 @@ fn load(
     match image {
         ImageArgument::Sif(path) if is_oras => Ok(vec![Cargo::of_sif(engine, path)?]),
         ImageArgument::Sif(path) => {
-            let image = sif::describe(&mut fs_err::File::open(path)?)
-                .with_context(|| format!("cannot read `{}`", path.display()))?
-                .image;
+            let image = crate::medium::describe_sif(path)?.image;
             let is_here = |image: &crate::oci::Image| {
                 image.manifest.layers.iter().all(|it| engine.store.has_blob(it.digest, it.size))
             };

@@ -1,6 +1,6 @@
 //! Prints an error: its causes, the line that it points at, and what to do.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
@@ -31,12 +31,9 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     let quote = diagnostic.and_then(|it| it.quote.as_deref()).unwrap_or_default();
     lines.extend(quote.lines().map(|line| format!("  | {line}").trim_end().to_owned()));
     let mut hints = diagnostic.map(|it| it.hints.clone()).unwrap_or_default();
-    let is_full = |cause: &io::Error| {
-        matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-    };
-    if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full)
-        || quote.contains("No space left")
-    {
+    // From inside the sandbox, only the words arrive.
+    let said = format!("{error:#}{quote}");
+    if ["No space left", "Disk quota exceeded"].iter().any(|words| said.contains(words)) {
         hints.push("free some space, or move `IMGBUILD_STORE`, `IMGBUILD_SCRATCH` or `-o` to a larger disk".into());
     }
     lines.extend(

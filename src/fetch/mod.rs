@@ -44,7 +44,7 @@ impl Download {
         repo: Option<&RepoRequest>,
         date: Option<jiff::Timestamp>,
     ) -> Self {
-        let address = repo.and_then(|repo| repo.address.as_ref()?.parse().ok());
+        let address = repo.and_then(RepoRequest::url);
         let origin =
             Origin::Repo { name: package.repo.clone(), address, path: package.path.clone(), date };
         Self {
@@ -122,53 +122,52 @@ impl<'a> Fetcher<'a> {
     }
 
     fn fetch(&self, download: &Download) -> Result<()> {
+        // Before a connection is taken: finding an address can take downloads of its own.
+        let addresses = self.addresses(&download.origin)?;
         let _connection = self.connections.take();
         let exclusive = self.store.lock(download.digest, || ());
         if self.has(download) {
             return Ok(());
         }
-        let blob = self.store.blob_path(download.digest);
-        let partial = self.store.partial_path(download.digest);
-        let open = |_| {
-            File::options().read(true).write(true).create(true).truncate(false).open(&partial).ok()
-        };
         // Without the lock, or where the part is another user's, nothing can be resumed.
-        let Some(file) = exclusive.as_ref().and_then(open) else {
+        let Some(file) = exclusive.as_ref().and_then(|_| self.store.open_partial(download.digest))
+        else {
             let draft = self.store.draft()?;
-            self.fetch_into(download, draft.file())?;
-            return draft.commit(&blob);
+            draft.fill(|file| self.fetch_into(download, &addresses, file))?;
+            return draft.commit(&self.store.blob_path(download.digest));
         };
-        atomic::syncing_meanwhile(&file, |file| self.fetch_into(download, file))?;
-        file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
-        fs_err::rename(partial, &blob)?;
-        // Last, since a read-only part could not be resumed. Only its owner can do it.
-        let mut permissions = file.metadata()?.permissions();
-        permissions.set_readonly(true);
-        file.set_permissions(permissions).ok();
-        Ok(atomic::sync_folder(atomic::folder_of(&blob))?)
+        let blob = self.store.blob_path(download.digest);
+        atomic::syncing_meanwhile(&file, atomic::folder_of(&blob), |file| {
+            self.fetch_into(download, &addresses, file)
+        })?;
+        self.store.commit_partial(download.digest, &file)
     }
 
-    /// Completes `file` from the first address that has the right bytes.
-    fn fetch_into(&self, download: &Download, file: &File) -> Result<()> {
-        let addresses = match &download.origin {
+    fn addresses(&self, origin: &Origin) -> Result<Vec<Url>> {
+        Ok(match origin {
             Origin::Url(url) => vec![self.mirrors.redirect(url)],
             Origin::Guarded(url, _) => vec![url.clone()],
             Origin::Found(find) => vec![self.mirrors.redirect(&find(self)?)],
             Origin::Repo { name, address, path, date } => {
                 self.mirrors.addresses(name, address.as_ref(), path, *date)?
             }
-            Origin::Made(make) => {
-                let (digest, _) = fill(file, || make(self, file))?;
-                ensure!(
-                    digest == download.digest,
-                    "it has other content than it had when it was locked"
-                );
-                return Ok(());
-            }
-        };
+            Origin::Made(_) => Vec::new(),
+        })
+    }
+
+    /// Completes `file` from the first address that has the right bytes.
+    fn fetch_into(&self, download: &Download, addresses: &[Url], file: &File) -> Result<()> {
+        if let Origin::Made(make) = &download.origin {
+            let (digest, _) = fill(file, || make(self, file))?;
+            ensure!(
+                digest == download.digest,
+                "it has other content than it had when it was locked"
+            );
+            return Ok(());
+        }
         let mut first_error = None;
         for url in addresses {
-            match self.fetch_from(&url, download, file) {
+            match self.fetch_from(url, download, file) {
                 Ok(()) => return Ok(()),
                 Err(error) => drop(first_error.get_or_insert(error)),
             }

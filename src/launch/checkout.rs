@@ -154,7 +154,7 @@ impl Checkout {
         else {
             return Ok(None);
         };
-        let layer = image.files.maker(&library).and_then(|maker| maker.strip_suffix(": script"));
+        let layer = image.files.scripted_by(&library);
         let list =
             layer.map(|it| image.files.text(format!("{NATIVE_SOURCES}/{it}"))).unwrap_or_default();
         if list.is_empty() {

@@ -1,37 +1,13 @@
 //! Repacks a layer that another tool wrote, so that it too can become a SIF by copying.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 
 use anyhow::Result;
 
 use super::entries::read_entries;
 use super::{Index, Writer};
+use crate::compression::decompress;
 use crate::digest::Digest;
-
-const GZIP: &[u8] = &[0x1f, 0x8b];
-const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
-const XZ: &[u8] = b"\xfd7zXZ\0";
-
-fn is_bzip2(start: &[u8]) -> bool {
-    matches!(start, [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41, ..])
-}
-
-pub fn is_compressed(start: &[u8]) -> bool {
-    [GZIP, ZSTD, XZ].iter().any(|magic| start.starts_with(magic)) || is_bzip2(start)
-}
-
-/// Undoes the compression that a stream's first bytes announce, if any.
-pub fn decompress<'a>(mut stream: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
-    Ok(match stream.fill_buf()? {
-        start if start.starts_with(GZIP) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
-        start if start.starts_with(ZSTD) => Box::new(zstd::Decoder::with_buffer(stream)?),
-        start if start.starts_with(XZ) => {
-            Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(stream))
-        }
-        start if is_bzip2(start) => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
-        _ => Box::new(stream),
-    })
-}
 
 /// Writes the entries of `layer`, a blob of `size` bytes, to `to`: in their order, and without
 /// extended attributes. Returns the new index, and the digest of the original tar.

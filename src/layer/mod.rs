@@ -19,7 +19,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 pub use adopt::adopt;
-pub use foreign::{decompress, is_compressed, repack};
+pub use foreign::repack;
 pub use member::{Member, deflate_zlib};
 pub use reader::Reader;
 pub use split::{link_duplicates, split_by_gpu, split_by_size};

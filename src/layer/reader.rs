@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
             let length = self.decompressor.deflate_decompress(&self.deflated, &mut self.inflated);
             ensure!(
                 length.is_ok() && libdeflater::adler32(&self.inflated) == member.adler32,
-                "the blob {} is damaged; delete it from the store",
+                "the blob {} is damaged; run `imgbuild cache check`",
                 self.index.blob
             );
         }

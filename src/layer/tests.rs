@@ -26,7 +26,7 @@ fn bytes(layer: &Layer) -> &[u8] {
 
 /// `index`, which was read from a blob with the bytes of `layer`, with its files hashed.
 fn hashed(index: Index, layer: &Layer) -> Index {
-    assert!(index.entries.iter().any(Entry::is_unhashed));
+    assert!(index.entries.iter().any(|it| it.kind.is_unhashed()));
     Layer { index, storage: Storage::Memory(bytes(layer).into()) }.hashed_index().unwrap()
 }
 

@@ -1,4 +1,4 @@
-//! How one lock differs from another, in the terms that a reviewer cares about.
+//! How one lock or image differs from another, in the terms that a reviewer cares about.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use crate::spec::Ecosystem;
 
 #[derive(Serialize)]
 pub struct Change {
-    /// An ecosystem, `source` or `base`.
+    /// An ecosystem, `source` or `base`; of an image also `env`, `label` or `start`.
     pub kind: &'static str,
     pub name: String,
     /// Versions, commits or digests. Empty for what is new.
@@ -19,11 +19,16 @@ pub struct Change {
 }
 
 /// For each kind and name, every version and the file that it is.
-type Versions = BTreeMap<(&'static str, String), BTreeSet<(String, String)>>;
+#[derive(Default)]
+pub struct Versions(BTreeMap<(&'static str, String), BTreeSet<(String, String)>>);
 
-impl Lock {
+impl Versions {
+    pub fn add(&mut self, kind: &'static str, name: &str, version: String, file: String) {
+        self.0.entry((kind, name.into())).or_default().insert((version, file));
+    }
+
     pub fn changes_since(&self, old: &Self) -> Vec<Change> {
-        let (before, after, none) = (old.versions(), self.versions(), BTreeSet::new());
+        let (before, after, none) = (&old.0, &self.0, BTreeSet::new());
         let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
         let change = |key: &(&'static str, String)| {
             let (from, to) = (before.get(key).unwrap_or(&none), after.get(key).unwrap_or(&none));
@@ -40,15 +45,18 @@ impl Lock {
         };
         names.into_iter().filter_map(change).collect()
     }
+}
+
+impl Lock {
+    pub fn changes_since(&self, old: &Self) -> Vec<Change> {
+        self.versions().changes_since(&old.versions())
+    }
 
     fn versions(&self) -> Versions {
-        let mut versions = Versions::new();
-        let mut add = |kind, name: &str, version: String, file: String| {
-            versions.entry((kind, name.into())).or_default().insert((version, file));
-        };
+        let mut versions = Versions::default();
         for ecosystem in Ecosystem::ALL {
             for package in self.packages(ecosystem) {
-                add(
+                versions.add(
                     ecosystem.name(),
                     &package.name,
                     package.version.clone(),
@@ -60,7 +68,7 @@ impl Lock {
             let commit = source.origin.commit.as_ref().map(|it| it.chars().take(12).collect());
             let file =
                 source.origin.file.as_ref().and_then(|it| Some(it.rsplit('/').next()?.into()));
-            add(
+            versions.add(
                 "source",
                 &source.name,
                 commit.or(file).unwrap_or(source.digest.short()),
@@ -68,7 +76,7 @@ impl Lock {
             );
         }
         for image in &self.images {
-            add("base", &image.reference, image.digest.short(), String::new());
+            versions.add("base", &image.reference, image.digest.short(), String::new());
         }
         versions
     }

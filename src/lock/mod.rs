@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use changes::Change;
+pub use changes::{Change, Versions};
 pub use request::{RepoRequest, Request};
 
 use crate::digest::Digest;

@@ -39,6 +39,12 @@ pub struct RepoRequest {
     pub packages: Vec<String>,
 }
 
+impl RepoRequest {
+    pub fn url(&self) -> Option<url::Url> {
+        self.address.as_ref()?.parse().ok()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LayerRequest {

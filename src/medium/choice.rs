@@ -23,12 +23,14 @@ pub enum Want<'a> {
     Target(&'a Target),
     /// Where there is a choice, it is made for the GPUs that this finds.
     Detected(&'a dyn Fn() -> Vec<Target>),
+    /// There must be no choice.
+    Only,
 }
 
 impl<'a> Want<'a> {
     /// `target`, or else the only image there is.
     pub fn exactly(target: Option<&'a Target>) -> Self {
-        target.map_or(Self::Detected(&Vec::new), Self::Target)
+        target.map_or(Self::Only, Self::Target)
     }
 }
 
@@ -98,11 +100,14 @@ impl Medium<'_> {
         let candidates = self.candidates()?;
         let devices = match want {
             Want::Target(target) => vec![(*target).clone()],
-            Want::Detected(_) if candidates.len() == 1 => Vec::new(),
-            Want::Detected(detect) => detect(),
+            Want::Detected(detect) if candidates.len() > 1 => detect(),
+            Want::Detected(_) | Want::Only => Vec::new(),
         };
         let best_for = |device: &Target| {
-            let fit = |it: &Candidate| it.target.as_ref()?.fit_on(device);
+            let fit = |it: &Candidate| {
+                let rank = it.target.as_ref()?.rank_on(device);
+                rank.filter(|&(is_native, _)| is_native || !matches!(want, Want::Target(_)))
+            };
             candidates.iter().filter(|it| fit(it).is_some()).max_by_key(|it| fit(it))
         };
         let for_any = candidates
@@ -110,6 +115,7 @@ impl Medium<'_> {
             .find(|it| it.target.is_none() || devices.is_empty() && candidates.len() == 1);
         let Some(chosen) = devices.iter().find_map(best_for).or(for_any) else {
             let problem = match (want, &devices[..]) {
+                (Want::Only, _) => "it has several variants".into(),
                 (_, []) => {
                     "it has several variants, and this machine has no GPU to choose by".into()
                 }
@@ -117,9 +123,10 @@ impl Medium<'_> {
                 _ => format!("it has no variant for this machine's {}", quoted_list(&devices)),
             };
             let choices = quoted_list(candidates.iter().filter_map(|it| it.target.as_ref()));
+            let site = if matches!(want, Want::Only) { "" } else { " or `--site`" };
             bail!(
                 Diagnostic::bad_input(problem)
-                    .hint(format!("choose with `--gpu` or `--site`: {choices}"))
+                    .hint(format!("choose with `--gpu`{site}: {choices}"))
             );
         };
         let artifact = self.artifact(chosen.digest)?;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use super::files::Files;
+use crate::compression;
 use crate::diagnostic::{Diagnostic, quoted_list};
 use crate::digest::Digest;
 use crate::oci::{
@@ -45,8 +46,8 @@ pub fn describe(store: &Store, files: &mut Files, tag: Option<&str>) -> Result<D
     for name in &image.layers {
         let mut layer = BufReader::new(files.open(name)?);
         let media_type = match layer.fill_buf()? {
-            [0x1f, 0x8b, ..] => GZIP_LAYER_TYPE.into(),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => format!("{PLAIN_LAYER_TYPE}+zstd"),
+            start if start.starts_with(compression::GZIP) => GZIP_LAYER_TYPE.into(),
+            start if start.starts_with(compression::ZSTD) => format!("{PLAIN_LAYER_TYPE}+zstd"),
             _ => PLAIN_LAYER_TYPE.into(),
         };
         let (digest, size) = Digest::of_reader(layer)?;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
 
 use crate::atomic::Draft;
+use crate::compression::{decompress, is_compressed};
 use crate::diagnostic::Diagnostic;
-use crate::layer::{decompress, is_compressed};
 use crate::oci::{MAX_JSON_SIZE, check_json_size};
 use crate::store::Store;
 use crate::tree::{join, normalize, split};
@@ -36,7 +36,7 @@ impl Files {
             io::copy(&mut decompress(file)?, copy.insert(store.draft()?))
                 .context("cannot decompress the archive")?;
         }
-        let path = copy.as_ref().map_or(path, Draft::path).to_owned();
+        let path = copy.as_ref().map_or_else(|| path.into(), Draft::path);
         Ok(Self { members: Some(list(&path).with_context(is_bad)?), path, _copy: copy })
     }
 

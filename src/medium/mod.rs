@@ -208,3 +208,8 @@ fn current_digest(store: &Store, repository: &Repository<'_>) -> Result<Digest> 
     })?;
     store.add_bytes(&json)
 }
+
+pub fn describe_sif(path: &std::path::Path) -> Result<crate::sif::Description> {
+    let description = crate::sif::describe(&mut fs_err::File::open(path)?);
+    description.with_context(|| format!("cannot read `{}`", path.display()))
+}

@@ -88,3 +88,8 @@ pub struct History {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub empty_layer: bool,
 }
+
+impl History {
+    /// In `created_by`, the name of our step follows it.
+    pub const OURS: &str = "imgbuild: ";
+}

@@ -85,6 +85,7 @@ impl Definition {
         if self.body != old.body {
             changes.push(match self.kind.as_str() {
                 "finish" => "a recipe or the lock changed".into(),
+                "image" => "the base image changed".into(),
                 _ => "its script changed".into(),
             });
         }

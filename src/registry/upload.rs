@@ -36,6 +36,12 @@ pub struct Upload {
     pub path: PathBuf,
 }
 
+impl Upload {
+    pub fn of(blob: &crate::oci::Descriptor, path: PathBuf) -> Self {
+        Self { digest: blob.digest, size: blob.size, path }
+    }
+}
+
 impl Repository<'_> {
     /// Sends those of `blobs` that the registry lacks, and returns how many bytes they have.
     pub fn upload(&self, blobs: &[Upload]) -> Result<u64> {

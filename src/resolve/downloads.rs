@@ -80,7 +80,7 @@ impl LockedVariant {
             }
             SourceAddress::Debian(_) => {
                 let declared = repos::requested(&self.variant, Ecosystem::Deb)?;
-                let address = declared.get(&repo).and_then(|it| it.address.as_ref()?.parse().ok());
+                let address = declared.get(&repo).and_then(crate::lock::RepoRequest::url);
                 Origin::Repo { name: repo, address, path: file, date: origin.date }
             }
         }))

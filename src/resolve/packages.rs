@@ -93,7 +93,12 @@ impl Locker<'_> {
                     .hint("use `base = \"debian-13\"`, or declare one under `[repos.NAME]`")
             );
         }
-        let mut apt = Apt::open(self.engine.scratch()?, repos, &status, &request.present)?;
+        let mut apt = Apt::open(
+            (&self.engine.fetcher, self.engine.scratch()?),
+            repos,
+            &status,
+            &request.present,
+        )?;
         Ok(Resolution { dates: apt.dates()?, ..closures::solve(&mut apt, request, preferred)? })
     }
 

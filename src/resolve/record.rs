@@ -13,6 +13,8 @@ use crate::spec::{Key, SourceAddress, Variant};
 
 /// The folder of an image that holds its record.
 pub const FOLDER: &str = "usr/share/imgbuild";
+/// The project in it.
+pub const RECIPES: &str = "recipe";
 /// A layer that supplies a Python package lists here, under its own name, the C, C++ and GPU sources that
 /// it compiled. The lines are those of `sha256sum`.
 pub const NATIVE_SOURCES: &str = "usr/share/imgbuild-sources";
@@ -54,7 +56,7 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
 /// All that goes into [`FOLDER`].
 pub fn record(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
-    files.graft("recipe", &project(found, variant, lock)?);
+    files.graft(RECIPES, &project(found, variant, lock)?);
     files.insert_bytes(
         &sbom::PATH[FOLDER.len() + 1..],
         sbom::spdx(&found.spec.name, variant, lock)?,

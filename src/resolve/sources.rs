@@ -81,8 +81,11 @@ impl Locker<'_> {
             SourceAddress::Sdist { name, version } => self.sdist(variant, name, version),
             SourceAddress::Debian(package) => {
                 let repos = self.apt_repos(variant, self.files_of(base)?.as_ref())?;
-                let (tarball, date) =
-                    deb::upstream_tarball(self.engine.scratch()?, repos, package)?;
+                let (tarball, date) = deb::upstream_tarball(
+                    (&self.engine.fetcher, self.engine.scratch()?),
+                    repos,
+                    package,
+                )?;
                 let origin = SourceOrigin {
                     repo: Some(tarball.repo),
                     file: Some(tarball.path),

@@ -7,11 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{CpuSet, UnshareFlags};
 use serde::de::DeserializeOwned;
 
 use super::{
-    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE, REQUEST_FILE, Request, confine, root,
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE, PROCESS_ID_SHIFT, REQUEST_FILE, Request,
+    confine, copy, root,
 };
 
 /// Whether this process was started by [`super::Sandbox`].
@@ -60,6 +61,9 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
         if owns_terminal {
             take_terminal();
         }
+        if status == 0 && !request.on_terminal && !request.is_read_only {
+            copy::write_changes().context("cannot collect the changes")?;
+        }
         return Ok(Role::Ended(status));
     }
 
@@ -75,6 +79,8 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     } else if !request.on_terminal {
         process::setsid()?;
     }
+    // SAFETY: as in `enter_namespaces`. The helper keeps its root, to look at what the task left.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     root::assemble(request.lowers, &request.inputs, request.is_read_only)?;
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
     rustix::system::setdomainname(b"(none)")?;
@@ -82,6 +88,13 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     confine::restrict()?;
     // Otherwise /proc/1 would lead to the host's copy of imgbuild.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    if let Some(cores) = request.unusual_cores {
+        keep_to_cores(cores)?;
+        for _ in 0..PROCESS_ID_SHIFT {
+            let Some(child) = fork()? else { return Ok(Role::Ended(0)) };
+            wait_for(child)?;
+        }
+    }
     if let Some(task) = fork()? {
         return Ok(Role::Ended(wait_for(task)?));
     }
@@ -107,6 +120,12 @@ fn enter_namespaces() -> Result<()> {
     fs_err::write("/proc/self/gid_map", format!("0 {gid} 1"))?;
     process::umask(0o022.into());
     Ok(())
+}
+
+fn keep_to_cores(count: usize) -> io::Result<()> {
+    let (allowed, mut kept) = (rustix::thread::sched_getaffinity(None)?, CpuSet::new());
+    (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it)).take(count).for_each(|it| kept.set(it));
+    Ok(rustix::thread::sched_setaffinity(None, &kept)?)
 }
 
 /// The child's id in the parent, and `None` in the child.

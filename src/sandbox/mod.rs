@@ -5,6 +5,7 @@
 //! path as everyone else.
 
 mod confine;
+mod copy;
 mod helper;
 mod root;
 
@@ -14,7 +15,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use helper::{is_helper, serve};
@@ -31,9 +32,10 @@ pub const INPUTS: &str = "/dev/imgbuild";
 pub const MOUNT_POINTS: [(&str, u32); 5] =
     [("build", 0o755), ("dev", 0o755), ("proc", 0o755), ("sys", 0o755), ("tmp", 0o1777)];
 
-/// How the message starts where the kernel allows none.
-pub const NO_NAMESPACE: &str = "cannot make a user namespace";
+/// How much higher process ids are in an unusual sandbox.
+pub const PROCESS_ID_SHIFT: u64 = 1000;
 
+const NO_NAMESPACE: &str = "cannot make a user namespace";
 const HELPER_NAME: &str = "imgbuild-sandbox";
 const HOST_NAME: &str = "imgbuild";
 const REQUEST_FILE: &str = "request.json";
@@ -49,6 +51,7 @@ struct Request<T> {
     inputs: Vec<String>,
     env: BTreeMap<String, String>,
     is_read_only: bool,
+    unusual_cores: Option<usize>,
     on_terminal: bool,
     task: T,
 }
@@ -60,6 +63,8 @@ pub struct Sandbox {
     inputs: Vec<String>,
     /// Whether only `/build` and `/tmp` can be written to.
     pub is_read_only: bool,
+    /// To bring out what a task should not depend on: it gets this many cores, and other process ids.
+    pub unusual_cores: Option<usize>,
 }
 
 impl Sandbox {
@@ -92,12 +97,18 @@ impl Sandbox {
             lowers: lowers.len() + 2,
             inputs: Vec::new(),
             is_read_only: false,
+            unusual_cores: None,
         })
     }
 
     /// All that was written outside `/build` and `/tmp`.
     pub fn upper(&self) -> PathBuf {
         self.folder.join("upper")
+    }
+
+    /// Whether a task has run on a copy, since no overlay could be mounted.
+    pub fn is_copy(&self) -> bool {
+        self.folder.join(copy::STAMPS).exists()
     }
 
     /// What the sandbox sees as `/build`.
@@ -157,6 +168,7 @@ impl Sandbox {
             inputs: self.inputs.clone(),
             env: env.clone(),
             is_read_only: self.is_read_only,
+            unusual_cores: self.unusual_cores,
             on_terminal,
             task,
         };
@@ -168,12 +180,14 @@ impl Sandbox {
 
     fn outcome(&self, status: ExitStatus) -> Result<i32> {
         let error = fs_err::read_to_string(self.folder.join(ERROR_FILE))?;
-        if !error.is_empty() {
-            bail!(Diagnostic::failure(format!("cannot set up the sandbox: {error}")).hint(
-                "building needs Linux 5.11 or later with user namespaces allowed \
-                 (`unshare -Urm true` must work), and `IMGBUILD_SCRATCH` on a local file system"
-            ));
+        if error.starts_with(NO_NAMESPACE) {
+            bail!(
+                Diagnostic::failure(error.trim_end())
+                    .hint("building needs them: `unshare -Urm true` must work. Ask for `user.max_user_namespaces` above 0, and on Ubuntu for `kernel.apparmor_restrict_unprivileged_userns=0`")
+                    .hint("or build elsewhere and `push`: `pull`, `check` and `inspect` need none")
+            );
         }
+        ensure!(error.is_empty(), "the sandbox failed: {}", error.trim_end());
         Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()))
     }
 }

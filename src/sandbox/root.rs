@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use fs_err::os::unix::fs::symlink;
-use rustix::fs::StatVfsMountFlags;
+use rustix::fs::{StatVfsMountFlags, XattrFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
-use super::{BUILD, INPUTS};
+use super::{BUILD, INPUTS, copy};
 
 const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
 /// Runtimes and compilers count the cores here. It is all that a step sees of `/sys`.
@@ -18,11 +18,14 @@ const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let lowers: Vec<_> = (0..lowers).rev().map(|number| format!("l/{number}")).collect();
-    // Volatile, because the output is synced when it is packed.
-    let options =
-        format!("lowerdir={},upperdir=upper,workdir=work,userxattr,volatile", lowers.join(":"));
-    let flags = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-    mount_new("overlay", "root", flags, &options)?;
+    if Path::new(copy::STAMPS).exists() || mount_overlay(&lowers, is_read_only).is_err() {
+        copy::merge(&Vec::from_iter(lowers.iter().map(Into::into)))?;
+        if is_read_only {
+            bind_read_only("root", "root")?;
+        } else {
+            mount::mount_bind("root", "root")?;
+        }
+    }
     mount::mount_bind("build", "root/build")?;
     mount::mount_bind("tmp", "root/tmp")?;
     // Read-only, because the host's root could otherwise write to the kernel's settings.
@@ -43,6 +46,16 @@ pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<
     rustix::process::pivot_root(".", ".").context("cannot change the root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(std::env::set_current_dir(BUILD)?)
+}
+
+fn mount_overlay(lowers: &[String], is_read_only: bool) -> Result<()> {
+    // Without extended attributes it mounts, and then fails when a folder is replaced.
+    rustix::fs::setxattr("work", "user.imgbuild", b"", XattrFlags::empty())?;
+    // Volatile, because the output is synced when it is packed.
+    let options =
+        format!("lowerdir={},upperdir=upper,workdir=work,userxattr,volatile", lowers.join(":"));
+    let flags = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+    mount_new("overlay", "root", flags, &options)
 }
 
 fn mount_devices() -> Result<()> {

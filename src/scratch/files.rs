@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 
 use crate::host;
 use crate::tree::Meta;
@@ -15,6 +15,11 @@ use crate::tree::Meta;
 /// Where a tree's `path` lies when the tree is unpacked at `root`.
 pub fn at(root: &Path, path: &[u8]) -> PathBuf {
     root.join(OsStr::from_bytes(path))
+}
+
+/// `path` counted from `root`, which no `..` can leave.
+pub fn below(root: &Path, path: &Path) -> PathBuf {
+    at(root, &crate::tree::normalize(path.as_os_str().as_bytes()))
 }
 
 pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
@@ -37,6 +42,13 @@ pub fn set_meta(path: &Path, meta: Meta) -> io::Result<()> {
 pub fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     fs_err::create_dir_all(path)?;
     set_meta(path, Meta::new(mode))
+}
+
+/// Marks a deletion with overlayfs's device. Where none may be made there is no overlay either, and a
+/// socket, which no image can hold, does as well.
+pub fn make_whiteout(path: &Path) -> io::Result<()> {
+    let make = |kind| rustix::fs::mknodat(CWD, path, kind, Mode::empty(), 0);
+    Ok(make(FileType::CharacterDevice).or_else(|_| make(FileType::Socket))?)
 }
 
 /// Removes a folder if it is there, whatever the modes inside.

@@ -14,6 +14,7 @@
 
 mod files;
 mod plant;
+mod prune;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -24,8 +25,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 
-pub use files::{at, make_folder, remove_tree, set_meta, set_time};
-pub use scan::{Scan, hide_lower};
+pub use files::{at, below, make_folder, make_whiteout, remove_tree, set_meta, set_time};
+pub use scan::Scan;
 
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
@@ -35,9 +36,12 @@ use crate::tree::Meta;
 use crate::{atomic, host};
 
 const FORMAT: &str = "v1";
+const COUNT_FILE: &str = ".files";
 
 pub struct Scratch {
     root: PathBuf,
+    /// The root, with a shared lock that keeps `cache gc` out.
+    handle: File,
     /// Whether this process has found each tree whole.
     checked: Mutex<BTreeMap<Digest, Arc<Mutex<bool>>>>,
 }
@@ -71,14 +75,13 @@ impl Scratch {
     }
 
     fn prepare(folder: &Path) -> Result<Self> {
-        let node = rustix::system::uname().nodename().to_string_lossy().replace('/', "_");
-        let node = private_folder(folder)?.join(FORMAT).join(node);
+        let node = private_folder(folder)?.join(FORMAT).join(host::node());
         let boot = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let root = node.join(boot.trim());
         for name in ["builds", "failed", "indexes", "trees", "work"] {
             fs_err::create_dir_all(root.join(name))?;
         }
-        atomic::mark_as_cache(&root)?;
+        crate::cache_tag::put_into(&root)?;
         let paths = |folder: PathBuf| {
             host::list(&folder).map(|names| names.into_iter().map(move |it| folder.join(it)))
         };
@@ -88,7 +91,10 @@ impl Scratch {
             // Another process may be removing it too.
             remove_tree(&leftover).ok();
         }
-        Ok(Self { root, checked: Mutex::default() })
+        let handle = File::open(&root)?;
+        // Without locks, nothing is pruned.
+        handle.lock_shared().ok();
+        Ok(Self { root, handle, checked: Mutex::default() })
     }
 
     pub fn work(&self) -> Result<Work> {
@@ -107,19 +113,53 @@ impl Scratch {
         self.root.join("failed").join(identity.hex())
     }
 
-    /// The lasting folder with this identity and its lock, unless another builder is using it.
+    /// The lasting folder with this identity and its lock, if it is sure that no other builder uses it.
     pub fn build_folder(&self, identity: Digest) -> Result<Option<(PathBuf, File)>> {
         let path = self.root.join("builds").join(identity.hex());
         fs_err::create_dir_all(&path)?;
         let folder = File::open(&path)?;
-        Ok((!matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
-            .then_some((path, folder)))
+        // `cache gc` counts its age from now.
+        folder.set_modified(host::now())?;
+        Ok(folder.try_lock().is_ok().then_some((path, folder)))
     }
 
     pub fn index_folder(&self, identity: Digest) -> Result<PathBuf> {
         let folder = self.root.join("indexes").join(identity.short());
         fs_err::create_dir_all(&folder)?;
         Ok(folder)
+    }
+
+    /// The folder of a program that `unpack` has put there, now or earlier.
+    pub fn tool(
+        &self,
+        identity: Digest,
+        unpack: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let path = self.index_folder(identity)?.join("tools");
+        // A cleaner of temporary folders may have taken some of its files.
+        let count = |folder: &Path| prune::total(folder, &|_| 1).to_string();
+        let stated = std::fs::read_to_string(path.join(COUNT_FILE));
+        if path.exists() && !stated.is_ok_and(|it| it == count(&path)) {
+            remove_tree(&path)?;
+        }
+        self.make_once(&path, |folder| {
+            unpack(folder)?;
+            fs_err::write(folder.join(COUNT_FILE), "")?;
+            Ok(fs_err::write(folder.join(COUNT_FILE), count(folder))?)
+        })?;
+        Ok(path)
+    }
+
+    /// The folder appears whole or not at all.
+    fn make_once(&self, path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if path.exists() {
+            return Ok(());
+        }
+        let work = self.work()?;
+        let made = work.path.join("made");
+        make(&made)?;
+        // Another process may have been first.
+        Ok(fs_err::rename(made, path).or_else(|error| path.exists().then_some(()).ok_or(error))?)
     }
 
     /// The folder in which `output` lies unpacked. If it has to be made, files are taken from
@@ -142,15 +182,8 @@ impl Scratch {
         if path.exists() && !plant::is_intact(&path, &stack.tree, &whiteouts) {
             remove_tree(&path)?;
         }
-        if !path.exists() {
-            let work = self.work()?;
-            let planted = work.path.join("tree");
-            plant::plant(&planted, &stack, &whiteouts, just_built)
-                .context("cannot unpack a layer")?;
-            // Another builder may have been first.
-            fs_err::rename(planted, &path)
-                .or_else(|error| path.exists().then_some(()).ok_or(error))?;
-        }
+        self.make_once(&path, |root| plant::plant(root, &stack, &whiteouts, just_built))
+            .context("cannot unpack a layer")?;
         *checked = true;
         Ok(path)
     }

@@ -14,7 +14,7 @@ use bstr::BString;
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat};
 
-use super::files::{at, make_folder, set_meta, set_time};
+use super::files::{at, make_folder, make_whiteout, set_meta, set_time};
 use crate::layer::{FILES_PER_TASK, Reader, Stack};
 use crate::tree::{Kind, Meta, Node, Tree, split};
 
@@ -58,8 +58,7 @@ pub fn plant(
         }
     }
     for path in whiteouts {
-        // Overlayfs's mark for a deletion, and the one device that anyone may make.
-        mknodat(CWD, at(root, path), FileType::CharacterDevice, Mode::empty(), 0)?;
+        make_whiteout(&at(root, path))?;
     }
 
     files.sort_by_key(|(_, node)| node.origin);

@@ -96,8 +96,3 @@ fn is_opaque(folder: &Path) -> bool {
     let mut value = [0];
     rustix::fs::lgetxattr(folder, OPAQUE, &mut value).is_ok() && value == *b"y"
 }
-
-/// Marks a folder of an upper folder as replacing the one beneath it.
-pub fn hide_lower(folder: &Path) -> std::io::Result<()> {
-    Ok(rustix::fs::lsetxattr(folder, OPAQUE, b"y", rustix::fs::XattrFlags::empty())?)
-}

@@ -8,6 +8,8 @@ use bstr::ByteSlice;
 
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
+use crate::oci::MAX_JSON_SIZE;
+use crate::region::number;
 use crate::squashfs::pack;
 use crate::tree::EPOCH;
 
@@ -29,7 +31,6 @@ const SPDX_JSON: u32 = 4;
 const SQUASHFS: u32 = 1;
 const PRIMARY_SYSTEM: u32 = 2;
 const TIME: u64 = EPOCH as u64;
-const MAX_JSON_SIZE: u64 = 16 << 20;
 
 pub enum Content {
     Json,
@@ -155,5 +156,5 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Objects> {
 }
 
 fn word(record: &[u8], offset: usize) -> u64 {
-    u64::from_le_bytes(*record[offset..].first_chunk().expect("the field lies inside the record"))
+    number(&record[offset..offset + 8])
 }

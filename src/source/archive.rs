@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::compression::decompress;
 use crate::host;
-use crate::layer::decompress;
 use crate::scratch::{make_folder, set_meta, set_time};
 use crate::tree::{EPOCH, Meta};
 

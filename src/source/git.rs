@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,9 +18,10 @@ use url::Url;
 use crate::diagnostic::{Diagnostic, nearest};
 use crate::fetch::{Fetcher, http};
 use crate::host;
+use crate::scratch::below;
 use crate::scratch::{Scratch, Work};
-use crate::spec::{Location, Text};
-use crate::tree::{EPOCH, join, normalize};
+use crate::spec::Text;
+use crate::tree::{EPOCH, join};
 
 const TOP_FOLDER: &[u8] = b"source";
 const SETTINGS: &str = "settings";
@@ -34,11 +36,11 @@ pub struct Commits {
 
 /// A remote's address as it is, or a local repository's absolute path. `written` is where it stands.
 pub fn address(repository: &str, written: &Text) -> Result<String> {
-    if repository.split('/').next().is_some_and(|first| first.contains(':')) {
+    if has_scheme_or_host(repository) {
         return Ok(repository.into());
     }
-    let (Location::Disk(path) | Location::Catalogue(path)) = written.locate(repository);
-    Ok(format!("/{}", normalize(std::path::absolute(path)?.as_os_str().as_bytes())))
+    let path = std::path::absolute(written.locate(repository).path())?;
+    Ok(below(Path::new("/"), &path).display().to_string())
 }
 
 /// Writes the tree of `rev` to `out`.
@@ -156,7 +158,11 @@ impl Export<'_> {
 }
 
 fn is_local(address: &str) -> bool {
-    address.starts_with("file:") || !address.split('/').next().is_some_and(|it| it.contains(':'))
+    address.starts_with("file:") || !has_scheme_or_host(address)
+}
+
+fn has_scheme_or_host(address: &str) -> bool {
+    address.split('/').next().is_some_and(|first| first.contains(':'))
 }
 
 /// A submodule's address may count from its superproject's.

@@ -7,7 +7,7 @@ use crate::digest::Digest;
 use crate::fetch::Fetcher;
 use crate::medium::{Medium, Want};
 use crate::oci::{Image, Reference};
-use crate::spec::{Location, Text};
+use crate::spec::Text;
 use crate::store::Output;
 use crate::target::Target;
 
@@ -38,9 +38,7 @@ impl BaseImage {
         let open = || {
             let mut reference = written.parse()?;
             if let Reference::Local { path, .. } = &mut reference {
-                let (Location::Disk(located) | Location::Catalogue(located)) =
-                    written.locate(&path);
-                *path = located;
+                *path = written.locate(&path).path().into();
             }
             let medium = match pin {
                 Pin::None => Medium::open(fetcher, &reference, None)?,

@@ -18,11 +18,10 @@ use crate::digest::Digest;
 use crate::lock::Lock;
 use crate::spec::{Location, Source};
 use crate::tree::{Entry, Kind, join};
-use crate::{atomic, host, project};
+use crate::{atomic, cache_tag, host, project};
 
 /// Never part of a source: history, and what a build itself writes, which would change it.
-const ALWAYS_EXCLUDED: [&str; 7] =
-    [".git", "*.sif", "*.oci", "*.sqsh", "*.bundle", ".imgbuild-draft-*", "slurm-*.out"];
+const ALWAYS_EXCLUDED: [&str; 6] = [".git", "*.sif", "*.oci", "*.sqsh", "*.bundle", "slurm-*.out"];
 
 pub struct PathSource {
     /// A source that is one file has that file's name.
@@ -33,12 +32,15 @@ pub struct PathSource {
 impl PathSource {
     pub fn read(source: &Source, location: &Location, exclude: &[String]) -> Result<Self> {
         let mut excluded = GlobSetBuilder::new();
-        for pattern in ALWAYS_EXCLUDED.into_iter().chain(exclude.iter().map(String::as_str)) {
+        let drafts = format!("{}*", atomic::PREFIX);
+        for pattern in
+            ALWAYS_EXCLUDED.into_iter().chain(exclude.iter().chain([&drafts]).map(String::as_str))
+        {
             let glob = Glob::new(pattern.trim_start_matches("./").trim_end_matches('/'));
             excluded.add(glob.map_err(|error| source.error(format!("bad `exclude`: {error}")))?);
         }
         let mut walk = Walk { excluded: excluded.build()?, files: FileSet::default() };
-        let (Location::Disk(path) | Location::Catalogue(path)) = location;
+        let path = location.path();
         let name = path.file_name().unwrap_or_default().as_bytes();
         let is_file = match location {
             Location::Disk(file) if file.is_file() => {
@@ -93,9 +95,7 @@ impl Walk {
     fn disk_folder(&mut self, folder: &Path, path: &[u8]) -> Result<()> {
         for name in host::list(folder)? {
             let (place, path) = (folder.join(&name), join(path, name.as_bytes()));
-            if !self.is_excluded(&path)
-                && !is_lock(&place)
-                && !place.join(atomic::CACHE_TAG).exists()
+            if !self.is_excluded(&path) && !is_lock(&place) && !place.join(cache_tag::NAME).exists()
             {
                 self.disk(&place, &path)?;
             }

@@ -203,7 +203,10 @@ fn has_secret(line: &str) -> bool {
     let addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
     addresses.into_iter().any(|address| {
         let login = address.split('/').next().and_then(|it| it.rsplit_once('@')).map(|it| it.0);
-        login.is_some_and(|it| it != "git" && !it.contains("${")) || address.contains("/t/")
+        // Forums and file hosts have `/t/` too, before a word.
+        let token = address.split_once("/t/").and_then(|(_, rest)| rest.split('/').next());
+        login.is_some_and(|it| it != "git" && !it.contains("${"))
+            || token.is_some_and(|it| it.bytes().filter(u8::is_ascii_digit).count() >= 6)
     })
 }
 
@@ -281,4 +284,15 @@ pub fn build_advice(name: &str, version: &str, source: &str) -> String {
     build.pypi = ["setuptools", "wheel"]
     build.run = "pip install --no-build-isolation --no-deps ./{name}""#
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::has_secret;
+
+    #[test]
+    fn a_token_is_told_from_an_ordinary_address() {
+        assert!(has_secret("- https://example.com/t/ab-0123abcd-4567-89ab/channel"));
+        assert!(!has_secret("# see https://example.com/t/a-topic/1234567"));
+    }
 }

@@ -8,6 +8,7 @@ mod packages;
 mod providers;
 mod recipe;
 mod repo;
+pub mod schema;
 mod settings;
 mod site;
 mod source;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::overlay::Overlay;
@@ -10,44 +11,70 @@ use super::waiver::Check;
 use crate::diagnostic::Diagnostic;
 use crate::target::{Target, Vendor};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Recipe {
+    /// For `imgbuild list`. A spec's goes into the image.
     pub description: Option<Text>,
+    /// How far it has been built and tested.
     pub status: Option<Text>,
+    /// The spec whose keys and lock this one starts from.
     pub extends: Option<Text>,
+    /// Layers to leave out.
     pub without: Vec<Text>,
+    /// More keys for a layer.
     #[serde(rename = "override")]
     pub overrides: BTreeMap<Text, Recipe>,
+    /// A layer, or an image such as `docker://REGISTRY/NAME`.
     pub base: Option<Text>,
+    /// The layers to ship.
     pub layers: Vec<Text>,
+    /// One variant is built for each.
     pub gpus: Vec<Text>,
+    /// The site for which `make` checks it.
     pub site: Option<Text>,
+    /// Layers that are in the build and in the image.
     pub needs: Vec<Text>,
+    /// Layers that are in the build only.
     pub build_needs: Vec<Text>,
+    /// Debian packages, as apt takes them.
     pub deb: Vec<Text>,
+    /// Match specs of conda-forge's packages.
     pub conda: Vec<Text>,
+    /// Wheels, as pip takes them.
     pub pypi: Vec<Text>,
+    /// Files of pip's requirements.
     pub requirements: Option<Written<Paths>>,
+    /// A conda `environment.yml`.
     pub environment: Option<Text>,
+    /// Other names by which layers can need it.
     pub provides: Vec<Text>,
+    /// The packages that it stands in for, such as `pypi:NAME==VERSION`.
     pub supplies: Vec<Text>,
+    /// Variables for `{{name}}`, with their defaults.
     pub vars: BTreeMap<Text, Text>,
+    /// The image's environment.
     pub env: BTreeMap<Text, Written<EnvValue>>,
+    /// More apt repositories, and indexes of wheels.
     pub repos: BTreeMap<Text, Repo>,
+    /// Files for the script, each at `/build/NAME`.
     pub sources: BTreeMap<Text, Source>,
     pub build: Build,
+    /// Scripts that run in the finished image.
     pub test: Vec<Test>,
+    /// Patterns of the files that serve one GPU each.
     pub kernel_files: Vec<Text>,
+    /// Findings of `check` that are no fault.
     pub waive: Vec<Waive>,
     pub entrypoint: Option<Written<Vec<Text>>>,
     pub cmd: Option<Written<Vec<Text>>>,
     pub labels: BTreeMap<Text, Text>,
     pub workdir: Option<Text>,
+    /// More keys for one vendor (`rocm`, `cuda`, `xpu`) or one target.
     pub when: BTreeMap<Text, Recipe>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string in quotes, or a list of folders")]
 pub enum EnvValue {
     Replace(String),
@@ -55,14 +82,14 @@ pub enum EnvValue {
     Prepend(Vec<String>),
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a path in quotes, or a list of paths")]
 pub enum Paths {
     One(String),
     Several(Vec<String>),
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Repo {
     pub deb: Option<Text>,
@@ -76,7 +103,7 @@ pub struct Repo {
     pub packages: Vec<Text>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(expecting = "expected a path in quotes, or a table with `url` and `fingerprint`")]
 pub enum Key {
@@ -84,7 +111,7 @@ pub enum Key {
     Url { url: String, fingerprint: String },
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[serde(expecting = "a table with `path`, `url`, `git`, `pypi` or `deb`")]
 pub struct Source {
@@ -107,26 +134,30 @@ impl Source {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Build {
+    /// Whether it is built once for each target, and told that.
     pub per_gpu: Option<Written<bool>>,
     pub deb: Vec<Text>,
     pub conda: Vec<Text>,
     pub pypi: Vec<Text>,
+    /// Such as `3GiB`.
     pub memory_per_job: Option<Text>,
+    /// Its time on one core, such as `20 min`.
     pub cost: Option<Text>,
     pub env: BTreeMap<Text, Written<EnvValue>>,
+    /// A shell script. What it changes outside `/build` and `/tmp` is the layer.
     pub run: Option<Text>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `run`")]
 pub struct Test {
     pub run: Text,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `check`, `path` and `reason`")]
 pub struct Waive {
     pub check: Check,
@@ -162,19 +193,23 @@ impl Recipe {
         Ok(())
     }
 
+    /// The keys that no layer may have, each with its first value.
+    pub(super) fn keys_of_a_spec(&self) -> [(&'static str, Option<&Text>); 7] {
+        [
+            ("base", self.base.as_ref()),
+            ("extends", self.extends.as_ref()),
+            ("gpus", self.gpus.first()),
+            ("layers", self.layers.first()),
+            ("override", self.overrides.keys().next()),
+            ("site", self.site.as_ref()),
+            ("without", self.without.first()),
+        ]
+    }
+
     fn check_layer(&self) -> Result<(), Diagnostic> {
         for keys in self.and_conditional() {
-            let of_a_spec = [
-                ("base", keys.base.as_ref()),
-                ("extends", keys.extends.as_ref()),
-                ("gpus", keys.gpus.first()),
-                ("layers", keys.layers.first()),
-                ("override", keys.overrides.keys().next()),
-                ("site", keys.site.as_ref()),
-                ("without", keys.without.first()),
-            ];
             if let Some((key, misplaced)) =
-                of_a_spec.into_iter().find_map(|(key, it)| Some((key, it?)))
+                keys.keys_of_a_spec().into_iter().find_map(|(key, it)| Some((key, it?)))
             {
                 return Err(misplaced
                     .error(format!("`{key}` belongs in a spec, and this is a layer"))

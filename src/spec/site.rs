@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::text::{File, Text};
@@ -12,7 +13,7 @@ use crate::target::Target;
 type Env = BTreeMap<Text, String>;
 
 /// The default is a machine of which nothing is known. Its folders may hold `$NAME`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Site {
     #[serde(skip)]
@@ -44,7 +45,7 @@ pub struct Site {
 }
 
 /// It holds for an image that has the first of `libraries`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Mpi {
     pub libraries: Vec<String>,
@@ -52,7 +53,7 @@ pub struct Mpi {
     pub env: Env,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Fabric {
     pub libraries: Vec<String>,
@@ -63,7 +64,7 @@ pub struct Fabric {
     pub runtime_options: Vec<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Jobs {
     pub scheduler: Option<Scheduler>,
@@ -75,14 +76,14 @@ pub struct Jobs {
     pub launch_options: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scheduler {
     Slurm,
     Pbs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Runtime {
     Apptainer,
@@ -124,9 +125,7 @@ impl Site {
             return Err(glibc.error("this is no version of glibc").hint("write it as `2.38`"));
         }
         let tables = [&site.env, &site.mpi.env, &site.fabric.env];
-        if let Some(name) =
-            tables.iter().flat_map(|it| it.keys()).find(|it| it.is_empty() || !is_identifier(it))
-        {
+        if let Some(name) = tables.iter().flat_map(|it| it.keys()).find(|it| !is_identifier(it)) {
             return Err(name
                 .error("this is no variable's name")
                 .hint("use letters, digits and `_`"));

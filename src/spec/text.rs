@@ -21,6 +21,11 @@ pub enum Location {
 }
 
 impl Location {
+    pub fn path(&self) -> &Path {
+        let (Self::Disk(path) | Self::Catalogue(path)) = self;
+        path
+    }
+
     /// The location of `path`, counted from the folder that holds this file.
     pub fn sibling(&self, path: impl AsRef<Path>) -> Self {
         match self {

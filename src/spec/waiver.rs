@@ -5,6 +5,7 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 
 use globset::{GlobBuilder, GlobSet};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::recipe;
@@ -12,7 +13,9 @@ use super::text::Text;
 use super::variables::Scope;
 use crate::diagnostic::Diagnostic;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
     GpuCode,

@@ -9,14 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Store;
-use crate::atomic::syncing_meanwhile;
 use crate::digest::{Digest, Hashing};
 use crate::layer::{self, Index, Layer, Stack, Storage, Writer};
 use crate::oci::{Blob, Descriptor, GZIP_LAYER_TYPE};
 use crate::slots::lock;
-use crate::tree::Entry;
 
-/// An index of another version is ignored, and made again. Version 1 is 2 with every file hashed.
+/// An index of another version is ignored, and made again.
 const INDEX_VERSION: u32 = 2;
 const BUFFER_SIZE: usize = 1 << 20;
 
@@ -27,7 +25,7 @@ impl Store {
         fill: impl FnOnce(&mut Writer<BufWriter<&File>>) -> Result<()>,
     ) -> Result<Blob> {
         let draft = self.draft()?;
-        let index = syncing_meanwhile(draft.file(), |file| {
+        let index = draft.fill(|file| {
             let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, file));
             fill(&mut writer)?;
             writer.finish()
@@ -77,7 +75,7 @@ impl Store {
     pub fn hashed_layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
         let _one_at_a_time = lock(&self.hashing);
         let layer = self.layer(blob)?;
-        if layer.index.entries.iter().any(Entry::is_unhashed) {
+        if layer.index.entries.iter().any(|entry| entry.kind.is_unhashed()) {
             return self.keep(blob, layer.hashed_index()?);
         }
         Ok(layer)
@@ -117,14 +115,20 @@ impl Store {
             return Ok(kept);
         }
         let derived = derive()?;
-        self.draft_with(&postcard::to_stdvec(&derived)?)?.commit(&path)?;
+        self.draft_with(&sealed(&derived)?)?.commit(&path)?;
         Ok(derived)
+    }
+
+    /// The digest of a blob's tar, if it has an index that can be believed.
+    pub(super) fn indexed_tar(&self, digest: Digest) -> Option<Digest> {
+        let bytes = std::fs::read(self.path("indexes", digest)).ok().filter(|it| is_sealed(it))?;
+        Some(postcard::from_bytes::<(u32, Digest)>(&bytes).ok()?.1)
     }
 
     fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {
         let bytes = std::fs::read(self.path("indexes", digest)).ok()?;
         let ((version, found), rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
-        let index: Index = (matches!(version, 1 | INDEX_VERSION) && found == diff_id)
+        let index: Index = (version == INDEX_VERSION && found == diff_id)
             .then(|| postcard::from_bytes(rest))?
             .ok()?;
         self.has_blob(index.blob, index.size).then_some(index)
@@ -142,7 +146,7 @@ impl Store {
             return self.keep(blob, index);
         }
         let draft = self.draft()?;
-        let (index, diff_id) = syncing_meanwhile(draft.file(), |file| {
+        let (index, diff_id) = draft.fill(|file| {
             layer::repack(open()?, size, BufWriter::with_capacity(BUFFER_SIZE, file))
         })?;
         ensure!(
@@ -157,7 +161,7 @@ impl Store {
     /// Keeps `index`, and with it the blob that it describes, as the readable form of `blob`.
     fn keep(&self, blob: &Blob, index: Index) -> Result<Arc<Layer>> {
         let digest = blob.descriptor.digest;
-        let bytes = postcard::to_stdvec(&(INDEX_VERSION, blob.diff_id, &index))?;
+        let bytes = sealed(&(INDEX_VERSION, blob.diff_id, &index))?;
         self.draft_with(&bytes)?.commit(&self.path("indexes", digest))?;
         Ok(self.remember(digest, index))
     }
@@ -167,4 +171,15 @@ impl Store {
         lock(&self.open_layers).insert(digest, layer.clone());
         layer
     }
+}
+
+/// A value, and then the digest of that, which only `cache check` reads.
+fn sealed(value: &impl Serialize) -> Result<Vec<u8>> {
+    let mut bytes = postcard::to_stdvec(value)?;
+    bytes.extend(Digest::of(&bytes).bytes());
+    Ok(bytes)
+}
+
+pub(super) fn is_sealed(bytes: &[u8]) -> bool {
+    bytes.split_last_chunk().is_some_and(|(value, seal)| Digest::of(value).bytes() == seal)
 }

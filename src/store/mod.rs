@@ -7,13 +7,18 @@
 //! v1/notes/HEX      what earlier runs did; may be lost
 //! v1/logs/          the steps' output
 //! v1/partial/       what is being written
+//! v1/uses/          which files each command used, for `cache gc`
 //! v1/locks/         empty files that keep two builders from doing the same work
 //! ```
 //!
 //! Correctness rests on write, sync, rename. Locks only save work: cluster file systems may lack them.
 
+mod audit;
+mod collect;
+mod group;
 mod layers;
 mod results;
+mod uses;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -25,18 +30,25 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use collect::{Item, Limits};
 pub use results::Output;
 
 use crate::atomic::{self, Draft};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
+use crate::host;
 use crate::layer::{Layer, Stack};
+use group::Group;
+use uses::Journal;
 
 const FORMAT: &str = "v1";
-const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "partial", "results"];
+/// Those that hold what is stored.
+pub const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "partial", "results"];
 
 pub struct Store {
     root: PathBuf,
+    group: Group,
+    journal: Option<Journal>,
     open_layers: Mutex<BTreeMap<Digest, Arc<Layer>>>,
     hashing: Mutex<()>,
     /// A build asks for ever taller stacks of the same layers.
@@ -45,29 +57,35 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let root = folder.join(FORMAT);
-        for name in FOLDERS {
-            fs_err::create_dir_all(root.join(name)).with_context(|| {
+        let store = Self::for_reading(folder);
+        let folders = FOLDERS.map(|name| store.root.join(name));
+        for folder in [&store.root].into_iter().chain(&folders) {
+            store.group.make_folder(folder).with_context(|| {
                 Diagnostic::failure("cannot open the store")
                     .hint("set `IMGBUILD_STORE` to a folder that you can write to")
             })?;
         }
-        atomic::sweep(&root.join("partial"))?;
-        atomic::mark_as_cache(&root)?;
-        Ok(Self::for_reading(folder))
+        atomic::sweep(&store.root.join("partial"))?;
+        crate::cache_tag::put_into(&store.root)?;
+        // A store that can only be read still serves a build that is cached.
+        Ok(Self { journal: Journal::start(&store.root, store.group).ok(), ..store })
     }
 
     /// A store that may be another user's, or not there at all.
     pub fn for_reading(folder: &Path) -> Self {
         Self {
             root: folder.join(FORMAT),
+            group: Group::of(folder),
+            journal: None,
             open_layers: Mutex::default(),
             hashing: Mutex::default(),
             tallest_stack: Mutex::default(),
         }
     }
 
+    /// Once the store is opened, whatever is asked for here is safe from `cache gc`.
     fn path(&self, folder: &str, digest: Digest) -> PathBuf {
+        self.journal.iter().for_each(|journal| journal.claim(digest));
         self.root.join(folder).join(digest.hex())
     }
 
@@ -95,22 +113,47 @@ impl Store {
     }
 
     pub fn draft(&self) -> Result<Draft> {
-        Draft::new(&self.root.join("partial"), atomic::READ_ONLY)
+        let draft = Draft::new(&self.root.join("partial"), atomic::READ_ONLY)?;
+        self.group.share(draft.file(), atomic::READ_ONLY);
+        Ok(draft)
     }
 
-    /// Where an interrupted download of this blob waits to be resumed. Only for the holder of its lock.
-    pub fn partial_path(&self, digest: Digest) -> PathBuf {
-        self.path("partial", digest)
+    /// Each node has its own, since a lock may not show on the others.
+    fn partial_path(&self, digest: Digest) -> PathBuf {
+        self.path("partial", Digest::of(digest.hex() + &atomic::on_this_node()))
+    }
+
+    /// What an interrupted download has of this blob. Only for the holder of its lock.
+    pub fn open_partial(&self, digest: Digest) -> Option<File> {
+        self.group.open(&self.partial_path(digest)).ok()
+    }
+
+    /// Makes a blob of a download that is whole and checked.
+    pub fn commit_partial(&self, digest: Digest, file: &File) -> Result<()> {
+        let (partial, blob) = (self.partial_path(digest), self.blob_path(digest));
+        file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
+        fs_err::rename(partial, &blob)?;
+        // Last, since a read-only part could not be resumed. Only its owner can do it.
+        let mut permissions = file.metadata()?.permissions();
+        permissions.set_readonly(true);
+        file.set_permissions(permissions).ok();
+        Ok(atomic::sync_folder(atomic::folder_of(&blob))?)
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {
+        self.journal.iter().for_each(|journal| journal.claim(Digest::of(name)));
         self.root.join("logs").join(name)
+    }
+
+    /// Empties the log at `path`, whoever wrote it.
+    pub fn start_log(&self, path: &Path) -> Result<File> {
+        host::remove_if_present(path)?;
+        Ok(self.group.open(path)?)
     }
 
     /// Waits until nobody else works on `subject`. `None` if the file system cannot lock.
     pub fn lock(&self, subject: Digest, on_wait: impl FnOnce()) -> Option<File> {
-        let file =
-            File::options().append(true).create(true).open(self.path("locks", subject)).ok()?;
+        let file = self.group.open(&self.path("locks", subject)).ok()?;
         if let Err(error) = file.try_lock() {
             matches!(error, std::fs::TryLockError::WouldBlock).then(on_wait)?;
             file.lock().ok()?;
@@ -125,7 +168,12 @@ impl Store {
     }
 
     pub fn set_note(&self, subject: &impl Serialize, note: &impl Serialize) -> Result<()> {
-        atomic::write(&self.path("notes", Digest::of_value(subject)), &serde_json::to_vec(note)?)
+        let (path, json) =
+            (self.path("notes", Digest::of_value(subject)), serde_json::to_vec(note)?);
+        if std::fs::read(&path).is_ok_and(|old| old == json) {
+            return Ok(());
+        }
+        self.draft_with(&json)?.commit(&path)
     }
 
     fn draft_with(&self, content: &[u8]) -> Result<Draft> {

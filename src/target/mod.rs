@@ -118,6 +118,11 @@ impl Target {
         RELATIVES.iter().find(is_it).map(|(_, version, _)| *version)
     }
 
+    /// Like [`Self::fit_on`], with a near relative as the last resort.
+    pub fn rank_on(&self, device: &Self) -> Option<(bool, u32)> {
+        self.fit_on(device).map(|fit| (true, fit)).or(self.override_for(device).map(|_| (false, 0)))
+    }
+
     fn sm(&self) -> Option<Sm> {
         Sm::parse(self.0.strip_prefix("sm_")?)
     }

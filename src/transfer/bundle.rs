@@ -204,10 +204,7 @@ pub fn open(engine: &Engine<'_>, path: &Path) -> Result<Opened> {
         );
         engine.observer.notify(Event::Warning(&warning));
     }
-    let spec = crate::scratch::at(
-        &folder.path.join("project"),
-        &crate::tree::normalize(head.spec.as_os_str().as_bytes()),
-    );
+    let spec = crate::scratch::below(&folder.path.join("project"), &head.spec);
     let found = FoundSpec::in_bundle(&spec, &folder.path).with_context(damaged)?;
     Ok(Opened { found, order: head.order, _folder: folder })
 }

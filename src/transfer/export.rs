@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::tee::write_hashed;
-use crate::atomic::{self, Draft, syncing_meanwhile};
+use crate::atomic::{self, Draft};
 use crate::digest::Digest;
 use crate::engine::Engine;
 use crate::event::activity;
@@ -65,7 +65,7 @@ pub fn write_file(
 fn convert(store: &Store, image: &Image, form: Form, path: &Path) -> Result<(Draft, Digest)> {
     let draft =
         Draft::beside(path, if form == Form::Sif { atomic::EXECUTABLE } else { atomic::WRITABLE })?;
-    let digest = syncing_meanwhile(draft.file(), |file| {
+    let digest = draft.fill(|file| {
         let write = if form == Form::Sif { sif::write } else { sif::write_for_enroot };
         write_hashed(file, |out| write(image, store.stack(&image.blobs())?, out))
     })?;

@@ -1,7 +1,9 @@
 //! Writes an image from the store to a folder, as an OCI layout.
 
 use std::collections::BTreeSet;
+use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -33,23 +35,26 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
     }
     for layer in &image.manifest.layers {
         let path = folder.join(layout::blob(layer.digest));
-        if !path.metadata().is_ok_and(|file| file.len() == layer.size) {
-            link_or_copy(&store.blob_path(layer.digest), &path)?;
-        }
+        link_or_copy(&store.blob_path(layer.digest), &path)?;
         wanted.insert(path);
     }
     let blobs = folder.join(layout::BLOBS);
     atomic::sync_folder(&blobs)?;
     atomic::write(&folder.join(layout::INDEX), &layout::index_for(image)?)?;
 
-    let present = host::list(&blobs)?.into_iter().map(|name| blobs.join(name));
-    Ok(present.filter(|path| !wanted.contains(path)).try_for_each(fs_err::remove_file)?)
+    [folder, &blobs].into_iter().try_for_each(atomic::sweep)?;
+    let present = atomic::list_finished(&blobs)?.into_iter().map(|name| blobs.join(name));
+    Ok(present
+        .filter(|path| !wanted.contains(path))
+        .try_for_each(|it| host::remove_if_present(&it))?)
 }
 
 /// Whether `folder` is missing, empty, or a layout of just one image that imgbuild built.
 fn is_replaceable(folder: &Path) -> Result<bool> {
+    // In this order: another builder may be starting the same layout.
+    let is_empty = !folder.is_file() && atomic::list_finished(folder)?.is_empty();
     if !folder.join(layout::MARKER.0).is_file() {
-        return Ok(!folder.is_file() && host::list(folder)?.is_empty());
+        return Ok(is_empty);
     }
     let read = |digest| std::fs::read(folder.join(layout::blob(digest))).ok();
     let is_foreign = |digest| {
@@ -70,7 +75,15 @@ fn is_replaceable(folder: &Path) -> Result<bool> {
 
 /// Blobs are read-only and never change, so the store and a layout can share one file.
 fn link_or_copy(blob: &Path, path: &Path) -> Result<()> {
-    if std::fs::hard_link(blob, path).is_ok() {
+    let (stored, present) = (fs_err::metadata(blob)?, path.metadata().ok());
+    let identity = |file: &Metadata| (file.dev(), file.ino());
+    if present.as_ref().map(identity) == Some(identity(&stored)) {
+        return Ok(());
+    }
+    // The store may have replaced a damaged blob, which an old link would keep.
+    if let Ok(link) = atomic::link_as_draft(blob, atomic::folder_of(path)) {
+        return Ok(fs_err::rename(&link, path)?);
+    } else if present.is_some_and(|file| file.len() == stored.len()) {
         return Ok(());
     }
     let draft = Draft::new(atomic::folder_of(path), atomic::READ_ONLY)?;

@@ -1,9 +1,9 @@
 //! Publishes variants: each under `TAG-TARGET`, and under `TAG` an index of them all.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
@@ -16,9 +16,9 @@ use crate::oci::{
     SIF_CONFIG_TYPE, SIF_LAYER_TYPES, is_tag, label,
 };
 use crate::registry::{Access, Repository, Upload};
+use crate::sbom;
 use crate::signature::{self, PrivateKey};
 use crate::target::Target;
-use crate::{sbom, sif};
 
 const INDEX_ROUNDS: usize = 8;
 
@@ -46,24 +46,20 @@ pub struct Tagged {
 
 impl Cargo {
     pub fn of_image(engine: &Engine<'_>, medium: &Medium<'_>, image: &Image) -> Result<Self> {
-        let upload = |blob: &Descriptor, path: PathBuf| Upload {
-            digest: blob.digest,
-            size: blob.size,
-            path,
-        };
         if image.config.runtime.labels.contains_key(label::RESUMED) {
             engine.observer.notify(Event::Warning(
                 "this image comes from `--resume`, and cannot be reproduced",
             ));
         }
         let config = engine.store.blob_path(engine.store.add_bytes(&image.config_json)?);
-        let mut blobs = vec![upload(&image.manifest.config, config)];
+        let mut blobs = vec![Upload::of(&image.manifest.config, config)];
         for layer in &image.manifest.layers {
-            blobs.push(upload(layer, medium.path_of(layer)?));
+            blobs.push(Upload::of(layer, medium.path_of(layer)?));
         }
         // Our own images have it in their last layer, which is small.
-        let is_ours =
-            image.config.history.last().is_some_and(|it| it.created_by == "imgbuild: finish");
+        let is_ours = image.config.history.last().is_some_and(|it| {
+            it.created_by.strip_prefix(crate::oci::History::OURS) == Some("finish")
+        });
         let finish = Vec::from_iter(image.blobs().pop().filter(|_| is_ours));
         medium.import(&finish)?;
         let sbom = engine.store.stack(&finish)?.read(sbom::PATH)?;
@@ -73,8 +69,7 @@ impl Cargo {
 
     /// The SIF itself, in the form that Apptainer gives it.
     pub fn of_sif(engine: &Engine<'_>, path: &Path) -> Result<Self> {
-        let description = sif::describe(&mut fs_err::File::open(path)?)
-            .with_context(|| format!("cannot read `{}`", path.display()))?;
+        let description = crate::medium::describe_sif(path)?;
         let (digest, size) = Digest::of_reader(fs_err::File::open(path)?)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let annotations = [(label::TITLE.into(), name.into())].into();
@@ -85,12 +80,8 @@ impl Cargo {
             .annotations
             .extend(target.as_ref().map(|target| (label::TARGET.into(), target.to_string())));
 
-        let config = engine.store.add_bytes(EMPTY_JSON)?;
-        let config = Upload {
-            digest: config,
-            size: manifest.config.size,
-            path: engine.store.blob_path(config),
-        };
+        let config = engine.store.blob_path(engine.store.add_bytes(EMPTY_JSON)?);
+        let config = Upload::of(&manifest.config, config);
         let blobs = vec![config, Upload { digest, size, path: path.into() }];
         let manifest_json = serde_json::to_vec(&manifest)?;
         let manifest = Descriptor::of(MANIFEST_TYPE, &manifest_json);
@@ -112,7 +103,7 @@ pub fn push(
     };
     ensure!(
         name.digest.is_none() && variants.iter().all(|cargo| is_tag(&tag_of(cargo))),
-        Diagnostic::bad_input(format!("cannot push to `{name}`"))
+        Diagnostic::bad_input("it names a digest, or its tag is too long")
             .hint("name a tag, short enough to take `-TARGET`")
     );
     let repository = &Repository::new(&engine.fetcher, name, Access::Push);

@@ -55,6 +55,18 @@ impl Kind {
     pub fn unhashed_file(size: u64) -> Self {
         Self::File { size, digest: [0; 32].into() }
     }
+
+    pub fn is_unhashed(&self) -> bool {
+        *self == Self::unhashed_file(self.size())
+    }
+
+    /// The size of a file's content, and 0 for anything else.
+    pub fn size(&self) -> u64 {
+        match *self {
+            Self::File { size, .. } => size,
+            _ => 0,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,16 +87,8 @@ impl Entry {
         Self::new(path, mode, kind)
     }
 
-    pub fn is_unhashed(&self) -> bool {
-        self.kind == Kind::unhashed_file(self.size())
-    }
-
-    /// The size of a file's content, and 0 for anything else.
     pub fn size(&self) -> u64 {
-        match self.kind {
-            Kind::File { size, .. } => size,
-            _ => 0,
-        }
+        self.kind.size()
     }
 }
 

@@ -183,3 +183,29 @@ fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
         "mine\n1\n"
     );
 }
+
+#[test]
+fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
+    let (project, server) = with_repo(Project::sharing(), "package tool 1 'Depends: hello\n'");
+    let spec = format!("base = 'debian-13'\ndeb = ['tool']\n{}", repo_keys(&server));
+    project.write("specs/app.toml", spec).imgbuild("lock app").ok();
+    let expected = project.read("specs/app.lock");
+    let mirrors = project
+        .sh("apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' | sort -u")
+        .ok();
+    let mirror = |suite: &str| mirrors.lines().find_map(|it| it.strip_prefix(suite)).unwrap();
+    let suite = project.sh(". /etc/os-release; printf $VERSION_CODENAME").ok();
+    let [debian, security] = [" ", "-security "].map(|end| mirror(&format!("{suite}{end}")));
+    project
+        .configure(&format!("mirrors = {{ debian = '{debian}', debian-security = '{security}' }}"));
+
+    project.write("no-apt.sh", "
+        mkdir -p tools empty; rm -f specs/app.lock; export IMGBUILD_SCRATCH=\"$PWD/a scratch\"
+        for it in /usr/bin/*; do case ${it##*/} in apt* | dpkg* | gpg*) ;; *) [ -L tools/${it##*/} ] || echo $it;; esac; done | xargs -r ln -st tools
+        for it in /etc/apt /etc/dpkg /usr/lib/apt /usr/share/dpkg /var/lib/apt /var/lib/dpkg; do mount --bind empty $it; done
+        imgbuild=$(command -v imgbuild); PATH=$PWD/tools $imgbuild lock app");
+    project.sh("unshare -Urm sh -e no-apt.sh").ok();
+    assert_eq!(project.read("specs/app.lock"), expected);
+    project.sh(&format!("{REPO_TOOLS}new_key other > specs/key.asc")).ok();
+    project.sh("unshare -Urm sh -e no-apt.sh").fails(1, "NO_PUBKEY");
+}

@@ -30,7 +30,7 @@ fn each_lack_is_found_by_trying() {
     );
     let script = "mkdir low up work; unshare -Urm sh -ec '
         mount -t overlay -o lowerdir=low,upperdir=up,workdir=work,userxattr none scratch; \"$@\"' - imgbuild doctor";
-    assert_eq!(lacks(&project, script), (vec!["overlay".into()], 1));
+    assert_eq!(lacks(&project, script), (vec!["overlay".into()], 0));
     assert_eq!(
         lacks(&project, "IMGBUILD_STORE=/dev/null/store imgbuild doctor"),
         (vec!["store".into()], 1)

@@ -71,7 +71,10 @@ fn the_next_run_goes_on_where_a_failed_one_stopped() {
 #[test]
 fn a_bad_leftover_is_thrown_away() {
     let (project, server) = locked(|request, _| ranged(request, &content()));
-    project.write(&format!("store/v1/partial/{}", sha256(content())), "junk").make();
+    let node = project.sh("uname -n").ok();
+    let part = sha256(format!("{}@{}", sha256(content()), node.trim()));
+    project.write(&format!("store/v1/partial/{part}"), "junk").make();
+    assert!(!project.path("store/v1/partial").join(part).exists());
     assert_eq!(starts(&server), [Some(4), None]);
 }
 

@@ -287,3 +287,13 @@ with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
     project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['huge']\n{repo}\n{test}"));
     assert!(project.make().contains(&"spec: test 1".into()));
 }
+
+#[test]
+fn more_wheels_than_connections_reach_a_store_that_has_never_had_uv() {
+    let (first, second) = (Project::sharing(), Project::empty());
+    let wheels = "six idna zipp toml iniconfig pluggy colorama mdurl wrapt decorator";
+    let spec = format!("{ON_PYTHON}pypi = {:?}", Vec::from_iter(wheels.split(' ')));
+    first.write("specs/app.toml", &spec).imgbuild("lock app").ok();
+    second.write("specs/app.toml", spec).write("specs/app.lock", first.read("specs/app.lock"));
+    second.sh("timeout 600 imgbuild bundle app --locked").ok();
+}

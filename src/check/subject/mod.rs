@@ -1,24 +1,26 @@
 //! What is checked, in one form whatever it came as: a tree, and the facts of each binary in it.
 
+mod findings;
 mod open;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BStr, BString};
 use rayon::prelude::*;
 
-use super::finding::{Finding, Level};
 use super::owners::Owners;
 use crate::binary::Facts;
+use crate::digest::{Digest, Hashing};
 use crate::layer::{self, FILES_PER_TASK, Layer};
 use crate::region::Region;
 use crate::scratch::at;
-use crate::spec::{Check, Waiver};
+use crate::spec::Waiver;
 use crate::squashfs;
 use crate::target::Target;
 use crate::tree::{Kind, Node, Origin, Tree, join, split};
@@ -90,6 +92,12 @@ impl Contents {
         }
     }
 
+    /// Files of a squashfs share blocks, so they are best read in this order.
+    fn position(&self, file: Origin) -> Option<u64> {
+        let Self::Squashfs { contents, .. } = self else { return None };
+        contents.position(file.entry)
+    }
+
     fn scan(&self, files: &[(Origin, u64)]) -> Result<Vec<(Origin, Facts)>> {
         let scan = |run: &[(Origin, u64)]| {
             let found = run.iter().zip(self.each(run, Facts::of)?);
@@ -111,6 +119,15 @@ fn on_disk<T>(path: &Path, read: impl FnOnce(Region<'_>) -> Result<T>) -> Result
             read(Region::new(&file, file.metadata()?.len()))
         }
     }
+}
+
+fn digest_of(file: Region<'_>) -> Result<Digest> {
+    const PIECE: usize = 1 << 20;
+    let mut hashing = Hashing::new(std::io::sink());
+    for offset in (0..file.len).step_by(PIECE) {
+        hashing.write_all(&file.after(offset)?.head(PIECE as u64)?)?;
+    }
+    Ok(hashing.digest_and_size().0)
 }
 
 fn located(node: &Node) -> Option<(Origin, u64)> {
@@ -155,6 +172,26 @@ impl Subject {
         Ok(self.contents.each(&[file], read)?.pop())
     }
 
+    /// What tells a file's content without reading it: its layer, and its place there.
+    pub fn place_in_layer(&self, origin: Origin) -> Option<(Digest, usize)> {
+        let Contents::Layers(layers) = &self.contents else { return None };
+        Some((layers[origin.layer].index.blob, origin.entry))
+    }
+
+    /// Hashes `files`, on all cores.
+    pub fn digests<'n>(
+        &self,
+        files: impl Iterator<Item = &'n Node>,
+    ) -> Result<BTreeMap<Origin, Digest>> {
+        let (contents, mut files) = (&self.contents, Vec::from_iter(files.filter_map(located)));
+        files.sort_by_key(|&(origin, _)| (contents.position(origin), origin));
+        let by_layer = files.chunk_by(|a, b| a.0.layer == b.0.layer);
+        let runs = Vec::from_iter(by_layer.flat_map(|files| files.chunks(FILES_PER_TASK)));
+        let hashed: Result<Vec<_>> =
+            runs.par_iter().map(|run| contents.each(run, digest_of)).collect();
+        Ok(files.iter().map(|it| it.0).zip(hashed?.into_iter().flatten()).collect())
+    }
+
     /// A list or a script. It is empty if it is missing or cannot be read.
     pub fn text(&self, path: impl AsRef<[u8]>) -> Vec<u8> {
         let text = self.with_file(path.as_ref(), |file| file.head(MAX_TEXT));
@@ -183,7 +220,12 @@ impl Subject {
 
     /// Whether a layer's script made it, so that the image's author can mend it.
     pub fn is_scripted(&self, path: &[u8]) -> bool {
-        self.maker(path).is_some_and(|maker| maker.ends_with(": script"))
+        self.scripted_by(path).is_some()
+    }
+
+    /// The layer whose script made it.
+    pub fn scripted_by(&self, path: &[u8]) -> Option<&str> {
+        self.maker(path)?.strip_suffix(": script")
     }
 
     fn package(&self, path: &[u8]) -> Option<&str> {
@@ -193,51 +235,5 @@ impl Subject {
     /// Whether it is as a package's makers shipped it.
     pub fn is_vendor_s(&self, path: &[u8]) -> bool {
         !self.is_scripted(path) && self.package(path).is_some()
-    }
-
-    /// A finding that is yet to say something.
-    pub fn finding(&self, level: Level, check: Check, path: &BStr) -> Finding {
-        let inside =
-            || self.tree.get(path)?.children.keys().find_map(|it| self.package(&join(path, it)));
-        Finding {
-            level,
-            check,
-            path: format!("/{path}"),
-            message: String::new(),
-            remedy: String::new(),
-            layer: self.maker(path).cloned(),
-            package: inside()
-                .or_else(|| self.package(path))
-                .filter(|_| !path.is_empty())
-                .map(String::from),
-            waived: None,
-        }
-    }
-
-    /// What is damaged, and what could not be read.
-    pub fn unread(&self) -> impl Iterator<Item = Finding> {
-        let closed = self.closed.iter().map(|path| {
-            let finding = self.finding(Level::NotChecked, Check::Permissions, path.as_bstr());
-            finding.says("is closed to you", "ask its owner to check it, or to open it")
-        });
-        let binaries = self.binaries.iter().filter_map(|(path, facts)| {
-            if facts.is_opaque {
-                let finding =
-                    self.finding(Level::NotChecked, Check::MissingLibrary, path.as_bstr());
-                return Some(
-                    finding.says("has no section headers", "try it, or take a copy that has them"),
-                );
-            }
-            let damage = facts.damage.as_ref()?;
-            // Packages and checkouts hold broken binaries for their own tests.
-            let is_for_use = self.is_one_file
-                || path.contains_str(".so")
-                || self.tree.get(path)?.meta.mode & 0o100 != 0;
-            let level =
-                if is_for_use && !self.is_vendor_s(path) { Level::Error } else { Level::Warning };
-            let finding = self.finding(level, Check::Damaged, path.as_bstr());
-            Some(finding.says(format!("is damaged: {damage}"), "build or fetch it again"))
-        });
-        closed.chain(binaries)
     }
 }

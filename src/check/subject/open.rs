@@ -118,7 +118,7 @@ impl Subject {
     }
 
     /// The store keeps each layer's facts, so only a new layer is read.
-    fn of_blobs(store: &Store, blobs: &[Blob], depth: Depth) -> Result<Self> {
+    pub fn of_blobs(store: &Store, blobs: &[Blob], depth: Depth) -> Result<Self> {
         let stack = store.stack(blobs)?;
         let (contents, mut facts) = (Contents::Layers(stack.layers.clone()), Vec::new());
         for (number, layer) in stack.layers.iter().enumerate().filter(|_| depth == Depth::Whole) {
@@ -140,8 +140,8 @@ impl Subject {
         let squashfs::Listing { entries, contents } = squashfs::Listing::of(image)?;
         let tree = Tree::of([&entries[..]])?;
         let mut files = if depth == Depth::Whole { files_of(&tree) } else { Vec::new() };
-        files.sort_by_key(|(origin, _)| contents.position(origin.entry));
         let contents = Contents::Squashfs { file, place, contents };
+        files.sort_by_key(|&(origin, _)| contents.position(origin));
         let facts = contents.scan(&files)?;
         Ok(Self { depth, ..Self::new(tree, contents, facts) })
     }
@@ -217,10 +217,11 @@ fn list(place: &Path, path: &[u8]) -> Result<(Vec<Entry>, Vec<PathBuf>)> {
 /// Our step's name, or the start of another builder's command, or else the layer's digest.
 fn makers(image: &Image) -> Vec<String> {
     let layers = image.config.history_of_layers().into_iter().zip(&image.manifest.layers);
-    let maker =
-        layers.map(|(history, layer)| match history.created_by.trim_start_matches("imgbuild: ") {
+    let maker = layers.map(|(history, layer)| {
+        match history.created_by.trim_start_matches(crate::oci::History::OURS) {
             "" => layer.digest.short(),
             command => command.replace('\n', " ").chars().take(LONGEST_MAKER).collect(),
-        });
+        }
+    });
     maker.collect()
 }

@@ -49,7 +49,7 @@ pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
 
     let prefix = Prefix::create(CONDA_PREFIX)?;
     // The tag tells backup programs, and tar, to leave the folder out.
-    std::fs::remove_file(prefix.join("CACHEDIR.TAG")).ok();
+    std::fs::remove_file(prefix.join(crate::cache_tag::NAME)).ok();
     let options = InstallOptions {
         platform: Some(Subdir::Linux64),
         python_info: python(&extracted)?,

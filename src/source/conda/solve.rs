@@ -17,11 +17,12 @@ use url::Url;
 
 use super::META_FOLDER;
 use crate::atomic::{self, Draft};
+use crate::compression::decompress;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::fetch::{Fetcher, Missing, join};
 use crate::host;
-use crate::layer::{Stack, decompress};
+use crate::layer::Stack;
 use crate::lock::{CONDA_FORGE, Package};
 use crate::scratch::Scratch;
 use crate::source::{Candidates, Problem, Solver, Unsolvable};

@@ -1,7 +1,7 @@
 //! Installs `.deb` files. It runs inside the sandbox.
 
 use std::collections::BTreeSet;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,8 +11,8 @@ use deb822_fast::Deb822;
 use rayon::prelude::*;
 
 use super::STATUS_PATH;
+use super::archive::with_member;
 use crate::host;
-use crate::layer::decompress;
 use crate::lock::Package;
 use crate::source::run;
 
@@ -166,18 +166,4 @@ impl Deb {
         })
         .with_context(|| format!("cannot extract `{}`", self.names[0]))
     }
-}
-
-fn with_member(
-    deb: &Path,
-    prefix: &str,
-    read: impl FnOnce(tar::Archive<Box<dyn Read + '_>>) -> Result<()>,
-) -> Result<()> {
-    let mut archive = ar::Archive::new(fs_err::File::open(deb)?);
-    while let Some(member) = archive.next_entry().transpose()? {
-        if member.header().identifier().starts_with(prefix.as_bytes()) {
-            return read(tar::Archive::new(decompress(BufReader::new(member))?));
-        }
-    }
-    bail!("it has no `{prefix}`")
 }

@@ -1,8 +1,12 @@
 //! Debian packages: apt chooses them, and dpkg installs them inside the sandbox.
 
+mod archive;
 mod install;
+mod own_apt;
 mod solve;
 mod state;
+
+use deb822_fast::Deb822;
 
 pub use install::install;
 pub use solve::{Apt, upstream_tarball};
@@ -17,4 +21,11 @@ fn control(name: &str, version: &str) -> String {
         "Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: imgbuild\n\
          Description: built from source by a layer of this image\n"
     )
+}
+
+/// The names and versions in dpkg's list.
+pub fn installed(status: &Deb822) -> impl Iterator<Item = (String, String)> {
+    let installed =
+        status.iter().filter(|it| it.get("Status").is_some_and(|it| it.ends_with(" installed")));
+    installed.filter_map(|it| Some((it.get("Package")?.into(), it.get("Version")?.into())))
 }

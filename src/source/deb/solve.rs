@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::state::{AptRepo, Listing, State};
 use crate::diagnostic::Diagnostic;
+use crate::fetch::Fetcher;
 use crate::lock::Package;
 use crate::scratch::Scratch;
 use crate::source::{Candidates, Problem, Solver, Unsolvable};
@@ -25,11 +26,11 @@ pub struct Apt {
 
 /// The upstream tarball of the source package `ask`, and the date of the index that lists it.
 pub fn upstream_tarball(
-    scratch: &Scratch,
+    tools: (&Fetcher<'_>, &Scratch),
     repos: Vec<AptRepo>,
     ask: &str,
 ) -> Result<(Package, Option<Timestamp>)> {
-    let state = State::open(scratch, repos, Listing::Sources, b"")?;
+    let state = State::open(tools, repos, Listing::Sources, b"")?;
     let output =
         state.apt_get(["source", "--print-uris", "--quiet", "--only-source", "--", ask])?;
     let said = output.stdout.to_str_lossy();
@@ -52,7 +53,7 @@ pub fn upstream_tarball(
 impl Apt {
     /// `status` is the base image's list of packages, and empty without one. `supplied` are `NAME=VERSION`.
     pub fn open(
-        scratch: &Scratch,
+        tools: (&Fetcher<'_>, &Scratch),
         repos: Vec<AptRepo>,
         status: &[u8],
         supplied: &BTreeSet<String>,
@@ -72,13 +73,14 @@ impl Apt {
 
         let list = Deb822::from_reader(status.as_bytes())
             .context("the base image's package list is damaged")?;
-        let installed =
-            list.iter().filter(|it| it.get("Status").is_some_and(|it| it.ends_with(" installed")));
-        let present =
-            installed.filter_map(|it| Some((it.get("Package")?.into(), it.get("Version")?.into())));
-        let state = State::open(scratch, repos, Listing::Binaries, status.as_bytes())?;
+        let state = State::open(tools, repos, Listing::Binaries, status.as_bytes())?;
         let supplied = supplied.into_keys().map(String::from).collect();
-        Ok(Self { present: present.collect(), supplied, priorities: state.priorities()?, state })
+        Ok(Self {
+            present: super::installed(&list).collect(),
+            supplied,
+            priorities: state.priorities()?,
+            state,
+        })
     }
 
     pub fn dates(&self) -> Result<BTreeMap<String, Timestamp>> {

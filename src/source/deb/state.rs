@@ -1,4 +1,4 @@
-//! A private state folder for the machine's apt, and how apt is run in it.
+//! A private state folder for apt, and how apt is run in it.
 //!
 //! Of the machine's own settings only those that reach a mirror are used: proxies, CAs, credentials.
 
@@ -16,10 +16,12 @@ use bstr::ByteSlice;
 use jiff::Timestamp;
 use url::Url;
 
+use super::own_apt::OwnApt;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
+use crate::fetch::Fetcher;
 use crate::host;
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, Work};
 
 const SETTINGS: &str = r#"
 Dir::Etc::Main "/dev/null";
@@ -74,26 +76,40 @@ pub struct State {
     pub repos: Vec<AptRepo>,
     /// The folder, locked: one solver uses it at a time.
     handle: File,
+    /// Where nothing can be locked, the folder is this one.
+    _private: Option<Work>,
+    own_apt: Option<OwnApt>,
 }
 
 impl State {
     /// Fetches the repositories' indexes and checks their signatures. `status` is dpkg's.
     pub fn open(
-        scratch: &Scratch,
+        (fetcher, scratch): (&Fetcher<'_>, &Scratch),
         repos: Vec<AptRepo>,
         listing: Listing,
         status: &[u8],
     ) -> Result<Self> {
         let folder = scratch.index_folder(Digest::of_value(&(&repos, listing)))?;
         let handle = File::open(&folder)?;
-        handle.lock().context("cannot lock apt's folder in the scratch space")?;
-        let state = Self { folder, repos, handle };
+        let private = handle.lock().is_err().then(|| scratch.work()).transpose()?;
+        let (folder, handle) = match &private {
+            Some(work) => (work.path.clone(), File::open(&work.path)?),
+            None => (folder, handle),
+        };
+        let (network, own_apt) = match Command::new("apt-config")
+            .args(["dump", "Acquire::http", "Acquire::https"])
+            .output()
+        {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                (OwnApt::settings().into(), Some(OwnApt::open(fetcher, scratch)?))
+            }
+            dump => (dump.context("cannot run apt")?.stdout, None),
+        };
+        let state = Self { folder, repos, handle, _private: private, own_apt };
         for name in ["cache/archives/partial", "lists/partial", "state"] {
             fs_err::create_dir_all(state.folder.join(name))?;
         }
-        let network =
-            run(Command::new("apt-config").args(["dump", "Acquire::http", "Acquire::https"]))?;
-        state.write("apt.conf", [&network.stdout, SETTINGS.as_bytes()].concat())?;
+        state.write("apt.conf", [&network, SETTINGS.as_bytes()].concat())?;
         state.write("status", status)?;
         state.write("preferences", "")?;
         state.write("repos.sources", state.sources(listing)?)?;
@@ -104,7 +120,7 @@ impl State {
             let hint = if said.contains("is expired") {
                 "to use an expired index, set `accept_expired = true` for the repository or in config.toml"
             } else if said.contains("is not bound") {
-                "this apt refuses a key that is bound with SHA-1; lock on Debian 12 or Ubuntu 24.04"
+                "this apt refuses a key that is bound with SHA-1; lock on Debian 12, on Ubuntu 24.04, or on a machine with no apt"
             } else {
                 "check the repository's address, `suites` and `key`, or name a mirror under `[mirrors]`"
             };
@@ -149,14 +165,15 @@ impl State {
         &self,
         arguments: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
     ) -> Result<Output> {
-        let mut command = Command::new("apt-get");
+        let mut command =
+            self.own_apt.as_ref().map_or_else(|| Command::new("apt-get"), OwnApt::apt_get);
         command.env("APT_CONFIG", self.folder.join("apt.conf")).env("LC_ALL", "C");
         for (option, name) in PLACES {
             let mut setting = OsString::from(format!("{option}="));
             setting.push(self.folder.join(name));
             command.arg("-o").arg(setting);
         }
-        run(command.args(arguments))
+        command.args(arguments).output().context("cannot run apt")
     }
 
     /// The repository that an address from apt lies in, and the path there.
@@ -236,21 +253,5 @@ impl State {
             }
         }
         Ok(dates)
-    }
-}
-
-fn run(command: &mut Command) -> Result<Output> {
-    match command.output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            bail!(
-                Diagnostic::failure(
-                    "choosing Debian packages needs apt, and this machine has none"
-                )
-                .hint(
-                    "run `imgbuild lock` on a machine with apt; building from the lock needs none"
-                )
-            )
-        }
-        output => output.context("cannot run apt"),
     }
 }

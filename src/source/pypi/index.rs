@@ -29,7 +29,7 @@ pub struct Link {
 
 impl Index {
     pub fn new(name: &str, declared: Option<&RepoRequest>) -> Self {
-        let address = declared.and_then(|repo| repo.address.as_ref()?.parse().ok());
+        let address = declared.and_then(RepoRequest::url);
         Self { name: name.into(), address, is_flat: declared.is_some_and(|repo| repo.flat) }
     }
 

@@ -13,10 +13,7 @@ const STAGE: &str = "/.imgbuild-uv";
 
 /// `installer` is the files of uv's packages.
 pub fn install(installer: &[PathBuf], wheels: &[PathBuf]) -> Result<()> {
-    let search_path = host::variable("PATH").unwrap_or_default();
-    let python =
-        std::env::split_paths(&search_path).map(|it| it.join("python3")).find(|it| it.exists());
-    let python = python
+    let python = host::on_path("python3")
         .context("this layer has `pypi` packages and sees no Python; add `needs = [\"python\"]`")?;
     let tools = Path::new("/tmp/uv");
     conda::extract_together(installer.iter().cloned(), tools)?;

@@ -88,8 +88,14 @@ impl BasePython {
     }
 }
 
+/// The one that the folder at `path` records, if Python would look there.
+pub fn distribution_at(path: &[u8]) -> Option<(String, String)> {
+    let (packages, folder) = crate::tree::split(path);
+    distribution(str::from_utf8(folder).ok()?).filter(|_| packages.ends_with(b"-packages"))
+}
+
 /// The name and the version in `NAME-VERSION.dist-info` or `NAME-VERSION-py3.11.egg-info`.
-pub fn distribution(folder: &str) -> Option<(String, String)> {
+fn distribution(folder: &str) -> Option<(String, String)> {
     let mut parts =
         folder.strip_suffix(".dist-info").or(folder.strip_suffix(".egg-info"))?.split('-');
     let (name, version) =

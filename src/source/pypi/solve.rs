@@ -36,7 +36,7 @@ pub struct Pypi<'a> {
     work: Work,
     python: Interpreter,
     repos: BTreeMap<String, RepoRequest>,
-    /// Every package that is known with its hash, by file name.
+    /// Every package that is known with its hash, by its path.
     known: BTreeMap<String, Package>,
 }
 

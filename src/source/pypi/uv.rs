@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
@@ -14,6 +14,7 @@ use crate::fetch::{Download, Fetcher};
 use crate::host;
 use crate::lock::Package;
 use crate::scratch::Scratch;
+use crate::slots::lock;
 use crate::source::conda;
 
 const PINS: &str = include_str!("uv.toml");
@@ -42,45 +43,45 @@ pub fn installer() -> impl Iterator<Item = &'static Package> {
 
 /// uv on this machine.
 pub struct Uv {
-    folder: PathBuf,
+    tools: PathBuf,
 }
 
 impl Uv {
     pub fn open(fetcher: &Fetcher<'_>) -> Result<Self> {
         let scratch = Scratch::open(&fetcher.config.scratch)?;
-        let uv = Self { folder: scratch.index_folder(Digest::of(PINS))? };
-        let tools = uv.folder.join("tools");
-        if !tools.exists() {
+        let tools = scratch.tool(Digest::of(PINS), |folder| {
             fetcher.fetch_all(&Vec::from_iter(
                 PACKAGES.iter().map(|it| Download::of(it, None, None)),
             ))?;
-            let work = scratch.work()?;
-            let files = PACKAGES.iter().map(|package| fetcher.store.blob_path(package.digest));
-            conda::extract_together(files, &work.path.join("tools"))?;
-            // Another process may have been first.
-            fs_err::rename(work.path.join("tools"), &tools)
-                .or_else(|it| tools.exists().then_some(()).ok_or(it))?;
-        }
-        Ok(uv)
+            conda::extract_together(
+                PACKAGES.iter().map(|it| fetcher.store.blob_path(it.digest)),
+                folder,
+            )
+        })?;
+        Ok(Self { tools })
     }
 
     /// `uv pip compile`, which runs no package's code.
     pub fn compile(&self) -> Command {
-        let mut command = Command::new(self.folder.join("tools/bin/uv"));
+        let mut command = Command::new(self.tools.join("bin/uv"));
         let is_passed_on =
             |name: &std::ffi::OsStr| PASSED_ON.iter().any(|it| name.eq_ignore_ascii_case(it));
         command.env_clear().envs(host::variables().filter(|(name, _)| is_passed_on(name)));
-        command.env("UV_CACHE_DIR", self.folder.join("cache")).env("UV_HTTP_TIMEOUT", "180");
+        command
+            .env("UV_CACHE_DIR", self.tools.with_file_name("cache"))
+            .env("UV_HTTP_TIMEOUT", "180");
         command.env("PATH", "/usr/bin:/bin").env("UV_NO_WRAP", "1");
         command.args(["pip", "compile", "--no-config", "--no-build", "--no-header", "--quiet"]);
         command.args(["--system-certs", "--no-python-downloads", "--python"]);
-        command.arg(self.folder.join("tools/bin/python3"));
+        command.arg(self.tools.join("bin/python3"));
         command
     }
 }
 
 /// The index that uv uses when it is told of none.
 pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
+    static ONE_ASKS: Mutex<()> = Mutex::new(());
+    let _turn = lock(&ONE_ASKS);
     if let Some(address) = known_default_index(fetcher) {
         return Ok(address);
     }

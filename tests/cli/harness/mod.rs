@@ -1,5 +1,6 @@
 //! A project in a temporary folder, with a store and a scratch space of its own.
 
+pub mod lacks;
 pub mod peers;
 pub mod registry;
 pub mod server;
@@ -181,9 +182,18 @@ impl Project {
 
     /// A shell script in the project's folder, with its `bin/`, `imgbuild` and the peers on `PATH`.
     pub fn sh(&self, script: &str) -> Command {
+        self.shell(script, self.is_ordinary)
+    }
+
+    /// Like [`Self::sh`], as the user who runs the tests.
+    pub fn sh_as_ourselves(&self, script: &str) -> Command {
+        self.shell(script, false)
+    }
+
+    fn shell(&self, script: &str, is_ordinary: bool) -> Command {
         let mut binary = Path::new(env!("CARGO_BIN_EXE_imgbuild")).parent().unwrap();
         let mut command = Command::new("bash");
-        if self.is_ordinary {
+        if is_ordinary {
             Command::new("chown")
                 .args(["-R", &format!("{ORDINARY_USER}:{ORDINARY_USER}")])
                 .arg(&self.root)

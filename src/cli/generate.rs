@@ -1,0 +1,60 @@
+//! What is made from the definitions of the commands and of the keys, and so cannot go stale.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use clap_complete::Shell;
+
+use super::output::Output;
+use crate::spec::schema;
+
+#[derive(Args)]
+pub struct Completions {
+    shell: Shell,
+}
+
+#[derive(Args)]
+pub struct Man {
+    /// Where to write them, such as `~/.local/share/man/man1`
+    folder: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Schema {
+    file: Kind,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Spec,
+    Layer,
+    Site,
+}
+
+impl Completions {
+    pub fn run(&self, mut commands: clap::Command, output: &Output) -> Result<()> {
+        let (name, mut script) = (commands.get_name().to_owned(), Vec::new());
+        clap_complete::generate(self.shell, &mut commands, name, &mut script);
+        output.print_verbatim(&String::from_utf8(script)?)
+    }
+}
+
+impl Man {
+    pub fn run(&self, commands: clap::Command) -> Result<()> {
+        fs_err::create_dir_all(&self.folder)?;
+        clap_mangen::generate_to(commands, &self.folder)
+            .with_context(|| format!("cannot write in `{}`", self.folder.display()))
+    }
+}
+
+impl Schema {
+    pub fn run(&self) -> Result<()> {
+        let schema = match self.file {
+            Kind::Spec => schema::of_spec(),
+            Kind::Layer => schema::of_layer(),
+            Kind::Site => schema::of_site(),
+        };
+        Output { json: true }.print(&schema.to_value())
+    }
+}

@@ -1,0 +1,51 @@
+//! JSON Schemas of the files that users write. The keys' comments are their descriptions.
+
+use std::borrow::Cow;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::Value;
+
+use super::{Recipe, Site, Written};
+
+pub fn of_spec() -> Schema {
+    of::<Recipe>("spec")
+}
+
+pub fn of_layer() -> Schema {
+    let mut schema = of::<Recipe>("layer");
+    if let Some(Value::Object(keys)) = schema.get_mut("properties") {
+        let of_a_spec = Recipe::default().keys_of_a_spec().map(|(key, _)| key);
+        keys.retain(|key, _| !of_a_spec.contains(&key.as_str()));
+    }
+    schema
+}
+
+pub fn of_site() -> Schema {
+    of::<Site>("site")
+}
+
+fn of<T: JsonSchema>(kind: &str) -> Schema {
+    // Editors of TOML know this draft best. TOML has no null, which they would offer as a default.
+    let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
+    let settings = SchemaSettings::draft07().with_transform(without_defaults);
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    schema.insert("title".into(), format!("imgbuild {kind}").into());
+    schema.remove("description");
+    schema
+}
+
+impl<T: JsonSchema> JsonSchema for Written<T> {
+    fn inline_schema() -> bool {
+        T::inline_schema()
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        T::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        T::json_schema(generator)
+    }
+}

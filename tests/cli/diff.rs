@@ -1,0 +1,65 @@
+//! What `diff` shows of two images, in whichever form they come.
+
+use crate::harness::{Project, Run};
+
+fn two_images() -> Project {
+    let project = Project::new();
+    for (name, version, more) in
+        [("old", 1, "touch gone; mkdir kind"), ("new", 2, "seq 9999 > added; touch kind")]
+    {
+        project.spec(&format!("env.V = '{version}'\nbuild.run = '''
+            cd /opt; mkdir -p conda-meta site-packages/my_wheel-{version}.0.dist-info; touch conda-meta/lib-z-1.3-h{version}.json
+            echo {version} > content; seq 99999 > same; ln -s {version} link; touch mode; chmod 64{version} mode; {more}'''"));
+        project.imgbuild(&format!("make app --name {name}")).ok();
+    }
+    project
+}
+
+#[test]
+fn packages_settings_files_and_sizes_are_shown() {
+    let project = two_images();
+    let said = project.imgbuild("diff old new").ok();
+    // The recipes and the sizes follow the machine's busybox.
+    let stable = said
+        .lines()
+        .filter(|it| !it.contains("share/imgbuild"))
+        .take_while(|it| !it.contains(" differ"));
+    insta::assert_snapshot!(Vec::from_iter(stable).join("\n"));
+
+    let json = project.imgbuild("diff old new --json").json();
+    let size = |side: &str| json[side]["unpacked"].as_i64().unwrap();
+    let growths = json["files"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["to_size"].as_i64().unwrap() - it["from_size"].as_i64().unwrap());
+    assert_eq!(growths.sum::<i64>(), size("to") - size("from"));
+}
+
+#[test]
+fn every_form_gives_the_same_files() {
+    let project = two_images();
+    let files = |images: &str| {
+        let mut files = project.imgbuild(&format!("diff {images} --json")).json()["files"].take();
+        files.as_array_mut().unwrap().retain(|it| it["path"].as_str().unwrap().starts_with("/opt"));
+        files
+    };
+    let expected = files("old new");
+    project
+        .sh("rm -rf store; skopeo --insecure-policy copy oci:out/old.oci docker-archive:old.tar")
+        .ok();
+    for images in
+        ["out/old.sif out/new.sif", "out/old.oci out/new.sif", "docker-archive:old.tar new"]
+    {
+        assert_eq!(files(images), expected, "{images}");
+    }
+    project.imgbuild("diff --exit-code old docker-archive:old.tar").ok();
+    project.imgbuild("diff --exit-code old new").fails(1, "");
+    project.imgbuild("diff --exit-code old old --gpu sm_80").ok();
+    project
+        .sh("cp -r out/old.oci user.oci; umoci config --image user.oci:latest --config.user 7")
+        .ok();
+    project.imgbuild("diff --exit-code old user.oci").fails(1, "");
+    project.imgbuild("diff /bin/sh /bin/cat").fails(2, "it is no image");
+    project.imgbuild("diff old missing.sif").fails(2, "there is no image");
+}

@@ -1,0 +1,132 @@
+//! Whenever a command is killed, and however many run at once, the next one gives the right image.
+//!
+//! `KILLS` sets how many moments are tried.
+
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use proptest::prelude::RngExt;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+use rustix::process::{Pid, Signal};
+
+use crate::harness::lacks::Lack;
+use crate::harness::registry::Registry;
+use crate::harness::server::Server;
+use crate::harness::{Project, Run};
+
+const USUAL_KILLS: usize = 30;
+/// Every file that has its name is whole: the store's, the layout's and the SIFs.
+const ALL_IS_WHOLE: &str = "imgbuild cache check
+    for it in $(find out -path '*/sha256/*' -not -name '.*' 2> /dev/null); do echo ${it##*/} $it | sha256sum -c; done
+    for it in $(find . -name '*.sif'); do cmp $it right; done";
+
+/// With a download, steps that run side by side, and a test.
+fn busy() -> (Project, Server, String) {
+    let project = Project::new();
+    let server = Server::of_folder(project.write("www/file", "text\n".repeat(400_000)).path("www"));
+    project
+        .layer("a", &format!("sources.s.url = '{}/file'\nbuild.run = 'cp s/file /a'", server.url));
+    project.layer(
+        "b",
+        "build.run = 'mkdir /b; cd /b; for n in $(seq 100); do seq $n 3000 > $n; done; rm /bin/vi'",
+    );
+    project.spec(
+        "layers = ['a', 'b']\nbuild.run = 'cat /a /b/* > /all'\n[[test]]\nrun = 'test -s /all'",
+    );
+    let made = project.imgbuild("make app").ok();
+    project.sh("cp out/app.sif right").ok();
+    (project, server, made)
+}
+
+/// The processes that have anything of the project's scratch space mounted, or work in it.
+fn leftovers(project: &Project) -> Vec<String> {
+    let name = project.root.file_name().unwrap().to_str().unwrap();
+    let is_left = |process: &std::path::PathBuf| {
+        let mounts = std::fs::read_to_string(process.join("mountinfo")).unwrap_or_default();
+        mounts.contains(name)
+            || process
+                .join("cwd")
+                .read_link()
+                .is_ok_and(|it| it.starts_with(project.path("scratch")))
+    };
+    let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|it| it.path());
+    processes.filter(is_left).map(|it| it.display().to_string()).collect()
+}
+
+fn end(project: &Project, mut command: Child, signal: Signal) {
+    rustix::process::kill_process(Pid::from_child(&command), signal).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while command.try_wait().unwrap().is_none() || !leftovers(project).is_empty() {
+        assert!(Instant::now() < deadline, "{:?}", leftovers(project));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn a_kill_at_any_moment_leaves_nothing_wrong() {
+    let ((project, _server, made), registry) = (busy(), Registry::start());
+    project.imgbuild(&format!("push app {}", registry.docker("app"))).ok();
+    let pull = format!("pull {} -o pulled.sif", registry.docker("app"));
+    let cases = [
+        ("rm -rf store scratch out", "make app"),
+        ("rm -rf store pulled.sif", &pull),
+        ("imgbuild make app", "cache gc --older-than 0"),
+    ];
+    let kills = std::env::var("KILLS").map_or(USUAL_KILLS, |it| it.parse().unwrap());
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    for (prepare, command) in cases {
+        project.sh(prepare).ok();
+        let start = Instant::now();
+        project.imgbuild(command).ok();
+        let (mut span, mut killed) = (start.elapsed(), 0);
+        while killed < kills.div_ceil(cases.len()) {
+            project.sh(prepare).ok();
+            let mut running = project
+                .imgbuild(command)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            std::thread::sleep(span.mul_f64(random.random()));
+            if running.try_wait().unwrap().is_some() {
+                span = span.mul_f64(0.9);
+                continue;
+            }
+            end(&project, running, Signal::KILL);
+            killed += 1;
+            project.sh(ALL_IS_WHOLE).ok();
+            project.imgbuild(command).ok();
+            assert_eq!(project.imgbuild("make app").ok(), made, "{command}, kill {killed}");
+            project.sh(ALL_IS_WHOLE).ok();
+        }
+    }
+}
+
+#[test]
+fn ctrl_c_stops_a_script_that_ignores_it() {
+    let project = Project::new();
+    project.spec("build.run = 'trap \"\" INT TERM; touch started; sleep 600'");
+    // A shell starts its background jobs, and so perhaps these tests, with the signal ignored.
+    let mut running =
+        project.sh("exec env --default-signal=INT imgbuild make app -q").spawn().unwrap();
+    while project.sh("ls scratch/*/*/v1/*/*/builds/*/build/started").ran().status != 0 {
+        assert!(running.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    assert!(!leftovers(&project).is_empty());
+    end(&project, running, Signal::INT);
+}
+
+#[test]
+fn eight_builders_and_a_collector_share_a_store_with_locks_and_without() {
+    let (project, _server, made) = busy();
+    let script = "rm -rf store scratch out
+        (until [ -e done ]; do imgbuild cache gc --older-than 0 > /dev/null; sleep 0.05; done) & collector=$!
+        trap 'touch done; wait $collector; rm done' EXIT
+        for n in $(seq 8); do imgbuild make app > $n.said & builders=\"$builders $!\"; sleep 0.05; done
+        for builder in $builders; do wait $builder; done; cat ?.said";
+    for lack in [Lack::Nothing, Lack::Locks] {
+        assert_eq!(lack.during(|| project.sh(script).ok()), made.repeat(8), "{lack:?}");
+        project.sh(ALL_IS_WHOLE).ok();
+    }
+}

@@ -1,0 +1,98 @@
+//! `verify` finds each step that cannot be reproduced, and each image that is not what it claims.
+
+use serde_json::{Value, json};
+
+use crate::harness::registry::Registry;
+use crate::harness::{Project, Run};
+
+fn refuted(project: &Project, arguments: &str) -> Vec<Value> {
+    let ran = project.imgbuild(&format!("verify {arguments} --json")).ran();
+    assert_eq!(ran.status, 1, "{}", ran.stderr);
+    serde_json::from_str::<Value>(&ran.stdout).unwrap()["differences"].as_array().unwrap().clone()
+}
+
+#[test]
+fn each_culprit_is_named_with_its_files_and_its_cause_and_its_users_are_not() {
+    let culprits = [
+        ("cores", "echo make -j$JOBS > /f"),
+        ("order", "for it in $(seq 40); do touch $it; done; find . -type f > /f"),
+        ("path", "echo built in $(mktemp -d) > /f"),
+        ("process-id", "echo $$ > /f"),
+        ("randomness", "head -c 999 /dev/urandom > /f"),
+        ("time", "date > /f"),
+    ];
+    let project = Project::new().of_an_ordinary_user();
+    for (cause, script) in culprits {
+        let script = script.replace("/f", &format!("/{cause}"));
+        project.layer(cause, &format!("build.run = '{script}'"));
+    }
+    project.spec(&format!("layers = {:?}\nbuild.run = 'cp /time /copy'", culprits.map(|it| it.0)));
+    let found = refuted(&project, "app --jobs 2");
+    let told =
+        found.iter().map(|it| json!([it["step"], it["files"][0]["path"], it["files"][0]["cause"]]));
+    let expected =
+        culprits.map(|(cause, _)| json!([format!("{cause}: script"), format!("/{cause}"), cause]));
+    assert_eq!(Vec::from_iter(told), expected);
+
+    project.spec("build.run = 'touch /opt/run.$$'");
+    insta::assert_snapshot!(project.imgbuild("verify app").ran().stdout);
+}
+
+#[test]
+fn a_sound_spec_is_reproduced_and_its_results_stay() {
+    let project = Project::new().with_two_variants();
+    let verified = project.imgbuild("verify app --json").json();
+    let made = project.imgbuild("make app --json").json();
+    assert_eq!(
+        verified["digests"],
+        json!([made["images"][0]["digest"], made["images"][1]["digest"]])
+    );
+    assert_eq!((&verified["steps"], &made["ran"]), (&json!(5), &json!([])));
+}
+
+#[test]
+fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
+    let (home, stranger, registry) = (Project::new(), Project::empty(), Registry::start());
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+    let spec = format!(
+        "base = '{}'\nvars.v = ''\ngpus = ['gfx90a', 'sm_80']\nlayers = ['tool']",
+        registry.docker("base")
+    );
+    home.write("specs/app.toml", spec)
+        .layer("tool", "vars.v = ''\nbuild.run = 'echo honest $v > /tool'");
+    let image = registry.docker("app");
+    home.sh(&format!("imgbuild make app --set 'v=it s'; imgbuild push app {image}")).ok();
+    stranger.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).ok();
+
+    stranger.sh("cp app.sif longer.sif; echo >> longer.sif").ok();
+    assert!(
+        refuted(&stranger, "longer.sif")[0]["step"].as_str().unwrap().starts_with("the SIF around")
+    );
+
+    // The forger's store has another output under the honest step's key.
+    home.sh("honest=$(grep -l . store/v1/results/* | xargs ls -tr | head -1); ls store/v1/results/* > before
+        sed -i s/honest/forged/ layers/tool.toml; imgbuild make app --set 'v=it s'; sed -i s/forged/honest/ layers/tool.toml
+        cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s'").ok();
+    let forged = home.path("out/app-sm_80.sif").display().to_string();
+    for checker in [&stranger, &home] {
+        let found = refuted(checker, &forged);
+        assert_eq!(
+            json!([found[0]["step"], found[0]["files"][0]["path"]]),
+            json!(["tool: script", "/tool"])
+        );
+    }
+    // Layers that were only pulled have no hashes yet. Their files are not to blame.
+    let found = refuted(&Project::empty(), &forged.replace(".sif", ".oci"));
+    assert!(!json!(found).to_string().contains("busybox"), "{found:?}");
+}
+
+#[test]
+fn an_image_that_cannot_be_built_again_says_why() {
+    let project = Project::new();
+    project.spec("").make();
+    project.imgbuild("verify oci:base").fails(2, "carries no recipes");
+    project.imgbuild("verify out/app.sif").fails(2, "no local base");
+    project.imgbuild("verify out/app.sif --set a=b").fails(2, "just as it was made");
+    project.sh("umoci config --image out/app.oci:latest --config.label 'imgbuild.recipe=[\"./../x.toml\"]'").ok();
+    project.imgbuild("verify out/app.oci").fails(2, "names no spec among its recipes");
+}
