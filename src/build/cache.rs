@@ -60,7 +60,7 @@ pub struct Cache<'a> {
 impl<'a> Cache<'a> {
     pub fn new(engine: &'a Engine<'a>, address: CacheAddress) -> Self {
         let backend = match &address {
-            CacheAddress::Folder(folder) => Backend::Folder(Store::for_reading(folder)),
+            CacheAddress::Folder(folder) => Backend::Folder(Store::for_reading(folder).recording_uses()),
             CacheAddress::Registry(name) => {
                 Backend::Registry(Repository::new(&engine.fetcher, name, Access::Pull))
             }

@@ -139,8 +139,10 @@ impl Gc {
             let warning = format!("{} stay, since running commands use them", size(kept.size));
             terminal.progress.notify(Event::Warning(&warning));
         }
-        crate::build::sweep_memory();
-        let scratch = Scratch::open(&config.scratch)?;
+        if !self.dry_run {
+            crate::build::sweep_memory();
+        }
+        let scratch = Scratch::unswept(&config.scratch)?;
         let scratch_freed = scratch.prune(age.unwrap_or(USUAL_AGE), self.dry_run)?;
         Ok(Collected { dry_run: self.dry_run, removed, kept, scratch_freed })
     }
@@ -164,7 +166,7 @@ impl Info {
             in_use: Amount::of(items.iter().filter(|it| it.is_claimed)),
             oldest_use: items.first().map(|it| it.used.try_into()).transpose()?,
             scratch: config.scratch.display().to_string(),
-            scratch_size: Scratch::open(&config.scratch)?.size(),
+            scratch_size: Scratch::unswept(&config.scratch)?.size(),
         })
     }
 }

@@ -30,10 +30,10 @@ pub use scan::Scan;
 
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
+use crate::host;
 use crate::slots::lock;
 use crate::store::{Output, Store};
 use crate::tree::Meta;
-use crate::{atomic, host};
 
 const FORMAT: &str = "v1";
 const COUNT_FILE: &str = ".files";
@@ -68,6 +68,13 @@ impl Drop for Work {
 
 impl Scratch {
     pub fn open(folder: &Path) -> Result<Self> {
+        let scratch = Self::unswept(folder)?;
+        scratch.sweep();
+        Ok(scratch)
+    }
+
+    /// With all that earlier boots and killed commands have left in it.
+    pub fn unswept(folder: &Path) -> Result<Self> {
         Self::prepare(folder).with_context(|| {
             Diagnostic::failure("cannot open the scratch space")
                 .hint("set `IMGBUILD_SCRATCH` to a folder on a local disk that you can write to")
@@ -82,15 +89,6 @@ impl Scratch {
             fs_err::create_dir_all(root.join(name))?;
         }
         crate::cache_tag::put_into(&root)?;
-        let paths = |folder: PathBuf| {
-            host::list(&folder).map(|names| names.into_iter().map(move |it| folder.join(it)))
-        };
-        let earlier_boots = paths(node)?.filter(|path| *path != root);
-        let killed = paths(root.join("work"))?.filter(|path| atomic::is_abandoned(path));
-        for leftover in earlier_boots.chain(killed) {
-            // Another process may be removing it too.
-            remove_tree(&leftover).ok();
-        }
         let handle = File::open(&root)?;
         // Without locks, nothing is pruned.
         handle.lock_shared().ok();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Scratch, remove_tree};
-use crate::host;
+use crate::{atomic, host};
 
 /// The store gives these back in seconds.
 const CHEAP: [&str; 2] = ["images", "trees"];
@@ -17,23 +17,44 @@ const DEAR: [&str; 3] = ["builds", "failed", "indexes"];
 
 impl Scratch {
     pub fn size(&self) -> u64 {
-        size_of(&self.root)
+        size_of(self.all_boots())
+    }
+
+    fn all_boots(&self) -> &Path {
+        atomic::folder_of(&self.root)
+    }
+
+    /// What earlier boots and killed commands have left.
+    fn leftovers(&self) -> impl Iterator<Item = PathBuf> {
+        let earlier_boots = paths_in(self.all_boots()).filter(|path| *path != self.root);
+        earlier_boots.chain(paths_in(&self.root.join("work")).filter(|it| atomic::is_abandoned(it)))
+    }
+
+    pub(super) fn sweep(&self) {
+        for leftover in self.leftovers() {
+            // Another process may be removing it too.
+            remove_tree(&leftover).ok();
+        }
     }
 
     /// Removes what is cheap to make again, and the rest if it is older than `age`. Returns the bytes
     /// that this frees, or `None` if another command may be using the scratch space.
     pub fn prune(self, age: Duration, is_dry_run: bool) -> Result<Option<u64>> {
+        let left_over: u64 = self.leftovers().map(|it| size_of(&it)).sum();
+        if !is_dry_run {
+            self.sweep();
+        }
         if self.handle.try_lock().is_err() {
             return Ok(None);
         }
         let mut doomed: Vec<PathBuf> = Vec::new();
         for name in CHEAP.into_iter().chain(DEAR) {
-            let folder = self.root.join(name);
-            let paths = host::list(&folder)?.into_iter().map(|it| folder.join(it));
+            let paths = paths_in(&self.root.join(name));
             doomed.extend(paths.filter(|it| CHEAP.contains(&name) || host::age(it) >= Some(age)));
         }
+        let freed = |doomed: &[PathBuf]| doomed.iter().map(|it| size_of(it)).sum::<u64>() + left_over;
         if is_dry_run {
-            return Ok(Some(doomed.iter().map(|it| size_of(it)).sum()));
+            return Ok(Some(freed(&doomed)));
         }
         // Moved aside first, so that no build waits for the removal, or finds half a folder.
         // A full disk has no room for that.
@@ -46,10 +67,16 @@ impl Scratch {
             }
             self.handle.unlock()?;
         }
-        let size = doomed.iter().map(|it| size_of(it)).sum();
+        let size = freed(&doomed);
         doomed.iter().try_for_each(|it| remove_tree(it))?;
         Ok(Some(size))
     }
+}
+
+/// Nothing, if the folder cannot be read.
+fn paths_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let (names, folder) = (host::list(folder).unwrap_or_default(), folder.to_owned());
+    names.into_iter().map(move |name| folder.join(name))
 }
 
 fn size_of(path: &Path) -> u64 {
@@ -59,6 +86,6 @@ fn size_of(path: &Path) -> u64 {
 /// The sum over `path` and all below it, as far as that can be read.
 pub(super) fn total(path: &Path, measure: &impl Fn(&Metadata) -> u64) -> u64 {
     let Ok(found) = path.symlink_metadata() else { return 0 };
-    let names = found.is_dir().then(|| host::list(path).ok()).flatten().unwrap_or_default();
-    measure(&found) + names.iter().map(|name| total(&path.join(name), measure)).sum::<u64>()
+    let inner = found.is_dir().then(|| paths_in(path)).into_iter().flatten();
+    measure(&found) + inner.map(|it| total(&it, measure)).sum::<u64>()
 }

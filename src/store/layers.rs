@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +15,7 @@ use crate::layer::{self, Index, Layer, Stack, Storage, Writer};
 use crate::oci::{Blob, Descriptor, GZIP_LAYER_TYPE};
 use crate::slots::lock;
 
-/// An index of another version is ignored, and made again.
+/// An index of another version, or one that fails its checksum, is ignored, and made again.
 const INDEX_VERSION: u32 = 2;
 const BUFFER_SIZE: usize = 1 << 20;
 
@@ -110,8 +111,7 @@ impl Store {
         derive: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let path = self.path("indexes", Digest::of_value(&(name, layer.index.blob)));
-        if let Some(kept) = std::fs::read(&path).ok().and_then(|it| postcard::from_bytes(&it).ok())
-        {
+        if let Some(kept) = read_sealed(&path).and_then(|it| postcard::from_bytes(&it).ok()) {
             return Ok(kept);
         }
         let derived = derive()?;
@@ -121,12 +121,12 @@ impl Store {
 
     /// The digest of a blob's tar, if it has an index that can be believed.
     pub(super) fn indexed_tar(&self, digest: Digest) -> Option<Digest> {
-        let bytes = std::fs::read(self.path("indexes", digest)).ok().filter(|it| is_sealed(it))?;
+        let bytes = read_sealed(&self.path("indexes", digest))?;
         Some(postcard::from_bytes::<(u32, Digest)>(&bytes).ok()?.1)
     }
 
     fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {
-        let bytes = std::fs::read(self.path("indexes", digest)).ok()?;
+        let bytes = read_sealed(&self.path("indexes", digest))?;
         let ((version, found), rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
         let index: Index = (version == INDEX_VERSION && found == diff_id)
             .then(|| postcard::from_bytes(rest))?
@@ -173,11 +173,15 @@ impl Store {
     }
 }
 
-/// A value, and then the digest of that, which only `cache check` reads.
+/// A value, and then the digest of that.
 fn sealed(value: &impl Serialize) -> Result<Vec<u8>> {
     let mut bytes = postcard::to_stdvec(value)?;
     bytes.extend(Digest::of(&bytes).bytes());
     Ok(bytes)
+}
+
+fn read_sealed(path: &Path) -> Option<Vec<u8>> {
+    std::fs::read(path).ok().filter(|bytes| is_sealed(bytes))
 }
 
 pub(super) fn is_sealed(bytes: &[u8]) -> bool {

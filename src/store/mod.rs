@@ -67,8 +67,13 @@ impl Store {
         }
         atomic::sweep(&store.root.join("partial"))?;
         crate::cache_tag::put_into(&store.root)?;
-        // A store that can only be read still serves a build that is cached.
-        Ok(Self { journal: Journal::start(&store.root, store.group).ok(), ..store })
+        Ok(store.recording_uses())
+    }
+
+    /// Has `cache gc` count what is asked for as used, where the store is there and can be written.
+    pub fn recording_uses(self) -> Self {
+        let journal = self.root.is_dir().then(|| Journal::start(&self.root, self.group).ok());
+        Self { journal: journal.flatten(), ..self }
     }
 
     /// A store that may be another user's, or not there at all.
@@ -83,7 +88,7 @@ impl Store {
         }
     }
 
-    /// Once the store is opened, whatever is asked for here is safe from `cache gc`.
+    /// While uses are recorded, whatever is asked for here is safe from `cache gc`.
     fn path(&self, folder: &str, digest: Digest) -> PathBuf {
         self.journal.iter().for_each(|journal| journal.claim(digest));
         self.root.join(folder).join(digest.hex())

@@ -134,3 +134,39 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
     assert_eq!(project.sh_as_ourselves("find store -perm /007").ok(), "");
     assert_eq!(member(54_001, "cache gc --older-than 0")["kept"]["files"], 0);
 }
+
+#[test]
+fn an_index_that_is_damaged_or_has_no_checksum_is_made_again_on_use() {
+    let project = Project::new();
+    let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").ok();
+    for damage in ["truncate -s -32 $it", "sed -i s/numbers/letters/ $it"] {
+        project.sh(&format!("rm -r out; for it in store/v1/indexes/*; do chmod u+w $it; {damage}; done")).ok();
+        assert_eq!(project.imgbuild("make app").ok(), made, "{damage}");
+    }
+}
+
+#[test]
+fn only_a_real_gc_takes_what_an_earlier_boot_left() {
+    let project = Project::new();
+    project.spec("").make();
+    project.sh("cd scratch/*/*/v1/*; mkdir earlier; seq 2000000 > earlier/file").ok();
+    let is_there = || !project.sh("find scratch -name earlier").ok().is_empty();
+    let size = project.imgbuild("cache info --json").json()["scratch_size"].as_u64().unwrap();
+    let foreseen = project.imgbuild("cache gc --dry-run --json").json()["scratch_freed"].clone();
+    assert!(is_there() && size > 14_000_000 && foreseen.as_u64().unwrap() > 14_000_000);
+    assert_eq!(project.imgbuild("cache gc --json").json()["scratch_freed"], foreseen);
+    assert!(!is_there());
+}
+
+#[test]
+fn reading_a_store_as_a_cache_counts_as_a_use() {
+    let project = two_specs();
+    let through_cache = |spec: &str| {
+        let make = format!("rm -rf own; IMGBUILD_STORE=own imgbuild make {spec} --cache store --json");
+        project.sh(&make).json()["ran"].as_array().unwrap().len()
+    };
+    project.sh(AGE_EVERYTHING).ok();
+    assert_eq!(through_cache("app"), 0);
+    project.imgbuild("cache gc").ok();
+    assert_eq!(["app", "other"].map(through_cache), [0, 2]);
+}
