@@ -92,6 +92,7 @@ impl<'de> Deserialize<'de> for Digest {
 }
 
 /// A reader or writer that hashes and counts what passes through it.
+#[derive(Clone)]
 pub struct Hashing<T> {
     inner: T,
     hasher: Sha256,

@@ -60,7 +60,9 @@ pub struct Cache<'a> {
 impl<'a> Cache<'a> {
     pub fn new(engine: &'a Engine<'a>, address: CacheAddress) -> Self {
         let backend = match &address {
-            CacheAddress::Folder(folder) => Backend::Folder(Store::for_reading(folder).recording_uses()),
+            CacheAddress::Folder(folder) => {
+                Backend::Folder(Store::for_reading(folder).recording_uses())
+            }
             CacheAddress::Registry(name) => {
                 Backend::Registry(Repository::new(&engine.fetcher, name, Access::Pull))
             }
@@ -89,14 +91,12 @@ impl<'a> Cache<'a> {
     /// Brings the output's blobs into the store, and says whether that worked.
     pub fn fetch(&self, output: &Output) -> bool {
         let store = self.engine.store;
-        let blobs: Vec<_> = output.blobs.iter().map(|blob| blob.descriptor.clone()).collect();
-        let index = |number: usize| store.layer(&output.blobs[number]).map(drop);
         let fetched = self.tolerate(|| match &self.backend {
-            Backend::Registry(repository) => repository.fetch(&blobs, index),
-            Backend::Folder(theirs) => {
-                blobs.iter().try_for_each(|blob| copy(blob, theirs, store))?;
-                (0..blobs.len()).try_for_each(index)
-            }
+            Backend::Registry(repository) => repository.import(&output.blobs),
+            Backend::Folder(theirs) => output.blobs.iter().try_for_each(|blob| {
+                copy(&blob.descriptor, theirs, store)?;
+                store.layer(blob).map(drop)
+            }),
         });
         fetched.is_some()
     }

@@ -1,7 +1,7 @@
 //! Gets one address into one file, through dropped connections and busy servers.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::Read;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,6 +12,7 @@ use reqwest::header::{CONTENT_RANGE, RANGE};
 use url::Url;
 
 use super::http::{self, Patience, Setback};
+use super::intake::Intake;
 use super::mirrors::redacted;
 use crate::event::{Event, Observer};
 use crate::slots::lock;
@@ -75,26 +76,26 @@ impl<'a> Downloader<'a> {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Fills `file`. With a known `size` it goes on from what the file holds, since a hash will show
+    /// With a known `size` it goes on from what `intake` holds, since a hash will show
     /// whether the pieces fit, and stops one byte past that size.
     pub fn download(
         &self,
         url: &Url,
         via: Option<&dyn Gateway>,
-        file: &File,
+        intake: &mut Intake<'_>,
         size: Option<u64>,
     ) -> Result<()> {
         self.permit(url)?;
-        let held = || anyhow::Ok(if size.is_some() { file.metadata()?.len() } else { 0 });
+        let held = |intake: &Intake<'_>| if size.is_some() { intake.size() } else { 0 };
         let mut patience = Patience::default();
         loop {
-            let from = held()?;
+            let from = held(intake);
             if size.is_some_and(|size| from > 0 && from >= size) {
                 return Ok(());
             }
-            match self.attempt(url, via.unwrap_or(self), file, from, size) {
+            match self.attempt(url, via.unwrap_or(self), intake, from, size) {
                 Ok(()) => return Ok(()),
-                Err(setback) => patience.bear(setback, &redacted(url), held()?)?,
+                Err(setback) => patience.bear(setback, &redacted(url), held(intake))?,
             }
         }
     }
@@ -119,7 +120,7 @@ impl<'a> Downloader<'a> {
         &self,
         url: &Url,
         via: &dyn Gateway,
-        mut file: &File,
+        intake: &mut Intake<'_>,
         from: u64,
         size: Option<u64>,
     ) -> Result<(), Setback> {
@@ -130,8 +131,9 @@ impl<'a> Downloader<'a> {
             let (start, response) = request(url, via, from)?;
             (start, Box::new(response))
         };
-        file.set_len(start)?;
-        file.seek(SeekFrom::Start(start))?;
+        if start == 0 {
+            intake.start_again()?;
+        }
         let mut body =
             body.take(size.map_or(u64::MAX, |size| size.saturating_sub(start).saturating_add(1)));
         let mut buffer = vec![0; 1 << 18];
@@ -142,7 +144,7 @@ impl<'a> Downloader<'a> {
             if read == 0 {
                 return Ok(());
             }
-            file.write_all(&buffer[..read]).context("cannot save it in the store")?;
+            intake.append(&buffer[..read]).context("cannot save it in the store")?;
             self.observer.notify(Event::TransferAdvanced { bytes: read as u64 });
         }
     }

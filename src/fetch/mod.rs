@@ -2,6 +2,7 @@
 
 mod download;
 pub mod http;
+mod intake;
 mod machine;
 mod mirrors;
 mod reach;
@@ -9,6 +10,7 @@ mod reach;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Seek;
+use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, bail, ensure};
 use url::Url;
@@ -24,9 +26,11 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::event::{Direction, Observer, transfers};
 use crate::lock::{Package, RepoRequest};
-use crate::slots::{Slots, side_by_side};
+use crate::oci::Blob;
+use crate::slots::{Slots, both, side_by_side};
 use crate::store::Store;
 use download::Downloader;
+use intake::{Arriving, Intake, News};
 
 const CONNECTIONS: usize = 8;
 
@@ -92,28 +96,34 @@ impl<'a> Fetcher<'a> {
 
     /// Brings into the store those of `downloads` that it lacks.
     pub fn fetch_all(&self, downloads: &[Download]) -> Result<()> {
-        self.fetch_each(downloads, |_| Ok(()))
+        self.in_turns(downloads, |number| self.fetch(&downloads[number], None))
     }
 
-    /// Like [`Self::fetch_all`], and calls `then` with each one's position as soon as it is there.
-    pub fn fetch_each(
+    /// Like [`Self::fetch_all`] for the blobs of `layers`, which are made readable as they come.
+    pub fn fetch_layers(&self, downloads: &[Download], layers: &[Blob]) -> Result<()> {
+        self.in_turns(downloads, |number| {
+            let (reader, arriving) = Arriving::new();
+            let (fetched, layer) = both(
+                || self.fetch(&downloads[number], Some(reader)),
+                || self.store.layer_from(&layers[number], || Ok(arriving)),
+            );
+            fetched?;
+            // It could not be read along if it was there already, or had to start again.
+            layer.or_else(|_| self.store.layer(&layers[number])).map(drop)
+        })
+    }
+
+    fn in_turns(
         &self,
         downloads: &[Download],
-        then: impl Fn(usize) -> Result<()> + Sync,
+        fetch: impl Fn(usize) -> Result<()> + Sync,
     ) -> Result<()> {
         let mut largest_first: Vec<_> = downloads.iter().enumerate().collect();
         largest_first.sort_by_key(|(_, download)| std::cmp::Reverse(download.size));
         let missing: BTreeMap<_, _> =
             downloads.iter().filter(|it| !self.has(it)).map(|it| (it.digest, it.size)).collect();
         transfers(self.observer, Direction::Down, missing.len(), missing.values().sum(), || {
-            side_by_side(downloads.len(), CONNECTIONS, |turn| {
-                let (position, download) = largest_first[turn];
-                if !self.has(download) {
-                    self.fetch(download)
-                        .with_context(|| format!("cannot fetch `{}`", download.name))?;
-                }
-                then(position)
-            })
+            side_by_side(downloads.len(), CONNECTIONS, |turn| fetch(largest_first[turn].0))
         })
     }
 
@@ -121,7 +131,15 @@ impl<'a> Fetcher<'a> {
         self.store.has_blob(download.digest, download.size)
     }
 
-    fn fetch(&self, download: &Download) -> Result<()> {
+    fn fetch(&self, download: &Download, reader: Option<Sender<News>>) -> Result<()> {
+        if self.has(download) {
+            return Ok(());
+        }
+        self.fetch_missing(download, reader)
+            .with_context(|| format!("cannot fetch `{}`", download.name))
+    }
+
+    fn fetch_missing(&self, download: &Download, reader: Option<Sender<News>>) -> Result<()> {
         // Before a connection is taken: finding an address can take downloads of its own.
         let addresses = self.addresses(&download.origin)?;
         let _connection = self.connections.take();
@@ -129,18 +147,20 @@ impl<'a> Fetcher<'a> {
         if self.has(download) {
             return Ok(());
         }
-        // Without the lock, or where the part is another user's, nothing can be resumed.
-        let Some(file) = exclusive.as_ref().and_then(|_| self.store.open_partial(download.digest))
-        else {
-            let draft = self.store.draft()?;
-            draft.fill(|file| self.fetch_into(download, &addresses, file))?;
-            return draft.commit(&self.store.blob_path(download.digest));
-        };
         let blob = self.store.blob_path(download.digest);
-        atomic::syncing_meanwhile(&file, atomic::folder_of(&blob), |file| {
-            self.fetch_into(download, &addresses, file)
-        })?;
-        self.store.commit_partial(download.digest, &file)
+        let complete = |file: &File| self.fetch_into(download, &addresses, file, reader);
+        // Without the lock, or where the part is another user's, nothing can be resumed.
+        let part = exclusive.as_ref().and_then(|_| self.store.open_partial(download.digest));
+        let reader = if let Some(file) = part {
+            let reader = atomic::syncing_meanwhile(&file, atomic::folder_of(&blob), complete)?;
+            self.store.commit_partial(download.digest, &file).map(|()| reader)
+        } else {
+            let draft = self.store.draft()?;
+            let reader = draft.fill(complete)?;
+            draft.commit(&blob).map(|()| reader)
+        };
+        reader?.map(|reader| reader.send(News::Stored));
+        Ok(())
     }
 
     fn addresses(&self, origin: &Origin) -> Result<Vec<Url>> {
@@ -155,20 +175,27 @@ impl<'a> Fetcher<'a> {
         })
     }
 
-    /// Completes `file` from the first address that has the right bytes.
-    fn fetch_into(&self, download: &Download, addresses: &[Url], file: &File) -> Result<()> {
+    /// Completes `file` from the first address that has the right bytes. Returns the `reader` if those
+    /// are all that it has read.
+    fn fetch_into(
+        &self,
+        download: &Download,
+        addresses: &[Url],
+        file: &File,
+        reader: Option<Sender<News>>,
+    ) -> Result<Option<Sender<News>>> {
         if let Origin::Made(make) = &download.origin {
             let (digest, _) = fill(file, || make(self, file))?;
             ensure!(
                 digest == download.digest,
                 "it has other content than it had when it was locked"
             );
-            return Ok(());
+            return Ok(None);
         }
-        let mut first_error = None;
+        let (mut intake, mut first_error) = (Intake::of(file, reader)?, None);
         for url in addresses {
-            match self.fetch_from(url, download, file) {
-                Ok(()) => return Ok(()),
+            match self.fetch_from(url, download, &mut intake) {
+                Ok(()) => return Ok(intake.into_reader()),
                 Err(error) => drop(first_error.get_or_insert(error)),
             }
         }
@@ -181,16 +208,15 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    fn fetch_from(&self, url: &Url, download: &Download, mut file: &File) -> Result<()> {
+    fn fetch_from(&self, url: &Url, download: &Download, intake: &mut Intake<'_>) -> Result<()> {
         loop {
-            let was_resumed = file.metadata()?.len() > 0;
-            self.client.download(url, download.origin.gateway(), file, Some(download.size))?;
-            file.rewind()?;
-            let (digest, size) = Digest::of_reader(file)?;
+            let was_resumed = intake.size() > 0;
+            self.client.download(url, download.origin.gateway(), intake, Some(download.size))?;
+            let (digest, size) = intake.digest_and_size();
             if (digest, size) == (download.digest, download.size) {
                 return Ok(());
             }
-            file.set_len(0)?;
+            intake.start_again()?;
             // The fault may lie in the part that an earlier run left.
             if !was_resumed {
                 bail!(
@@ -229,7 +255,7 @@ impl<'a> Fetcher<'a> {
     /// Fetches a file that changes over time.
     pub fn fetch_index(&self, url: &Url, file: &File) -> Result<()> {
         transfers(self.observer, Direction::Down, 1, 0, || {
-            self.client.download(url, None, file, None)
+            self.client.download(url, None, &mut Intake::of(file, None)?, None)
         })
     }
 }

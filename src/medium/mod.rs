@@ -159,28 +159,33 @@ impl<'a> Medium<'a> {
         Ok(Artifact::Image(image.into()))
     }
 
-    /// Brings blobs into the store, and calls `then` with each one's position once it is there.
-    pub fn fetch(
-        &self,
-        blobs: &[Descriptor],
-        then: impl Fn(usize) -> Result<()> + Sync,
-    ) -> Result<()> {
-        if let Place::Registry(repository) = &self.place {
-            return repository.fetch(blobs, then);
+    /// Brings a blob into the store.
+    pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
+        match &self.place {
+            Place::Registry(repository) => repository.fetch(blob),
+            Place::Files(files) => {
+                self.store.add_blob(blob, || files.open(&layout::blob(blob.digest)))
+            }
+            Place::Store => {
+                ensure!(
+                    self.store.has_blob(blob.digest, blob.size),
+                    "the store lacks the blob {}",
+                    blob.digest
+                );
+                Ok(())
+            }
         }
-        side_by_side(blobs.len(), rayon::current_num_threads(), |number| {
-            self.store.add_blob(&blobs[number], || match &self.place {
-                Place::Files(files) => files.open(&layout::blob(blobs[number].digest)),
-                _ => bail!("the store lacks the blob {}", blobs[number].digest),
-            })?;
-            then(number)
-        })
     }
 
-    /// Brings layers into the store as they are, and makes each readable as soon as it has come.
+    /// Brings layers into the store as they are, and makes them readable.
     pub fn import(&self, layers: &[Blob]) -> Result<()> {
-        let descriptors: Vec<_> = layers.iter().map(|layer| layer.descriptor.clone()).collect();
-        self.fetch(&descriptors, |number| self.store.layer(&layers[number]).map(drop))
+        if let Place::Registry(repository) = &self.place {
+            return repository.import(layers);
+        }
+        side_by_side(layers.len(), rayon::current_num_threads(), |number| {
+            self.fetch(&layers[number].descriptor)?;
+            self.store.layer(&layers[number]).map(drop)
+        })
     }
 
     /// A file that holds a blob, without a copy if the medium has one.
@@ -195,7 +200,7 @@ impl<'a> Medium<'a> {
             );
             return Ok(path);
         }
-        self.fetch(std::slice::from_ref(blob), |_| Ok(()))?;
+        self.fetch(blob)?;
         Ok(self.store.blob_path(blob.digest))
     }
 }

@@ -24,8 +24,8 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::fetch::http::{self, Setback};
 use crate::fetch::{Download, Fetcher, Gateway, Origin};
-use crate::oci::{Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name};
-use crate::slots::lock;
+use crate::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name};
+use crate::slots::{lock, side_by_side};
 use connection::Connection;
 
 pub struct Repository<'a> {
@@ -117,26 +117,35 @@ impl<'a> Repository<'a> {
         })
     }
 
-    /// Brings blobs into the store, and calls `then` with each one's position as soon as it is there.
-    pub fn fetch(
-        &self,
-        blobs: &[Descriptor],
-        then: impl Fn(usize) -> Result<()> + Sync,
-    ) -> Result<()> {
-        if blobs.iter().all(|blob| self.fetcher.store.has_blob(blob.digest, blob.size)) {
-            return crate::slots::side_by_side(blobs.len(), rayon::current_num_threads(), then);
+    /// Brings a blob into the store.
+    pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
+        if self.is_stored(blob) { Ok(()) } else { self.fetcher.fetch_all(&[self.download(blob)?]) }
+    }
+
+    /// Brings layers into the store, and makes them readable.
+    pub fn import(&self, layers: &[Blob]) -> Result<()> {
+        let blobs = layers.iter().map(|layer| &layer.descriptor);
+        if blobs.clone().all(|blob| self.is_stored(blob)) {
+            let open = |number: usize| self.fetcher.store.layer(&layers[number]).map(drop);
+            return side_by_side(layers.len(), rayon::current_num_threads(), open);
         }
+        let downloads: Vec<_> = blobs.map(|blob| self.download(blob)).collect::<Result<_>>()?;
+        self.fetcher.fetch_layers(&downloads, layers)
+    }
+
+    fn is_stored(&self, blob: &Descriptor) -> bool {
+        self.fetcher.store.has_blob(blob.digest, blob.size)
+    }
+
+    /// It connects to the registry, if nothing has yet.
+    fn download(&self, blob: &Descriptor) -> Result<Download> {
         let connection = self.connection()?;
-        let download = |blob: &Descriptor| Download {
+        Ok(Download {
             name: format!("{}@{}", self.subject(), blob.digest),
             digest: blob.digest,
             size: blob.size,
-            origin: Origin::Guarded(
-                connection.url(&format!("blobs/{}", blob.digest)),
-                connection.clone(),
-            ),
-        };
-        self.fetcher.fetch_each(&blobs.iter().map(download).collect::<Vec<_>>(), then)
+            origin: Origin::Guarded(connection.url(&format!("blobs/{}", blob.digest)), connection),
+        })
     }
 
     fn subject(&self) -> String {

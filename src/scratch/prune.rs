@@ -52,7 +52,8 @@ impl Scratch {
             let paths = paths_in(&self.root.join(name));
             doomed.extend(paths.filter(|it| CHEAP.contains(&name) || host::age(it) >= Some(age)));
         }
-        let freed = |doomed: &[PathBuf]| doomed.iter().map(|it| size_of(it)).sum::<u64>() + left_over;
+        let freed =
+            |doomed: &[PathBuf]| doomed.iter().map(|it| size_of(it)).sum::<u64>() + left_over;
         if is_dry_run {
             return Ok(Some(freed(&doomed)));
         }

@@ -28,7 +28,9 @@ impl Store {
                     .map(|(digest, _)| digest == item.digest),
                 "its content does not match its name",
             ),
-            "indexes" => (whole().map(|it| layers::is_sealed(&it)), "its checksum is wrong or missing"),
+            "indexes" => {
+                (whole().map(|it| layers::is_sealed(&it)), "its checksum is wrong or missing")
+            }
             "results" => (whole().map(|it| self.is_result(&it)), "it is no step's result"),
             _ => return Ok(None),
         };

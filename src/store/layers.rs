@@ -1,7 +1,7 @@
 //! Layers in the store, and their indexes.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{self, BufReader, BufWriter, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -62,13 +62,24 @@ impl Store {
 
     /// Opens a stored layer. The first time, it is indexed, or repacked if another tool wrote it.
     pub fn layer(&self, blob: &Blob) -> Result<Arc<Layer>> {
+        self.layer_from(blob, || fs_err::File::open(self.blob_path(blob.descriptor.digest)))
+    }
+
+    /// Like [`Self::layer`]. What `open` gives must not end before the blob is in the store.
+    pub fn layer_from<R: Read + Seek>(
+        &self,
+        blob: &Blob,
+        open: impl FnOnce() -> io::Result<R>,
+    ) -> Result<Arc<Layer>> {
         let digest = blob.descriptor.digest;
         if let Some(layer) = lock(&self.open_layers).get(&digest) {
             return Ok(layer.clone());
         }
         match self.read_index(digest, blob.diff_id) {
             Some(index) => Ok(self.remember(digest, index)),
-            None => self.index(blob).with_context(|| format!("cannot read the layer {digest}")),
+            None => {
+                self.index(blob, open).with_context(|| format!("cannot read the layer {digest}"))
+            }
         }
     }
 
@@ -134,21 +145,22 @@ impl Store {
         self.has_blob(index.blob, index.size).then_some(index)
     }
 
-    fn index(&self, blob: &Blob) -> Result<Arc<Layer>> {
+    fn index<R: Read + Seek>(
+        &self,
+        blob: &Blob,
+        open: impl FnOnce() -> io::Result<R>,
+    ) -> Result<Arc<Layer>> {
         let Descriptor { digest, size, .. } = blob.descriptor;
-        let open = || {
-            fs_err::File::open(self.blob_path(digest))
-                .map(|it| BufReader::with_capacity(BUFFER_SIZE, it))
-        };
+        let mut bytes = BufReader::with_capacity(BUFFER_SIZE, open()?);
         if let Some(index) =
-            layer::adopt(open()?, digest, size).ok().filter(|it| it.diff_id == blob.diff_id)
+            layer::adopt(&mut bytes, digest, size).ok().filter(|it| it.diff_id == blob.diff_id)
         {
             return self.keep(blob, index);
         }
+        bytes.rewind()?;
         let draft = self.draft()?;
-        let (index, diff_id) = draft.fill(|file| {
-            layer::repack(open()?, size, BufWriter::with_capacity(BUFFER_SIZE, file))
-        })?;
+        let (index, diff_id) = draft
+            .fill(|file| layer::repack(bytes, size, BufWriter::with_capacity(BUFFER_SIZE, file)))?;
         ensure!(
             diff_id == blob.diff_id,
             "its tar is {diff_id}, and its image says {}",

@@ -66,7 +66,7 @@ pub fn pull(
             )
         }
         Artifact::Sif { layer, .. } => {
-            medium.fetch(std::slice::from_ref(&layer), |_| Ok(()))?;
+            medium.fetch(&layer)?;
             // A copy, because `apptainer sign` writes to a SIF in place.
             let draft = Draft::beside(&path, atomic::EXECUTABLE)?;
             io::copy(

@@ -140,7 +140,11 @@ fn an_index_that_is_damaged_or_has_no_checksum_is_made_again_on_use() {
     let project = Project::new();
     let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").ok();
     for damage in ["truncate -s -32 $it", "sed -i s/numbers/letters/ $it"] {
-        project.sh(&format!("rm -r out; for it in store/v1/indexes/*; do chmod u+w $it; {damage}; done")).ok();
+        project
+            .sh(&format!(
+                "rm -r out; for it in store/v1/indexes/*; do chmod u+w $it; {damage}; done"
+            ))
+            .ok();
         assert_eq!(project.imgbuild("make app").ok(), made, "{damage}");
     }
 }
@@ -162,7 +166,8 @@ fn only_a_real_gc_takes_what_an_earlier_boot_left() {
 fn reading_a_store_as_a_cache_counts_as_a_use() {
     let project = two_specs();
     let through_cache = |spec: &str| {
-        let make = format!("rm -rf own; IMGBUILD_STORE=own imgbuild make {spec} --cache store --json");
+        let make =
+            format!("rm -rf own; IMGBUILD_STORE=own imgbuild make {spec} --cache store --json");
         project.sh(&make).json()["ran"].as_array().unwrap().len()
     };
     project.sh(AGE_EVERYTHING).ok();
