@@ -64,7 +64,8 @@ impl<R: BufRead> Inflater<R> {
             self.members.push(Member { start: self.offset + member.start, ..member });
             self.offset += bytes.len() as u64;
             let (sender, receiver) = sync_channel(1);
-            rayon::spawn(move || drop(sender.send(member::decode(&bytes, member))));
+            let spent = std::mem::take(self.current.get_mut());
+            rayon::spawn(move || drop(sender.send(member::decode(&bytes, member, spent))));
             self.inflating.push_back(receiver);
         }
         if let Some(next) = self.inflating.pop_front() {

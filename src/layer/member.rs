@@ -69,9 +69,10 @@ pub fn read(blob: &mut impl Read) -> Result<(Vec<u8>, Member)> {
     Ok((bytes, Member { start: HEADER_SIZE as u64, deflated, inflated, adler32 }))
 }
 
-/// A member's content, if it agrees with both checksums and the length.
-pub fn decode(bytes: &[u8], member: Member) -> Option<Vec<u8>> {
-    let mut content = vec![0; member.inflated];
+/// A member's content, if it agrees with both checksums and the length. It overwrites `content`, which
+/// is cheaper than zeroing a new buffer.
+pub fn decode(bytes: &[u8], member: Member, mut content: Vec<u8>) -> Option<Vec<u8>> {
+    content.resize(member.inflated, 0);
     let length = Decompressor::new()
         .deflate_decompress(&bytes[HEADER_SIZE..][..member.deflated], &mut content)
         .ok()?;

@@ -1,6 +1,7 @@
 //! Moving images: out of the store, between machines, and through registries.
 
 pub mod bundle;
+mod direct;
 mod export;
 mod layout;
 mod pull;
