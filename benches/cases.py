@@ -7,6 +7,7 @@ SIF = "out/w-sm_80.sif"
 MAKE = "imgbuild make --no-test --offline"
 FORGET = "rm -rf store scratch out; cp -al downloads store"
 EDIT = 'echo "int edit_$(date +%s%N);" >> top/hello.c'
+PACKAGES = "packages base.oci"
 
 STORAGE = "--root $PWD/containers --runroot $PWD/run --storage-driver overlay"
 # With no `--layers` it makes one layer, and writes that straight to the layout.
@@ -22,7 +23,8 @@ ZSTD = "--mksquashfs-args '-comp zstd -Xcompression-level 1'"
 
 
 def definition(name: str, options: str, sif: str) -> Side:
-    return Side(name, f"{APPTAINER} {options} --bind $PWD/packages:/mnt {sif} w.def", output=sif)
+    script = f"{APPTAINER} {options} --bind $PWD/packages:/mnt {sif} w.def"
+    return Side(name, script, output=sif, reads=PACKAGES)
 
 
 def cold() -> Case:
@@ -30,13 +32,20 @@ def cold() -> Case:
     return Case(
         "Cold, packages on disk",
         [
-            Side("imgbuild, to OCI and SIF", f"{MAKE} w", FORGET, SIF),
-            Side("buildah, to OCI", BUILDAH, "rm -rf containers run buildah.oci", "buildah.oci"),
+            Side("imgbuild, to OCI and SIF", f"{MAKE} w", FORGET, SIF, PACKAGES),
+            Side(
+                "buildah, to OCI",
+                BUILDAH,
+                "rm -rf containers run buildah.oci",
+                "buildah.oci",
+                PACKAGES,
+            ),
             Side(
                 "BuildKit, to OCI",
                 f"{BUILDX} {TO_LAYOUT}",
                 "docker builder prune --all --force; rm -rf buildkit.oci",
                 "buildkit.oci",
+                PACKAGES,
                 uses_daemon=True,
             ),
             definition("Apptainer, to a SIF", "", "apptainer.sif"),
@@ -61,12 +70,13 @@ def edited() -> Case:
     return Case(
         "Top layer edited, to a new SIF",
         [
-            Side("imgbuild", f"{MAKE} w", EDIT, SIF),
+            Side("imgbuild", f"{MAKE} w", EDIT, SIF, "store"),
             Side(
                 "BuildKit, then Apptainer with zstd",
                 f"{BUILDX} {TO_LAYOUT}; {APPTAINER} {ZSTD} zstd.sif oci:buildkit.oci",
                 f"{EDIT}; rm buildkit.oci/index.json",
                 "zstd.sif",
+                "buildkit.oci docker",
                 uses_daemon=True,
             ),
             Side(
@@ -74,8 +84,11 @@ def edited() -> Case:
                 f"{compile_in_place}; {APPTAINER} {ZSTD} zstd.sif folder",
                 "[ -d folder ] || umoci raw unpack --image out/w-sm_80.oci:latest folder",
                 "zstd.sif",
+                "folder",
             ),
-            Side("cp and sync", f"cp --reflink=never {SIF} copy; sync copy", "rm -f copy"),
+            Side(
+                "cp and sync", f"cp --reflink=never {SIF} copy; sync copy", "rm -f copy", reads=SIF
+            ),
         ],
     )
 
@@ -83,7 +96,7 @@ def edited() -> Case:
 def variant() -> Case:
     ran = '["spec: script", "finish"]'
     script = f"{MAKE} w --gpu sm_90 --json | jq --exit-status '.ran == {ran}'"
-    side = Side("imgbuild", script, f"{EDIT}; {MAKE} w", "out/w-sm_90.sif")
+    side = Side("imgbuild", script, f"{EDIT}; {MAKE} w", "out/w-sm_90.sif", "store")
     return Case("One more GPU variant", [side])
 
 
@@ -97,16 +110,19 @@ def pull(title: str, name: str, push: str) -> Case:
                 f"IMGBUILD_STORE=empty imgbuild pull {image} -o {name}.sif",
                 f"{push} {image}; rm -rf empty {name}.sif",
                 f"{name}.sif",
+                "registry",
             ),
             Side(
                 "apptainer pull",
                 f"apptainer pull --force --no-https --disable-cache {name}-peer.sif {image}",
                 output=f"{name}-peer.sif",
+                reads="registry",
             ),
             Side(
                 "apptainer build with zstd",
                 f"{APPTAINER} --no-https {ZSTD} zstd.sif {image}",
                 output="zstd.sif",
+                reads="registry",
             ),
         ],
     )
@@ -126,14 +142,14 @@ def start() -> Case:
     return Case(
         "import torch",
         [
-            Side("imgbuild's SIF", script.format("ours.sif")),
-            Side("Apptainer's SIF", script.format("ours-peer.sif")),
+            Side("imgbuild's SIF", script.format("ours.sif"), reads="ours.sif"),
+            Side("Apptainer's SIF", script.format("ours-peer.sif"), reads="ours-peer.sif"),
         ],
     )
 
 
 def tenfold() -> Case:
-    side = Side("imgbuild", f"{MAKE} tenfold", FORGET, "out/tenfold-sm_80.sif")
+    side = Side("imgbuild", f"{MAKE} tenfold", FORGET, "out/tenfold-sm_80.sif", PACKAGES)
     return Case("Cold, ten times W", [side])
 
 

@@ -28,6 +28,8 @@ class Side:
     # Not timed. It runs before each run.
     before: str = ""
     output: str = ""
+    # Files and folders that are brought into the page cache before each run.
+    reads: str = ""
     # Whether the work is done by the Docker daemon, whose memory then counts.
     uses_daemon: bool = False
     runs: list[Run] = field(default_factory=list)
@@ -80,6 +82,8 @@ def quietly(script: str) -> None:
 
 def measure(side: Side) -> Run:
     quietly(side.before)
+    if side.reads:
+        quietly(f"find {side.reads} -type f -exec cat {{}} + >/dev/null")
     os.sync()
     daemons = ("dockerd\n", "containerd\n") if side.uses_daemon else ()
     others = {it for it in processes() if read_process(it, "comm") not in daemons}
