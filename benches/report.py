@@ -6,7 +6,7 @@ from timing import Case, Side
 
 FIGURES = ["wall s", "CPU s", "peak MB", "size MB"]
 HEADER = f"| case | side | runs | {' | ratio | '.join(FIGURES)} | ratio |\n{'|---' * 11}|"
-LABEL_WIDTH, BAR_WIDTH, LINE = 250, 400, 20
+LABEL_WIDTH, BAR_WIDTH, LINE = 275, 400, 20
 
 
 def medians(side: Side) -> list[float]:
