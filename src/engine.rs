@@ -41,6 +41,7 @@ impl Engine<'_> {
         let (config, store) = (&config, &Store::open(&config.store)?);
         let fetcher = Fetcher::new(config, store, observer, options.offline);
         work(&Engine { config, store, fetcher, observer, jobs, scratch: OnceLock::new() })
+            .inspect(|_| store.close_layers())
     }
 
     /// Opened on first use: moving images needs none.

@@ -84,7 +84,7 @@ pub fn capture(
         }
     }
     for part in output.parts() {
-        engine.scratch()?.tree(engine.store, &part, Some(upper))?;
+        engine.scratch()?.unpack(engine.store, &part, Some(upper))?;
     }
     Ok(output)
 }

@@ -12,6 +12,7 @@ use super::task::{Task, script_path};
 use crate::event::Event;
 use crate::host;
 use crate::plan::{Action, Step, StepId};
+use crate::sandbox::Sandbox;
 
 impl Build<'_> {
     /// Enters the step of `layer` that failed, or else its script's sandbox. With no layer, it enters
@@ -35,7 +36,7 @@ impl Build<'_> {
         let fresh = self.engine.scratch()?.work()?;
         let folder =
             if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
-        let mut sandbox = self.sandbox(&step, &progress, &folder)?;
+        let mut sandbox = Sandbox::new(&folder, &self.lowers(&step, &progress)?)?;
         let mut env = environment(&step, self.engine.jobs.get());
         if failed.is_none() {
             self.engine.fetcher.fetch_all(&self.downloads(&step)?)?;

@@ -14,9 +14,13 @@ use crate::digest::Digest;
 use crate::plan::{Action, Key, Step, StepId};
 use crate::sandbox::Sandbox;
 use crate::scratch::remove_tree;
+use crate::slots::{both, side_by_side};
 use crate::spec::DEFAULT_PATH;
 use crate::store::Output;
 use crate::tree::EPOCH;
+
+/// Each tree's files are spread over all cores. This many hide the part of that work which cannot be.
+const TREES_AT_ONCE: usize = 4;
 
 /// How a step is run. None of it may change the output.
 #[derive(Clone, Copy)]
@@ -35,6 +39,7 @@ impl Build<'_> {
         Turn { jobs, repeats_in }: Turn<'_>,
     ) -> Result<Output> {
         let (step, label) = (&self.plan.steps[id], self.plan.label(id));
+        let lowers = self.lowers(step, progress)?;
         if !matches!(step.action, Action::Test { .. }) {
             self.check_conflicts(id, progress)?;
         }
@@ -50,7 +55,7 @@ impl Build<'_> {
         };
         let is_resumed = build_folder.as_ref().is_some_and(|it| it.is_resumed)
             || step.sees.iter().any(|&seen| progress.output(seen).is_resumed);
-        let mut sandbox = self.sandbox(step, progress, &work.path)?;
+        let mut sandbox = Sandbox::new(&work.path, &lowers)?;
         // As under Apptainer.
         sandbox.is_read_only = matches!(step.action, Action::Test { .. });
         sandbox.unusual_cores = repeats_in.map(|_| super::repeat::fewer_cores());
@@ -70,13 +75,14 @@ impl Build<'_> {
             work.move_to(&failed_path)?;
             bail!(self.script_failure(id, status, &log.tail(), &log_path))
         };
-        tasks.into_iter().try_for_each(&mut run)?;
+        let run_tasks = || tasks.into_iter().try_for_each(&mut run);
         if matches!(step.action, Action::Test { .. }) {
-            return Ok(Output { is_resumed, ..Output::default() });
+            return run_tasks().map(|()| Output { is_resumed, ..Output::default() });
         }
 
         let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
-        let before = self.engine.store.hashed_stack(&blobs)?.tree;
+        let (ran, before) = both(run_tasks, || self.engine.store.hashed_stack(&blobs));
+        let before = ran.and(before)?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
         if matches!(step.action, Action::Finish { .. }) {
             add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;
@@ -88,21 +94,20 @@ impl Build<'_> {
         Ok(Output { is_resumed, ..output.with_context(|| format!("in `{label}`"))? })
     }
 
-    /// A sandbox in `folder` whose root is what `step` sees.
-    pub(super) fn sandbox(
-        &self,
-        step: &Step,
-        progress: &Progress,
-        folder: &Path,
-    ) -> Result<Sandbox> {
-        let mut lowers = Vec::new();
-        for part in progress.seen_by(step).flat_map(|output| output.parts()) {
-            let tree = self.engine.scratch()?.tree(self.engine.store, &part, None)?;
+    /// The folders that form the root of `step`, lowest first. They are unpacked if need be.
+    pub(super) fn lowers(&self, step: &Step, progress: &Progress) -> Result<Vec<PathBuf>> {
+        let mut parts = Vec::from_iter(progress.seen_by(step).flat_map(|output| output.parts()));
+        let (scratch, mut lowers) = (self.engine.scratch()?, Vec::new());
+        for tree in parts.iter().map(|part| scratch.tree_path(part)) {
             // Overlayfs takes a folder once, and only its highest place matters.
             lowers.retain(|lower| *lower != tree);
             lowers.push(tree);
         }
-        Sandbox::new(folder, &lowers)
+        parts.sort_by_key(|part| std::cmp::Reverse(part.size()));
+        side_by_side(parts.len(), self.engine.jobs.get().min(TREES_AT_ONCE), |number| {
+            scratch.unpack(self.engine.store, &parts[number], None)
+        })?;
+        Ok(lowers)
     }
 
     /// Where a failure of `step` is kept. The script is no part of the name: it is about to be edited.

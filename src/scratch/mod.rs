@@ -31,6 +31,7 @@ pub use scan::Scan;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::host;
+use crate::layer::Stack;
 use crate::slots::lock;
 use crate::store::{Output, Store};
 use crate::tree::Meta;
@@ -160,21 +161,20 @@ impl Scratch {
         Ok(fs_err::rename(made, path).or_else(|error| path.exists().then_some(()).ok_or(error))?)
     }
 
-    /// The folder in which `output` lies unpacked. If it has to be made, files are taken from
+    pub fn tree_path(&self, output: &Output) -> PathBuf {
+        self.root.join("trees").join(output.content().hex())
+    }
+
+    /// Sees to it that `output` lies whole at its [`Self::tree_path`]. Files are taken from
     /// `just_built`, the folder that the output was packed from, before they are inflated.
-    pub fn tree(
-        &self,
-        store: &Store,
-        output: &Output,
-        just_built: Option<&Path>,
-    ) -> Result<PathBuf> {
-        let path = self.root.join("trees").join(output.content().hex());
+    pub fn unpack(&self, store: &Store, output: &Output, just_built: Option<&Path>) -> Result<()> {
+        let path = self.tree_path(output);
         let checked = lock(&self.checked).entry(output.content()).or_default().clone();
         let mut checked = lock(&checked);
         if *checked {
-            return Ok(path);
+            return Ok(());
         }
-        let stack = store.stack(&output.blobs)?;
+        let stack = Stack::new(store.layers(&output.blobs)?)?;
         let whiteouts = if output.is_whole { Vec::new() } else { plant::whiteouts(&stack) };
         // Cleaners of temporary folders delete old files one by one.
         if path.exists() && !plant::is_intact(&path, &stack.tree, &whiteouts) {
@@ -183,7 +183,7 @@ impl Scratch {
         self.make_once(&path, |root| plant::plant(root, &stack, &whiteouts, just_built))
             .context("cannot unpack a layer")?;
         *checked = true;
-        Ok(path)
+        Ok(())
     }
 }
 

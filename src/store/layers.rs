@@ -93,8 +93,19 @@ impl Store {
         Ok(layer)
     }
 
+    pub fn layers<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Vec<Arc<Layer>>> {
+        blobs.into_iter().map(|blob| self.layer(blob)).collect()
+    }
+
+    /// Frees their memory on another thread, since a command that is about to end need not wait for that.
+    pub fn close_layers(&self) {
+        let open =
+            (std::mem::take(&mut *lock(&self.open_layers)), lock(&self.tallest_stack).take());
+        std::thread::Builder::new().spawn(move || drop(open)).ok();
+    }
+
     pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
-        self.stack_of(blobs.into_iter().map(|blob| self.layer(blob)).collect::<Result<_>>()?)
+        self.stack_of(self.layers(blobs)?)
     }
 
     pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<Stack> {
