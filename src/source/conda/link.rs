@@ -58,14 +58,20 @@ pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
         allow_ref_links: Some(false),
         ..InstallOptions::default()
     };
-    for package in &extracted {
+    let link = |package: &Extracted<'_>| {
         #[expect(clippy::default_trait_access, reason = "rattler does not export the type")]
         let linked =
             link_package_sync(&package.folder, &prefix, Default::default(), options.clone());
         let (paths, _) =
             linked.with_context(|| format!("cannot link `{}`", package.package.name))?;
-        write_record(package, &paths)?;
-    }
+        write_record(package, &paths)
+    };
+    // Linking takes one core, so another clears away behind it. What that leaves goes with the stage.
+    rayon::in_place_scope(|scope| {
+        extracted.iter().try_for_each(|package| {
+            link(package).map(|()| scope.spawn(|_| drop(std::fs::remove_dir_all(&package.folder))))
+        })
+    })?;
     fs_err::remove_dir_all(STAGE)?;
     extracted.iter().try_for_each(|package| post_link(&package.record))
 }
