@@ -15,6 +15,7 @@ pub use container::is_sif;
 use crate::layer::{Layer, Stack};
 use crate::oci::{Image, Runtime};
 use crate::sbom;
+use crate::slots::both;
 use crate::squashfs::Squashfs;
 use crate::tree::Tree;
 use apptainer::Scripts;
@@ -41,8 +42,9 @@ pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()
         (Content::Json, RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
     ];
     objects.extend(stack.read(sbom::PATH)?.map(|sbom| (Content::Spdx, SBOM_OBJECT, sbom)));
-    objects.push((Content::Json, LAYERS_OBJECT, serde_json::to_vec(&layer_runs(&stack.tree))?));
-    let root = Squashfs::of(&stack)?;
+    let (root, runs) = both(|| Squashfs::of(&stack), || layer_runs(&stack.tree));
+    objects.push((Content::Json, LAYERS_OBJECT, serde_json::to_vec(&runs)?));
+    let root = root?;
     out.write_all(&container::head(image.digest(), &objects, root.size())?)?;
     root.write(out)
 }

@@ -29,6 +29,8 @@ pub struct Data {
     pub end: u64,
     /// By layer and entry: how many paths lead to it. 0 for a folder.
     pub names: Vec<Vec<u32>>,
+    /// How many there are, with the root.
+    pub folders: usize,
     usage: Vec<Vec<Usage>>,
 }
 
@@ -66,14 +68,20 @@ impl Data {
     pub fn place(stack: &Stack, start: u64) -> Result<Self> {
         let mut names: Vec<_> =
             stack.layers.iter().map(|layer| vec![0; layer.index.entries.len()]).collect();
-        for node in stack.tree.nodes().filter(|node| !node.is_directory()) {
-            names[node.origin.layer][node.origin.entry] += 1;
+        let mut folders = 1;
+        for node in stack.tree.nodes() {
+            if node.is_directory() {
+                folders += 1;
+            } else {
+                names[node.origin.layer][node.origin.entry] += 1;
+            }
         }
         let mut data = Self {
             blocks: Vec::new(),
             fragments: Vec::new(),
             end: start,
             names,
+            folders,
             usage: Vec::new(),
         };
         for (layer, names) in stack.layers.iter().zip(&data.names) {

@@ -52,9 +52,8 @@ struct Encoder<'a> {
 
 pub fn encode(stack: &Stack, data: &Data) -> Result<Tables> {
     let files = data.names.iter().flatten().filter(|&&names| names > 0).count();
-    let folders = 1 + stack.tree.nodes().filter(|node| node.is_directory()).count();
     // As mksquashfs does, the root names the first unused number as its parent.
-    let root_parent = u32::try_from(files + folders + 1)?;
+    let root_parent = u32::try_from(files + data.folders + 1)?;
     let (inodes, directories, ids, linked) = Default::default();
     let mut encoder = Encoder { stack, data, inodes, directories, ids, linked, inode_count: 0 };
     let root = encoder.directory(&stack.tree.root, root_parent)?.at;
