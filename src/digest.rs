@@ -4,8 +4,9 @@ use std::fmt;
 use std::io::{self, BufRead, Read, Write};
 use std::str::FromStr;
 
+// On a CPU without SHA instructions, its assembly is twice as fast as the `sha2` crate.
+use aws_lc_rs::digest::{self, Context, SHA256};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use sha2::{Digest as _, Sha256};
 
 /// Written `sha256:HEX`. The prefix is optional on input.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +14,11 @@ pub struct Digest([u8; 32]);
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        Self(Sha256::digest(bytes).into())
+        Self::from_hasher(digest::digest(&SHA256, bytes.as_ref()))
+    }
+
+    fn from_hasher(digest: digest::Digest) -> Self {
+        Self(digest.as_ref().try_into().expect("SHA-256 gives 32 bytes"))
     }
 
     /// The digest of a value's JSON form.
@@ -95,13 +100,13 @@ impl<'de> Deserialize<'de> for Digest {
 #[derive(Clone)]
 pub struct Hashing<T> {
     inner: T,
-    hasher: Sha256,
+    hasher: Context,
     size: u64,
 }
 
 impl<T> Hashing<T> {
     pub fn new(inner: T) -> Self {
-        Self { inner, hasher: Sha256::new(), size: 0 }
+        Self { inner, hasher: Context::new(&SHA256), size: 0 }
     }
 
     pub fn size(&self) -> u64 {
@@ -109,7 +114,7 @@ impl<T> Hashing<T> {
     }
 
     pub fn digest_and_size(self) -> (Digest, u64) {
-        (Digest(self.hasher.finalize().into()), self.size)
+        (Digest::from_hasher(self.hasher.finish()), self.size)
     }
 
     fn record(&mut self, bytes: &[u8]) {

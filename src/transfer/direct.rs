@@ -6,9 +6,6 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 
-/// What direct writes ask of their address, their offset and their length.
-pub const ALIGNMENT: usize = 4096;
-
 pub struct Direct<'f> {
     file: &'f File,
     offset: u64,
@@ -23,7 +20,7 @@ impl<'f> Direct<'f> {
         direct
     }
 
-    /// From the first bytes that are not aligned, it writes in the usual way.
+    /// From the first bytes whose address or length is not aligned to a page, it writes in the usual way.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         match self.file.write_all_at(bytes, self.offset) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {

@@ -5,33 +5,33 @@ use std::io::{self, Write};
 use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
 
 use anyhow::Result;
+use memmap2::{Advice, MmapMut};
 
-use super::direct::{ALIGNMENT, Direct};
+use super::direct::Direct;
 use crate::digest::{Digest, Hashing};
 use crate::slots::both;
 
+/// One huge page.
 const CHUNK_SIZE: usize = 2 << 20;
-const QUEUED: usize = 2;
+/// Enough for the hash to go on while the disk or a core pauses.
+const QUEUED: usize = 4;
 
-/// A buffer whose content starts at an aligned address.
+/// A buffer that is aligned as direct writes need.
 struct Chunk {
-    bytes: Vec<u8>,
-    start: usize,
+    memory: MmapMut,
+    filled: usize,
 }
 
 impl Chunk {
-    fn new() -> Self {
-        let bytes = Vec::<u8>::with_capacity(ALIGNMENT + CHUNK_SIZE);
-        Self { start: bytes.as_ptr().align_offset(ALIGNMENT), bytes }.emptied()
-    }
-
-    fn emptied(mut self) -> Self {
-        self.bytes.resize(self.start, 0);
-        self
+    fn new() -> io::Result<Self> {
+        let memory = MmapMut::map_anon(CHUNK_SIZE)?;
+        // A disk takes one piece of memory much faster than 512 scattered ones.
+        memory.advise(Advice::HugePage).ok();
+        Ok(Self { memory, filled: 0 })
     }
 
     fn content(&self) -> &[u8] {
-        &self.bytes[self.start..]
+        &self.memory[..self.filled]
     }
 }
 
@@ -48,7 +48,7 @@ pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> R
     let (written, to_hash) = sync_channel::<Chunk>(QUEUED);
     let (hashed, emptied) = channel();
     let make = || {
-        let mut tee = Tee { chunk: Chunk::new(), full, emptied };
+        let mut tee = Tee { chunk: Chunk::new()?, full, emptied };
         fill(&mut tee)?;
         anyhow::Ok(tee.flush()?)
     };
@@ -64,7 +64,7 @@ pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> R
         let mut hashing = Hashing::new(io::sink());
         for chunk in to_hash {
             hashing.write_all(chunk.content())?;
-            hashed.send(chunk.emptied()).ok();
+            hashed.send(Chunk { filled: 0, ..chunk }).ok();
         }
         Ok(hashing.digest_and_size().0)
     };
@@ -75,15 +75,15 @@ pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> R
 
 impl Write for Tee {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.chunk.content().len() == CHUNK_SIZE {
+        if self.chunk.filled == CHUNK_SIZE {
             self.flush()?;
         }
-        let room = CHUNK_SIZE - self.chunk.content().len();
-        self.chunk.bytes.write(&bytes[..bytes.len().min(room)])
+        let Chunk { memory, filled } = &mut self.chunk;
+        (&mut memory[*filled..]).write(bytes).inspect(|written| *filled += written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let next = self.emptied.try_recv().unwrap_or_else(|_| Chunk::new());
+        let next = self.emptied.try_recv().or_else(|_| Chunk::new())?;
         self.full.send(std::mem::replace(&mut self.chunk, next)).map_err(io::Error::other)
     }
 }
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn every_length_arrives_whole_and_can_be_read_back() {
-        for length in [0, 1, ALIGNMENT, CHUNK_SIZE, 9 * CHUNK_SIZE + 1] {
+        for length in [0, 1, 4096, CHUNK_SIZE, 13 * CHUNK_SIZE + 1] {
             let bytes = Vec::from_iter((0..=250).cycle().take(length));
             let (mut file, mut found) = (tempfile::tempfile().unwrap(), Vec::new());
             let digest = write_hashed(&file, |out| Ok(out.write_all(&bytes)?)).unwrap();
@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn a_failed_write_is_the_error_that_is_told() {
         let full = File::options().write(true).open("/dev/full").unwrap();
-        let error = write_hashed(&full, |out| Ok(out.write_all(&vec![0; 9 * CHUNK_SIZE])?));
+        let error = write_hashed(&full, |out| Ok(out.write_all(&vec![0; 13 * CHUNK_SIZE])?));
         assert!(error.unwrap_err().downcast_ref().is_some_and(crate::atomic::is_full));
     }
 }
