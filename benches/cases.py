@@ -8,6 +8,7 @@ MAKE = "imgbuild make --no-test --offline"
 FORGET = "rm -rf store scratch out; cp -al downloads store"
 EDIT = 'echo "int edit_$(date +%s%N);" >> top/hello.c'
 PACKAGES = "packages base.oci"
+CACHES = "store scratch"
 
 STORAGE = "--root $PWD/containers --runroot $PWD/run --storage-driver overlay"
 # With no `--layers` it makes one layer, and writes that straight to the layout.
@@ -70,7 +71,7 @@ def edited() -> Case:
     return Case(
         "Top layer edited, to a new SIF",
         [
-            Side("imgbuild", f"{MAKE} w", EDIT, SIF, "store"),
+            Side("imgbuild", f"{MAKE} w", EDIT, SIF, CACHES),
             Side(
                 "BuildKit, then Apptainer with zstd",
                 f"{BUILDX} {TO_LAYOUT}; {APPTAINER} {ZSTD} zstd.sif oci:buildkit.oci",
@@ -96,7 +97,7 @@ def edited() -> Case:
 def variant() -> Case:
     ran = '["spec: script", "finish"]'
     script = f"{MAKE} w --gpu sm_90 --json | jq --exit-status '.ran == {ran}'"
-    side = Side("imgbuild", script, f"{EDIT}; {MAKE} w", "out/w-sm_90.sif", "store")
+    side = Side("imgbuild", script, f"{EDIT}; {MAKE} w", "out/w-sm_90.sif", CACHES)
     return Case("One more GPU variant", [side])
 
 
@@ -145,6 +146,7 @@ def start() -> Case:
             Side("imgbuild's SIF", script.format("ours.sif"), reads="ours.sif"),
             Side("Apptainer's SIF", script.format("ours-peer.sif"), reads="ours-peer.sif"),
         ],
+        closeness=3,
     )
 
 

@@ -43,6 +43,8 @@ class Case:
     title: str
     # imgbuild's is first.
     sides: list[Side]
+    # Sides that are close need more runs to be told apart: this many times as many.
+    closeness: int = 1
 
 
 def busy_seconds() -> float:
@@ -102,8 +104,8 @@ def measure(side: Side) -> Run:
 
 
 def alternate(case: Case, rounds: int, patience: float) -> None:
-    for _ in range(rounds):
-        for side in case.sides:
-            if sum(run.wall for run in side.runs) < patience:
+    for turn in range(rounds * case.closeness):
+        for side in reversed(case.sides) if turn % 2 else case.sides:
+            if sum(run.wall for run in side.runs) < patience * case.closeness:
                 side.runs.append(measure(side))
                 print(f"{case.title}: {side.name}: {side.runs[-1]}", file=sys.stderr)
