@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, BufRead, Read, Write};
 use std::str::FromStr;
 
-// On a CPU without SHA instructions, its assembly is twice as fast as the `sha2` crate.
+// On a CPU without SHA instructions, its assembly is nearly twice as fast as the `sha2` crate.
 use aws_lc_rs::digest::{self, Context, SHA256};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
