@@ -16,6 +16,7 @@ mod imgbuild {
     pub mod sbom;
     pub mod shell;
     pub mod sif;
+    pub mod slots;
     pub mod spec;
     pub mod squashfs;
     pub mod target;
