@@ -28,8 +28,8 @@ def compiled_body(source: str, cache: str, epoch: int, packaged: bool) -> bytes:
             is_current = data[8:16] == importlib.util.source_hash(file.read())
     else:
         # Packing changes a source's time, so a package's own .pyc is judged by size. One with the
-        # fixed time is from a lower layer. After a script, time and size prove nothing.
-        is_current = packaged and mtime != epoch and size == os.path.getsize(source)
+        # fixed time is still here only as a proven copy. After a script, other times prove nothing.
+        is_current = (packaged or mtime == epoch) and size == os.path.getsize(source)
     return data[HEADER.size :] if is_current else b""
 
 

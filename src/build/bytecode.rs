@@ -12,6 +12,7 @@ use bstr::{BString, ByteSlice};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::copied_bytecode;
 use crate::digest::Digest;
 use crate::scratch::{Scan, at};
 use crate::source::run;
@@ -25,6 +26,8 @@ const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 #[derive(Serialize, Deserialize)]
 pub struct Work {
     sources: Vec<BString>,
+    /// Bytecode that is known to belong to one of them.
+    copied: BTreeSet<BString>,
     /// Whether they came in packages, with bytecode that their makers compiled.
     packaged: bool,
 }
@@ -33,8 +36,11 @@ impl Work {
     /// The sources in `upper` that `before` lacks or has otherwise, if there are any.
     pub fn find(upper: &Path, before: &Tree, packaged: bool) -> Result<Option<Self>> {
         let scan = Scan::of(upper)?;
-        let mut sources = Vec::new();
+        let (mut sources, mut caches) = (Vec::new(), Vec::new());
         for entry in scan.entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. })) {
+            if entry.path.ends_with(b".pyc") && !packaged {
+                caches.push(&entry.path);
+            }
             if !entry.path.ends_with(b".py") {
                 continue;
             }
@@ -47,9 +53,13 @@ impl Work {
                     continue;
                 }
             }
-            sources.push([b"/", entry.path.as_slice()].concat().into());
+            sources.push(&entry.path);
         }
-        Ok((!sources.is_empty()).then_some(Self { sources, packaged }))
+        let absolute = |path: &BString| BString::from([b"/", path.as_slice()].concat());
+        let copied = copied_bytecode::find(upper, before, &caches, &sources)?;
+        let copied = copied.into_iter().map(absolute).collect();
+        let sources = Vec::from_iter(sources.into_iter().map(absolute));
+        Ok((!sources.is_empty()).then_some(Self { sources, copied, packaged }))
     }
 
     /// Runs inside the sandbox.
@@ -100,13 +110,15 @@ impl Work {
         for (folder, modules) in modules {
             let cache = at(Path::new("/"), folder).join("__pycache__");
             for name in crate::host::list(&cache).unwrap_or_default() {
-                let module = name.as_bytes().split_once_str(".").unwrap_or_default().0;
+                let (file, name) = (cache.join(&name), name.as_bytes());
+                // Both a module's name and a tag may hold dots.
+                let is_theirs = name.find_iter(".").any(|dot| modules.contains(&name[..dot]));
+                let is_copied = self.copied.contains(file.as_os_str().as_bytes().as_bstr());
                 let is_ours = || {
-                    std::fs::read(cache.join(&name))
-                        .is_ok_and(|it| it.get(8..12) == Some(&EPOCH.to_le_bytes()))
+                    std::fs::read(&file).is_ok_and(|it| it.get(8..12) == Some(&EPOCH.to_le_bytes()))
                 };
-                if modules.contains(module) && is_ours() {
-                    fs_err::remove_file(cache.join(&name))?;
+                if is_theirs && !is_copied && is_ours() {
+                    fs_err::remove_file(file)?;
                 }
             }
         }

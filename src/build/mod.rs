@@ -6,6 +6,7 @@ mod bytecode;
 mod cache;
 mod capture;
 mod conflicts;
+mod copied_bytecode;
 mod failure;
 mod forecast;
 mod image;

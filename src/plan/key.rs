@@ -12,7 +12,7 @@ use crate::diagnostic::quoted_list;
 use crate::digest::Digest;
 
 /// Raise it when a step would give other bytes for the same definition.
-const KEY_VERSION: u32 = 1;
+const KEY_VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Key(pub Digest);

@@ -131,14 +131,20 @@ fn pytorch_cpu() {
     }
     assert_same_tree(&project.path("out/pytorch-cpu.oci"), &project.path("out/pytorch-cpu.sif"));
 
-    // An edit that keeps a module's size and time must still reach its bytecode.
+    // An edit that keeps a module's size and time must still reach its bytecode, in a copy too.
     project.write("specs/edited.lock", project.read("specs/pytorch-cpu.lock"));
     project.write("specs/edited.toml", "base = 'debian-13'\nlayers = ['pytorch-cpu']\nbuild.run = '''
         cd /opt/env/lib/python3.11; sed -i s/0123456789/9876543210/ string.py; touch -d @$SOURCE_DATE_EPOCH string.py
+        cp -a json copied; cp -a json changed; sed -i s/2.0.9/9.0.2/ changed/__init__.py; touch -r string.py changed/*.py
         echo 'X = 1' > site-packages/added.py'''");
     project.imgbuild("make edited --no-test --format sif --locked").ok();
-    let code = "import added, string, numpy; print(string.digits)";
-    assert_eq!(assert_bytecode_is_used("out/edited.sif", APPTAINERS[0], code), "9876543210\n");
+    let code = "import added, string, numpy, json, copied, changed
+cached = lambda module: open(module.__cached__, 'rb').read()
+print(string.digits, changed.__version__, cached(copied) == cached(json), copied.loads.__code__.co_filename)";
+    assert_eq!(
+        assert_bytecode_is_used("out/edited.sif", APPTAINERS[0], code),
+        "9876543210 9.0.2 True /opt/env/lib/python3.11/copied/__init__.py\n"
+    );
 }
 
 #[test]

@@ -156,6 +156,11 @@ fn bytecode_of_an_edited_source_goes_even_where_its_python_is_not() {
     assert!(project.has("/opt/__pycache__/m.cpython-39.pyc"));
     project.spec("layers = ['compiled']\nbuild.run = 'echo 2 > /opt/m.py'").make();
     assert!(!project.has("/opt/__pycache__/m.cpython-39.pyc"));
+
+    let copy = "mkdir /a; cp -r /opt/* /a; cp -r /a /b; cp -r /a /c; echo 2 > /b/m.py; echo >> /c/__pycache__/m.cpython-39.pyc";
+    project.spec(&format!("layers = ['compiled']\nbuild.run = '{copy}'")).make();
+    let has_bytecode = |folder| project.has(&format!("/{folder}/__pycache__/m.cpython-39.pyc"));
+    assert_eq!(["a", "b", "c"].map(has_bytecode), [true, false, false]);
 }
 
 #[test]
