@@ -162,12 +162,14 @@ impl Store {
         open: impl FnOnce() -> io::Result<R>,
     ) -> Result<Arc<Layer>> {
         let Descriptor { digest, size, .. } = blob.descriptor;
-        let mut bytes = BufReader::with_capacity(BUFFER_SIZE, open()?);
+        // A buffer smaller than a member lets most bytes go straight to their place.
+        let mut bytes = BufReader::new(open()?);
         if let Some(index) =
             layer::adopt(&mut bytes, digest, size).ok().filter(|it| it.diff_id == blob.diff_id)
         {
             return self.keep(blob, index);
         }
+        let mut bytes = BufReader::with_capacity(BUFFER_SIZE, bytes.into_inner());
         bytes.rewind()?;
         let draft = self.draft()?;
         let (index, diff_id) = draft

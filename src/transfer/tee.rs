@@ -13,8 +13,8 @@ use crate::slots::both;
 
 /// One huge page.
 const CHUNK_SIZE: usize = 2 << 20;
-/// Enough for the hash to go on while the disk or a core pauses.
-const QUEUED: usize = 4;
+/// Enough for the hash to go on while the disk or a core pauses. More cost more to map than they save.
+const QUEUED: usize = 2;
 
 /// A buffer that is aligned as direct writes need.
 struct Chunk {
