@@ -151,8 +151,13 @@ def start() -> Case:
 
 
 def tenfold() -> Case:
-    side = Side("imgbuild", f"{MAKE} tenfold", FORGET, "out/tenfold-sm_80.sif", PACKAGES)
-    return Case("Cold, ten times W", [side])
+    return Case(
+        "Cold, by size",
+        [
+            Side("imgbuild, W", f"{MAKE} w", FORGET, SIF, PACKAGES),
+            Side("imgbuild, ten times W", f"{MAKE} tenfold", FORGET, "out/tenfold-sm_80.sif", PACKAGES),
+        ],
+    )
 
 
 ALL = [cold, unchanged, edited, variant, pull_ours, pull_foreign, start, tenfold]

@@ -54,10 +54,12 @@ def unpack_tools() -> None:
 
 
 def write_tenfold() -> None:
-    """Each copy is compiled, hashed and compressed anew: no two layers share anything."""
+    """Each copy is hashed and compressed anew, and compiles what W compiles."""
+    # The bytecode that W's packages did not bring names its place in the image.
+    compiled = "grep -rlZF --include=*.pyc /opt/env/lib/"
     names = [f"copy-{number}" for number in range(COPIES)]
     for name in names:
-        script = f"mkdir /{name}; cp -a /etc /opt /usr /var /{name}"
+        script = f"mkdir /{name}; cp -a /etc /opt /usr /var /{name}; {compiled} /{name} | xargs -0 rm"
         layer = f"needs = ['gcc', 'pytorch-cpu']\nbuild.run = '{script}'"
         Path(f"layers/{name}.toml").write_text(layer)
     waiver = "check = 'missing-library', path = '/copy-*/**/libtk*', reason = 'As in W'"
