@@ -155,7 +155,13 @@ def tenfold() -> Case:
         "Cold, by size",
         [
             Side("imgbuild, W", f"{MAKE} w", FORGET, SIF, PACKAGES),
-            Side("imgbuild, ten times W", f"{MAKE} tenfold", FORGET, "out/tenfold-sm_80.sif", PACKAGES),
+            Side(
+                "imgbuild, ten times W",
+                f"{MAKE} tenfold",
+                FORGET,
+                "out/tenfold-sm_80.sif",
+                PACKAGES,
+            ),
         ],
     )
 

@@ -59,7 +59,9 @@ def write_tenfold() -> None:
     compiled = "grep -rlZF --include=*.pyc /opt/env/lib/"
     names = [f"copy-{number}" for number in range(COPIES)]
     for name in names:
-        script = f"mkdir /{name}; cp -a /etc /opt /usr /var /{name}; {compiled} /{name} | xargs -0 rm"
+        script = (
+            f"mkdir /{name}; cp -a /etc /opt /usr /var /{name}; {compiled} /{name} | xargs -0 rm"
+        )
         layer = f"needs = ['gcc', 'pytorch-cpu']\nbuild.run = '{script}'"
         Path(f"layers/{name}.toml").write_text(layer)
     waiver = "check = 'missing-library', path = '/copy-*/**/libtk*', reason = 'As in W'"
