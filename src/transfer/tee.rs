@@ -1,4 +1,4 @@
-//! Makes, writes and hashes a file's bytes side by side.
+//! Makes, hashes and writes a file's bytes side by side.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,8 +13,10 @@ use crate::slots::both;
 
 /// One huge page.
 const CHUNK_SIZE: usize = 2 << 20;
-/// Enough for the hash to go on while the disk or a core pauses. More cost more to map than they save.
-const QUEUED: usize = 2;
+/// This queue is always full, and more chunks cost more to map than they save.
+const AWAITING_HASH: usize = 2;
+/// Enough for the hash to go on while a sync holds up the disk. A fast disk leaves them unused.
+const AWAITING_DISK: usize = 16;
 
 /// A buffer that is aligned as direct writes need.
 struct Chunk {
@@ -44,29 +46,29 @@ pub struct Tee {
 
 /// Puts what `fill` writes into an empty file, and returns its digest.
 pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> Result<Digest> {
-    let (full, to_write) = sync_channel::<Chunk>(QUEUED);
-    let (written, to_hash) = sync_channel::<Chunk>(QUEUED);
-    let (hashed, emptied) = channel();
+    let (full, to_hash) = sync_channel::<Chunk>(AWAITING_HASH);
+    let (hashed, to_write) = sync_channel::<Chunk>(AWAITING_DISK);
+    let (written, emptied) = channel();
     let make = || {
         let mut tee = Tee { chunk: Chunk::new()?, full, emptied };
         fill(&mut tee)?;
         anyhow::Ok(tee.flush()?)
     };
-    let write = move || {
-        let mut file = Direct::to(file);
-        for chunk in to_write {
-            file.append(chunk.content())?;
-            written.send(chunk)?;
-        }
-        anyhow::Ok(())
-    };
     let hash = move || {
         let mut hashing = Hashing::new(io::sink());
         for chunk in to_hash {
             hashing.write_all(chunk.content())?;
-            hashed.send(Chunk { filled: 0, ..chunk }).ok();
+            hashed.send(chunk)?;
         }
         Ok(hashing.digest_and_size().0)
+    };
+    let write = move || {
+        let mut file = Direct::to(file);
+        for chunk in to_write {
+            file.append(chunk.content())?;
+            written.send(Chunk { filled: 0, ..chunk }).ok();
+        }
+        anyhow::Ok(())
     };
     let (made, (written, digest)) = both(make, || both(write, hash));
     // A failed write is the cause if both have failed.
@@ -94,9 +96,11 @@ mod tests {
 
     use super::*;
 
+    const MORE_THAN_THE_QUEUES: usize = 2 * (AWAITING_HASH + AWAITING_DISK) * CHUNK_SIZE;
+
     #[test]
     fn every_length_arrives_whole_and_can_be_read_back() {
-        for length in [0, 1, 4096, CHUNK_SIZE, 13 * CHUNK_SIZE + 1] {
+        for length in [0, 1, 4096, CHUNK_SIZE, MORE_THAN_THE_QUEUES + 1] {
             let bytes = Vec::from_iter((0..=250).cycle().take(length));
             let (mut file, mut found) = (tempfile::tempfile().unwrap(), Vec::new());
             let digest = write_hashed(&file, |out| Ok(out.write_all(&bytes)?)).unwrap();
@@ -108,7 +112,7 @@ mod tests {
     #[test]
     fn a_failed_write_is_the_error_that_is_told() {
         let full = File::options().write(true).open("/dev/full").unwrap();
-        let error = write_hashed(&full, |out| Ok(out.write_all(&vec![0; 13 * CHUNK_SIZE])?));
+        let error = write_hashed(&full, |out| Ok(out.write_all(&vec![0; MORE_THAN_THE_QUEUES])?));
         assert!(error.unwrap_err().downcast_ref().is_some_and(crate::atomic::is_full));
     }
 }
