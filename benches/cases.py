@@ -94,6 +94,22 @@ def edited() -> Case:
     )
 
 
+def parts_of_an_edit() -> Case:
+    """The floor of an edit on this machine follows from them."""
+    write = f"python3 -S bare_write.py {SIF} copy"
+    return Case(
+        "An edit's parts",
+        [
+            Side("imgbuild, all of it", f"{MAKE} w", EDIT, reads=CACHES),
+            Side("With no SIF or check", f"{MAKE} w --format oci --no-check", EDIT, reads=CACHES),
+            Side("SHA-256 of the SIF", f"openssl sha256 {SIF}", reads=SIF),
+            Side("Writing and syncing as many bytes", write, "rm -f copy"),
+            Side("Deleting them", "rm copy", write),
+        ],
+        closeness=3,
+    )
+
+
 def variant() -> Case:
     ran = '["spec: script", "finish"]'
     script = f"{MAKE} w --gpu sm_90 --json | jq --exit-status '.ran == {ran}'"
@@ -166,4 +182,4 @@ def tenfold() -> Case:
     )
 
 
-ALL = [cold, unchanged, edited, variant, pull_ours, pull_foreign, start, tenfold]
+ALL = [cold, unchanged, edited, parts_of_an_edit, variant, pull_ours, pull_foreign, start, tenfold]
