@@ -1,9 +1,10 @@
-//! NVIDIA's fat binaries and cubins. Their headers name the architecture, so nothing is inflated.
+//! NVIDIA's fat binaries and cubins. Their headers name the architecture, so only a cubin that may be
+//! empty is inflated.
 
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 
-use super::Unit;
+use super::{Unit, lz4};
 use crate::region::{Damage, Region, number};
 use crate::target::{Code, Sm};
 
@@ -13,13 +14,15 @@ const CONTAINER_HEADER: u64 = 16;
 const ENTRY_HEADER: u64 = 64;
 const PTX: u64 = 1;
 const CUBIN: u64 = 2;
+const LZ4: u64 = 0x2000;
+const ZSTD: u64 = 0x8000;
 const SUFFIXES: [(u64, char); 2] = [(0x10_0000, 'a'), (0x20_0000, 'f')];
 /// A real container has one or two for each architecture.
 const MAX_CODES: usize = 256;
 /// No cubin with a kernel is this small.
 const SURELY_EMPTY: u64 = 1024;
-/// No cubin without one is larger.
-const PERHAPS_EMPTY: u64 = 4096;
+/// Twice the largest cubin without one in CUDA 13's libraries.
+const PERHAPS_EMPTY: u64 = 16 << 10;
 const SEARCHED_AT_ONCE: u64 = 1 << 20;
 
 pub struct Container {
@@ -87,8 +90,7 @@ fn container(start: Region<'_>) -> Result<Container> {
             PTX => unit.extend([Code::Ptx(sm)]),
             CUBIN => {
                 unit.insert(Code::Cubin(sm));
-                is_idle =
-                    Some(is_idle != Some(false) && is_empty(payload, number(&entry[56..64]))?);
+                is_idle = Some(is_idle != Some(false) && is_empty(&entry, payload)?);
             }
             _ => {}
         }
@@ -97,12 +99,22 @@ fn container(start: Region<'_>) -> Result<Container> {
     Ok(Container { unit, is_idle: is_idle == Some(true), length })
 }
 
-/// `inflated` is 0 for a cubin that is not compressed.
-fn is_empty(cubin: Region<'_>, inflated: u64) -> Result<bool> {
-    if inflated > 0 {
-        return Ok(inflated <= SURELY_EMPTY);
+/// Whether the cubin in `payload` has no kernel. `entry` is its header.
+fn is_empty(entry: &[u8], payload: Region<'_>) -> Result<bool> {
+    // It is 0 for a cubin that is not compressed.
+    let inflated = number(&entry[56..64]);
+    if inflated.max(payload.len) > PERHAPS_EMPTY {
+        return Ok(false);
     }
-    Ok(cubin.len <= PERHAPS_EMPTY && !cubin.head(PERHAPS_EMPTY)?.contains_str(".text."))
+    let size = usize::try_from(inflated)?;
+    let packed = || payload.head(number(&entry[16..20]));
+    let cubin = match number(&entry[40..48]) & (LZ4 | ZSTD) {
+        _ if inflated == 0 => Some(payload.head(PERHAPS_EMPTY)?),
+        LZ4 => lz4::inflate(&packed()?, size),
+        ZSTD => zstd::bulk::decompress(&packed()?, size).ok(),
+        _ => None,
+    };
+    Ok(cubin.map_or(inflated <= SURELY_EMPTY, |cubin| !cubin.contains_str(".text.")))
 }
 
 /// `header` is the 64 bytes of an ELF header.

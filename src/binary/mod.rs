@@ -6,6 +6,7 @@ mod amd;
 mod cuda;
 mod elf;
 mod linkage;
+mod lz4;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,13 +22,15 @@ use crate::target::Code;
 use elf::Elf;
 
 /// Raise it when a file would give other facts.
-pub const FACTS_VERSION: u32 = 1;
+pub const FACTS_VERSION: u32 = 2;
 
 const EM_INTELGT: u16 = 205;
 const SPIR_V_MAGIC: &[u8] = b"\x03\x02\x23\x07";
 /// A program that calls one of these may keep its kernels among its constants.
 const MODULE_LOADERS: [&str; 4] =
     ["cuLibraryLoadData", "cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleLoadFatBinary"];
+/// The last two hold the large objects of code that was compiled with `-mcmodel=medium`.
+const DATA_SECTIONS: [&str; 4] = [".rodata", ".data", ".lrodata", ".ldata"];
 
 /// The minor version of glibc that `libc`, its main library, says it is.
 pub fn glibc_minor(libc: &[u8]) -> Option<u32> {
@@ -128,7 +131,8 @@ impl Facts {
         }
         // cuFFT, for one, keeps its kernels among its data and loads them by hand.
         if self.units.is_empty() && (loads_modules || fat_binaries.is_some()) {
-            for data in [elf.named(".rodata")?, elf.named(".data")?].into_iter().flatten() {
+            for name in DATA_SECTIONS {
+                let Some(data) = elf.named(name)? else { continue };
                 cuda::find_containers(data, &mut |it| match fat_binaries {
                     Some(_) => self.count(it.unit.clone()),
                     None => self.add_container(it),

@@ -79,6 +79,44 @@ fn suffixes_are_read_and_the_linker_s_input_is_left_out() {
     assert_eq!(listing(&fat_binary()), "sm_100f compute_90a");
 }
 
+/// A container with one cubin for `sm_75`, which is `size` bytes once it is inflated.
+fn packed_cubin(flags: u64, packed: &[u8], size: u64) -> Vec<u8> {
+    let length = u32::try_from(packed.len()).unwrap();
+    let padded = u64::from(length).next_multiple_of(8);
+    let header = pack![
+        2u16,
+        0x101u16,
+        64u32,
+        padded,
+        u64::from(length),
+        0u32,
+        75u32,
+        0u64,
+        flags,
+        0u64,
+        size
+    ];
+    let mut container = [cuda::MAGIC, &pack![64 + padded], &header, packed].concat();
+    container.resize(container.len().next_multiple_of(8), 0);
+    container
+}
+
+#[test]
+fn a_compressed_cubin_counts_only_if_it_has_a_kernel() {
+    for (section, expected) in [(b".text.", "sm_75"), (b".note.", "")] {
+        let cubin = [&[0; 5000][..], section].concat();
+        let zstd = zstd::bulk::compress(&cubin, 1).unwrap();
+        // One zero, a match of 4 + 15 + 19 * 255 + 135 that repeats it, and six literals.
+        let lz4 = [&[0x1f, 0, 1, 0][..], &[255; 19], &[135, 0x60], section].concat();
+        assert_eq!(lz4::inflate(&lz4, cubin.len()), Some(cubin));
+        assert_eq!(listing(&packed_cubin(0x8011, &zstd, 5006)), expected);
+        assert_eq!(listing(&packed_cubin(0x2011, &lz4, 5006)), expected);
+        // What cannot be inflated may have one.
+        assert_eq!(listing(&packed_cubin(0x8011, &zstd[1..], 5006)), "sm_75");
+        assert_eq!(listing(&packed_cubin(0x2011, &lz4[1..], 5006)), "sm_75");
+    }
+}
+
 #[test]
 fn a_container_is_found_among_constants_wherever_it_lies() {
     for before in [3, (1 << 20) - 4, 1 << 20] {

@@ -1,0 +1,40 @@
+//! LZ4's raw blocks, in which nvcc packs cubins up to CUDA 12.
+
+/// A length of this in a token goes on in the bytes that follow.
+const LONG: u8 = 15;
+const SHORTEST_MATCH: usize = 4;
+
+/// `None` if `block` is broken, or does not give exactly `size` bytes.
+pub fn inflate(block: &[u8], size: usize) -> Option<Vec<u8>> {
+    let mut input = block.iter().copied();
+    let mut output = Vec::with_capacity(size);
+    loop {
+        let token = input.next()?;
+        let literals = length(token >> 4, &mut input)?;
+        output.extend(input.by_ref().take(literals));
+        if output.len() >= size {
+            return (output.len() == size).then_some(output);
+        }
+        let distance = u16::from_le_bytes([input.next()?, input.next()?]);
+        let start = output.len().checked_sub(distance.into())?;
+        let matched = length(token & LONG, &mut input)? + SHORTEST_MATCH;
+        if output.len() + matched > size {
+            return None;
+        }
+        // A match may overlap what it writes.
+        for at in start..start + matched {
+            output.push(*output.get(at)?);
+        }
+    }
+}
+
+fn length(in_token: u8, input: &mut impl Iterator<Item = u8>) -> Option<usize> {
+    let mut length = usize::from(in_token);
+    let mut goes_on = in_token == LONG;
+    while goes_on {
+        let byte = input.next()?;
+        length += usize::from(byte);
+        goes_on = byte == u8::MAX;
+    }
+    Some(length)
+}
