@@ -1,6 +1,6 @@
 //! One thing that `check` has to say about one file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Write};
 
 use serde::{Deserialize, Serialize};
@@ -74,7 +74,14 @@ pub fn describe<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
             .push(finding);
     }
     let mut text = String::new();
-    for ((.., check), findings) in kinds {
+    for ((.., check), mut findings) in kinds {
+        if findings.len() > SHOWN {
+            // The one that names the cause must not be cut off by many that are alike.
+            let mut remedies = BTreeSet::new();
+            let (firsts, repeats): (Vec<_>, Vec<_>) =
+                findings.into_iter().partition(|finding| remedies.insert(&finding.remedy));
+            findings = [firsts, repeats].concat();
+        }
         text.extend(findings.iter().take(SHOWN).map(ToString::to_string));
         if let more @ 1.. = findings.len().saturating_sub(SHOWN) {
             writeln!(text, "and {more} more of `{check}`, which `imgbuild check --json` lists")

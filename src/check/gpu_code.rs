@@ -23,6 +23,11 @@ const OPTIONAL_LIBRARIES: [&str; 7] = [
     "librocshmem",
 ];
 
+/// NVIDIA's libraries that choose their kernels by the GPU that they find. Most units of one may be
+/// for other GPUs, even of those that were built for several.
+const DISPATCHING_LIBRARIES: [&str; 5] =
+    ["libcublas", "libcudnn", "libcufft", "libcusolver", "libcusparse"];
+
 /// All GPU code of a subject.
 pub struct Inventory<'a> {
     subject: &'a Subject,
@@ -40,7 +45,7 @@ struct Coverage {
 }
 
 impl Coverage {
-    fn of(facts: &Facts, target: &Target) -> Self {
+    fn of(path: &BStr, facts: &Facts, target: &Target) -> Self {
         let tally = |units: &mut dyn Iterator<Item = (&Unit, &usize)>| {
             let mut counts = BTreeMap::<Fit, usize>::new();
             for (unit, count) in units {
@@ -49,6 +54,10 @@ impl Coverage {
             (counts.remove(&Fit::No).unwrap_or_default(), counts)
         };
         let (unserved, served) = tally(&mut facts.units.iter());
+        let all = unserved + served.values().sum::<usize>();
+        if served.contains_key(&Fit::Native) && is_one_of(&DISPATCHING_LIBRARIES, path) {
+            return Self { fit: Fit::Native, unserved: 0, all };
+        }
         // Vendors add units that are tuned for one GPU each. Those built for many show what a library
         // is meant for, and a few strays with PTX do not make up for them.
         let (lacking, having) = tally(&mut facts.units.iter().filter(|(unit, _)| is_general(unit)));
@@ -57,7 +66,7 @@ impl Coverage {
             Some((fit, _)) if lacking <= having.values().sum() => *fit,
             _ => Fit::No,
         };
-        Self { fit, unserved, all: unserved + served.values().sum::<usize>() }
+        Self { fit, unserved, all }
     }
 }
 
@@ -66,7 +75,11 @@ pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a Code>, target: &Target) 
 }
 
 fn is_optional(path: &BStr) -> bool {
-    OPTIONAL_LIBRARIES.iter().any(|name| split(path).1.starts_with(name.as_bytes()))
+    is_one_of(&OPTIONAL_LIBRARIES, path)
+}
+
+fn is_one_of(libraries: &[&str], path: &BStr) -> bool {
+    libraries.iter().any(|name| split(path).1.starts_with(name.as_bytes()))
 }
 
 fn is_general(unit: &Unit) -> bool {
@@ -103,7 +116,8 @@ impl<'a> Inventory<'a> {
     fn findings(&self, target: &Target, is_compiled: bool) -> Vec<Finding> {
         let is_served = self.fits(target).any(|fit| fit > Fit::Unknown);
         let judge = |&(path, facts): &(&BStr, &Facts)| {
-            let (coverage, codes) = (Coverage::of(facts, target), facts.codes());
+            let coverage = Coverage::of(path, facts, target);
+            let codes = facts.codes();
             codes.first()?;
             // An image for one vendor often holds another's optional back end. It has just one torch.
             let is_stray = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
@@ -147,11 +161,15 @@ impl<'a> Inventory<'a> {
     fn fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
         let needed =
             self.programs.iter().filter(|(path, _)| !is_optional(path) || self.programs.len() == 1);
-        let programs = needed.map(|(_, facts)| Coverage::of(facts, target).fit);
+        let programs = needed.map(|(path, facts)| Coverage::of(path, facts, target).fit);
         programs.chain(self.folders.fits(target))
     }
 
-    pub fn served(&self) -> BTreeMap<String, String> {
+    /// `other_faults` gives what else speaks against a target.
+    pub fn served(
+        &self,
+        other_faults: impl Fn(&Target) -> Vec<Finding>,
+    ) -> BTreeMap<String, String> {
         let chips =
             Target::processors().filter(|it| !it.starts_with("sm_") || !it.ends_with(['a', 'f']));
         let served = chips.filter_map(|chip| {
@@ -162,7 +180,9 @@ impl<'a> Inventory<'a> {
                 Fit::Generic => "generic",
                 _ => "native",
             };
-            let is_sound = self.findings(&target, false).iter().all(|it| it.level != Level::Error);
+            let mut findings =
+                self.findings(&target, false).into_iter().chain(other_faults(&target));
+            let is_sound = findings.all(|finding| finding.level != Level::Error);
             is_sound.then(|| (chip.into(), way.into()))
         });
         served.collect()

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bstr::{BStr, BString, ByteSlice};
 
+use super::alternatives::{Alternatives, Family};
 use super::finding::{Finding, Level};
 use super::loader::{Loader, Process};
 use super::subject::Subject;
 use super::symbols::{Reach, Symbols};
+use super::torch::Torch;
 use super::{runtimes, site};
 use crate::binary::Linkage;
 use crate::spec::{Check, Site};
@@ -43,10 +45,12 @@ struct Survey<'a> {
     pythons: BTreeMap<(BString, bool), Process>,
     /// From each library to the first thing that loaded it.
     loaded: BTreeMap<BString, &'a BStr>,
+    alternatives: Alternatives<'a>,
     findings: Vec<Finding>,
 }
 
-pub fn judge(subject: &Subject, site: Option<&Site>) -> Result<Vec<Finding>> {
+/// The faults, and each torch that it imported.
+pub fn judge(subject: &Subject, site: Option<&Site>) -> Result<(Vec<Finding>, Vec<Torch>)> {
     let commands = commands(subject);
     let (mut roots, mut by_name) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (path, facts) in &subject.binaries {
@@ -68,17 +72,23 @@ pub fn judge(subject: &Subject, site: Option<&Site>) -> Result<Vec<Finding>> {
         torches: roots.iter().filter(|it| it.0 == Role::Torch).map(|it| it.1).collect(),
         pythons: BTreeMap::new(),
         loaded: BTreeMap::new(),
+        alternatives: Alternatives::default(),
         findings: Vec::new(),
     };
+    let mut torches = Vec::new();
     for (role, path) in roots {
         if role != Role::Plugin || !survey.loaded.contains_key(path) {
-            survey.start(role, path)?;
+            let process = survey.start(role, path)?;
+            if role == Role::Torch {
+                torches.push(Torch::new(subject, path, &process));
+            }
         }
     }
+    survey.alternatives.excuse(&mut survey.findings);
     survey.findings.extend(runtimes::copies(subject, &survey.loaded));
     let judge = site.map(|site| site::Judge { subject, loader: &survey.loader, site });
     survey.findings.extend(judge.iter().flat_map(site::Judge::whole_image));
-    Ok(survey.findings)
+    Ok((survey.findings, torches))
 }
 
 /// The real paths of the files on `PATH`.
@@ -116,8 +126,8 @@ fn packages_folder(path: &BStr) -> Option<&BStr> {
 }
 
 impl<'a> Survey<'a> {
-    fn start(&mut self, role: Role, path: &'a BStr) -> Result<()> {
-        let Some(object) = self.loader.open(path) else { return Ok(()) };
+    fn start(&mut self, role: Role, path: &'a BStr) -> Result<Process> {
+        let Some(object) = self.loader.open(path) else { return Ok(Process::default()) };
         let (linkage, packages) = (object.linkage(), packages_folder(path));
         let (mut process, reach) = match role {
             Role::Command => (Process::default(), Reach::Process),
@@ -138,7 +148,20 @@ impl<'a> Survey<'a> {
         if role == Role::Torch {
             self.load_torch_s_dependencies(&mut process, path);
         }
-        self.loader.load(&mut process, object.clone(), |name| self.elsewhere(name, scope?, path));
+        let family = match role {
+            Role::Command | Role::Helper => Family::of_program(path, linkage),
+            Role::Extension if linkage.is_python_module => Family::of_module(path),
+            _ => None,
+        };
+        // To pick a module, its package has opened the library, and looked in the environment first.
+        let in_environment = |name: &BStr| {
+            let (prefix, _) = path.rsplit_once_str("/lib/python")?;
+            let is_picked = matches!(family, Some(Family::Module(_))) && prefix != b"usr";
+            self.subject.find_file(&[prefix, b"/lib/", name].concat()).filter(|_| is_picked)
+        };
+        self.loader.load(&mut process, object.clone(), |name| {
+            self.elsewhere(name, scope?, path).or_else(|| in_environment(name))
+        });
 
         let first_finding = self.findings.len();
         for (asker, name) in &process.missing[first_missing..] {
@@ -171,10 +194,13 @@ impl<'a> Survey<'a> {
                 .iter_mut()
                 .for_each(|it| it.level = it.level.max(Level::Warning));
         }
+        if let Some(family) = family {
+            self.alternatives.add(family, path, first_finding..self.findings.len());
+        }
         for (object, _) in &process.objects[first..] {
             self.loaded.entry(object.path.clone()).or_insert(path);
         }
-        Ok(())
+        Ok(process)
     }
 
     /// Packages ship optional parts whose libraries only some users have. They lie deep inside.
@@ -188,7 +214,12 @@ impl<'a> Survey<'a> {
             }
             Role::Helper | Role::Plugin => false,
         };
+        // `import torch` needs only `_C`. The modules beside it serve features with packages of their own.
+        let is_torch_feature = role == Role::Extension
+            && !self.subject.is_one_file
+            && self.torches.iter().any(|torch| split(torch).0 == split(path).0);
         match role {
+            _ if is_torch_feature => Level::Note,
             _ if is_essential || self.subject.is_one_file => Level::Error,
             Role::Helper | Role::Plugin if !self.subject.is_scripted(path) => Level::Note,
             _ => Level::Warning,

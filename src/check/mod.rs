@@ -3,6 +3,7 @@
 //! An error is something that is sure to fail when the image is used as it is meant to be. Whatever
 //! could be a vendor's optional part is at most a warning. `docs/check.md` has the rules.
 
+mod alternatives;
 mod environment;
 mod finding;
 mod gpu_code;
@@ -15,6 +16,7 @@ mod runtimes;
 mod site;
 mod subject;
 mod symbols;
+mod torch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -35,6 +37,9 @@ use crate::spec::{File, PathPatterns, Site, Waiver};
 use crate::store::Store;
 use crate::target::Target;
 use gpu_code::Inventory;
+
+/// Raise it when the same facts would give another report, since the store keeps reports.
+const RULES_VERSION: u32 = 1;
 
 /// Where an image is to run. With no target, it is judged for its own.
 #[derive(Clone, Copy)]
@@ -67,7 +72,8 @@ pub struct Report {
 pub fn image(engine: &Engine<'_>, image: &Image, on: Destination<'_>) -> Result<Report> {
     let (target, site) =
         (on.target, on.site.map(|it| (&it.name, it.file.as_ref().map(File::text))));
-    let note = ("check", env!("CARGO_PKG_VERSION"), FACTS_VERSION, image.digest(), target, site);
+    let versions = (env!("CARGO_PKG_VERSION"), FACTS_VERSION, RULES_VERSION);
+    let note = ("check", versions, image.digest(), target, site);
     if let Some(report) = engine.store.note(&note) {
         return Ok(report);
     }
@@ -101,11 +107,14 @@ pub fn judge(subject: &Subject, Destination { target, site }: Destination<'_>) -
     let target = target.or(subject.target.as_ref());
     let inventory = Inventory::of(subject);
     let mut findings = target.map_or_else(|| inventory.unjudged(None), |it| inventory.judge(it));
-    findings.extend(libraries::judge(subject, site)?);
+    let (faults, torches) = libraries::judge(subject, site)?;
+    findings.extend(faults);
+    findings.extend(target.into_iter().flat_map(|target| torch::judge(subject, &torches, target)));
     findings.extend(permissions::judge(subject));
     findings.extend(runtimes::triton_without_compiler(subject));
     findings.extend(subject.unread());
-    let (serves, gpu_code) = (inventory.served(), inventory.listing());
+    let serves = inventory.served(|target| torch::judge(subject, &torches, target));
+    let gpu_code = inventory.listing();
     Ok(Report { serves, gpu_code, ..Report::new(subject, target, findings)? })
 }
 

@@ -23,6 +23,8 @@ pub fn copies(subject: &Subject, loaded: &BTreeMap<BString, &BStr>) -> Vec<Findi
         };
         let mut files = BTreeSet::new();
         let mut copies: Vec<_> = loaded.iter().filter(|(path, _)| is_copy(path)).collect();
+        // CUDA's runtime is made to be linked into each library, so a wheel's private copy is no rival.
+        copies.retain(|(path, _)| runtime != "libcudart" || !split(path).0.ends_with(b".libs"));
         copies.sort_by_key(|(path, user)| path == user);
         copies.retain(|(path, _)| subject.tree.get(path).is_some_and(|it| files.insert(it.origin)));
         let described = copies.iter().map(|(path, user)| {

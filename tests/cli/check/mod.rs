@@ -1,11 +1,13 @@
 //! `check`, on what real compilers make, and beside the real loader and the vendors' tools.
 
+mod alternatives;
 mod gpu_code;
 mod kernel_files;
 mod loader;
 mod sites;
 mod stacks;
 mod subjects;
+mod torch;
 
 use serde_json::Value;
 

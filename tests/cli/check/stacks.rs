@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::gpu_code::{BUNDLER, CUDA_TOOLS, CUOBJDUMP, listed};
-use crate::harness::peers::unsquashfs;
+use crate::harness::peers::{installed, unsquashfs};
 use crate::harness::{Project, Run};
 
 #[test]
@@ -42,6 +42,24 @@ fn rocm_sdk() {
     let mut shell = project.imgbuild("shell rocm-sdk --gpu gfx90a -- bash -c \"$script\"");
     let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).ok();
     assert_eq!(Value::from_iter(said.lines()), *codes);
+}
+
+/// Its `.nv_fatbin` holds one empty cubin for `sm_75`, and its kernels lie in `.ldata`.
+#[test]
+fn cuda_13_s_cufft() {
+    let project = Project::empty();
+    let pip = installed("python").join("pip");
+    let options = "--quiet --no-deps --target wheel";
+    project.sh(&format!("'{}' install {options} nvidia-cufft==12.0.0.61", pip.display())).ok();
+    for gpu in ["sm_80", "sm_90"] {
+        let report = project.check(&format!("wheel --gpu {gpu}"));
+        assert_eq!(report["findings"], Value::Array(Vec::new()));
+        assert_eq!(report["serves"][gpu], "native");
+    }
+    assert_eq!(
+        project.findings("wheel --gpu sm_70"),
+        ["error gpu-code wheel/nvidia/cu13/lib/libcufft.so.12"]
+    );
 }
 
 #[test]
