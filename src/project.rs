@@ -113,18 +113,6 @@ impl Project {
         Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
     }
 
-    /// The path of `location` inside the project, if it lies there. The catalogue counts as a part of it.
-    pub fn relative(&self, location: &Location) -> Option<PathBuf> {
-        let tidy = |path: &Path| {
-            let absolute = std::path::absolute(Path::new(".").join(path)).ok()?;
-            Some(crate::scratch::below(Path::new("/"), &absolute))
-        };
-        match location {
-            Location::Catalogue(path) => Some(path.clone()),
-            Location::Disk(path) => Some(tidy(path)?.strip_prefix(tidy(&self.0)?).ok()?.into()),
-        }
-    }
-
     /// Like [`Self::relative`], for what lies in `layers/` or `specs/`.
     pub fn among_recipes(&self, location: &Location) -> Option<PathBuf> {
         self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
@@ -180,6 +168,33 @@ impl Library for Project {
     fn file(&self, location: &Location) -> Result<Option<File>> {
         read_toml(location.clone())
     }
+
+    fn has_file(&self, location: &Location) -> bool {
+        match location {
+            Location::Disk(path) => path.is_file(),
+            Location::Catalogue(path) => in_catalogue(path).and_then(DirEntry::as_file).is_some(),
+        }
+    }
+
+    fn list(&self, folder: &Location) -> Result<Vec<String>> {
+        let folder = folder.absolute()?;
+        let names = host::list(&folder)?.into_iter().filter(|name| folder.join(name).is_dir());
+        Ok(names.filter_map(|name| name.into_string().ok()).collect())
+    }
+
+    fn root(&self) -> Location {
+        Location::Disk(self.0.clone())
+    }
+
+    /// The catalogue counts as a part of the project.
+    fn relative(&self, location: &Location) -> Option<PathBuf> {
+        match location {
+            Location::Catalogue(path) => Some(path.clone()),
+            Location::Disk(_) => Some(
+                location.absolute().ok()?.strip_prefix(self.root().absolute().ok()?).ok()?.into(),
+            ),
+        }
+    }
 }
 
 impl FoundSpec {
@@ -232,9 +247,11 @@ impl FoundSpec {
         let Some(bundle) = &self.bundle else { return };
         for layer in &mut variant.layers {
             for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
-                if let SourceAddress::Path { path, location, .. } = &mut source.value
-                    && self.project.among_recipes(location).is_none()
-                {
+                if let SourceAddress::Path { path, location, selection } = &mut source.value {
+                    selection.is_copy = true;
+                    if self.project.among_recipes(location).is_some() {
+                        continue;
+                    }
                     let mut locked =
                         lock.sources.iter().filter(|it| it.layer == layer.name && it.name == *name);
                     let digest = locked

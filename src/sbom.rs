@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use crate::digest::Digest;
-use crate::lock::{Lock, Package};
+use crate::lock::{BUILT, Lock, Package};
 use crate::spec::{Ecosystem, Variant};
 use crate::tree::EPOCH;
 
@@ -84,7 +84,13 @@ pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
     let mut relationships = vec![relationship("SPDXRef-DOCUMENT", "DESCRIBES", IMAGE_ID)];
     for (number, ((name, digest), (role, mut fields))) in parts.into_iter().enumerate() {
         let id = format!("SPDXRef-Package-{number}");
-        fields["checksums"] = json!([{ "algorithm": "SHA256", "checksumValue": digest.hex() }]);
+        // A wheel that is built has no hash before that. Its source is listed with one.
+        if lock
+            .packages(Ecosystem::Pypi)
+            .all(|package| package.digest != digest || package.repo != BUILT)
+        {
+            fields["checksums"] = json!([{ "algorithm": "SHA256", "checksumValue": digest.hex() }]);
+        }
         packages.push(element(&id, &name, fields));
         relationships.push(match role {
             Role::Shipped => relationship(IMAGE_ID, "CONTAINS", &id),

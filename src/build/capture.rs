@@ -75,6 +75,7 @@ pub fn capture(
     if matches!(step.action, Action::Script { .. }) {
         changes.iter().try_for_each(|change| check_scripted(change, before))?;
         changes.iter().try_for_each(|change| check_python_package(change, layer, before))?;
+        changes.iter().try_for_each(|change| check_editable(change, upper))?;
     }
 
     let mut output = Output::default();
@@ -146,6 +147,26 @@ fn check_python_package(change: &Entry, layer: Option<&Layer>, before: &Tree) ->
         bail!(
             Diagnostic::failure(format!("the script replaced or removed the Python package {name} {version}"))
                 .hint(format!("give pip `--no-deps`; if that is what the layer is for, add `supplies = [\"pypi:{name}==VERSION\"]`"))
+        );
+    }
+    Ok(())
+}
+
+/// `pip install -e` leaves a pointer to the source, and `/build` is in no image.
+fn check_editable(change: &Entry, upper: &Path) -> Result<()> {
+    let (folder, name) = crate::tree::split(&change.path);
+    let is_pointer = name.ends_with(b".pth")
+        || name.ends_with(b".egg-link")
+        || name.starts_with(b"_") && name.contains_str("editable");
+    if !is_pointer || !folder.ends_with(b"-packages") || !matches!(change.kind, Kind::File { .. }) {
+        return Ok(());
+    }
+    let text = fs_err::read(at(upper, &change.path))?;
+    let mut words = text.split(|byte| b"\n'\"".contains(byte));
+    if words.any(|word| word == b"/build" || word.starts_with(b"/build/")) {
+        bail!(
+            Diagnostic::failure(format!("the script installed a package in place: `/{}` points into /build, which is in no image", change.path))
+                .hint("leave `-e` out, or list the folder under `pypi` and let imgbuild build it")
         );
     }
     Ok(())

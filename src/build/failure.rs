@@ -7,6 +7,7 @@ use super::sources::PATCH_FAULT;
 use crate::diagnostic::Diagnostic;
 use crate::plan::{Action, StepId};
 use crate::shell::quote_if_needed;
+use crate::spec::SourceBuild;
 
 const OUT_OF_MEMORY: &str = "it was killed, most likely out of memory; raise `memory_per_job` under `[build]`, or pass fewer `--jobs`";
 
@@ -43,6 +44,22 @@ pub fn source_failure(label: &str, tail: &str) -> Diagnostic {
     Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(remedy)
 }
 
+/// The lines of a spec that change the build of a package.
+fn wheel_advice(build: &SourceBuild, tail: &str) -> String {
+    let table = format!("[override.{}]", build.layer);
+    if tail.contains("imgbuild-left-this-module-out")
+        || build.editable && tail.contains("No such file")
+    {
+        let source = build.source_name();
+        return format!(
+            "its build sees only the files that it is known to read; name the others in the spec:\n    {table}\n    sources.{source}.include = [\"PATH\"]"
+        );
+    }
+    format!(
+        "if it lacks a library, a tool or a variable, add what applies to the spec:\n    {table}\n    build.deb = [\"libNAME-dev\"]\n    build.pypi = [\"NAME\"]\n    build.env.NAME = \"VALUE\""
+    )
+}
+
 const AS_GOOD_AS_FULL: u64 = 1 << 20;
 
 impl Build<'_> {
@@ -76,6 +93,15 @@ impl Build<'_> {
         let is_long = matches!(step.action, Action::Script { demand, .. } if demand.cost.is_some());
         let resume = is_long.then_some("`--resume` goes on from what was compiled");
         let mut hints = Vec::from_iter(cause.into_iter().chain(resume).map(String::from));
+        let build = self.variant_of(step).variant.built_by(&step.layer);
+        if let Some(build) = build.filter(|_| matches!(step.action, Action::Script { .. })) {
+            problem = format!(
+                "cannot build the Python package `{}` from `{}`: {problem}",
+                build.name, build.source
+            );
+            hints = if cause == Some(OUT_OF_MEMORY) { hints } else { Vec::new() };
+            hints.push(wheel_advice(build, tail));
+        }
         hints.push(format!("the whole log is at {}", log.display()));
         hints.extend((!self.options.is_transient).then(|| format!("to look around, run: {shell}")));
         hints.into_iter().fold(Diagnostic::failure(problem).quote(tail), Diagnostic::hint)

@@ -46,7 +46,11 @@ impl Build<'_> {
         );
 
         let mut runtime = runtime(locked, base.runtime, &self.naming)?;
-        runtime.env = planned.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        runtime.env = self
+            .activated(&planned.env, &planned.stack, progress)?
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
         if planned.stack.iter().any(|&id| progress.output(id).is_resumed) {
             runtime.labels.insert(label::RESUMED.into(), "true".into());
         }

@@ -9,7 +9,7 @@ use super::sources::{Archive, INCOMING, Patch, Sources};
 use super::task::Task;
 use crate::diagnostic::Diagnostic;
 use crate::fetch::{Download, Needs};
-use crate::lock::{Package, SUPPLIED};
+use crate::lock::{BUILT, Package, SUPPLIED};
 use crate::plan::{Action, Input, Step};
 use crate::resolve::LockedVariant;
 use crate::sandbox::Sandbox;
@@ -77,7 +77,12 @@ impl Build<'_> {
             ),
             Action::Pypi(wheels) => Task::Wheels {
                 installer: uv::installer().map(&mut package).collect::<Result<_>>()?,
-                wheels: wheels.iter().map(package).collect::<Result<_>>()?,
+                wheels: wheels
+                    .iter()
+                    .filter(|it| it.repo != BUILT)
+                    .map(package)
+                    .collect::<Result<_>>()?,
+                built: wheels.iter().filter(|it| it.repo == BUILT).cloned().collect(),
             },
             Action::Script { run, sources, listed_as, .. } => {
                 let mut staged = Sources { listed_as: listed_as.clone(), ..Sources::default() };
@@ -86,6 +91,9 @@ impl Build<'_> {
                     self.stage_source(name, input, sandbox, &mut staged)?;
                 }
                 return Ok(vec![Task::Sources(staged), Task::Script { run: run.clone() }]);
+            }
+            Action::Finish { activates: true, .. } => {
+                return Ok(vec![Task::LoaderCache, Task::Activation(step.env.clone())]);
             }
             Action::Finish { .. } => Task::LoaderCache,
             Action::Test { run } => Task::Test { run: run.clone() },
@@ -101,10 +109,10 @@ impl Build<'_> {
         sandbox: &mut Sandbox,
         staged: &mut Sources,
     ) -> Result<()> {
-        let (file_name, file) = if let SourceAddress::Path { path, location, exclude } =
+        let (file_name, file) = if let SourceAddress::Path { path, location, selection } =
             &input.source.value
         {
-            let read = PathSource::read(&input.source, location, exclude)?;
+            let read = PathSource::read(&input.source, location, selection)?;
             ensure!(
                 read.digest() == input.digest,
                 Diagnostic::failure(format!("the source `{name}` changed during the build"))

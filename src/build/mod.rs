@@ -1,5 +1,6 @@
 //! Runs a plan: each step that the store has no result for, side by side where the graph allows.
 
+mod activation;
 mod batches;
 mod budget;
 mod bytecode;
@@ -12,7 +13,9 @@ mod forecast;
 mod image;
 mod inputs;
 mod log;
+mod probe;
 mod repeat;
+mod requirements;
 mod resume;
 mod schedule;
 mod shell;
@@ -27,6 +30,7 @@ use anyhow::Result;
 
 pub use cache::CacheAddress;
 pub use forecast::Forecast;
+pub use probe::probe;
 pub use repeat::sweep_memory;
 pub use schedule::Progress;
 pub use spread::Cluster;

@@ -37,7 +37,8 @@ impl Build<'_> {
         let folder =
             if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
         let mut sandbox = Sandbox::new(&folder, &self.lowers(&step, &progress)?)?;
-        let mut env = environment(&step, self.engine.jobs.get());
+        let mut env =
+            self.activated(&environment(&step, self.engine.jobs.get()), &step.sees, &progress)?;
         if failed.is_none() {
             self.engine.fetcher.fetch_all(&self.downloads(&step)?)?;
             if let Some(sources @ Task::Sources(_)) =

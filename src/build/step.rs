@@ -64,9 +64,15 @@ impl Build<'_> {
         let log_path = self.engine.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
         let mut log =
             Log::new(self.engine.store.start_log(&log_path)?, &label, self.engine.observer);
+        let env = match step.action {
+            Action::Test { .. } => {
+                self.activated(&environment(step, jobs), &step.sees, progress)?
+            }
+            _ => environment(step, jobs),
+        };
         let mut run = |task: Task| {
             let is_placing = matches!(task, Task::Sources(_));
-            let status = sandbox.run(&self.job(task), &environment(step, jobs), &mut log)?;
+            let status = sandbox.run(&self.job(task), &env, &mut log)?;
             if status == 0 {
                 return anyhow::Ok(());
             } else if is_placing {

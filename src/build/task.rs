@@ -10,14 +10,13 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::bytecode;
 use super::sources::Sources;
+use super::{activation, bytecode};
 use crate::lock::Package;
 use crate::sandbox::{INPUTS, Sandbox};
 use crate::scratch::Scratch;
 use crate::shell::STRICT_SHELL;
 use crate::source::{conda, deb, pypi, run};
-use crate::spec::CONDA_PREFIX;
 
 /// Under `/build`, so that what tools leave at home is in no layer.
 pub const HOME: &str = "/build/.home";
@@ -38,6 +37,7 @@ pub enum Task {
     Wheels {
         installer: Vec<PathBuf>,
         wheels: Vec<PathBuf>,
+        built: Vec<Package>,
     },
     Sources(Sources),
     Script {
@@ -53,6 +53,8 @@ pub enum Task {
     },
     Bytecode(bytecode::Work),
     LoaderCache,
+    /// Records what activation changes of these variables.
+    Activation(BTreeMap<String, String>),
 }
 
 pub fn run_task(Job { threads, task }: Job) -> Result<()> {
@@ -63,8 +65,8 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
     fs_err::create_dir_all(HOME)?;
     match task {
         Task::Deb { files, supplied } => deb::install(&files, &supplied),
-        Task::Wheels { installer, wheels } => {
-            make_loader_cache().and_then(|()| pypi::install(&installer, &wheels))
+        Task::Wheels { installer, wheels, built } => {
+            make_loader_cache().and_then(|()| pypi::install(&installer, &wheels, &built))
         }
         Task::Sources(sources) => sources.place(),
         Task::Conda(packages) => make_loader_cache().and_then(|()| conda::link(&packages)),
@@ -88,6 +90,7 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
         }
         Task::Bytecode(work) => work.run(),
         Task::LoaderCache => make_loader_cache(),
+        Task::Activation(env) => activation::record(&env),
     }
 }
 
@@ -117,21 +120,8 @@ fn make_loader_cache() -> Result<()> {
     Ok(())
 }
 
-/// conda's compilers set themselves up in `activate.d`, in scripts that are written for bash.
 fn exec_activated(script: &str, arguments: &[String]) -> Result<()> {
-    let activation = format!(
-        r#"if [ -d {CONDA_PREFIX} ]; then
-    export CONDA_PREFIX={CONDA_PREFIX}
-    activate() {{ . "$activation"; }}
-    for activation in {CONDA_PREFIX}/etc/conda/activate.d/*.sh; do [ -f "$activation" ] && activate; done
-fi
-"#
-    );
-    exec(
-        if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" },
-        &(activation + script),
-        arguments,
-    )
+    exec(activation::shell(), &(activation::script() + script), arguments)
 }
 
 fn exec(shell: &str, script: &str, arguments: &[String]) -> Result<()> {

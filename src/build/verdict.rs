@@ -2,15 +2,17 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::Build;
-use crate::check::{self, Destination, Report, Verdict};
+use super::{Build, requirements};
+use crate::check::{self, Destination, Finding, Level, Report, Verdict};
 use crate::diagnostic::Diagnostic;
 use crate::event::Event;
 use crate::oci::Image;
 use crate::plan::{Action, StepId};
 use crate::resolve::file_stem;
-use crate::spec::Site;
+use crate::spec::{Ecosystem, Site};
 use crate::store::Output;
+
+const WAIVER_HINT: &str = "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`";
 
 impl Build<'_> {
     /// Finds out that a compiler ignored its target before anything is built on its output.
@@ -29,11 +31,40 @@ impl Build<'_> {
         refuse_failed(&report, &format!("`{}` made code that does not serve {target}", step.name))
     }
 
-    /// A variant for another GPU than the site's is checked for no site.
-    pub fn check(&self, image: &Image, site: Option<&Site>) -> Result<Report> {
+    fn check_requirements(&self, number: usize, image: &Image, name: &str) -> Result<()> {
+        let locked = &self.variants[number];
+        if !locked.variant.has_python_packages()
+            && locked.variant.supplies(Ecosystem::Pypi).is_empty()
+        {
+            return Ok(());
+        }
+        let (store, subject) = (self.engine.store, ("requirements", image.digest()));
+        let findings: Vec<Finding> = if let Some(known) = store.note(&subject) {
+            known
+        } else {
+            let findings = requirements::judge(&store.stack(&image.blobs())?, image, locked)?;
+            store.set_note(&subject, &findings).map(|()| findings)?
+        };
+        let (errors, warnings): (Vec<_>, Vec<_>) =
+            findings.iter().partition(|it| it.level == Level::Error);
+        for Finding { message, remedy, .. } in warnings {
+            self.engine.observer.notify(Event::Warning(&format!("{message}; {remedy}")));
+        }
+        ensure!(
+            errors.is_empty(),
+            Diagnostic::failure(format!("the Python packages of `{name}` do not fit together"))
+                .quote(&check::describe(errors))
+                .hint(WAIVER_HINT)
+        );
+        Ok(())
+    }
+
+    /// Checks the image of variant number `number`. One for another GPU than the site's is checked for no site.
+    pub fn check(&self, number: usize, image: &Image, site: Option<&Site>) -> Result<Report> {
         let target = image.target();
         let site = site.filter(|site| site.is_served_by(target.as_ref()));
         let name = file_stem(&self.naming.title, target.as_ref());
+        self.check_requirements(number, image, &name)?;
         let report =
             check::image(self.engine, image, Destination { target: target.as_ref(), site })?;
         refuse_failed(&report, &format!("`{name}` would not run"))?;
@@ -48,9 +79,7 @@ impl Build<'_> {
 fn refuse_failed(report: &Report, problem: &str) -> Result<()> {
     ensure!(
         report.verdict != Verdict::Failed,
-        Diagnostic::failure(problem).quote(&check::describe(report.errors())).hint(
-            "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`"
-        )
+        Diagnostic::failure(problem).quote(&check::describe(report.errors())).hint(WAIVER_HINT)
     );
     Ok(())
 }

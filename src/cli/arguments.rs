@@ -128,7 +128,14 @@ impl SpecArguments {
         };
         let policy =
             if self.locked || found.bundle.is_some() { Policy::Frozen } else { Policy::AsNeeded };
-        let resolved = resolve(engine, found, &selection, policy, (out, &order.name))?;
+        let resolved = resolve(
+            engine,
+            found,
+            &selection,
+            policy,
+            (out, &order.name),
+            &|locked, layer, known| build::probe(engine, locked, layer, known),
+        )?;
         work(&Invocation { engine, found, order }, resolved)
     }
 }

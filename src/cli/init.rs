@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::image::parse_targets;
+use crate::diagnostic::quoted_list;
 use crate::event::{Event, Observer};
-use crate::starter::{self, Start};
+use crate::starter::{self, Choice, NewSpec, Start};
 
 #[derive(Args)]
 pub struct Init {
@@ -23,11 +24,23 @@ pub struct Init {
     /// Build for this GPU target; may be repeated
     #[arg(long = "gpu", value_name = "TARGET", value_delimiter = ',')]
     gpus: Vec<String>,
+    /// Take this file of pip's requirements, and look for no other; may be repeated
+    #[arg(short, long, value_name = "FILE")]
+    requirements: Vec<String>,
+    /// Take this conda environment file, and look for no other
+    #[arg(long, value_name = "FILE")]
+    environment: Option<String>,
+    /// Install this extra of the project; may be repeated
+    #[arg(long = "extra", value_name = "NAME", value_delimiter = ',')]
+    extras: Vec<String>,
+    /// Install this dependency group of the project; may be repeated
+    #[arg(long = "group", value_name = "NAME", value_delimiter = ',')]
+    groups: Vec<String>,
     /// Write no spec, and copy this layer of the catalogue into the project, to be changed there
-    #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus"])]
+    #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "requirements", "environment", "extras", "groups"])]
     layer: Option<String>,
     /// Likewise for a site's profile
-    #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "layer"])]
+    #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "requirements", "environment", "extras", "groups", "layer"])]
     site: Option<String>,
 }
 
@@ -48,10 +61,36 @@ impl Init {
             (Some(spec), _) => Start::Spec(spec),
             (_, base) => Start::Base(base.as_deref()),
         };
-        let (name, files) =
-            starter::write_spec(self.name.as_deref(), &start, &parse_targets(&self.gpus)?)?;
+        let choice = Choice {
+            requirements: &self.requirements,
+            environment: self.environment.as_deref(),
+            extras: &self.extras,
+            groups: &self.groups,
+        };
+        let NewSpec { name, files, found } = starter::write_spec(
+            self.name.as_deref(),
+            &start,
+            &parse_targets(&self.gpus)?,
+            &choice,
+        )?;
         terminal.output.print(&Written { files })?;
-        terminal.progress.notify(Event::Note(&format!("Edit it, and run `imgbuild make {name}`")));
+        let note = |text: &str| terminal.progress.notify(Event::Note(text));
+        if found.took.is_empty() {
+            let warning = "found no `pyproject.toml`, `setup.py`, requirements or environment file, so the spec has no packages";
+            terminal.progress.notify(Event::Warning(warning));
+        } else {
+            note(&format!("Took {}", quoted_list(&found.took)));
+        }
+        if found.is_project {
+            note("This folder goes into the image, less what git ignores");
+        }
+        if !found.left.is_empty() {
+            note(&format!(
+                "Left out, each with the flag of `init` that takes it:\n  {}",
+                found.left.join("\n  ")
+            ));
+        }
+        note(&format!("Next, run `imgbuild make {name}`"));
         Ok(())
     }
 }

@@ -49,6 +49,7 @@ impl Lock {
                 &Selection::default(),
                 policy,
                 (Path::new(DEFAULT_OUT), &found.spec.name),
+                &|locked, layer, known| crate::build::probe(engine, locked, layer, known),
             )
         })?;
         let LockFile { path, lock, changed, changes } = resolved.files.remove(0);

@@ -138,7 +138,8 @@ impl Make {
             let image = |number: usize| {
                 let image = build.image(number, &progress)?;
                 let site = named.as_ref().or(resolved.variants[number].variant.site.as_ref());
-                let check = || (!self.no_check).then(|| build.check(&image, site)).transpose();
+                let check =
+                    || (!self.no_check).then(|| build.check(number, &image, site)).transpose();
                 let target = resolved.variants[number].variant.target.clone();
                 let written =
                     self.write(invocation.engine, &image, &invocation.order.name, target, check)?;

@@ -44,11 +44,11 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
 
 /// Stars out what stands between `://` and `@` on a line. The length stays, so that spans still fit.
 fn without_passwords(text: &str) -> String {
-    let mask = |piece: &str| match piece.split(['\n', ' ']).next().and_then(|word| word.rfind('@'))
-    {
-        Some(end) => "*".repeat(end) + &piece[end..],
-        None => piece.to_owned(),
-    };
+    let mask =
+        |piece: &str| match piece.split(['\n', ' ', '/']).next().and_then(|word| word.rfind('@')) {
+            Some(end) => "*".repeat(end) + &piece[end..],
+            None => piece.to_owned(),
+        };
     let mut pieces = text.split("://");
     pieces
         .next()

@@ -10,7 +10,10 @@ use url::Url;
 
 use super::mirrors::join;
 use crate::host;
-use crate::lock::CONDA_FORGE;
+
+/// Anaconda's own channel, which is asked only if a project names it.
+const DEFAULTS: &str = "defaults";
+const DEFAULTS_ADDRESS: &str = "https://repo.anaconda.com/pkgs/main";
 
 /// The addresses of `debian` and `debian-security`, as far as the machine's apt has them.
 pub fn debian() -> BTreeMap<&'static str, Url> {
@@ -70,18 +73,22 @@ struct Condarc {
     mirrored_channels: BTreeMap<String, Vec<String>>,
     custom_channels: BTreeMap<String, String>,
     channels: Vec<String>,
+    default_channels: Vec<String>,
     channel_alias: Option<String>,
 }
 
 impl Condarc {
-    fn conda_forge(&self) -> Option<Url> {
-        let under = |base: &String| Some(join(&base.parse().ok()?, CONDA_FORGE));
-        let mirrored = self.mirrored_channels.get(CONDA_FORGE).into_iter().flatten();
-        let listed =
-            self.channels.iter().filter(|it| it.trim_end_matches('/').ends_with(CONDA_FORGE));
+    fn channel(&self, name: &str) -> Option<Url> {
+        let under = |base: &String| Some(join(&base.parse().ok()?, name));
+        let mirrored = self.mirrored_channels.get(name).into_iter().flatten();
+        let listed = self
+            .channels
+            .iter()
+            .filter(|it| it.trim_end_matches('/').ends_with(&format!("/{name}")));
         (mirrored.chain(listed).find_map(|address| address.parse().ok()))
-            .or_else(|| under(self.custom_channels.get(CONDA_FORGE)?))
-            .or_else(|| under(self.channel_alias.as_ref()?))
+            .or_else(|| under(self.custom_channels.get(name)?))
+            .or_else(|| self.default_channels.first().filter(|_| name == DEFAULTS)?.parse().ok())
+            .or_else(|| under(self.channel_alias.as_ref().filter(|_| name != DEFAULTS)?))
     }
 }
 
@@ -109,7 +116,7 @@ pub fn pypi() -> Option<Url> {
     addresses.find_map(|address| address.parse().ok())
 }
 
-pub fn conda_forge() -> Url {
+pub fn channel(name: &str) -> Url {
     let alias =
         host::text_variable("CONDA_CHANNEL_ALIAS").or(host::text_variable("MAMBA_CHANNEL_ALIAS"));
     let home = host::path_variable("HOME");
@@ -119,9 +126,10 @@ pub fn conda_forge() -> Url {
         .chain(["/etc/conda/.condarc", "/etc/conda/condarc"].map(PathBuf::from));
     let settings = files.filter_map(|path| serde_yaml::from_slice(&std::fs::read(path).ok()?).ok());
     ([Condarc { channel_alias: alias, ..Condarc::default() }].into_iter().chain(settings))
-        .find_map(|settings| settings.conda_forge())
+        .find_map(|settings| settings.channel(name))
+        .or_else(|| DEFAULTS_ADDRESS.parse().ok().filter(|_| name == DEFAULTS))
         .unwrap_or_else(|| {
-            join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, CONDA_FORGE)
+            join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, name)
         })
 }
 
@@ -148,7 +156,8 @@ mod tests {
             "mirrored_channels: {conda-forge: ['https://mirror.example/c/conda-forge']}",
             "channels: [defaults, 'https://mirror.example/c/conda-forge']",
         ] {
-            let url = serde_yaml::from_str::<Condarc>(yaml).unwrap().conda_forge().unwrap();
+            let url =
+                serde_yaml::from_str::<Condarc>(yaml).unwrap().channel("conda-forge").unwrap();
             assert_eq!(url.as_str(), "https://mirror.example/c/conda-forge", "{yaml}");
         }
     }

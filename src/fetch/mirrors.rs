@@ -13,6 +13,7 @@ use crate::config::Config;
 use crate::diagnostic::Diagnostic;
 use crate::host;
 use crate::lock::{CONDA_FORGE, PYPI};
+use crate::spec::DEBIAN_REPOS;
 
 type Finder = dyn Fn(&Fetcher<'_>) -> Result<Url> + Sync;
 type Maker = dyn Fn(&Fetcher<'_>, &std::fs::File) -> Result<()> + Sync;
@@ -103,10 +104,13 @@ impl<'a> Mirrors<'a> {
             (Some(mirror), _) => Some(mirror.clone()),
             (None, Some(address)) => Some(self.redirect(address)),
             (None, None) if name == CONDA_FORGE => {
-                Some(self.conda_forge.get_or_init(machine::conda_forge).clone())
+                Some(self.conda_forge.get_or_init(|| machine::channel(name)).clone())
             }
             (None, None) if name == PYPI => machine::pypi(),
-            (None, None) => self.debian.get_or_init(machine::debian).get(name).cloned(),
+            (None, None) if DEBIAN_REPOS.contains(&name) => {
+                self.debian.get_or_init(machine::debian).get(name).cloned()
+            }
+            (None, None) => Some(self.redirect(&machine::channel(name))),
         }
     }
 

@@ -15,14 +15,16 @@ pub use changes::{Change, Versions};
 pub use request::{RepoRequest, Request};
 
 use crate::digest::Digest;
-use crate::spec::Ecosystem;
+use crate::spec::{Ecosystem, Expansion};
 
-/// The name of the one conda channel.
+/// The conda channel that is always asked.
 pub const CONDA_FORGE: &str = "conda-forge";
 /// The name of the default index of wheels.
 pub const PYPI: &str = "pypi";
 /// The repository of a wheel that is asked for by its address, which is then its path.
 pub const BY_URL: &str = "url";
+/// The repository of a Python package whose wheel a step builds. It has no file.
+pub const BUILT: &str = "built";
 /// The repository of a Debian package that a layer stands in for. It has no file.
 pub const SUPPLIED: &str = "supplied";
 
@@ -36,6 +38,7 @@ pub struct Lock {
     pub deb: BTreeSet<Resolution>,
     pub conda: BTreeSet<Resolution>,
     pub pypi: BTreeSet<Resolution>,
+    pub expansions: BTreeSet<Expansion>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,6 +69,9 @@ pub struct SourceOrigin {
     pub ask: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+    /// The tag that a git source's history goes back to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tag: Option<String>,
     /// Each one's commit, by its path.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub submodules: BTreeMap<String, String>,
@@ -110,6 +116,26 @@ pub struct Package {
 }
 
 impl Package {
+    pub fn built(name: &str, version: &str) -> Self {
+        let path = format!("{name}/{name}-{version}");
+        Self {
+            name: name.into(),
+            version: version.into(),
+            repo: BUILT.into(),
+            size: 0,
+            digest: Digest::of(&path),
+            path,
+        }
+    }
+
+    /// The requirement that only this Python package meets.
+    pub fn exactly(&self) -> String {
+        match self.repo.as_str() {
+            BY_URL => format!("{} @ {}", self.name, self.path),
+            _ => format!("{}=={}", self.name, self.version),
+        }
+    }
+
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }
@@ -148,6 +174,7 @@ impl Lock {
         ] {
             more.retain(|new| own.iter().all(|it| it.request != new.request));
         }
+        other.expansions.retain(|new| self.expansions.iter().all(|own| own.request != new.request));
         Self::union([&self, &other])
     }
 
@@ -159,6 +186,7 @@ impl Lock {
             union.deb.extend(lock.deb);
             union.conda.extend(lock.conda);
             union.pypi.extend(lock.pypi);
+            union.expansions.extend(lock.expansions);
         }
         union
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::digest::Digest;
 use crate::spec::{Asks, Ecosystem, Text, Variant};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
     /// The base image, whose packages count as present.
@@ -83,7 +83,12 @@ impl Request {
             }
         }
         let supplies = variant.supplies(ecosystem).into_iter().map(|(_, supply)| &supply.value);
-        let present = supplies.map(|it| format!("{}={}", it.name, it.version)).collect();
+        let mut present: BTreeSet<_> =
+            supplies.map(|it| format!("{}={}", it.name, it.version)).collect();
+        for build in variant.expansion.builds.iter().filter(|_| ecosystem == Ecosystem::Pypi) {
+            let metadata = Digest::of_value(&(&build.requires, build.editable)).short();
+            present.insert(format!("{}={}={metadata}", build.name, build.version));
+        }
         (!layers.is_empty()).then(|| Self { image, present, layers, ..Self::default() })
     }
 }

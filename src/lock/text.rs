@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Lock, Resolution};
 use crate::diagnostic::Diagnostic;
-use crate::spec::{Ecosystem, File};
+use crate::spec::{Ecosystem, Expansion, File};
 
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 added expansions. A lock with none is still written as version 1.
+const FORMAT_VERSION: u32 = 2;
 
 impl Lock {
     /// How every lock file starts.
@@ -25,9 +26,9 @@ impl Lock {
                 .hint("restore the lock from version control, or delete it and run `imgbuild lock`")
         };
         let Header { version } = file.parse().map_err(damaged)?;
-        if version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&version) {
             return Err(Diagnostic::bad_input(format!(
-                "`{}` has format version {version}, and this imgbuild reads {FORMAT_VERSION}",
+                "`{}` has format version {version}, and this imgbuild reads up to {FORMAT_VERSION}",
                 file.start().file
             ))
             .hint("upgrade imgbuild"));
@@ -48,7 +49,7 @@ impl Lock {
 impl Display for Lock {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} Keep it in version control, and do not edit it.", Self::HEADING)?;
-        writeln!(f, "version = {FORMAT_VERSION}")?;
+        writeln!(f, "version = {}", if self.expansions.is_empty() { 1 } else { FORMAT_VERSION })?;
         write_list(f, "images", &self.images)?;
         write_list(f, "sources", &self.sources)?;
         for ecosystem in Ecosystem::ALL {
@@ -56,8 +57,27 @@ impl Display for Lock {
                 write_resolution(f, ecosystem.name(), resolution)?;
             }
         }
-        Ok(())
+        self.expansions.iter().try_for_each(|expansion| write_expansion(f, expansion))
     }
+}
+
+fn write_expansion(f: &mut Formatter<'_>, expansion: &Expansion) -> fmt::Result {
+    let Expansion { request, python, needs, without, vars, has_own_index, builds, constraints: _ } =
+        expansion;
+    writeln!(f, "\n[[expansions]]\nrequest = {}\npython = {}", inline(request), inline(python))?;
+    for (layer, more) in needs {
+        writeln!(f, "needs.{} = {}", key(layer), inline(more))?;
+    }
+    if !without.is_empty() {
+        writeln!(f, "without = {}", inline(without))?;
+    }
+    for (name, value) in vars {
+        writeln!(f, "vars.{} = {}", key(name), inline(value))?;
+    }
+    if *has_own_index {
+        writeln!(f, "has_own_index = true")?;
+    }
+    write_list(f, "builds", builds)
 }
 
 fn write_resolution(f: &mut Formatter<'_>, table: &str, resolution: &Resolution) -> fmt::Result {

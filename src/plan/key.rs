@@ -51,7 +51,7 @@ impl Definition {
             ..Self::default()
         };
         match &step.action {
-            Action::Image(digest) | Action::Finish { record: digest } => {
+            Action::Image(digest) | Action::Finish { record: digest, .. } => {
                 definition.body = Some(*digest)
             }
             Action::Deb(packages) | Action::Conda(packages) | Action::Pypi(packages) => {

@@ -9,9 +9,10 @@ use super::step::{Action, Input, Step, StepId, Use};
 use super::{Plan, PlannedImage, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::lock::{Lock, Package, SUPPLIED};
+use crate::lock::{BUILT, Lock, Package, SUPPLIED};
 use crate::spec::{
-    Ecosystem, Layer, Script, Supply, TOP_LAYER, Variant, environment, script_environment,
+    Ecosystem, Layer, PROJECT_LAYER, Script, Supply, TOP_LAYER, Variant, environment,
+    script_environment,
 };
 
 type Env = BTreeMap<String, String>;
@@ -36,8 +37,14 @@ pub fn plan_image(
     // Where nothing is split, variants with equal layers have one finish.
     let is_split = shipped.iter().any(|layer| !layer.kernel_files.is_empty());
     let view = variant.target.clone().filter(|_| is_split);
-    let finish = Step::new("finish", TOP_LAYER, Action::Finish { record }, &stack);
-    stack.push(planner.add(Step { view: view.clone(), ..finish }));
+    let activates = shipped.iter().any(|layer| !layer.conda.image.is_empty());
+    let finish = Step::new("finish", TOP_LAYER, Action::Finish { record, activates }, &stack);
+    let finish = Step {
+        view: view.clone(),
+        env: if activates { env.clone() } else { Env::new() },
+        ..finish
+    };
+    stack.push(planner.add(finish));
     for test in shipped.iter().flat_map(|layer| &layer.tests).filter(|_| with_tests) {
         let env = env.clone().into_iter().chain(test.env.clone()).collect();
         let step = Step::new(&test.name, TOP_LAYER, Action::Test { run: test.run.clone() }, &stack);
@@ -117,7 +124,7 @@ impl<'a> Planner<'a> {
             if !self.packages(ecosystem, layer, false).is_empty() {
                 let sees = self.stack(&layers, None)?;
                 let env = environment(&self.base_env, &layers)?;
-                steps.push(self.install(ecosystem, layer, false, &sees, &env));
+                steps.push(self.install(ecosystem, layer, false, &sees, &env)?);
                 self.own_steps.insert(&layer.name, steps.clone());
             }
         }
@@ -134,7 +141,7 @@ impl<'a> Planner<'a> {
         let env = script_environment(&self.base_env, &layers)?;
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
             if !self.packages(ecosystem, layer, true).is_empty() {
-                sees.push(self.install(ecosystem, layer, true, &sees, &env));
+                sees.push(self.install(ecosystem, layer, true, &sees, &env)?);
             }
         }
 
@@ -163,19 +170,39 @@ impl<'a> Planner<'a> {
         for_build: bool,
         sees: &[StepId],
         env: &Env,
-    ) -> StepId {
+    ) -> Result<StepId, Diagnostic> {
         let packages = self.packages(ecosystem, layer, for_build);
         if ecosystem == Ecosystem::Conda {
-            return self.add(step_of(layer, for_build, Action::Conda(packages), sees));
+            return Ok(self.add(step_of(layer, for_build, Action::Conda(packages), sees)));
+        }
+        // The step sees each wheel that is built, and nothing of what built it.
+        let mut sees = sees.to_vec();
+        for package in packages.iter().filter(|package| package.repo == BUILT) {
+            let build = self.variant.wheel_build(&package.name, &package.version);
+            let builder = build.and_then(|build| self.variant.layer(&build.layer));
+            let steps = builder.map(|builder| self.own_steps(builder)).transpose()?;
+            sees.push(steps.and_then(|mut steps| steps.pop()).ok_or_else(|| {
+                Diagnostic::bad_input(format!(
+                    "nothing can build `{}` before `{}` needs it",
+                    package.name, layer.name
+                ))
+                .hint("ask for a version of it that has a wheel")
+            })?);
         }
         let env = [("PATH".into(), env["PATH"].clone())].into();
-        self.add(Step { env, ..step_of(layer, for_build, Action::Pypi(packages), sees) })
+        Ok(self.add(Step { env, ..step_of(layer, for_build, Action::Pypi(packages), &sees) }))
     }
 
     fn packages(&self, ecosystem: Ecosystem, layer: &Layer, for_build: bool) -> Vec<Package> {
         let resolution = self.lock.resolutions(ecosystem).first();
         let table = resolution.map(|it| if for_build { &it.build_installs } else { &it.installs });
-        table.and_then(|table| table.get(&layer.name)).cloned().unwrap_or_default()
+        let mut packages =
+            table.and_then(|table| table.get(&layer.name)).cloned().unwrap_or_default();
+        if ecosystem == Ecosystem::Pypi && layer.name == PROJECT_LAYER && !for_build {
+            let editable = self.variant.expansion.builds.iter().filter(|build| build.editable);
+            packages.extend(editable.map(|build| Package::built(&build.name, &build.version)));
+        }
+        packages
     }
 }
 

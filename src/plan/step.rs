@@ -54,6 +54,8 @@ pub enum Action {
     /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
     Finish {
         record: Digest,
+        /// Whether it also records what conda's `activate.d` sets.
+        activates: bool,
     },
     /// Has no output. Its result records that it passed.
     Test {

@@ -14,14 +14,16 @@ pub fn solve(
     request: Request,
     preferred: &[Package],
 ) -> Result<Resolution> {
-    let mut answer = |asks: &BTreeSet<String>, pinned: &[Package], candidates: Candidates<'_>| {
-        if asks.is_empty() {
-            return anyhow::Ok(BTreeSet::new());
-        }
-        Ok(BTreeSet::from_iter(solver.solve(&Problem { asks, pinned, candidates })?))
-    };
     let all_asks = request.layers.values().flat_map(|layer| layer.asks.iter().cloned()).collect();
-    let chosen = Vec::from_iter(answer(&all_asks, &[], Candidates::Preferring(preferred))?);
+    let chosen = Vec::from_iter(answer(
+        solver,
+        &Problem {
+            asks: &all_asks,
+            pinned: &[],
+            candidates: Candidates::Preferring(preferred),
+            builder: None,
+        },
+    )?);
 
     // `needs` is transitive, so a layer has more of them than any layer that it needs.
     let mut layers: Vec<_> = request.layers.iter().collect();
@@ -29,18 +31,38 @@ pub fn solve(
     let mut installs = BTreeMap::new();
     for (name, layer) in &layers {
         let beneath = union(&installs, &layer.needs);
-        let closure = answer(&layer.asks, &beneath, Candidates::Only(&chosen))?;
+        let closure = answer(
+            solver,
+            &Problem {
+                asks: &layer.asks,
+                pinned: &beneath,
+                candidates: Candidates::Only(&chosen),
+                builder: None,
+            },
+        )?;
         insert_new(&mut installs, name, closure, &beneath);
     }
 
     let mut build_installs = BTreeMap::new();
     let preferred = [&chosen, preferred].concat();
     for (name, layer) in layers {
-        let seen = union(&installs, layer.build_sees.iter().chain([name]));
-        let closure = answer(&layer.build_asks, &seen, Candidates::Preferring(&preferred))?;
+        let seen = union(&installs, layer.build_sees.iter().chain(&layer.needs).chain([name]));
+        let asks = &layer.build_asks | &solver.unseen(name, &layer.asks);
+        let candidates = Candidates::Preferring(&preferred);
+        let closure = answer(
+            solver,
+            &Problem { asks: &asks, pinned: &seen, candidates, builder: Some(name) },
+        )?;
         insert_new(&mut build_installs, name, closure, &seen);
     }
     Ok(Resolution { request, dates: BTreeMap::new(), installs, build_installs })
+}
+
+fn answer(solver: &mut impl Solver, problem: &Problem<'_>) -> Result<BTreeSet<Package>> {
+    if problem.asks.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    Ok(solver.solve(problem)?.into_iter().collect())
 }
 
 type Installs = BTreeMap<String, Vec<Package>>;

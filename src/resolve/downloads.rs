@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::{LockedVariant, repos};
 use crate::fetch::{Download, Origin};
-use crate::lock::{BY_URL, LockedSource, Package, RepoRequest};
+use crate::lock::{BUILT, BY_URL, LockedSource, Package, RepoRequest};
 use crate::source::git;
 use crate::source::pypi::index::Index;
 use crate::source::pypi::uv;
-use crate::spec::{Ecosystem, Source, SourceAddress};
+use crate::spec::{Ecosystem, Source, SourceAddress, Variant};
 
 type Repos = BTreeMap<String, RepoRequest>;
 
@@ -27,7 +27,9 @@ impl LockedVariant {
         }
         for resolution in &self.lock.pypi {
             downloads.extend(uv::installer().map(|package| Download::of(package, None, None)));
-            for Package { repo, path, digest, size, .. } in resolution.packages() {
+            for Package { repo, path, digest, size, .. } in
+                resolution.packages().filter(|it| it.repo != BUILT)
+            {
                 let origin = match repo.as_str() {
                     BY_URL => Origin::Url(path.parse()?),
                     _ => in_index(repo, &resolution.request.repos, path),
@@ -46,45 +48,47 @@ impl LockedVariant {
                 let locked = locked
                     .find(|it| it.layer == layer.name && it.name == *name)
                     .expect("every source is locked");
-                let download = |origin| Download {
-                    name: name.clone(),
-                    digest: locked.digest,
-                    size: locked.size,
-                    origin,
-                };
-                downloads.extend(self.origin(source, locked)?.map(download));
+                downloads.extend(of_source(&self.variant, source, locked)?);
             }
         }
         Ok(downloads)
     }
+}
 
-    fn origin(
-        &self,
-        source: &Source,
-        LockedSource { origin, .. }: &LockedSource,
-    ) -> Result<Option<Origin>> {
-        let [repo, file, commit] =
-            [&origin.repo, &origin.file, &origin.commit].map(|it| it.clone().unwrap_or_default());
-        Ok(Some(match &source.value {
-            SourceAddress::Path { .. } => return Ok(None),
-            SourceAddress::Url { url, .. } => Origin::Url(url.clone()),
-            SourceAddress::Git { repository, has_submodules, .. } => {
-                let (address, has_submodules) =
-                    (git::address(repository, &source.with(String::new()))?, *has_submodules);
-                Origin::Made(Box::new(move |fetcher, out| {
-                    git::export(fetcher, &address, &commit, has_submodules, out).map(drop)
-                }))
-            }
-            SourceAddress::Sdist { .. } => {
-                in_index(&repo, &repos::requested(&self.variant, Ecosystem::Pypi)?, &file)
-            }
-            SourceAddress::Debian(_) => {
-                let declared = repos::requested(&self.variant, Ecosystem::Deb)?;
-                let address = declared.get(&repo).and_then(crate::lock::RepoRequest::url);
-                Origin::Repo { name: repo, address, path: file, date: origin.date }
-            }
-        }))
-    }
+/// `None` for a source that is on this machine.
+pub fn of_source(
+    variant: &Variant,
+    source: &Source,
+    locked: &LockedSource,
+) -> Result<Option<Download>> {
+    let LockedSource { name, origin, size, digest, .. } = locked;
+    let [repo, file, commit] =
+        [&origin.repo, &origin.file, &origin.commit].map(|it| it.clone().unwrap_or_default());
+    let origin = match &source.value {
+        SourceAddress::Path { .. } => return Ok(None),
+        SourceAddress::Url { url, .. } => Origin::Url(url.clone()),
+        SourceAddress::Git { repository, has_submodules, has_history, .. } => {
+            let history = if *has_history {
+                git::History::Locked(origin.tag.clone())
+            } else {
+                git::History::None
+            };
+            let (address, has_submodules) =
+                (git::address(repository, &source.with(String::new()))?, *has_submodules);
+            Origin::Made(Box::new(move |fetcher, out| {
+                git::export(fetcher, &address, &commit, (has_submodules, &history), out).map(drop)
+            }))
+        }
+        SourceAddress::Sdist { .. } => {
+            in_index(&repo, &repos::requested(variant, Ecosystem::Pypi)?, &file)
+        }
+        SourceAddress::Debian(_) => {
+            let declared = repos::requested(variant, Ecosystem::Deb)?;
+            let address = declared.get(&repo).and_then(crate::lock::RepoRequest::url);
+            Origin::Repo { name: repo, address, path: file, date: origin.date }
+        }
+    };
+    Ok(Some(Download { name: name.clone(), digest: *digest, size: *size, origin }))
 }
 
 fn in_index(name: &str, declared: &Repos, path: &str) -> Origin {

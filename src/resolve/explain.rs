@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::diagnostic::Diagnostic;
 use crate::source::Unsolvable;
-use crate::spec::{Ecosystem, Text, Variant, build_advice};
+use crate::spec::python::Ask;
+use crate::spec::{Ecosystem, Text, Variant};
 
 /// Every ask in the variant, with the layer that makes it.
 pub fn asks(variant: &Variant, ecosystem: Ecosystem) -> impl Iterator<Item = (&str, &Text)> {
@@ -15,12 +16,12 @@ pub fn asks(variant: &Variant, ecosystem: Ecosystem) -> impl Iterator<Item = (&s
 }
 
 pub fn explain(error: anyhow::Error, variant: &Variant, ecosystem: Ecosystem) -> anyhow::Error {
-    let Some(Unsolvable { explanation, sdist }) = error.downcast_ref() else { return error };
+    let Some(Unsolvable(explanation)) = error.downcast_ref() else { return error };
     let words = explanation.split(|c: char| !c.is_alphanumeric() && !"-_.+".contains(c));
     let words: BTreeSet<_> =
         words.map(|it| ecosystem.package_in(it.trim_end_matches('.'))).collect();
     let is_named = |ask: &str| {
-        Some(ecosystem.package_in(ask.trim_start_matches("-c ")))
+        Some(ecosystem.package_in(Ask::parse(ask).requirement().unwrap_or_default()))
             .is_some_and(|it| !it.is_empty() && words.contains(&it))
     };
 
@@ -40,18 +41,9 @@ pub fn explain(error: anyhow::Error, variant: &Variant, ecosystem: Ecosystem) ->
         diagnostic = diagnostic
             .hint("the base image's packages keep their versions, unless `deb` names them");
     }
-    let is_imported = |ask: &Text| !ask.place().file.ends_with("toml") && is_named(ask);
-    if ecosystem == Ecosystem::Conda && asks(variant, ecosystem).any(|(_, ask)| is_imported(ask)) {
-        diagnostic =
-            diagnostic.hint("`channels` is not read: every package comes from conda-forge");
+    let is_locked = |ask: &Text| is_named(ask) && ask.file().path().ends_with("uv.lock");
+    if asks(variant, ecosystem).any(|(_, ask)| is_locked(ask)) {
+        diagnostic = diagnostic.hint("if `uv.lock` is older than `pyproject.toml`, run `uv lock`");
     }
-    let remedy = match sdist {
-        Some((name, version)) => {
-            let advice =
-                build_advice(name, version, &format!("{{ pypi = \"{name}=={version}\" }}"));
-            format!("`{name}` has no wheel for this image; {advice}")
-        }
-        None => "check the names, and loosen or drop a version".into(),
-    };
-    diagnostic.hint(remedy).into()
+    diagnostic.hint("check the names, and loosen or drop a version").into()
 }

@@ -2,6 +2,7 @@
 
 mod closures;
 mod downloads;
+mod expand;
 mod explain;
 mod needs;
 mod packages;
@@ -14,6 +15,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
+pub use expand::Probe;
+
 use crate::atomic;
 use crate::diagnostic::Diagnostic;
 use crate::engine::Engine;
@@ -23,6 +26,7 @@ use crate::lock::{Change, Lock, LockedImage};
 use crate::project::{FoundSpec, read_lock};
 use crate::source::files::FileSet;
 use crate::source::image::{BaseImage, Pin};
+use crate::source::pypi::metadata::Metadata;
 use crate::spec::{Ecosystem, Location, Selection, Variant};
 use crate::target::Target;
 
@@ -95,6 +99,7 @@ pub fn resolve(
     selection: &Selection,
     policy: Policy<'_>,
     (out, name): (&Path, &str),
+    probe: &Probe<'_>,
 ) -> Result<Resolved> {
     let Selection { targets, variables, without } = selection;
     let is_selected = |variant: &Variant| {
@@ -124,7 +129,17 @@ pub fn resolve(
             .try_for_each(|it| needs::to_lock(&engine.fetcher, it, &mut needs))?;
         engine.fetcher.require(&needs)?;
     }
-    let mut locker = Locker { engine, found, policy, old: old.clone(), new: Lock::default() };
+    let mut locker = Locker {
+        engine,
+        found,
+        selection,
+        policy,
+        probe,
+        old: old.clone(),
+        new: Lock::default(),
+        attempts: Lock::default(),
+        last: Lock::default(),
+    };
     let mut resolved = Resolved { variants: Vec::new(), files: Vec::new() };
 
     if is_as_written {
@@ -132,7 +147,12 @@ pub fn resolve(
             selected.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
         // The lock in an image or a bundle holds only some variants, and is enough for those.
         if others.is_empty() || Lock::union([&old, &locker.new]) != old || found_lock.is_none() {
-            others.into_iter().try_for_each(|variant| locker.lock(variant).map(drop))?;
+            let others: Vec<_> =
+                others.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
+            found.spec.check_usage(
+                selection,
+                resolved.variants.iter().chain(&others).map(|it| &it.variant),
+            )?;
             let changed = found_lock.as_ref() != Some(&locker.new);
             locker.allow_change(
                 !changed || found_lock.is_none(),
@@ -161,6 +181,9 @@ pub fn resolve(
         });
         resolved.variants.push(variant);
     }
+    found
+        .spec
+        .check_usage(selection, resolved.variants.iter().map(|it| &it.variant).chain(&others))?;
     Ok(resolved)
 }
 
@@ -182,27 +205,28 @@ fn stale(reason: &str) -> Diagnostic {
 struct Locker<'a> {
     engine: &'a Engine<'a>,
     found: &'a FoundSpec,
+    selection: &'a Selection,
     policy: Policy<'a>,
+    probe: &'a Probe<'a>,
     old: Lock,
     /// What this run has locked so far. Variants with equal requests share it.
     new: Lock,
+    /// Every answer that was had on the way to that, so that no question is asked twice.
+    attempts: Lock,
+    /// The answers from which the variant at hand goes on.
+    last: Lock,
 }
 
 impl Locker<'_> {
-    fn lock(&mut self, mut variant: Variant) -> Result<LockedVariant> {
-        self.found.relocate_sources(&mut variant, &self.old);
-        let base = self.base(&variant)?;
-        let mut lock = Lock::default();
-        let image = variant.base_image.as_ref().zip(base.as_ref());
-        lock.images.extend(image.map(|(written, base)| LockedImage {
-            reference: written.value.clone(),
-            digest: base.root,
-        }));
-        self.allow_change(lock.images.is_subset(&self.old.images), "the base image changed")?;
-        lock.sources = self.sources(&variant, base.as_ref())?;
-        lock.deb.extend(self.packages(Ecosystem::Deb, &variant, base.as_ref(), &lock)?);
-        lock.conda.extend(self.packages(Ecosystem::Conda, &variant, base.as_ref(), &lock)?);
-        lock.pypi.extend(self.packages(Ecosystem::Pypi, &variant, base.as_ref(), &lock)?);
+    fn lock(&mut self, written: Variant) -> Result<LockedVariant> {
+        self.last = Lock::default();
+        let base = self.base(&written)?;
+        let (variant, lock) = self.expand(written, base.as_ref())?;
+        let is_new = !lock.pypi.is_subset(&self.old.pypi) || !lock.conda.is_subset(&self.old.conda);
+        for departure in variant.departures.iter().filter(|_| is_new) {
+            let target = variant.target.as_ref().map_or("this image".into(), ToString::to_string);
+            self.engine.observer.notify(Event::Note(&format!("For {target}: {departure}")));
+        }
         self.new = Lock::union([&self.new, &lock]);
         Ok(LockedVariant {
             record: record::record(self.found, &variant, &lock)?,
@@ -210,6 +234,38 @@ impl Locker<'_> {
             lock,
             base,
         })
+    }
+
+    /// Locks the base image, and the packages on which Python's wheels lie.
+    fn lock_system(&mut self, variant: &Variant, base: Option<&BaseImage>) -> Result<Lock> {
+        let mut lock = Lock::default();
+        let image = variant.base_image.as_ref().zip(base);
+        lock.images.extend(image.map(|(written, base)| LockedImage {
+            reference: written.value.clone(),
+            digest: base.root,
+        }));
+        self.allow_change(lock.images.is_subset(&self.old.images), "the base image changed")?;
+        lock.deb.extend(self.packages(Ecosystem::Deb, variant, base, &lock, &[])?);
+        self.attempts.deb.extend(lock.deb.clone());
+        lock.conda.extend(self.packages(Ecosystem::Conda, variant, base, &lock, &[])?);
+        self.attempts.conda.extend(lock.conda.clone());
+        Ok(lock)
+    }
+
+    /// Locks just the layers that `variant` has. `sdists` are those whose metadata is known.
+    fn lock_as_it_is(
+        &mut self,
+        variant: &mut Variant,
+        base: Option<&BaseImage>,
+        sdists: &[Metadata],
+    ) -> Result<Lock> {
+        self.found.relocate_sources(variant, &self.old);
+        let sources = self.sources(variant, base)?;
+        self.attempts.sources.extend(sources.clone());
+        let mut lock = Lock { sources, ..self.lock_system(variant, base)? };
+        lock.pypi.extend(self.packages(Ecosystem::Pypi, variant, base, &lock, sdists)?);
+        self.attempts.pypi.extend(lock.pypi.clone());
+        Ok(lock)
     }
 
     fn base(&self, variant: &Variant) -> Result<Option<BaseImage>> {

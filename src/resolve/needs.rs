@@ -6,7 +6,7 @@ use url::Url;
 use super::LockedVariant;
 use crate::digest::Digest;
 use crate::fetch::{Fetcher, Needs};
-use crate::lock::{BY_URL, CONDA_FORGE, PYPI};
+use crate::lock::{BUILT, BY_URL, CONDA_FORGE, PYPI};
 use crate::source::pypi::uv;
 use crate::spec::{Ecosystem, Key, Layer, SourceAddress, Variant};
 
@@ -90,11 +90,17 @@ impl LockedVariant {
         for resolution in Ecosystem::ALL.iter().flat_map(|it| self.lock.resolutions(*it)) {
             for package in resolution.packages().filter(|it| is_missing(it.digest)) {
                 match package.repo.as_str() {
+                    BUILT => {}
                     BY_URL => collector.address(&package.name, &package.path),
                     repo if collector.needs.contains_key(repo) => {}
                     repo => collector.repo(
                         repo,
-                        address(repo).as_ref(),
+                        resolution
+                            .request
+                            .repos
+                            .get(repo)
+                            .and_then(crate::lock::RepoRequest::url)
+                            .as_ref(),
                         resolution.dates.get(repo).copied(),
                     ),
                 }

@@ -13,12 +13,16 @@ use crate::lock::{Lock, Package, Request, Resolution};
 use crate::source::conda::{self, Conda};
 use crate::source::deb::{Apt, STATUS_PATH};
 use crate::source::image::BaseImage;
-use crate::source::pypi::Pypi;
+use crate::source::pypi::metadata::Metadata;
+use crate::source::pypi::{NeedsMetadata, Pypi};
 use crate::spec::{Ecosystem, Variant};
+use crate::target::Vendor;
 
 const LIBC_PATHS: [&str; 3] =
     ["lib/x86_64-linux-gnu/libc.so.6", "lib64/libc.so.6", "usr/lib/libc.so.6"];
 const GLIBC: &str = "__glibc=";
+const CUDA: &str = "__cuda=";
+const NO_CUDA: &str = "__no_cuda=";
 
 impl Locker<'_> {
     /// `lock` has the variant's packages of the ecosystems before this one.
@@ -28,6 +32,7 @@ impl Locker<'_> {
         variant: &Variant,
         base: Option<&BaseImage>,
         lock: &Lock,
+        sdists: &[Metadata],
     ) -> Result<Option<Resolution>> {
         let Some(mut request) = Request::of(variant, ecosystem, base.map(|it| it.image.digest()))
         else {
@@ -40,6 +45,9 @@ impl Locker<'_> {
         }
         if ecosystem == Ecosystem::Conda {
             asks(variant, ecosystem).try_for_each(|(_, ask)| conda::check_ask(ask))?;
+            if !request.present.iter().any(|name| name.starts_with(CUDA)) {
+                request.present.insert(driver_of(variant));
+            }
         } else if ecosystem == Ecosystem::Pypi {
             // The Python, and the packages that count as present, follow from these.
             let conda = lock.conda.iter().flat_map(|it| it.installs.values().flatten());
@@ -58,18 +66,22 @@ impl Locker<'_> {
                     let mut present = request.present.clone();
                     present.extend(glibc_of_base(files)?.filter(|_| glibc(&request).is_none()));
                     let refresh =
-                        matches!(self.policy, Policy::Update(_)) && self.new.conda.is_empty();
-                    let mut conda = Conda::open(fetcher, scratch, refresh, &present, files)?;
-                    let resolution = closures::solve(&mut conda, request, preferred)?;
+                        matches!(self.policy, Policy::Update(_)) && self.attempts.conda.is_empty();
+                    let mut conda =
+                        Conda::open(fetcher, scratch, (&request.repos, refresh), &present, files)?;
+                    let mut resolution = closures::solve(&mut conda, request, preferred)?;
+                    if !conda.depends_on_cuda {
+                        resolution.request.present.remove(&driver_of(variant));
+                    }
                     python::refuse_a_second(variant, python::of_base(base)?.as_ref(), &resolution)?;
                     Ok(resolution)
                 }
                 Ecosystem::Pypi => {
                     let glibc = glibc(&request).cloned().or(glibc_of_base(files)?);
                     let glibc = glibc.and_then(|it| it.rsplit('.').next()?.parse().ok());
-                    let python = self.interpreter(variant, lock, python::of_base(base)?, glibc)?;
-                    let mut pypi =
-                        Pypi::open(fetcher, scratch.work()?, python, request.repos.clone())?;
+                    let setting =
+                        self.setting(variant, lock, (python::of_base(base)?, glibc), sdists)?;
+                    let mut pypi = Pypi::open(fetcher, scratch.work()?, setting, &request)?;
                     closures::solve(&mut pypi, request, preferred)
                 }
             }
@@ -109,12 +121,20 @@ impl Locker<'_> {
         request: Request,
         solve: impl FnOnce(Request, &[Package]) -> Result<Resolution>,
     ) -> Result<Resolution> {
+        // An answer in which CUDA plays no part serves every target.
+        let mut for_any = request.clone();
+        for_any.present.remove(&driver_of(variant));
         let answer_in = |lock: &Lock| {
-            lock.resolutions(ecosystem).iter().find(|it| it.request == request).cloned()
+            let answer = |request: &Request| {
+                lock.resolutions(ecosystem).iter().find(|it| it.request == *request)
+            };
+            answer(&request).or_else(|| answer(&for_any)).cloned()
         };
         let is_outdated = |old: &Resolution| old.packages().any(|it| self.policy.updates(&it.name));
         let old = answer_in(&self.old);
-        if let Some(known) = answer_in(&self.new).or(old.clone().filter(|old| !is_outdated(old))) {
+        if let Some(known) =
+            answer_in(&self.attempts).or(old.clone().filter(|old| !is_outdated(old)))
+        {
             return Ok(known);
         }
         self.allow_change(
@@ -122,12 +142,37 @@ impl Locker<'_> {
             &format!("the {} packages that are asked for changed", ecosystem.name()),
         )?;
 
-        let kept =
-            self.old.packages(ecosystem).filter(|package| !self.policy.updates(&package.name));
-        let preferred: Vec<_> = self.new.packages(ecosystem).chain(kept).cloned().collect();
+        // Builds for another driver are not kept, and the image's packages count before those of its builds.
+        let is_for_another = |name: &String| name.starts_with(CUDA) || name.starts_with(NO_CUDA);
+        let fits = |resolution: &&Resolution| {
+            resolution
+                .request
+                .present
+                .iter()
+                .all(|it| !is_for_another(it) || request.present.contains(it))
+        };
+        let mut preferred: Vec<Package> = Vec::new();
+        for for_builds in [false, true] {
+            for (lock, may_update) in [(&self.last, false), (&self.new, false), (&self.old, true)] {
+                let tables = lock
+                    .resolutions(ecosystem)
+                    .iter()
+                    .filter(fits)
+                    .map(|it| if for_builds { &it.build_installs } else { &it.installs });
+                let packages = tables.flat_map(|table| table.values().flatten());
+                preferred.extend(
+                    packages.filter(|it| !may_update || !self.policy.updates(&it.name)).cloned(),
+                );
+            }
+        }
         let label = format!("resolve {} packages", ecosystem.name());
-        let new = activity(self.engine.observer, &label, || solve(request, &preferred))
-            .map_err(|error| explain(error, variant, ecosystem))?;
+        // A solver that stops to have an sdist read has not failed.
+        let attempt = || match solve(request, &preferred) {
+            Err(error) if error.is::<NeedsMetadata>() => Ok(Err(error)),
+            solved => solved.map(Ok),
+        };
+        let new = activity(self.engine.observer, &label, attempt)
+            .map_err(|error| explain(error, variant, ecosystem))??;
         // A newer index with the same packages is no change, to the lock or to the image.
         Ok(old
             .filter(|old| {
@@ -140,6 +185,15 @@ impl Locker<'_> {
         let store = self.engine.store;
         base.map(|base| store.stack(&base.import(&self.engine.fetcher)?.blobs)).transpose()
     }
+}
+
+/// The virtual package that tells conda which CUDA the target's driver runs.
+fn driver_of(variant: &Variant) -> String {
+    let is_cuda = variant.target.as_ref().is_some_and(|target| target.vendor() == Vendor::Cuda);
+    variant
+        .newest_runtime()
+        .filter(|_| is_cuda)
+        .map_or(format!("{NO_CUDA}1"), |release| format!("{CUDA}{release}"))
 }
 
 fn glibc(request: &Request) -> Option<&String> {

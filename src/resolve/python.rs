@@ -1,6 +1,6 @@
 //! Finds an image's one Python, and all that is installed for it without a wheel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 
@@ -11,9 +11,18 @@ use crate::layer::Stack;
 use crate::lock::{Lock, Package, Resolution};
 use crate::source::conda;
 use crate::source::image::BaseImage;
-use crate::source::pypi::Interpreter;
-use crate::source::pypi::present::{self, BasePython};
-use crate::spec::{DEFAULT_PATH, Ecosystem, Variant};
+use crate::source::pypi::metadata::Metadata;
+use crate::source::pypi::present::{BasePython, Distribution, Distributions};
+use crate::source::pypi::{Hold, Interpreter, Present, Setting};
+use crate::spec::python::marker_environment;
+use crate::spec::{DEFAULT_PATH, Ecosystem, PROJECT_LAYER, Python, PythonFrom, Variant, Written};
+
+/// An image's Python, with the packages that conda and the base image give it.
+pub struct Installed {
+    pub python: Python,
+    is_free_threaded: bool,
+    pub present: BTreeMap<String, Present>,
+}
 
 pub fn of_base(base: Option<(&BaseImage, &Stack)>) -> Result<Option<BasePython>> {
     let Some((image, files)) = base else { return Ok(None) };
@@ -50,66 +59,155 @@ pub fn refuse_a_second(
 }
 
 impl Locker<'_> {
-    pub(super) fn interpreter(
+    /// `asker` is blamed if there is no Python.
+    pub(super) fn installed_python(
         &self,
         variant: &Variant,
         lock: &Lock,
         base: Option<BasePython>,
-        glibc: Option<u32>,
-    ) -> Result<Interpreter> {
-        let (_, ask) = asks(variant, Ecosystem::Pypi).next().context("no layer asks")?;
-        let named = |ecosystem, name: &str| lock.packages(ecosystem).find(|it| it.name == name);
-        let release = |it: &Package| {
-            it.version
-                .split(|c: char| !c.is_ascii_digit() && c != '.')
-                .next()
-                .unwrap_or_default()
-                .to_owned()
+        asker: &Written<()>,
+    ) -> Result<Installed> {
+        let named =
+            |ecosystem, name: &str| lock.packages(ecosystem).find(|package| package.name == name);
+        let of_package = |package: &Package, from| {
+            let release = package.version.split(|c: char| !c.is_ascii_digit() && c != '.').next();
+            let is_free_threaded =
+                package.path.rsplit("_cp").next().is_some_and(|abi| abi.contains("t."));
+            (
+                Python { version: release.unwrap_or_default().into(), from },
+                is_free_threaded && from == PythonFrom::Conda,
+            )
         };
-        let mut present = BTreeMap::new();
         let installs: Vec<_> =
             lock.conda.iter().flat_map(|conda| shipped(variant, conda)).collect();
         let of_conda = installs.iter().find_map(|(_, packages)| python_in(packages));
-        // Failing all else, a Python for builds alone serves their wheels.
-        let other = named(Ecosystem::Deb, "python3").or(named(Ecosystem::Conda, "python"));
-        let version = match (of_conda, base, other) {
-            (None, Some(base), _) => {
-                present.extend(
-                    base.distributions
-                        .into_iter()
-                        .map(|(name, it)| (name, (it, "the base image".into()))),
+        let mut found: Vec<(Distribution, String, Option<String>)> = Vec::new();
+        let (python, is_free_threaded) = match (of_conda, base) {
+            (Some(python), _) => of_package(python, PythonFrom::Conda),
+            (None, Some(base)) => {
+                found.extend(
+                    base.distributions.into_values().map(|it| (it, "the base image".into(), None)),
                 );
-                base.version
+                (Python { version: base.version, from: PythonFrom::Base }, base.is_free_threaded)
             }
-            (Some(python), ..) | (_, _, Some(python)) => release(python),
+            _ if let Some(python) = named(Ecosystem::Deb, "python3") => {
+                of_package(python, PythonFrom::Deb)
+            }
+            // Failing all else, a Python for builds alone serves their wheels.
+            _ if let Some(python) = named(Ecosystem::Conda, "python") => {
+                of_package(python, PythonFrom::Conda)
+            }
             _ => bail!(
-                ask.error("wheels need a Python, and the image has none")
+                asker
+                    .error("wheels need a Python, and the image has none")
                     .hint("add `needs = [\"python\"]`")
             ),
         };
+
+        // A package that is tied to an index comes from there, also if conda has a build of it.
+        let indexes = variant.layers.iter().flat_map(|layer| layer.indexes.values());
+        let tied: BTreeSet<_> = indexes.flat_map(|index| &index.value.packages).collect();
+        for (layer, packages) in installs {
+            for (package, distributions) in
+                packages.iter().zip(self.distributions_in(packages, lock)?)
+            {
+                let bringer = format!("conda's `{}` in the layer `{layer}`", package.name);
+                let kept = distributions.into_values().filter(|it| !tied.contains(&it.name));
+                found.extend(kept.map(|it| (it, bringer.clone(), Some(layer.clone()))));
+            }
+        }
+
+        let markers = marker_environment(&python.version.parse()?);
+        let frameworks = &variant.gpu_rules.frameworks;
+        let of_spec = asks(variant, Ecosystem::Pypi).filter(|(_, ask)| self.found.spec.holds(ask));
+        let of_spec: BTreeSet<_> =
+            of_spec.map(|(_, ask)| Ecosystem::Pypi.package_in(ask)).collect();
+        let present = found.into_iter().map(|(distribution, bringer, layer)| {
+            let Distribution { name, version, requires, is_compiled, .. } = distribution;
+            let needs_framework = || {
+                let needed = crate::source::pypi::metadata::in_force(&requires, &markers);
+                needed.iter().any(|requirement| frameworks.contains(&requirement.name.to_string()))
+            };
+            let stays = (frameworks.contains(&name) || is_compiled && needs_framework())
+                && !of_spec.contains(&name);
+            let hold = if stays { Hold::Fixed } else { Hold::Preferred };
+            (name, Present { version, requires, bringer, layer, hold })
+        });
+        Ok(Installed { python, is_free_threaded, present: present.collect() })
+    }
+
+    /// For each of these conda packages, the Python packages in it.
+    fn distributions_in(&self, packages: &[Package], lock: &Lock) -> Result<Vec<Distributions>> {
+        let store = self.engine.store;
+        let subject = |package: &Package| ("distributions", package.digest);
+        let unread = packages
+            .iter()
+            .filter(|package| store.note::<Distributions>(&subject(package)).is_none());
+        let channel = |package: &Package| lock.conda.first()?.request.repos.get(&package.repo);
+        self.engine
+            .fetcher
+            .fetch_all(&unread.map(|it| Download::of(it, channel(it), None)).collect::<Vec<_>>())?;
+        let read = |package: &Package| {
+            if let Some(known) = store.note(&subject(package)) {
+                return Ok(known);
+            }
+            let found = conda::distributions_in(package, &store.blob_path(package.digest))?;
+            store.set_note(&subject(package), &found).map(|()| found)
+        };
+        packages.iter().map(read).collect()
+    }
+
+    /// What wheels are chosen for.
+    pub(super) fn setting(
+        &self,
+        variant: &Variant,
+        lock: &Lock,
+        (base, glibc): (Option<BasePython>, Option<u32>),
+        sdists: &[Metadata],
+    ) -> Result<Setting> {
+        let (_, ask) = asks(variant, Ecosystem::Pypi).next().context("no layer asks")?;
+        let Installed { python, is_free_threaded, mut present } =
+            self.installed_python(variant, lock, base, &ask.with(()))?;
         let glibc = glibc.with_context(|| {
             ask.error("wheels need a base with glibc").hint("use `base = \"debian-13\"`")
         })?;
-
-        // Only a conda package's files tell what pip would call it.
-        for (layer, packages) in installs {
-            self.engine.fetcher.fetch_all(&Vec::from_iter(
-                packages.iter().map(|it| Download::of(it, None, None)),
-            ))?;
-            for package in packages {
-                let paths = conda::paths_in(package, &self.engine.store.blob_path(package.digest))?;
-                let bringer = format!("conda's `{}` in the layer `{layer}`", package.name);
-                present.extend(
-                    present::among(&paths)
-                        .into_iter()
-                        .map(|(name, it)| (name, (it, bringer.clone()))),
-                );
-            }
-        }
         for (layer, supply) in variant.supplies(Ecosystem::Pypi) {
-            let bringer = format!("the layer `{}`", layer.name);
-            present.insert(supply.value.name.clone(), (supply.value.version.clone(), bringer));
+            let mut builds = variant.expansion.builds.iter().filter(|build| !build.is_direct());
+            let requires =
+                builds.find(|build| build.layer == layer.name).map(|build| build.requires.clone());
+            let package = Present {
+                version: supply.value.version.clone(),
+                requires: requires.unwrap_or_default(),
+                bringer: format!("the layer `{}`", layer.name),
+                layer: Some(layer.name.clone()),
+                hold: Hold::Supplied,
+            };
+            present.insert(supply.value.name.clone(), package);
         }
-        Ok(Interpreter { version, glibc, present })
+        let direct =
+            variant.expansion.builds.iter().filter(|build| build.is_direct() && !build.has_recipe);
+        for build in direct.filter(|build| build.is_described()) {
+            // Its own requirements are among the asks. Another package may ask for more of its extras.
+            let of_extras = build.requires.iter().filter(|line| line.contains("extra =="));
+            let package = Present {
+                version: build.version.clone(),
+                requires: of_extras.cloned().collect(),
+                bringer: format!("`{}`", build.source),
+                layer: build.editable.then(|| PROJECT_LAYER.into()),
+                hold: if build.editable { Hold::Supplied } else { Hold::Built },
+            };
+            present.insert(build.name.clone(), package);
+        }
+        let scripted = variant.layers.iter().filter(|layer| layer.script.is_some());
+        let scripts = scripted.map(|layer| {
+            (layer.name.clone(), layer.sees.iter().chain([&layer.name]).cloned().collect())
+        });
+        Ok(Setting {
+            python: Interpreter { version: python.version.parse()?, is_free_threaded, glibc },
+            present,
+            scripts: scripts.collect(),
+            frameworks: variant.gpu_rules.frameworks.clone(),
+            sdists: sdists.into(),
+        })
     }
 }

@@ -9,7 +9,7 @@ use crate::project::FoundSpec;
 use crate::sbom;
 use crate::source::files::FileSet;
 use crate::source::path::PathSource;
-use crate::spec::{Key, SourceAddress, Variant};
+use crate::spec::{Key, Library, SourceAddress, Variant};
 
 /// The folder of an image that holds its record.
 pub const FOLDER: &str = "usr/share/imgbuild";
@@ -43,10 +43,10 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
             }
         }
         for (_, source) in layer.sources() {
-            if let SourceAddress::Path { location, exclude, .. } = &source.value
+            if let SourceAddress::Path { location, selection, .. } = &source.value
                 && let Some(path) = found.project.among_recipes(location)
             {
-                PathSource::read(source, location, exclude)?.add_to(&mut files, &path);
+                PathSource::read(source, location, selection)?.add_to(&mut files, &path);
             }
         }
     }

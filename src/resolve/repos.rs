@@ -6,10 +6,12 @@ use anyhow::{Context, Result, bail};
 use bstr::ByteSlice;
 
 use super::Locker;
+use super::explain::asks;
 use crate::fetch::debian_codename;
 use crate::layer::Stack;
-use crate::lock::RepoRequest;
+use crate::lock::{CONDA_FORGE, RepoRequest};
 use crate::project;
+use crate::source::conda::channel_in;
 use crate::source::deb::AptRepo;
 use crate::spec::{Ecosystem, Key, Layer, Repo, Variant, Written};
 
@@ -57,7 +59,9 @@ pub fn requested(variant: &Variant, ecosystem: Ecosystem) -> Result<BTreeMap<Str
                 },
             );
         }
-    } else if ecosystem == Ecosystem::Pypi {
+    } else if ecosystem == Ecosystem::Conda {
+        return channels(variant);
+    } else {
         for (name, index) in declared(variant, |layer| &layer.indexes)? {
             let packages = index.value.packages.clone();
             let is_tied = |project: &&String| {
@@ -84,6 +88,44 @@ pub fn requested(variant: &Variant, ecosystem: Ecosystem) -> Result<BTreeMap<Str
         }
     }
     Ok(requested)
+}
+
+/// The channels, each with its place in the order. There are none if conda-forge alone is asked.
+fn channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
+    let listed = variant.layers.iter().rev().flat_map(|layer| layer.channels.iter().cloned());
+    let in_asks = asks(variant, Ecosystem::Conda)
+        .filter_map(|(_, ask)| Some(ask.with(channel_in(ask)?.to_owned())));
+    let mut channels = BTreeMap::new();
+    for (place, written) in (0..).zip(listed.chain(in_asks)) {
+        let mut name = written.trim().trim_end_matches('/').to_owned();
+        let address = name.contains("://").then(|| crate::spec::url(&written)).transpose()?;
+        if let Some(address) = &address {
+            let words =
+                address[url::Position::BeforeHost..].split(|c: char| !c.is_ascii_alphanumeric());
+            name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+        }
+        let is_plain = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        if !name.split('/').all(is_plain) {
+            bail!(
+                written
+                    .error(format!("`{written}` is not a channel"))
+                    .hint("write its name, or an address that starts with `https://` or `file://`")
+            );
+        }
+        let channel = RepoRequest {
+            address: address.map(String::from),
+            priority: Some(place),
+            ..RepoRequest::default()
+        };
+        channels.entry(name).or_insert(channel);
+    }
+    if channels.keys().all(|name| name == CONDA_FORGE) {
+        channels.clear();
+    }
+    Ok(channels)
 }
 
 impl Locker<'_> {

@@ -10,9 +10,11 @@ use crate::diagnostic::{Diagnostic, quoted_list};
 use crate::digest::Digest;
 use crate::event::activity;
 use crate::lock::{LockedSource, PYPI, SourceOrigin};
+use crate::source::git::History;
 use crate::source::image::BaseImage;
 use crate::source::path::PathSource;
 use crate::source::pypi::index::Index;
+use crate::source::pypi::metadata::normal_version;
 use crate::source::{deb, git};
 use crate::spec::{Ecosystem, Source, SourceAddress, Variant};
 
@@ -25,38 +27,41 @@ impl Locker<'_> {
         variant: &Variant,
         base: Option<&BaseImage>,
     ) -> Result<BTreeSet<LockedSource>> {
-        let mut locked = BTreeSet::new();
-        for layer in &variant.layers {
-            for (name, source) in layer.sources() {
-                let (origin, (digest, size)) = match &source.value {
-                    SourceAddress::Path { path, location, exclude } => {
-                        let read = PathSource::read(source, location, exclude)?;
-                        (
-                            SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() },
-                            (read.digest(), read.files.size()),
-                        )
-                    }
-                    SourceAddress::Url { url, sha256 } => (
-                        SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() },
-                        self.url(name, source, url, *sha256)?,
-                    ),
-                    _ => self.asked(name, source, variant, base)?,
-                };
-                let entry = LockedSource {
-                    layer: layer.name.clone(),
-                    name: name.clone(),
-                    origin,
-                    size,
-                    digest,
-                };
-                self.allow_change(
-                    self.old.sources.contains(&entry),
-                    &format!("the source `{name}` changed"),
-                )?;
-                locked.insert(entry);
+        let all = variant
+            .layers
+            .iter()
+            .flat_map(|layer| layer.sources().map(move |source| (layer, source)));
+        all.map(|(layer, (name, source))| self.source(variant, base, (&layer.name, name), source))
+            .collect()
+    }
+
+    pub(super) fn source(
+        &self,
+        variant: &Variant,
+        base: Option<&BaseImage>,
+        (layer, name): (&str, &str),
+        source: &Source,
+    ) -> Result<LockedSource> {
+        let (origin, (digest, size)) = match &source.value {
+            SourceAddress::Path { path, location, selection } => {
+                let read = PathSource::read(source, location, selection)?;
+                (
+                    SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() },
+                    (read.digest(), read.files.size()),
+                )
             }
-        }
-        Ok(locked)
+            SourceAddress::Url { url, sha256 } => (
+                SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() },
+                self.url(name, source, url, *sha256)?,
+            ),
+            _ => self.asked(name, source, variant, base)?,
+        };
+        let entry = LockedSource { layer: layer.into(), name: name.into(), origin, size, digest };
+        self.allow_change(
+            self.old.sources.contains(&entry),
+            &format!("the source `{name}` changed"),
+        )?;
+        Ok(entry)
     }
 
     fn asked(
@@ -68,15 +73,20 @@ impl Locker<'_> {
     ) -> Result<Found> {
         let ask = Some(ask(source, variant)?);
         let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
-        if let Some(known) = self.new.sources.iter().chain(kept).find(|it| it.origin.ask == ask) {
+        if let Some(known) =
+            self.attempts.sources.iter().chain(kept).find(|it| it.origin.ask == ask)
+        {
             return Ok((known.origin.clone(), (known.digest, known.size)));
         }
         self.allow_change(false, &format!("the source `{name}` is not in it"))?;
         let look_up = || match &source.value {
-            SourceAddress::Git { repository, rev, has_submodules } => self.commit(
+            SourceAddress::Git { repository, rev, has_submodules, has_history } => self.commit(
                 &git::address(repository, &source.with(String::new()))?,
                 rev,
-                *has_submodules,
+                (
+                    *has_submodules,
+                    if *has_history { &History::ToNearestTag } else { &History::None },
+                ),
             ),
             SourceAddress::Sdist { name, version } => self.sdist(variant, name, version),
             SourceAddress::Debian(package) => {
@@ -110,14 +120,14 @@ impl Locker<'_> {
         Ok((same.map_or(SourceOrigin { ask: ask.clone(), ..origin }, |it| it.origin.clone()), file))
     }
 
-    fn commit(&self, address: &str, rev: &str, has_submodules: bool) -> Result<Found> {
+    fn commit(&self, address: &str, rev: &str, parts: (bool, &History)) -> Result<Found> {
         let (fetcher, mut commits) = (&self.engine.fetcher, git::Commits::default());
-        let file = fetcher.keep(|out| {
-            git::export(fetcher, address, rev, has_submodules, out).map(|it| commits = it)
-        })?;
+        let file = fetcher
+            .keep(|out| git::export(fetcher, address, rev, parts, out).map(|it| commits = it))?;
         Ok((
             SourceOrigin {
                 commit: Some(commits.top),
+                tag: commits.tag,
                 submodules: commits.submodules,
                 ..SourceOrigin::default()
             },
@@ -135,8 +145,9 @@ impl Locker<'_> {
                 index = candidate;
             }
         }
-        let Some(link) = links.iter().find(|link| link.sdist_version(project) == Some(version))
-        else {
+        let Some(link) = links.iter().find(|link| {
+            link.sdist_version(project).map(normal_version) == Some(normal_version(version))
+        }) else {
             let mut versions: Vec<_> =
                 links.iter().filter_map(|link| link.sdist_version(project)).collect();
             versions.sort_by_key(|it| {
@@ -183,7 +194,8 @@ impl Locker<'_> {
         stated: Option<Digest>,
     ) -> Result<(Digest, u64)> {
         let may_keep = stated.is_some() || !self.policy.updates(name);
-        let mut known = self.new.sources.iter().chain(self.old.sources.iter().filter(|_| may_keep));
+        let mut known =
+            self.attempts.sources.iter().chain(self.old.sources.iter().filter(|_| may_keep));
         let fits = |it: &&LockedSource| {
             it.origin.url.as_deref() == Some(url.as_str())
                 && stated.is_none_or(|stated| stated == it.digest)

@@ -2,6 +2,8 @@
 //!
 //! The tar is made of the raw objects. No checkout is involved, and so no filter, hook or setting.
 
+mod history;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -14,6 +16,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bstr::{BString, ByteSlice};
 use tar::{Builder, EntryType, Header};
 use url::Url;
+
+pub use history::History;
 
 use crate::diagnostic::{Diagnostic, nearest};
 use crate::fetch::{Fetcher, http};
@@ -31,6 +35,8 @@ const MAX_DEPTH: usize = 16;
 #[derive(Default)]
 pub struct Commits {
     pub top: String,
+    /// The tag that its history goes back to.
+    pub tag: Option<String>,
     pub submodules: BTreeMap<String, String>,
 }
 
@@ -48,7 +54,7 @@ pub fn export(
     fetcher: &Fetcher<'_>,
     address: &str,
     rev: &str,
-    has_submodules: bool,
+    (has_submodules, history): (bool, &History),
     out: &File,
 ) -> Result<Commits> {
     let scratch = Scratch::open(&fetcher.config.scratch)?;
@@ -56,6 +62,7 @@ pub fn export(
         fetcher,
         scratch,
         has_submodules,
+        history,
         tar: Builder::new(BufWriter::new(out)),
         commits: Commits::default(),
     };
@@ -68,6 +75,7 @@ struct Export<'a> {
     fetcher: &'a Fetcher<'a>,
     scratch: Scratch,
     has_submodules: bool,
+    history: &'a History,
     tar: Builder<BufWriter<&'a File>>,
     commits: Commits,
 }
@@ -81,6 +89,19 @@ impl Export<'_> {
         ensure!(!self.fetcher.is_offline() || is_local(&remote), http::offline_error());
         let clone = Bare { folder: self.scratch.work()?, remote };
         let commit = clone.fetch(rev)?;
+
+        if depth == 0 && !matches!(self.history, History::None) {
+            let (tag, files) = clone.history(&commit, self.history)?;
+            self.commits.tag = tag;
+            for (path, content) in files {
+                self.append(
+                    format!(".git/{path}").as_bytes(),
+                    "100644",
+                    content.len() as u64,
+                    &content[..],
+                )?;
+            }
+        }
 
         let objects = clone
             .git(&["cat-file", "--batch"])

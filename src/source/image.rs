@@ -11,6 +11,7 @@ use crate::spec::Text;
 use crate::store::Output;
 use crate::target::Target;
 
+#[derive(Clone)]
 pub struct BaseImage {
     pub image: Image,
     /// What the reference points at, which may be an index of variants. This is what is locked.

@@ -23,6 +23,8 @@ pub struct Problem<'a> {
     /// These are in the answer, as they are.
     pub pinned: &'a [Package],
     pub candidates: Candidates<'a>,
+    /// The layer whose script these are for, if they are not for the image.
+    pub builder: Option<&'a str>,
 }
 
 #[derive(Clone, Copy)]
@@ -36,25 +38,20 @@ pub enum Candidates<'a> {
 pub trait Solver {
     /// Every package that has to be installed. What the base image holds is not among them.
     fn solve(&mut self, problem: &Problem<'_>) -> Result<Vec<Package>>;
+
+    /// Those of a layer's `asks` that the image meets with a package which the layer's script does not see.
+    fn unseen(&self, _builder: &str, _asks: &BTreeSet<String>) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
 }
 
 /// A solver's explanation of why there is no answer.
 #[derive(Debug)]
-pub struct Unsolvable {
-    pub explanation: String,
-    /// The name and a version of a package that would have to be built.
-    pub sdist: Option<(String, String)>,
-}
-
-impl Unsolvable {
-    fn because(explanation: String) -> Self {
-        Self { explanation, sdist: None }
-    }
-}
+pub struct Unsolvable(pub String);
 
 impl std::fmt::Display for Unsolvable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.explanation)
+        f.write_str(&self.0)
     }
 }
 

@@ -4,9 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-use super::imports::Importer;
+use super::automatic::Catalogue;
+use super::expand::Expanding;
+use super::generated::{ENVIRONMENT_LAYER, PROJECT_LAYER, PYTHON};
+use super::gpu_rules::{GpuRules, Rewriter};
 use super::layer::{Layer, plain_name};
+use super::packages::Ecosystem;
 use super::providers::Providers;
+use super::python::{Ask, Importer, python_for};
 use super::recipe::Recipe;
 use super::text::{File, Text};
 use super::variables::{Scope, Usage};
@@ -19,25 +24,34 @@ pub(super) fn evaluate(
     target: Option<&Target>,
     selection: &Selection,
     library: &dyn Library,
-    usage: &mut Usage,
+    expanding: Option<Expanding<'_>>,
 ) -> Result<Variant> {
     let mut recipe = spec.for_target(target)?;
     let mut scope = Scope::default();
     scope.values = defaults(&recipe).chain(selection.variables.clone()).collect();
     let base = scope.expand(recipe.base.as_ref().expect("a spec has a base"))?;
-    usage.note_read(&scope);
     let base_image = base.contains(':').then(|| base.clone());
+    let mut variables = BTreeMap::new();
+    if base_image.is_none() && recipe.environment.is_none() {
+        variables.extend(add_python_of_project(&mut recipe, &scope, library)?);
+    }
+    let mut usage = Usage::default();
+    usage.note_read(&scope);
+    variables.extend(scope.values);
+    let without = recipe.without.iter().map(|it| it.value.clone()).chain(selection.without.clone());
     let without =
-        recipe.without.iter().map(|it| it.value.clone()).chain(selection.without.clone()).collect();
+        without.chain(expanding.iter().flat_map(|it| it.expansion.without.clone())).collect();
 
     let (layers, declared, path) = Default::default();
     let mut graph = Graph {
         target,
-        variables: scope.values,
+        variables,
         overrides: std::mem::take(&mut recipe.overrides),
         providers: Providers::new(&recipe, &without, library, target),
         without,
         library,
+        spec: &spec.files[0],
+        expanding,
         usage,
         has_base_image: base_image.is_some(),
         base: None,
@@ -52,7 +66,11 @@ pub(super) fn evaluate(
         graph.base = Some(base);
     }
     recipe.needs.append(&mut recipe.layers);
+    graph.add_environment(&recipe)?;
     let scope = graph.add(TOP_LAYER, &recipe)?;
+    let (gpu_rules, departures) = graph.fit_packages()?;
+    graph.finish_expansion()?;
+    graph.add_project()?;
     let description = scope.expand_option(recipe.description.as_ref())?.map(|text| text.value);
     let site =
         scope.expand_option(recipe.site.as_ref())?.map(|it| library.site(&it)).transpose()?;
@@ -60,7 +78,8 @@ pub(super) fn evaluate(
     graph.usage.note_read(&scope);
 
     let mut layers: Vec<_> = graph.layers.into_values().collect();
-    layers.sort_by_key(|layer| layer.depth);
+    let is_on_top = |layer: &Layer| layer.name == PROJECT_LAYER && layer.needs.contains(TOP_LAYER);
+    layers.sort_by_key(|layer| (is_on_top(layer), layer.name == TOP_LAYER, layer.depth));
     Ok(Variant {
         target: target.cloned(),
         description,
@@ -69,31 +88,59 @@ pub(super) fn evaluate(
         base_layers,
         layers,
         files: graph.files,
+        without: graph.without,
+        gpu_rules,
+        departures,
+        expansion: expanding.map(|it| it.expansion.clone()).unwrap_or_default(),
+        usage: graph.usage,
     })
+}
+
+/// Makes a spec with a `project` need Python. Returns that layer's variable, if the project sets it.
+fn add_python_of_project(
+    spec: &mut Recipe,
+    scope: &Scope,
+    library: &dyn Library,
+) -> Result<Option<(String, String)>> {
+    let Some(project) = scope.expand_option(spec.project.as_ref())? else { return Ok(None) };
+    let name = project.with(PYTHON.to_owned());
+    let layer = library.layer(PYTHON)?.as_ref().map(Recipe::parse_layer).transpose()?;
+    let default = layer.and_then(|mut layer| layer.vars.remove(&name)).map(|it| it.value);
+    let version =
+        python_for(library, &project.locate(&project.value), &default.unwrap_or_default())?;
+    if version.as_ref().is_some_and(|version| version.ends_with('t')) {
+        let keys = spec.overrides.entry(name.clone()).or_default();
+        keys.conda.push(project.with("python-freethreading".into()));
+    }
+    spec.needs.push(name);
+    Ok(version.map(|version| (PYTHON.into(), version.trim_end_matches('t').into())))
 }
 
 fn defaults(recipe: &Recipe) -> impl Iterator<Item = (String, String)> {
     recipe.vars.iter().map(|(name, value)| (name.value.clone(), value.value.clone()))
 }
 
-struct Graph<'a> {
-    target: Option<&'a Target>,
+pub(super) struct Graph<'a> {
+    pub target: Option<&'a Target>,
     /// The spec's, and those of `--set`.
     variables: BTreeMap<String, String>,
     overrides: BTreeMap<Text, Recipe>,
     without: BTreeSet<String>,
     providers: Providers<'a>,
-    library: &'a dyn Library,
-    usage: &'a mut Usage,
+    pub library: &'a dyn Library,
+    /// The spec's own file.
+    pub spec: &'a File,
+    pub expanding: Option<Expanding<'a>>,
+    usage: Usage,
     has_base_image: bool,
     /// Once set, every layer needs it.
     base: Option<Text>,
-    layers: BTreeMap<String, Layer>,
+    pub layers: BTreeMap<String, Layer>,
     /// Each layer's own variables.
     declared: BTreeMap<String, BTreeMap<String, String>>,
     /// The layers being visited, outermost first.
     path: Vec<String>,
-    files: Vec<File>,
+    pub files: Vec<File>,
 }
 
 impl Graph<'_> {
@@ -101,6 +148,12 @@ impl Graph<'_> {
     fn visit(&mut self, reference: &Text) -> Result<Option<String>> {
         if plain_name(reference)? == TOP_LAYER {
             bail!(reference.error("`spec` names a spec's own layer").hint("rename this layer"));
+        }
+        if self.expanding.is_some()
+            && reference.value == ENVIRONMENT_LAYER
+            && self.layers.contains_key(ENVIRONMENT_LAYER)
+        {
+            return Ok(Some(reference.value.clone()));
         }
         let name = self.providers.resolve(reference, &self.path)?;
         if let Some(start) = self.path.iter().position(|visiting| *visiting == name) {
@@ -123,16 +176,65 @@ impl Graph<'_> {
             return self.leave_out(&name, reference).map(|()| None);
         }
 
-        let mut recipe = written.for_target(self.target)?;
-        if let Some(keys) = self.overrides.get(&reference.with(name.clone())) {
-            self.usage.note_layer(&name, keys);
+        let recipe = self.with_named_source(&name, written.for_target(self.target)?);
+        self.add_with_overrides(&name, recipe)?;
+        Ok(Some(name))
+    }
+
+    pub fn add_with_overrides(&mut self, name: &str, mut recipe: Recipe) -> Result<()> {
+        self.usage.note_layer(name, &recipe);
+        if let Some(keys) = self.overrides.get(&self.spec.text_at(0..0, name.into())) {
+            self.usage.note_layer(name, keys);
             recipe = recipe.under(keys.for_target(self.target)?);
         }
-        self.path.push(name.clone());
-        let scope = self.add(&name, &recipe)?;
+        self.path.push(name.into());
+        let scope = self.add(name, &recipe)?;
         self.usage.note_read(&scope);
         self.path.pop();
-        Ok(Some(name))
+        Ok(())
+    }
+
+    /// Makes every layer's packages the target's, less those that the spec leaves out. Returns the rules,
+    /// and what they changed.
+    fn fit_packages(&mut self) -> Result<(GpuRules, Vec<String>)> {
+        let has_packages = |layer: &Layer| {
+            !layer.pypi.image.is_empty()
+                || !layer.conda.image.is_empty()
+                || !layer.declared.direct.is_empty()
+        };
+        if !self.layers.values().any(has_packages) {
+            return Ok(Default::default());
+        }
+        let (rules, files) = match self.expanding {
+            Some(expanding) => expanding.catalogue.gpu_rules(),
+            None => Catalogue::read(self.library, self.target)?.gpu_rules(),
+        };
+        self.files.extend(files);
+        let anchor = self.spec.text_at(0..0, String::new());
+        let mut without = Vec::new();
+        for (kind, name) in self.without.iter().filter_map(|entry| entry.split_once(':')) {
+            let Some(ecosystem) =
+                [Ecosystem::Conda, Ecosystem::Pypi].into_iter().find(|it| it.name() == kind)
+            else {
+                bail!(
+                    self.spec
+                        .find(&format!("{kind}:{name}"))
+                        .error(format!("`{kind}:{name}` cannot be left out"))
+                        .hint("write `pypi:NAME`, `conda:NAME` or a layer's name")
+                );
+            };
+            without.push(format!("{kind}:{}", ecosystem.package_in(name)));
+        }
+        let mut departures = Vec::new();
+        let mut rewriter =
+            Rewriter { rules: &rules, without: &without, departures: &mut departures };
+        for layer in self.layers.values_mut() {
+            rewriter.rewrite(layer);
+        }
+        let excluded = without.iter().filter_map(|key| key.strip_prefix("pypi:"));
+        let top = self.layers.get_mut(TOP_LAYER).expect("the spec is a layer");
+        top.pypi.image.extend(excluded.map(|name| anchor.with(Ask::Exclude(name).to_string())));
+        Ok((rules, departures))
     }
 
     /// A base image can stand in for a layer that others need. Nothing else can.
@@ -149,9 +251,13 @@ impl Graph<'_> {
 
     fn add(&mut self, name: &str, recipe: &Recipe) -> Result<Scope> {
         let mut scope = Scope::default();
-        scope.values = defaults(recipe).chain(self.variables.clone()).collect();
+        let added = self.expanding.filter(|expanding| expanding.is_added(name));
+        let followed = added.into_iter().flat_map(|expanding| expanding.expansion.vars.clone());
+        scope.values = defaults(recipe).chain(followed).chain(self.variables.clone()).collect();
         let direct = self.base.clone().into_iter().chain(scope.expand_all(&recipe.needs)?);
-        let needs = self.visit_all(direct)?;
+        let more = self.expanding.map(|expanding| expanding.needs_of(name)).unwrap_or_default();
+        let more: Vec<_> = more.into_iter().map(|name| self.spec.text_at(0..0, name)).collect();
+        let needs = self.visit_all(direct.chain(more))?;
         let sees = &needs | &self.visit_all(scope.expand_all(&recipe.build_needs)?)?;
 
         self.declared.insert(name.into(), defaults(recipe).collect());
@@ -163,8 +269,14 @@ impl Graph<'_> {
         let depth = beneath.first().map_or(0, |highest| highest.depth + 1);
         let mut layer =
             Layer { needs, sees, depth, ..Layer::evaluate(name, recipe, &scope, self.target)? };
-        Importer { layer: &mut layer, library: self.library, files: &mut self.files }
-            .import(recipe, &scope)?;
+        Importer {
+            layer: &mut layer,
+            library: self.library,
+            spec: self.spec,
+            files: &mut self.files,
+        }
+        .import(recipe, &scope)?;
+        self.add_direct_asks(&mut layer)?;
         self.layers.insert(name.into(), layer);
         Ok(scope)
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::imports::requirement;
 use super::packages::{Asks, Ecosystem, Supply};
+use super::python::Declared;
 use super::recipe::{self, EnvValue, Recipe};
 use super::repo::{Index, Repo};
 use super::settings::{Environment, Settings};
@@ -32,6 +32,9 @@ pub struct Layer {
     pub deb: Asks,
     pub conda: Asks,
     pub pypi: Asks,
+    pub declared: Declared,
+    /// The conda channels that it names, in its order.
+    pub channels: Vec<Text>,
     pub supplies: Vec<Written<Supply>>,
     pub repos: BTreeMap<String, Written<Repo>>,
     pub indexes: BTreeMap<String, Written<Index>>,
@@ -90,17 +93,14 @@ impl Layer {
                 repos.insert(plain_name(name)?, Repo::evaluate(name, keys, scope)?);
             }
         }
-        let mut pypi = Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?;
-        for ask in pypi.image.iter_mut().chain(&mut pypi.build) {
-            *ask = requirement(ask)?;
-        }
         let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
         let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
         Ok(Self {
             name: name.into(),
             deb: Asks::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
             conda: Asks::evaluate(&recipe.conda, &recipe.build.conda, scope)?,
-            pypi,
+            pypi: Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?,
+            channels: scope.expand_all(&recipe.channels)?,
             supplies: scope
                 .expand_all(&recipe.supplies)?
                 .iter()

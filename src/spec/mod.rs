@@ -1,11 +1,16 @@
 //! Specs and layers: from TOML as written to variants with no template or condition left.
 
+mod automatic;
+mod expand;
+mod expansion;
+mod generated;
+mod gpu_rules;
 mod graph;
-mod imports;
 mod layer;
 mod overlay;
 mod packages;
 mod providers;
+pub mod python;
 mod recipe;
 mod repo;
 pub mod schema;
@@ -21,14 +26,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-pub use imports::build_advice;
+pub use automatic::{Catalogue, KnownLayer, PackageRecipe, Release};
+pub use expansion::{BuildSetup, Expansion, Python, PythonFrom, SourceBuild};
+pub use generated::{BUILT_FOLDER, DESCRIBE_VARIABLE, PROJECT_FOLDER, PROJECT_LAYER, PYTHON};
 pub use layer::{Demand, Layer, Script, Test};
 pub use packages::{Asks, Ecosystem, Supply};
 pub use recipe::Recipe;
-pub use repo::{Key, Repo};
+pub use repo::{DEBIAN_REPOS, Key, Repo, url};
 pub use settings::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
 pub use site::{Runtime, Scheduler, Site};
-pub use source::{Source, SourceAddress, patched_by};
+pub use source::{Selection as FileSelection, Skeleton, Source, SourceAddress, patched_by};
 pub use text::{File, Location, Text, Written};
 pub use variant::{Library, Variant};
 pub use waiver::{Check, PathPatterns, Waiver};
@@ -94,6 +101,19 @@ impl Spec {
         Ok(Self { name: name.into(), recipe, files, lineage, targets })
     }
 
+    /// For errors that are about no line of it.
+    pub fn start(&self) -> Written<()> {
+        self.files[0].text_at(0..0, String::new()).with(())
+    }
+
+    /// Whether `text` is written in the spec itself, or in one that it extends.
+    pub fn holds(&self, text: &Text) -> bool {
+        self.lineage
+            .iter()
+            .flat_map(Recipe::and_conditional)
+            .any(|keys| keys.pypi.iter().any(|own| own.is_at(text)))
+    }
+
     /// A spec's plain keys beat what the spec that it extends has under `when`.
     fn for_target(&self, target: Option<&Target>) -> Result<Recipe, Diagnostic> {
         let mut oldest_first = self.lineage.iter().rev();
@@ -112,12 +132,43 @@ impl Spec {
         if targets.is_empty() {
             targets.push(None);
         }
-        let mut usage = Usage::default();
-        let variants = (targets.into_iter())
-            .map(|target| graph::evaluate(self, target, selection, library, &mut usage))
-            .collect::<Result<_>>()?;
-        usage.check(&self.recipe, selection)?;
+        let evaluate = |target| graph::evaluate(self, target, selection, library, None);
+        let variants: Vec<_> = targets.into_iter().map(evaluate).collect::<Result<_>>()?;
+        // Solving adds layers for Python packages, and only then can it be told what is a typo.
+        if !variants.iter().any(Variant::has_python_packages) {
+            self.check_usage(selection, &variants)?;
+        }
         Ok(variants)
+    }
+
+    /// `written`, which is one of [`Self::variants`], with what solving adds to it.
+    pub fn expand(
+        &self,
+        written: &Variant,
+        expansion: &Expansion,
+        selection: &Selection,
+        (library, catalogue): (&dyn Library, &Catalogue),
+    ) -> Result<Variant> {
+        let expanding = expand::Expanding { expansion, written, catalogue };
+        let is_idle = expansion.is_empty() && expansion.constraints.is_empty();
+        graph::evaluate(
+            self,
+            written.target.as_ref(),
+            selection,
+            library,
+            (!is_idle).then_some(expanding),
+        )
+    }
+
+    /// Refuses a change to a variable or a layer that none of `variants` has.
+    pub fn check_usage<'a>(
+        &self,
+        selection: &Selection,
+        variants: impl IntoIterator<Item = &'a Variant>,
+    ) -> Result<(), Diagnostic> {
+        let mut usage = Usage::default();
+        variants.into_iter().for_each(|variant| usage.extend(&variant.usage));
+        usage.check(&self.recipe, selection)
     }
 }
 

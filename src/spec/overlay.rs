@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::automatic::Automatic;
+use super::gpu_rules::GpuRules;
 use super::recipe::{Build, EnvValue, Recipe, Repo, Source};
 use super::text::{Text, Written};
 
@@ -39,7 +41,13 @@ impl Overlay for Written<EnvValue> {
     }
 }
 
-impl<T: Overlay> Overlay for BTreeMap<Text, T> {
+impl Overlay for String {
+    fn overlay(&mut self, top: Self) {
+        *self = top;
+    }
+}
+
+impl<K: Ord, T: Overlay> Overlay for BTreeMap<K, T> {
     fn overlay(&mut self, top: Self) {
         for (key, value) in top {
             match self.get_mut(&key) {
@@ -61,6 +69,7 @@ impl Overlay for Source {
             *self = top;
         } else {
             self.exclude.overlay(top.exclude);
+            self.include.overlay(top.include);
             self.sha256.overlay(top.sha256);
             self.git.overlay(top.git);
             self.rev.overlay(top.rev);
@@ -84,9 +93,15 @@ macro_rules! overlay_fields {
 overlay_fields! {
     Repo { deb, suites, components, key, accept_expired, priority, pypi, flat, packages }
     Build { per_gpu, deb, conda, pypi, memory_per_job, cost, env, run }
+    Automatic {
+        with, imports, compiles, mentions, per_gpu, build_env, replaces_wheel, unless, vars, follows, needs_beside,
+        replaces, releases
+    }
+    GpuRules { frameworks, runtime, other_builds, leave_out, rename, refuse }
     Recipe {
         description, status, extends, without, overrides, base, layers, gpus, site, needs, build_needs, deb,
         conda, pypi, requirements, environment, provides, supplies, vars, env, repos, sources, build, test,
-        kernel_files, waive, entrypoint, cmd, labels, workdir, when
+        kernel_files, waive, entrypoint, cmd, labels, workdir, when, project, extras, groups, channels, automatic,
+        gpu_packages
     }
 }

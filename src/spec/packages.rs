@@ -25,6 +25,8 @@ impl Ecosystem {
     /// The name of the package that `ask` starts with, in its one spelling.
     pub fn package_in(self, ask: &str) -> String {
         let is_in_name = |c: char| c.is_alphanumeric() || "-_.+".contains(c);
+        let ask =
+            ask.split_once("::").filter(|_| self == Self::Conda).map_or(ask, |(_, name)| name);
         let name = ask.trim().split(|c| !is_in_name(c)).next().unwrap_or_default();
         if self != Self::Pypi {
             return name.into();

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::automatic::Automatic;
+use super::gpu_rules::GpuRules;
 use super::overlay::Overlay;
 use super::text::{File, Location, Text, Written};
 use super::waiver::Check;
@@ -20,7 +22,7 @@ pub struct Recipe {
     pub status: Option<Text>,
     /// The spec whose keys and lock this one starts from.
     pub extends: Option<Text>,
-    /// Layers to leave out.
+    /// Layers to leave out, and packages as `pypi:NAME` or `conda:NAME`.
     pub without: Vec<Text>,
     /// More keys for a layer.
     #[serde(rename = "override")]
@@ -39,14 +41,24 @@ pub struct Recipe {
     pub build_needs: Vec<Text>,
     /// Debian packages, as apt takes them.
     pub deb: Vec<Text>,
-    /// Match specs of conda-forge's packages.
+    /// conda packages, as match specs.
     pub conda: Vec<Text>,
-    /// Wheels, as pip takes them.
+    /// Python packages, as pip takes them.
     pub pypi: Vec<Text>,
     /// Files of pip's requirements.
     pub requirements: Option<Written<Paths>>,
     /// A conda `environment.yml`.
     pub environment: Option<Text>,
+    /// The folder of a Python project: its packages, its lock, its Python, and its own code on top.
+    pub project: Option<Text>,
+    /// The project's optional dependencies to install.
+    pub extras: Vec<Text>,
+    /// The project's dependency groups to install.
+    pub groups: Vec<Text>,
+    /// conda channels to ask before conda-forge, by name or by address.
+    pub channels: Vec<Text>,
+    pub automatic: Automatic,
+    pub gpu_packages: GpuRules,
     /// Other names by which layers can need it.
     pub provides: Vec<Text>,
     /// The packages that it stands in for, such as `pypi:NAME==VERSION`.
@@ -117,6 +129,7 @@ pub enum Key {
 pub struct Source {
     pub path: Option<Text>,
     pub exclude: Vec<Text>,
+    pub include: Vec<Text>,
     pub url: Option<Text>,
     pub sha256: Option<Text>,
     pub git: Option<Text>,
@@ -194,13 +207,14 @@ impl Recipe {
     }
 
     /// The keys that no layer may have, each with its first value.
-    pub(super) fn keys_of_a_spec(&self) -> [(&'static str, Option<&Text>); 7] {
+    pub(super) fn keys_of_a_spec(&self) -> [(&'static str, Option<&Text>); 8] {
         [
             ("base", self.base.as_ref()),
             ("extends", self.extends.as_ref()),
             ("gpus", self.gpus.first()),
             ("layers", self.layers.first()),
             ("override", self.overrides.keys().next()),
+            ("project", self.project.as_ref()),
             ("site", self.site.as_ref()),
             ("without", self.without.first()),
         ]

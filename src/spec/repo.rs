@@ -11,8 +11,8 @@ use crate::diagnostic::Diagnostic;
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// The repositories whose address comes from the machine, and so stands in no recipe or lock.
-const DEBIAN_REPOS: [&str; 2] = ["debian", "debian-security"];
-const OTHER_BUILT_IN: [&str; 3] = ["conda-forge", "pypi", "url"];
+pub const DEBIAN_REPOS: [&str; 2] = ["debian", "debian-security"];
+const OTHER_BUILT_IN: [&str; 4] = ["built", "conda-forge", "pypi", "url"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repo {

@@ -123,6 +123,13 @@ fn prepend(folders: &[String], path: &str) -> String {
 }
 
 impl Variant {
+    /// Whether one of its layers gives the variable `name` a whole value.
+    pub fn sets(&self, name: &str) -> bool {
+        let mut values =
+            self.shipped().into_iter().filter_map(|layer| layer.settings.env.get(name));
+        values.any(|written| matches!(written.value, EnvValue::Replace(_)))
+    }
+
     pub fn startup(&self) -> Result<Startup, Diagnostic> {
         let layers = self.shipped();
         let mut labels = BTreeMap::new();

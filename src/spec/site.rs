@@ -28,6 +28,8 @@ pub struct Site {
     pub target: Option<Target>,
     pub gpus_per_node: Option<usize>,
     glibc: Option<Text>,
+    /// The newest release of CUDA or ROCm that its GPU driver runs.
+    pub driver: Option<Text>,
     pub modules: Vec<String>,
     pub runtime: Option<Runtime>,
     pub runtime_options: Vec<String>,

@@ -1,6 +1,6 @@
 //! Where a script's files come from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
 
@@ -26,7 +26,7 @@ pub enum SourceAddress {
     Path {
         path: String,
         location: Location,
-        exclude: Vec<String>,
+        selection: Selection,
     },
     Url {
         url: Url,
@@ -37,6 +37,8 @@ pub enum SourceAddress {
         repository: String,
         rev: Text,
         has_submodules: bool,
+        /// Whether it has the commits back to its last tag.
+        has_history: bool,
     },
     Sdist {
         name: String,
@@ -44,6 +46,25 @@ pub enum SourceAddress {
     },
     /// The upstream tarball of a Debian source package, as `NAME` or `NAME=VERSION`.
     Debian(String),
+}
+
+/// Which of a folder's files a source has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    pub exclude: Vec<String>,
+    /// These are in it although git ignores them, and whole in a skeleton.
+    pub include: Vec<String>,
+    /// Whether the folder holds just what was selected from another, so that git's rules are done with.
+    pub is_copy: bool,
+    pub skeleton: Option<Skeleton>,
+}
+
+/// What the build of a package needs of its folder. Its other modules are stubs, so that an edit to one
+/// builds nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Skeleton {
+    pub reads: BTreeSet<String>,
+    pub is_compiled: bool,
 }
 
 /// The source that the source called `name` is a patch for.
@@ -59,32 +80,37 @@ pub(super) fn evaluate_all(
     for (name, keys) in sources {
         all.insert(plain_name(name)?, evaluate(name, keys, scope)?);
         for (number, patch) in (1..).zip(scope.expand_all(&keys.patches)?) {
-            all.insert(format!("{name}{PATCH_MARK}{number:03}"), path(&patch, Vec::new()));
+            all.insert(
+                format!("{name}{PATCH_MARK}{number:03}"),
+                path(&patch, Selection::default()),
+            );
         }
     }
     Ok(all)
 }
 
-fn path(text: &Text, exclude: Vec<String>) -> Source {
+fn path(text: &Text, selection: Selection) -> Source {
     text.with(SourceAddress::Path {
         path: text.value.clone(),
         location: text.locate(&text.value),
-        exclude,
+        selection,
     })
 }
 
 fn evaluate(name: &Text, keys: &recipe::Source, scope: &Scope) -> Result<Source> {
-    let has_strays = keys.path.is_none() && !keys.exclude.is_empty()
+    let has_strays = keys.path.is_none() && !(keys.exclude.is_empty() && keys.include.is_empty())
         || keys.url.is_none() && keys.sha256.is_some()
         || keys.git.is_none() && (keys.rev.is_some() || keys.submodules.is_some());
     let ([address], false) = (&Vec::from_iter(keys.addresses())[..], has_strays) else {
         return Err(name
             .error(format!("the source `{name}` needs one of `path`, `url`, `git`, `pypi` and `deb`"))
-            .hint("`exclude` goes with `path`, `sha256` with `url`, and `rev` and `submodules` with `git`"));
+            .hint("`exclude` and `include` go with `path`, `sha256` with `url`, and `rev` and `submodules` with `git`"));
     };
     let address = scope.expand(address)?;
     let value = if keys.path.is_some() {
-        return Ok(path(&address, scope.expand_strings(&keys.exclude)?));
+        let exclude = scope.expand_strings(&keys.exclude)?;
+        let include = scope.expand_strings(&keys.include)?;
+        return Ok(path(&address, Selection { exclude, include, ..Selection::default() }));
     } else if keys.url.is_some() {
         let parse =
             |text: Text| text.trim().parse().map_err(|error| text.error(format!("{error}")));
@@ -118,7 +144,12 @@ fn git(repository: &Text, keys: &recipe::Source, scope: &Scope) -> Result<Source
         return Err(rev.error(format!("`{rev}` is not a tag, a branch or a commit")));
     }
     let has_submodules = keys.submodules != Some(false);
-    Ok(SourceAddress::Git { repository: repository.trim().into(), rev, has_submodules })
+    Ok(SourceAddress::Git {
+        repository: repository.trim().into(),
+        rev,
+        has_submodules,
+        has_history: false,
+    })
 }
 
 impl SourceAddress {
@@ -126,9 +157,10 @@ impl SourceAddress {
     pub fn ask(&self) -> Option<String> {
         match self {
             Self::Path { .. } | Self::Url { .. } => None,
-            Self::Git { repository, rev, has_submodules } => Some(format!(
-                "git:{repository} {rev}{}",
-                if *has_submodules { "" } else { " alone" }
+            Self::Git { repository, rev, has_submodules, has_history } => Some(format!(
+                "git:{repository} {rev}{}{}",
+                if *has_submodules { "" } else { " alone" },
+                if *has_history { " history" } else { "" }
             )),
             Self::Sdist { name, version } => Some(format!("pypi:{name}=={version}")),
             Self::Debian(package) => Some(format!("deb:{package}")),

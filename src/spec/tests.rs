@@ -28,7 +28,27 @@ impl Library for Layers<'_> {
     }
 
     fn file(&self, location: &Location) -> Result<Option<File>> {
-        self.layer(&location.to_string())
+        self.layer(&self.relative(location).unwrap().to_string_lossy())
+    }
+
+    fn has_file(&self, location: &Location) -> bool {
+        self.file(location).unwrap().is_some()
+    }
+
+    fn list(&self, folder: &Location) -> Result<Vec<String>> {
+        let folder = self.relative(folder).unwrap();
+        let inside = self.0.iter().filter_map(|(path, _)| {
+            std::path::Path::new(path).parent()?.strip_prefix(&folder).ok()
+        });
+        Ok(inside.map(|name| name.display().to_string()).collect())
+    }
+
+    fn root(&self) -> Location {
+        Location::Disk(".".into())
+    }
+
+    fn relative(&self, location: &Location) -> Option<std::path::PathBuf> {
+        pathdiff::diff_paths(location.absolute().ok()?, self.root().absolute().ok()?)
     }
 }
 
@@ -36,7 +56,7 @@ pub fn variants(spec: &str, layers: &[(&str, &str)]) -> Vec<Variant> {
     try_variants(spec, layers).unwrap()
 }
 
-fn try_variants(spec: &str, layers: &[(&str, &str)]) -> Result<Vec<Variant>> {
+pub fn try_variants(spec: &str, layers: &[(&str, &str)]) -> Result<Vec<Variant>> {
     let library = &Layers(layers);
     Spec::parse("test", &file("spec", &format!("base = 'base'\n{spec}")), library)?
         .variants(&Selection::default(), library)

@@ -2,8 +2,10 @@
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
+use std::ffi::OsStr;
 use std::fmt;
 use std::ops::{Deref, Range};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -24,6 +26,21 @@ impl Location {
     pub fn path(&self) -> &Path {
         let (Self::Disk(path) | Self::Catalogue(path)) = self;
         path
+    }
+
+    /// The location of `path` in this folder.
+    pub fn inside(&self, path: impl AsRef<Path>) -> Self {
+        match self {
+            Self::Disk(folder) => Self::Disk(folder.join(path)),
+            Self::Catalogue(folder) => Self::Catalogue(folder.join("_")).sibling(path),
+        }
+    }
+
+    /// Its absolute path, with no `.` or `..` in it. Links are not followed.
+    pub fn absolute(&self) -> std::io::Result<PathBuf> {
+        let absolute = std::path::absolute(Path::new(".").join(self.path()))?;
+        let tidy = crate::tree::normalize(absolute.as_os_str().as_bytes());
+        Ok(Path::new("/").join(OsStr::from_bytes(&tidy)))
     }
 
     /// The location of `path`, counted from the folder that holds this file.
@@ -102,6 +119,17 @@ impl File {
         Written { value, file: self.clone(), span }
     }
 
+    /// `value`, at the first place where it stands on its own. For formats whose parsers keep no spans.
+    pub(super) fn find(&self, value: &str) -> Text {
+        let is_in_word = |c: char| c.is_alphanumeric() || "-_".contains(c);
+        let is_whole = |at: &usize| {
+            !self.text[..*at].ends_with(is_in_word)
+                && !self.text[at + value.len()..].starts_with(is_in_word)
+        };
+        let at = self.text.match_indices(value).map(|(at, _)| at).find(is_whole);
+        self.text_at(at.map_or(0..0, |at| at..at + value.len()), value.into())
+    }
+
     fn place(&self, span: Range<usize>) -> Place {
         Place { file: self.location.to_string().into(), text: self.text.clone(), span }
     }
@@ -154,6 +182,10 @@ impl<T> Written<T> {
     /// Another value, written at the same place.
     pub fn with<U>(&self, value: U) -> Written<U> {
         Written { value, file: self.file.clone(), span: self.span.clone() }
+    }
+
+    pub fn is_at<U>(&self, other: &Written<U>) -> bool {
+        self.span == other.span && self.file.location == other.file.location
     }
 
     pub fn file(&self) -> &Location {

@@ -56,7 +56,7 @@ impl Scope {
 }
 
 /// The layers that were met and the variables that they declare or read, over all variants.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Usage {
     layers: BTreeSet<String>,
     variables: BTreeSet<String>,
@@ -68,6 +68,11 @@ impl Usage {
         self.variables.extend(declared(layer).map(|name| name.value.clone()));
     }
 
+    pub fn extend(&mut self, other: &Self) {
+        self.layers.extend(other.layers.iter().cloned());
+        self.variables.extend(other.variables.iter().cloned());
+    }
+
     pub fn note_read(&mut self, scope: &Scope) {
         self.variables.append(&mut scope.read.take());
     }
@@ -77,10 +82,14 @@ impl Usage {
     pub fn check(mut self, spec: &Recipe, selection: &Selection) -> Result<(), Diagnostic> {
         let unknown_layer =
             |name: &str| Diagnostic::unknown("layer of this spec", name, &self.layers);
-        let mut changed = spec.overrides.keys().chain(&spec.without);
+        let is_layer = |name: &str| !name.contains(':');
+        let mut changed =
+            spec.overrides.keys().chain(spec.without.iter().filter(|it| is_layer(it)));
         if let Some(name) = changed.find(|name| !self.layers.contains(&name.value)) {
             return Err(unknown_layer(name).at(&name.place()));
-        } else if let Some(name) = selection.without.difference(&self.layers).next() {
+        } else if let Some(name) =
+            selection.without.difference(&self.layers).find(|it| is_layer(it))
+        {
             return Err(unknown_layer(name));
         }
 

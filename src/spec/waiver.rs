@@ -33,6 +33,7 @@ pub enum Check {
     HostLibrary,
     NetworkPlugin,
     RocmFlag,
+    Requirements,
 }
 
 /// Also the form in which an image carries it.

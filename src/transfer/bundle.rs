@@ -30,7 +30,7 @@ use crate::resolve::{LockedVariant, record};
 use crate::scratch::Work;
 use crate::source::files::FileSet;
 use crate::source::path::PathSource;
-use crate::spec::SourceAddress;
+use crate::spec::{Library, SourceAddress};
 use crate::tree::{EPOCH, Kind};
 
 const FORMAT_VERSION: u32 = 1;
@@ -145,10 +145,10 @@ fn files(found: &FoundSpec, variants: &[LockedVariant]) -> Result<FileSet> {
         }
         files.graft("project", &record::project(found, variant, &lock)?);
         for (_, source) in variant.layers.iter().flat_map(crate::spec::Layer::sources) {
-            if let SourceAddress::Path { path, location, exclude } = &source.value
+            if let SourceAddress::Path { path, location, selection } = &source.value
                 && found.project.among_recipes(location).is_none()
             {
-                let source = PathSource::read(source, location, exclude)?;
+                let source = PathSource::read(source, location, selection)?;
                 source.add_to(&mut files, &bundled_source(source.digest(), path));
             }
         }

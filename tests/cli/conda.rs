@@ -192,3 +192,44 @@ fn a_supplied_package_counts_as_installed() {
         .imgbuild("make app")
         .fails(2, "`spec` supplies lib 3");
 }
+
+#[test]
+fn channels_are_asked_in_their_order_and_locked_by_name() {
+    let forge = Channel::new();
+    let mut lab = Channel::new();
+    lab.add("only-here", "1", &["lib"], "");
+    lab.add("app", "0.5", &[], "");
+    lab.packages
+        .as_object_mut()
+        .unwrap()
+        .retain(|file, _| file.starts_with("only") || file.starts_with("app-0.5"));
+    lab.project
+        .write("channel/linux-64/repodata.json", json!({ "packages": lab.packages }).to_string());
+    let project = &forge.project;
+    project.configure(&format!(
+        "mirrors.conda-forge = '{}'\nmirrors.lab = '{}'",
+        forge.server.url, lab.server.url
+    ));
+    for (channels, asks, version) in [
+        ("lab, conda-forge", "app, only-here", "0.5"),
+        ("conda-forge, lab", "app, only-here", "1"),
+        ("lab", "conda-forge::app, only-here", "1"),
+        ("nodefaults", "lab::app, lab::only-here", "0.5"),
+    ] {
+        project.write("environment.yml", format!("channels: [{channels}]\ndependencies: [{asks}]"));
+        std::fs::remove_file(project.path("specs/app.lock")).ok();
+        project.spec("environment = '../environment.yml'").make();
+        assert_eq!(
+            [forge.version_of("app"), forge.version_of("only-here")],
+            [version, "1"],
+            "{channels}"
+        );
+        let lock = project.read("specs/app.lock");
+        assert!(lock.contains("repo = \"lab\"") && !lock.contains("127.0.0.1"), "{lock}");
+    }
+    project.configure(&format!(
+        "mirrors.conda-forge = '{0}'\nmirrors.lab = '{0}/nowhere'",
+        forge.server.url
+    ));
+    project.imgbuild("lock app --update").fails(1, "the channel `lab`");
+}

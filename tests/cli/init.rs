@@ -16,8 +16,7 @@ fn a_new_spec_builds_and_replaces_nothing() {
     project.imgbuild("init other --extends gpu-helo").fails(2, "did you mean `gpu-hello`?");
 
     project.write("requirements.txt", "six").imgbuild("init wheels").ok();
-    let start =
-        "base = \"debian-13\"\nlayers = [\"python\"]\nrequirements = \"../requirements.txt\"\n";
+    let start = "base = \"debian-13\"\nproject = \"..\"\nrequirements = \"../requirements.txt\"\n";
     assert!(project.read("specs/wheels.toml").starts_with(start));
 }
 
@@ -39,4 +38,70 @@ fn a_copied_layer_has_its_files_and_fits_the_catalogue_s_lock() {
         .write("specs/pytorch-cpu.toml", "extends = 'pytorch-cpu'\nenv.A = 'b'")
         .imgbuild("lock pytorch-cpu --offline")
         .ok();
+}
+
+const ENVIRONMENT: &str = "dependencies:\n  - python\n";
+const PYPROJECT: &str = "[project]\nname = 'p'\ndependencies = ['six']\noptional-dependencies.train = []\n[dependency-groups]\ndev = []";
+
+/// The keys that `init` writes after `project`, and what it says.
+fn init(files: &[(&str, &str)], flags: &str) -> (String, String) {
+    let project = Project::empty();
+    for (path, text) in files {
+        project.write(path, text);
+    }
+    let ran = project.imgbuild(&format!("init app {flags}")).ran();
+    let spec = std::fs::read_to_string(project.path("specs/app.toml")).unwrap_or_default();
+    assert_eq!(ran.status == 0, !spec.is_empty());
+    let keys = spec.split("\n\n").next().unwrap().lines().skip(1);
+    (keys.collect::<Vec<_>>().join("; "), ran.stderr)
+}
+
+#[test]
+fn a_project_s_files_are_found_under_their_usual_names() {
+    for (path, text, key) in [
+        ("pyproject.toml", PYPROJECT, ""),
+        ("setup.py", "setup()", ""),
+        ("requirements/requirements.txt", "six", "requirements"),
+        ("requirements-base.txt", "six", "requirements"),
+        ("Requirements.TXT", "six", "requirements"),
+        ("docker/environment.yml", ENVIRONMENT, "environment"),
+        ("env/lab.yml", ENVIRONMENT, "environment"),
+    ] {
+        let (keys, said) =
+            init(&[(path, text), ("requirements-dev.txt", ""), ("configs/run.yml", "lr: 1")], "");
+        let more = if key.is_empty() { String::new() } else { format!("; {key} = \"../{path}\"") };
+        assert_eq!(keys, format!("project = \"..\"{more}"));
+        assert!(
+            said.contains(&format!("Took `{path}`"))
+                && said.contains("--requirements requirements-dev.txt"),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn what_is_left_out_or_ambiguous_or_missing_is_named() {
+    let (keys, said) =
+        init(&[("pyproject.toml", PYPROJECT), ("requirements.txt", "six")], "--extra train");
+    assert_eq!(keys, "project = \"..\"; extras = [\"train\"]");
+    assert!(
+        said.contains("--group dev")
+            && said.contains("--requirements requirements.txt")
+            && !said.contains("--extra"),
+        "{said}"
+    );
+
+    let two = [("env/amd.yml", ENVIRONMENT), ("env/nvidia.yml", ENVIRONMENT)];
+    let (keys, said) = init(&two, "");
+    assert!(
+        keys.is_empty()
+            && said.contains("`env/amd.yml`, `env/nvidia.yml`")
+            && said.contains("`--environment env/amd.yml`"),
+        "{said}"
+    );
+    assert!(
+        init(&two, "--environment env/amd.yml").0.ends_with("environment = \"../env/amd.yml\"")
+    );
+
+    assert!(init(&[("train.py", "")], "").1.contains("so the spec has no packages"));
 }

@@ -47,6 +47,7 @@ mod check;
 mod debian;
 mod manual;
 mod prebuilt;
+mod python;
 mod rehearsal;
 mod run;
 mod wheels;

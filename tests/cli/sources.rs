@@ -57,3 +57,24 @@ fn a_stated_hash_is_checked_and_the_real_one_is_offered() {
         .fails(2, &format!("sha256 = \"{}\"", sha256("real")));
     project.spec(&spec(sha256("real"))).make();
 }
+
+#[test]
+fn what_git_ignores_is_no_part_of_a_source() {
+    let project = Project::new();
+    project
+        .write(".gitignore", "checkpoints/\r\n*.log\r\n.env\r\n")
+        .write("src/.gitignore", "/build\n");
+    for path in
+        ["main.c", ".env", "build/main.o", "checkpoints/1.pt", "committed.log", "wanted.log"]
+    {
+        project.write(&format!("src/{path}"), "");
+    }
+    project.sh("git init -q; git add -f src/committed.log").ok();
+    project.spec("sources.src = { path = '../src', include = ['wanted.log'] }\nbuild.run = 'cd src; find . -type f | sort > /files'").make();
+    assert_eq!(project.cat("files"), "./.gitignore\n./committed.log\n./main.c\n./wanted.log\n");
+    project.write("src/checkpoints/2.pt", "more");
+    assert_eq!(
+        project.imgbuild("make app --locked --json").json()["ran"].as_array().unwrap().len(),
+        0
+    );
+}

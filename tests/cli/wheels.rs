@@ -1,98 +1,7 @@
 //! uv and wheels, on indexes that the test makes, and on PyPI itself.
 
-use std::io::Write;
-
-use crate::harness::server::{Server, ranged, response};
+use crate::harness::indexes::{Indexes, ON_PYTHON};
 use crate::harness::{Project, Run, sha256};
-
-const ON_PYTHON: &str = "base = 'debian-13'\nlayers = ['python']\n";
-
-/// A project whose `pypi` is the folder `main` of a server, and which can add other indexes there.
-struct Indexes {
-    project: Project,
-    server: Server,
-}
-
-impl Indexes {
-    fn new() -> Self {
-        let project = Project::sharing();
-        let www = project.path("www");
-        let server = Server::start(move |request, _| {
-            let path = www.join(
-                &*percent_encoding::percent_decode_str(&request.path[1..]).decode_utf8().unwrap(),
-            );
-            match std::fs::read(path.join("index.html")) {
-                Ok(page) => response(200, &[("Content-Type", "text/html")], &page),
-                Err(_) => std::fs::read(path)
-                    .map_or_else(|_| response(404, &[], b""), |it| ranged(request, &it)),
-            }
-        });
-        project.configure(&format!("mirrors.pypi = '{}/main'", server.url));
-        Self { project, server }
-    }
-
-    /// The wheel has a module that knows its version and its index, and a command.
-    fn add(&self, index: &str, name: &str, version: &str, requires: &[&str]) -> String {
-        let info = format!("{name}-{version}.dist-info");
-        let requires =
-            requires.iter().flat_map(|it| ["Requires-Dist: ", it, "\n"]).collect::<String>();
-        let mut wheel = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-        for (path, text) in [
-            (format!("{name}.py"), format!("def main(): print('{version} {index}')")),
-            (
-                format!("{info}/METADATA"),
-                format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"),
-            ),
-            (
-                format!("{info}/WHEEL"),
-                "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n".into(),
-            ),
-            (
-                format!("{info}/entry_points.txt"),
-                format!("[console_scripts]\n{name} = {name}:main\n"),
-            ),
-            (format!("{info}/RECORD"), String::new()),
-        ] {
-            // ZIP64, as in a wheel of more than 4 GiB.
-            wheel
-                .start_file(path, zip::write::SimpleFileOptions::default().large_file(true))
-                .unwrap();
-            wheel.write_all(text.as_bytes()).unwrap();
-        }
-        self.list(
-            index,
-            name,
-            &format!("{name}-{version}-py3-none-any.whl"),
-            &wheel.finish().unwrap().into_inner(),
-        )
-    }
-
-    /// Returns the file's hash.
-    fn list(&self, index: &str, name: &str, file: &str, bytes: &[u8]) -> String {
-        self.project.write(&format!("www/files/{index}/{file}"), bytes);
-        let (page, escaped) = (format!("www/{index}/{name}/index.html"), file.replace('+', "%2B"));
-        let links = std::fs::read_to_string(self.project.path(&page)).unwrap_or_default();
-        self.project.write(
-            &page,
-            format!(
-                "{links}<a href=\"../../files/{index}/{escaped}#sha256={}\">{file}</a>\n",
-                sha256(bytes)
-            ),
-        );
-        sha256(bytes)
-    }
-
-    fn spec(&self, keys: &str) -> &Project {
-        self.project.write(
-            "specs/app.toml",
-            format!("{ON_PYTHON}{}", keys.replace("SERVER", &self.server.url)),
-        )
-    }
-
-    fn run(&self, script: &str) -> String {
-        self.project.imgbuild(&format!("shell app -- sh -ec '{script}'")).ok()
-    }
-}
 
 #[test]
 fn a_tied_index_serves_its_packages_and_no_others() {
@@ -200,13 +109,11 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
 
     for (line, words) in [
         (format!("hashed --hash=sha256:{}", sha256("other")), "has none of the hashes"),
-        (
-            "git+https://example.com/a/b.git@v2#egg=b".into(),
-            "{ git = \"https://example.com/a/b.git\", rev = \"v2\" }",
-        ),
+        ("git+https://example.com/a/b.git@v2 --global-option=x".into(), "b.git@v2 --global"),
+        ("numpy=1.26.4=py311h64a7726_0".into(), "a list of conda's packages"),
         ("# -i https://me:secret@example.com".into(), "holds a password or a token"),
         ("capped --hash=sha512:ab".into(), "only `--hash=sha256"),
-        ("-e .".into(), "this has to be built"),
+        ("-e .".into(), "there is no Python package at `.`"),
         ("numpy @ file:///croot/numpy/work".into(), "pip list --format=freeze"),
         ("capped\nhashed=1.0".into(), "requirements.txt:2:1"),
         ("capped\nnowhere".into(), "requirements.txt:2:1"),
@@ -216,13 +123,11 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
 }
 
 #[test]
-fn a_package_with_only_an_sdist_shows_the_layer_that_then_builds_it() {
+fn a_layer_s_own_script_can_build_an_sdist() {
     let project = Project::sharing();
-    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['docopt==0.6.2']"));
-    let said = project
-        .imgbuild("make app")
-        .fails(2, "`docopt` has no wheel for this image; build it in `layers/docopt.toml`");
-    project.layer("docopt", said.split_once("`layers`:\n").unwrap().1);
+    let layer = "needs = ['python']\nsupplies = ['pypi:docopt==0.6.2']\nsources.docopt.pypi = 'docopt==0.6.2'
+        build.run = 'pip install --no-build-isolation --no-deps ./docopt'";
+    project.layer("docopt", layer);
     // num2words needs docopt, and has a wheel.
     let test = "[[test]]\nrun = 'pip check; num2words 42 | grep forty-two'";
     project

@@ -23,11 +23,12 @@ use crate::digest::Digest;
 use crate::fetch::{Fetcher, Missing, join};
 use crate::host;
 use crate::layer::Stack;
-use crate::lock::{CONDA_FORGE, Package};
+use crate::lock::{CONDA_FORGE, Package, RepoRequest};
 use crate::scratch::Scratch;
 use crate::source::{Candidates, Problem, Solver, Unsolvable};
 use crate::spec::{CONDA_PREFIX, Text};
 
+const STAND_IN: &str = "file:///";
 const SUBDIRS: [&str; 2] = ["linux-64", "noarch"];
 /// Any x86-64 processor, and RHEL 8's kernel: the oldest that clusters still run.
 const PLATFORM: [&str; 3] = ["__unix=0", "__linux=4.18", "__archspec=1=x86_64"];
@@ -41,27 +42,33 @@ pub struct Conda {
     present: Vec<RepoDataRecord>,
     /// Every record that an answer has held.
     chosen: BTreeMap<Digest, RepoDataRecord>,
+    /// Whether an answer has held a package of which some build is for CUDA.
+    pub depends_on_cuda: bool,
 }
 
 impl Conda {
     pub fn open(
         fetcher: &Fetcher<'_>,
         scratch: &Scratch,
-        refresh: bool,
+        (channels, refresh): (&BTreeMap<String, RepoRequest>, bool),
         supplied: &BTreeSet<String>,
         base: Option<&Stack>,
     ) -> Result<Self> {
-        let address = fetcher.mirrors.repo(CONDA_FORGE, None)?;
-        let folder = scratch.index_folder(Digest::of(address.as_str()))?;
+        let mut channels: Vec<_> =
+            channels.iter().map(|(name, it)| (it.priority, name.as_str(), it.url())).collect();
+        channels.sort();
+        if channels.iter().all(|(_, name, _)| *name != CONDA_FORGE) {
+            channels.push((None, CONDA_FORGE, None));
+        }
         let mut index = Vec::new();
-        for subdir in SUBDIRS {
-            let path = folder.join(subdir);
-            let is_fresh = host::age(&path).is_some_and(|age| age < INDEX_LIFETIME);
-            if refresh || !is_fresh || address.scheme() == "file" {
-                fetch_index(fetcher, &join(&address, subdir), &path)
-                    .context("cannot fetch conda-forge's index")?;
-            }
-            index.push(SparseRepoData::from_file(channel()?, subdir, path, None)?);
+        for (_, name, address) in channels {
+            let address = fetcher.mirrors.repo(name, address.as_ref())?;
+            let folder = scratch.index_folder(Digest::of(address.as_str()))?;
+            let read = read_channel(fetcher, name, &address, &folder, refresh).with_context(|| {
+                Diagnostic::failure(format!("cannot fetch the index of the channel `{name}`"))
+                    .hint(format!("check the network, or give `{name}` an address under `[mirrors]` in config.toml"))
+            });
+            index.extend(read?);
         }
         let supplied = PLATFORM.into_iter().chain(supplied.iter().map(String::as_str));
         let supplied = supplied.map(virtual_package).collect::<Result<Vec<_>>>()?;
@@ -73,7 +80,13 @@ impl Conda {
             let stem = format!("{}-{version}-{build_string}", name.as_normalized());
             present.push(record(PackageRecord::new(name, version, build_string), &stem)?);
         }
-        Ok(Self { index, virtual_packages, present, chosen: BTreeMap::new() })
+        Ok(Self {
+            index,
+            virtual_packages,
+            present,
+            chosen: BTreeMap::new(),
+            depends_on_cuda: false,
+        })
     }
 
     fn records(&self, packages: &[Package]) -> Vec<RepoDataRecord> {
@@ -104,6 +117,14 @@ impl Solver for Conda {
         };
         available
             .retain(|record| !is_pinned(&record.package_record.name) && digest(record).is_some());
+        for (ask, spec) in problem.asks.iter().zip(&specs) {
+            if let Some(channel) = channel_in(ask) {
+                let is_named = |record: &RepoDataRecord| {
+                    spec.name.as_exact() == Some(&record.package_record.name)
+                };
+                available.retain(|record| !is_named(record) || channel_of(record) == channel);
+            }
+        }
         let preferred: BTreeSet<_> = preferred.iter().map(|package| Some(package.digest)).collect();
         let task = SolverTask {
             specs,
@@ -113,13 +134,21 @@ impl Solver for Conda {
                 .collect(),
             pinned_packages: pinned.iter().collect(),
             virtual_packages: self.virtual_packages.clone(),
-            channel_priority: ChannelPriority::Disabled,
+            channel_priority: ChannelPriority::Flexible,
             ..SolverTask::from_iter([&available])
         };
         let records = match resolvo::Solver.solve(task) {
-            Err(SolveError::Unsolvable(reasons)) => bail!(Unsolvable::because(reasons.join("\n"))),
+            Err(SolveError::Unsolvable(reasons)) => bail!(Unsolvable(reasons.join("\n"))),
             result => result?.records,
         };
+
+        let names: BTreeSet<_> = records.iter().map(|record| &record.package_record.name).collect();
+        let builds = available
+            .iter()
+            .map(|record| &record.package_record)
+            .filter(|it| names.contains(&it.name));
+        let mut conditions = builds.flat_map(|build| build.depends.iter().chain(&build.constrains));
+        self.depends_on_cuda |= conditions.any(|condition| condition.starts_with("__cuda"));
 
         let mut packages = Vec::new();
         for record in records.into_iter().filter(|record| !self.present.contains(record)) {
@@ -141,18 +170,56 @@ pub fn check_ask(ask: &Text) -> Result<(), Diagnostic> {
     }
 }
 
+/// The channel in `CHANNEL::NAME` or `CHANNEL/SUBDIR::NAME`.
+pub fn channel_in(ask: &str) -> Option<&str> {
+    let (channel, _) = ask.split_once("::")?;
+    let without_subdir =
+        SUBDIRS.iter().find_map(|subdir| channel.strip_suffix(subdir)?.strip_suffix('/'));
+    Some(without_subdir.unwrap_or(channel).trim())
+}
+
 fn match_spec(ask: &str) -> Result<MatchSpec> {
-    let spec =
-        MatchSpec::from_str(ask.trim_start_matches("conda-forge::"), ParseStrictness::Lenient)?;
-    if spec.channel.is_some() || spec.url.is_some() || spec.name.as_exact().is_none() {
-        bail!("packages come from conda-forge, by name");
+    let named = ask.split_once("::").map_or(ask, |(_, named)| named);
+    let spec = MatchSpec::from_str(named, ParseStrictness::Lenient)?;
+    if ask.contains("://")
+        || spec.channel.is_some()
+        || spec.url.is_some()
+        || spec.name.as_exact().is_none()
+    {
+        bail!("ask for a package by its name, and list its channel under `channels`");
     }
     Ok(spec)
 }
 
-/// Stands for conda-forge inside rattler, so that no mirror's address reaches a message.
-fn channel() -> Result<Channel> {
-    Ok(Channel::from_url(Url::parse(&format!("file:///{CONDA_FORGE}/"))?))
+/// A channel need not have both subdirs.
+fn read_channel(
+    fetcher: &Fetcher<'_>,
+    name: &str,
+    address: &Url,
+    folder: &Path,
+    refresh: bool,
+) -> Result<Vec<SparseRepoData>> {
+    // It stands for the channel inside rattler, so that no mirror's address reaches a message.
+    let channel = Channel::from_url(Url::parse(&format!("{STAND_IN}{name}/"))?);
+    let mut index = Vec::new();
+    for (number, subdir) in SUBDIRS.into_iter().enumerate() {
+        let path = folder.join(subdir);
+        let is_fresh = host::age(&path).is_some_and(|age| age < INDEX_LIFETIME);
+        if refresh || !is_fresh || address.scheme() == "file" {
+            let may_lack = name != CONDA_FORGE && (number == 0 || !index.is_empty());
+            match fetch_index(fetcher, &join(address, subdir), &path) {
+                Err(error) if error.is::<Missing>() && may_lack => continue,
+                fetched => fetched?,
+            }
+        }
+        index.push(SparseRepoData::from_file(channel.clone(), subdir, path, None)?);
+    }
+    Ok(index)
+}
+
+fn channel_of(record: &RepoDataRecord) -> &str {
+    let address = record.channel.as_deref().unwrap_or_default();
+    address.trim_start_matches(STAND_IN).trim_end_matches('/')
 }
 
 fn digest(record: &RepoDataRecord) -> Option<Digest> {
@@ -164,7 +231,7 @@ fn package(record: &RepoDataRecord) -> Option<Package> {
     Some(Package {
         name: name.as_normalized().into(),
         version: version.to_string(),
-        repo: CONDA_FORGE.into(),
+        repo: channel_of(record).into(),
         path: format!("{subdir}/{}", record.identifier),
         size: (*size)?,
         digest: digest(record)?,

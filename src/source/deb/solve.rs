@@ -127,7 +127,7 @@ impl Apt {
         let said = output.stdout.to_str_lossy();
         if !output.status.success() {
             let unmet = said.find("The following packages have unmet").map_or("", |at| &said[at..]);
-            bail!(Unsolvable::because(format!("{unmet}{}", output.stderr.to_str_lossy())));
+            bail!(Unsolvable(format!("{unmet}{}", output.stderr.to_str_lossy())));
         }
         let files = said.lines().filter(|line| line.starts_with('\''));
         let packages =
@@ -136,7 +136,7 @@ impl Apt {
         // An ask for another version overrides a pin on apt's command line.
         match problem.pinned.iter().find(|pinned| !packages.contains(pinned)) {
             Some(Package { name, version, .. }) => {
-                bail!(Unsolvable::because(format!("{name} must stay at {version}")))
+                bail!(Unsolvable(format!("{name} must stay at {version}")))
             }
             None => Ok(packages),
         }

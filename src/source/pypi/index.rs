@@ -12,7 +12,7 @@ use crate::host;
 use crate::lock::{PYPI, RepoRequest};
 use crate::spec::Ecosystem;
 
-const SDIST_ENDINGS: [&str; 4] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz"];
+const SDIST_ENDINGS: [&str; 5] = [".tar.gz", ".tgz", ".zip", ".tar.bz2", ".tar.xz"];
 
 #[derive(Clone)]
 pub struct Index {

@@ -4,20 +4,57 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bstr::{BString, ByteSlice};
+use serde::{Deserialize, Serialize};
 
+use super::metadata::Metadata;
 use crate::layer::Stack;
 use crate::spec::Ecosystem;
 use crate::tree::{join, split};
 
 const PIP_S_OWN: [&str; 4] = ["packaging", "pip", "setuptools", "wheel"];
 
-/// Versions by name.
-pub type Distributions = BTreeMap<String, String>;
+/// By name.
+pub type Distributions = BTreeMap<String, Distribution>;
+
+/// An installed Python package.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Distribution {
+    pub name: String,
+    pub version: String,
+    /// Of its `.dist-info` or `.egg-info`.
+    pub path: String,
+    pub requires: Vec<String>,
+    /// Whether it is for one platform alone.
+    pub is_compiled: bool,
+}
+
+impl Distribution {
+    /// The files in which it states its requirements and its platform.
+    pub fn records(&self) -> [String; 4] {
+        ["METADATA", "PKG-INFO", "requires.txt", "WHEEL"]
+            .map(|name| format!("{}/{name}", self.path))
+    }
+
+    /// `read` gives the content of a file, if that is there.
+    pub fn with_records(self, read: impl Fn(&str) -> Result<Option<Vec<u8>>>) -> Result<Self> {
+        let [metadata, old, requires, wheel] = self
+            .records()
+            .map(|path| anyhow::Ok(read(&path)?.map(|bytes| bytes.to_str_lossy().into_owned())));
+        let fields = metadata?.or(old?).unwrap_or_default();
+        let is_compiled = wheel?.is_some_and(|wheel| !wheel.contains("-none-any"));
+        Ok(Self {
+            requires: Metadata::parse(&fields, requires?.as_deref()).requires,
+            is_compiled,
+            ..self
+        })
+    }
+}
 
 pub struct BasePython {
     /// As `PATH` finds it, with no leading slash.
     pub path: BString,
     pub version: String,
+    pub is_free_threaded: bool,
     pub distributions: Distributions,
     /// Whether it is the distribution's own, with nothing added by pip. It then makes way for conda's.
     pub is_for_the_system: bool,
@@ -39,14 +76,17 @@ impl BasePython {
             names.map(ToString::to_string).collect::<Vec<_>>()
         };
         let is_release = |name: &String| {
-            name.strip_prefix("python3.").is_some_and(|it| it.parse::<u8>().is_ok())
+            name.strip_prefix("python3.")
+                .is_some_and(|it| it.trim_end_matches('t').parse::<u8>().is_ok())
         };
         let linked = |name: &String| {
             base.tree
                 .get(format!("{prefix}/lib/{name}"))
                 .is_some_and(crate::tree::Node::is_directory)
         };
+        // A free-threaded Python keeps its library in a folder of its own, whatever its program is called.
         let named = Some(split(&real).1.to_string()).filter(is_release);
+        let named = named.map(|name| Some(format!("{name}t")).filter(linked).unwrap_or(name));
         let Some(release) = named.or_else(|| {
             in_folder(&format!("{prefix}/lib")).into_iter().filter(linked).find(is_release)
         }) else {
@@ -68,8 +108,13 @@ impl BasePython {
             for folder in
                 folders.map(|it| format!("{prefix}/{}-packages", it.replace('*', &release)))
             {
-                let found: Distributions =
-                    in_folder(&folder).iter().filter_map(|name| distribution(name)).collect();
+                let mut found = Distributions::new();
+                for named in in_folder(&folder)
+                    .iter()
+                    .filter_map(|name| distribution_in(&format!("{folder}/{name}")))
+                {
+                    found.insert(named.name.clone(), named.with_records(|path| base.read(path))?);
+                }
                 let is_of_pip = !folder.starts_with("usr/lib");
                 is_for_the_system &=
                     !is_of_pip || found.keys().all(|it| PIP_S_OWN.contains(&it.as_str()));
@@ -81,10 +126,11 @@ impl BasePython {
         let exact = header
             .lines()
             .find_map(|line| line.strip_prefix(b"#define PY_VERSION ")?.split_str("\"").nth(1));
-        let version = exact.map_or(release["python".len()..].into(), |it| {
+        let version = exact.map_or(release["python".len()..].trim_end_matches('t').into(), |it| {
             it.to_str_lossy().trim_end_matches('+').into()
         });
-        Ok(Some(Self { path, version, distributions, is_for_the_system }))
+        let is_free_threaded = release.ends_with('t');
+        Ok(Some(Self { path, version, is_free_threaded, distributions, is_for_the_system }))
     }
 }
 
@@ -103,9 +149,15 @@ fn distribution(folder: &str) -> Option<(String, String)> {
     Some((Ecosystem::Pypi.package_in(name), version.into()))
 }
 
-/// Those among the paths of a conda package. Copies that a package keeps inside itself do not count.
-pub fn among(paths: &[String]) -> Distributions {
-    let inside =
-        paths.iter().filter_map(|path| path.split_once("site-packages/")?.1.split('/').next());
-    inside.filter_map(distribution).collect()
+/// The one whose records hold the file at `path`. Copies that a package keeps inside itself do not count.
+pub fn distribution_in(path: &str) -> Option<Distribution> {
+    let (start, rest) = path.split_once("-packages/")?;
+    let folder = rest.split('/').next()?;
+    let (name, version) = distribution(folder)?;
+    Some(Distribution {
+        name,
+        version,
+        path: format!("{start}-packages/{folder}"),
+        ..Distribution::default()
+    })
 }

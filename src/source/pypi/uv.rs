@@ -1,14 +1,16 @@
 //! The pinned uv, which comes from conda-forge like any other locked file.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
+use pep440_rs::Version;
 use url::Url;
 
+use super::Interpreter;
 use crate::digest::Digest;
 use crate::fetch::{Download, Fetcher};
 use crate::host;
@@ -36,18 +38,21 @@ static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| {
     pins.into_values().next().expect("there are pins")
 });
 
-/// What installing wheels takes. In an image, uv asks the image's own Python.
+/// uv and its libraries.
 pub fn installer() -> impl Iterator<Item = &'static Package> {
-    PACKAGES.iter().filter(|package| package.name != "python")
+    PACKAGES.iter()
 }
 
 /// uv on this machine.
 pub struct Uv {
     tools: PathBuf,
+    python: PathBuf,
+    platform: String,
 }
 
 impl Uv {
-    pub fn open(fetcher: &Fetcher<'_>) -> Result<Self> {
+    /// It chooses for `python`, and keeps files in `work`.
+    pub fn open(fetcher: &Fetcher<'_>, python: &Interpreter, work: &Path) -> Result<Self> {
         let scratch = Scratch::open(&fetcher.config.scratch)?;
         let tools = scratch.tool(Digest::of(PINS), |folder| {
             fetcher.fetch_all(&Vec::from_iter(
@@ -58,10 +63,10 @@ impl Uv {
                 folder,
             )
         })?;
-        Ok(Self { tools })
+        Ok(Self { tools, python: python.write(work)?, platform: python.platform() })
     }
 
-    /// `uv pip compile`, which runs no package's code.
+    /// `uv pip compile`, which runs no package's code: its Python refuses to.
     pub fn compile(&self) -> Command {
         let mut command = Command::new(self.tools.join("bin/uv"));
         let is_passed_on =
@@ -71,9 +76,9 @@ impl Uv {
             .env("UV_CACHE_DIR", self.tools.with_file_name("cache"))
             .env("UV_HTTP_TIMEOUT", "180");
         command.env("PATH", "/usr/bin:/bin").env("UV_NO_WRAP", "1");
-        command.args(["pip", "compile", "--no-config", "--no-build", "--no-header", "--quiet"]);
+        command.args(["pip", "compile", "--no-build-isolation", "--no-header", "--quiet"]);
         command.args(["--system-certs", "--no-python-downloads", "--python"]);
-        command.arg(self.tools.join("bin/python3"));
+        command.arg(&self.python).arg(format!("--python-platform=x86_64-{}", self.platform));
         command
     }
 }
@@ -86,8 +91,11 @@ pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
         return Ok(address);
     }
     let work = Scratch::open(&fetcher.config.scratch)?.work()?;
-    let mut command = Uv::open(fetcher)?.compile();
-    command.args(["--offline", "--emit-index-url", "-", "-o", "said.txt"]).current_dir(&work.path);
+    let any = Interpreter { version: Version::new([3, 11]), is_free_threaded: false, glibc: 28 };
+    let mut command = Uv::open(fetcher, &any, &work.path)?.compile();
+    command
+        .args(["--no-config", "--offline", "--emit-index-url", "-", "-o", "said.txt"])
+        .current_dir(&work.path);
     let output = command.stdin(std::process::Stdio::null()).output().context("cannot run uv")?;
     let said = fs_err::read_to_string(work.path.join("said.txt"))
         .with_context(|| format!("uv failed: {}", output.stderr.as_bstr()))?;

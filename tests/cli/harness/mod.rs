@@ -1,5 +1,6 @@
 //! A project in a temporary folder, with a store and a scratch space of its own.
 
+pub mod indexes;
 pub mod lacks;
 pub mod peers;
 pub mod registry;
@@ -230,6 +231,19 @@ impl Project {
     #[track_caller]
     pub fn make(&self) -> Vec<String> {
         serde_json::from_value(self.imgbuild("make app --json").json()["ran"].take()).unwrap()
+    }
+
+    /// The versions of the package `name` that the lock of `app` has.
+    pub fn locked(&self, name: &str) -> Vec<String> {
+        let start = format!("{{ name = \"{name}\", version = \"");
+        let lock = self.read("specs/app.lock");
+        let packages = lock.lines().filter(|line| line.contains(" repo = "));
+        let mut versions: Vec<_> = packages
+            .filter_map(|line| Some(line.split_once(&start)?.1.split('"').next()?.to_owned()))
+            .collect();
+        versions.sort();
+        versions.dedup();
+        versions
     }
 
     /// A file of `out/app.sif`, as unsquashfs reads it.

@@ -1,5 +1,7 @@
 //! The first files of a project. Nothing that is there is ever replaced.
 
+mod discover;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -7,13 +9,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use include_dir::DirEntry;
 
+pub use discover::{Choice, Discovery};
+
 use crate::atomic;
 use crate::diagnostic::Diagnostic;
 use crate::project::{self, FoundSpec, LAYERS, Project, SITES, SPECS};
 use crate::spec::{File, Location, Recipe};
 use crate::target::Target;
 
-const TEMPLATE: &str = include_str!("starter.toml");
+const TEMPLATE: &str = include_str!("spec.toml");
 
 pub enum Start<'a> {
     Spec(&'a str),
@@ -21,12 +25,19 @@ pub enum Start<'a> {
     Base(Option<&'a str>),
 }
 
-/// Returns the spec's name, and the files that were written.
+pub struct NewSpec {
+    pub name: String,
+    /// Those that were written.
+    pub files: Vec<PathBuf>,
+    pub found: Discovery,
+}
+
 pub fn write_spec(
     name: Option<&str>,
     start: &Start<'_>,
     targets: &[Target],
-) -> Result<(String, Vec<PathBuf>)> {
+    choice: &Choice<'_>,
+) -> Result<NewSpec> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let folder = std::env::current_dir()?
         .file_name()
@@ -41,17 +52,16 @@ pub fn write_spec(
     );
     let quoted = |text: &str| toml::Value::from(text).to_string();
     let (default_start, advice) = TEMPLATE.split_once("\n\n").expect("the template has two parts");
-    let environment =
-        ["environment.yml", "environment.yaml"].into_iter().find(|it| Path::new(it).is_file());
+    let found = discover::discover(choice)?;
     let mut text = match start {
         Start::Spec(parent) => {
             format!("extends = {}\n", quoted(&FoundSpec::find(parent).map(|_| from_specs(parent))?))
         }
         Start::Base(Some(base)) => format!("base = {}\n", quoted(&from_specs(base))),
-        // An environment names its own Python.
+        // A project brings its own Python.
         Start::Base(None) => default_start
             .lines()
-            .take(if environment.is_some() { 1 } else { 2 })
+            .take(if found.is_project { 1 } else { 2 })
             .flat_map(|it| [it, "\n"])
             .collect(),
     };
@@ -62,10 +72,28 @@ pub fn write_spec(
             toml::Value::from(Vec::from_iter(targets.iter().map(ToString::to_string)))
         )?;
     }
-    if let Some(file) = environment {
-        writeln!(text, "environment = \"../{file}\"")?;
-    } else if Path::new("requirements.txt").is_file() {
-        writeln!(text, "requirements = \"../requirements.txt\"")?;
+    if found.is_project {
+        writeln!(text, "project = \"..\"")?;
+    }
+    let path = |path: &String| {
+        if Path::new(path).is_absolute() { path.clone() } else { format!("../{path}") }
+    };
+    match &found.requirements[..] {
+        [] => {}
+        [one] => writeln!(text, "requirements = {}", quoted(&path(one)))?,
+        several => writeln!(
+            text,
+            "requirements = {}",
+            toml::Value::from(several.iter().map(path).collect::<Vec<_>>())
+        )?,
+    }
+    if let Some(file) = &found.environment {
+        writeln!(text, "environment = {}", quoted(&path(file)))?;
+    }
+    for (key, names) in [("extras", choice.extras), ("groups", choice.groups)] {
+        if !names.is_empty() {
+            writeln!(text, "{key} = {}", toml::Value::from(names.to_vec()))?;
+        }
     }
     let mut files = BTreeMap::from([(
         Path::new(SPECS).join(format!("{name}.toml")),
@@ -74,7 +102,7 @@ pub fn write_spec(
     if !Path::new(".gitignore").exists() {
         files.insert(".gitignore".into(), b"/out/\n".into());
     }
-    Ok((name.into(), write_all(files)?))
+    Ok(NewSpec { name: name.into(), files: write_all(files)?, found })
 }
 
 /// A path or a local reference that counts from the project, as it must be written in `specs/`.
