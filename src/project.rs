@@ -10,6 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::host;
 use crate::lock::Lock;
+use crate::spec::python::Ask;
 use crate::spec::{File, Library, Location, Site, SourceAddress, Spec, Text, Variant};
 
 static CATALOGUE: Dir<'_> = Dir::new(
@@ -62,6 +63,8 @@ pub struct FoundSpec {
     pub lock_path: PathBuf,
     /// The folder in which its bundle is unpacked, if it came from one.
     pub bundle: Option<PathBuf>,
+    /// Whether imgbuild 0.1 made that bundle.
+    pub is_of_first_release: bool,
 }
 
 /// Where a bundle has a `path` source that lies outside the recipes.
@@ -231,6 +234,7 @@ impl FoundSpec {
             project,
             lock_path,
             bundle: None,
+            is_of_first_release: false,
         })
     }
 
@@ -242,10 +246,16 @@ impl FoundSpec {
         self.project.relative(&self.location).expect("a spec's project is around it")
     }
 
-    /// Points the `path` sources of a bundled spec at the bundle's copies.
-    pub fn relocate_sources(&self, variant: &mut Variant, lock: &Lock) {
+    /// Makes a bundled spec ask what its lock answers, and points its `path` sources at the bundle's copies.
+    pub fn fit_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
         let Some(bundle) = &self.bundle else { return };
         for layer in &mut variant.layers {
+            if self.is_of_first_release {
+                layer.channels.clear();
+                layer.pypi.image.retain(|ask| {
+                    !matches!(Ask::parse(ask), Ask::NoBinary(_) | Ask::OnlyBinary(_))
+                });
+            }
             for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
                 if let SourceAddress::Path { path, location, selection } = &mut source.value {
                     selection.is_copy = true;

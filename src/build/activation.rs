@@ -45,7 +45,9 @@ pub fn record(env: &Env) -> Result<()> {
     );
     let all = String::from_utf8_lossy(&output.stdout);
     let is_unwanted = |name: &str| {
-        UNWANTED.iter().any(|it| name == *it || it.ends_with('_') && name.starts_with(it))
+        UNWANTED.iter().any(|unwanted| {
+            name == *unwanted || unwanted.ends_with('_') && name.starts_with(unwanted)
+        })
     };
     let pairs = all.split('\0').filter_map(|entry| entry.split_once('='));
     let changed = pairs.filter(|(name, value)| {

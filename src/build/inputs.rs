@@ -79,10 +79,10 @@ impl Build<'_> {
                 installer: uv::installer().map(&mut package).collect::<Result<_>>()?,
                 wheels: wheels
                     .iter()
-                    .filter(|it| it.repo != BUILT)
+                    .filter(|wheel| wheel.repo != BUILT)
                     .map(package)
                     .collect::<Result<_>>()?,
-                built: wheels.iter().filter(|it| it.repo == BUILT).cloned().collect(),
+                built: wheels.iter().filter(|wheel| wheel.repo == BUILT).cloned().collect(),
             },
             Action::Script { run, sources, listed_as, .. } => {
                 let mut staged = Sources { listed_as: listed_as.clone(), ..Sources::default() };

@@ -104,7 +104,7 @@ impl Judge<'_> {
                     let parse = |text: &str| text.parse::<pep440_rs::Version>().ok();
                     if installed == version
                         || parse(public_version(&installed))
-                            .is_some_and(|it| Some(it) == parse(&version))
+                            .is_some_and(|public| Some(public) == parse(&version))
                     {
                         continue;
                     }
@@ -134,7 +134,11 @@ impl Judge<'_> {
             })
             .collect();
         let is_direct = |name: &str| {
-            self.variant.expansion.builds.iter().any(|it| it.name == name && it.is_direct())
+            self.variant
+                .expansion
+                .builds
+                .iter()
+                .any(|build| build.name == name && build.is_direct())
         };
         let mut findings = Vec::new();
         for package in self.python.distributions.values() {
@@ -153,12 +157,12 @@ impl Judge<'_> {
                 let is_ours = self.installer(package).or_else(|| self.installer(found?)).is_some();
                 if !is_ours
                     || exempt.contains(&name)
-                    || found.is_some_and(|it| is_met(&requirement, &it.version))
+                    || found.is_some_and(|found| is_met(&requirement, &found.version))
                 {
                     continue;
                 }
-                let state = found.map_or("which is not installed".into(), |it| {
-                    format!("and {} is installed", it.version)
+                let state = found.map_or("which is not installed".into(), |found| {
+                    format!("and {} is installed", found.version)
                 });
                 let remedy = format!("add `{requirement}` to `pypi`");
                 findings.push(self.finding(

@@ -9,7 +9,7 @@ use crate::event::Event;
 use crate::oci::Image;
 use crate::plan::{Action, StepId};
 use crate::resolve::file_stem;
-use crate::spec::{Ecosystem, Site};
+use crate::spec::Site;
 use crate::store::Output;
 
 const WAIVER_HINT: &str = "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`";
@@ -34,7 +34,11 @@ impl Build<'_> {
     fn check_requirements(&self, number: usize, image: &Image, name: &str) -> Result<()> {
         let locked = &self.variants[number];
         if !locked.variant.has_python_packages()
-            && locked.variant.supplies(Ecosystem::Pypi).is_empty()
+            && locked
+                .variant
+                .layers
+                .iter()
+                .all(|layer| layer.script.is_none() && layer.supplies.is_empty())
         {
             return Ok(());
         }
@@ -46,7 +50,7 @@ impl Build<'_> {
             store.set_note(&subject, &findings).map(|()| findings)?
         };
         let (errors, warnings): (Vec<_>, Vec<_>) =
-            findings.iter().partition(|it| it.level == Level::Error);
+            findings.iter().partition(|finding| finding.level == Level::Error);
         for Finding { message, remedy, .. } in warnings {
             self.engine.observer.notify(Event::Warning(&format!("{message}; {remedy}")));
         }

@@ -44,11 +44,17 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
 
 /// Stars out what stands between `://` and `@` on a line. The length stays, so that spans still fit.
 fn without_passwords(text: &str) -> String {
-    let mask =
-        |piece: &str| match piece.split(['\n', ' ', '/']).next().and_then(|word| word.rfind('@')) {
+    let mask = |piece: &str| {
+        let word = piece.split(['\n', ' ']).next().unwrap_or_default();
+        let host = word.split('/').next().unwrap_or_default();
+        // A password may hold a slash. After a plain host, an `@` starts a revision.
+        let has_password =
+            host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+        match if has_password { word } else { host }.rfind('@') {
             Some(end) => "*".repeat(end) + &piece[end..],
             None => piece.to_owned(),
-        };
+        }
+    };
     let mut pieces = text.split("://");
     pieces
         .next()

@@ -28,7 +28,7 @@ impl LockedVariant {
         for resolution in &self.lock.pypi {
             downloads.extend(uv::installer().map(|package| Download::of(package, None, None)));
             for Package { repo, path, digest, size, .. } in
-                resolution.packages().filter(|it| it.repo != BUILT)
+                resolution.packages().filter(|package| package.repo != BUILT)
             {
                 let origin = match repo.as_str() {
                     BY_URL => Origin::Url(path.parse()?),

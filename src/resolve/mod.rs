@@ -144,14 +144,14 @@ pub fn resolve(
 
     if is_as_written {
         resolved.variants =
-            selected.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
+            selected.into_iter().map(|variant| locker.lock(variant)).collect::<Result<_>>()?;
         // The lock in an image or a bundle holds only some variants, and is enough for those.
         if others.is_empty() || Lock::union([&old, &locker.new]) != old || found_lock.is_none() {
             let others: Vec<_> =
-                others.into_iter().map(|it| locker.lock(it)).collect::<Result<_>>()?;
+                others.into_iter().map(|variant| locker.lock(variant)).collect::<Result<_>>()?;
             found.spec.check_usage(
                 selection,
-                resolved.variants.iter().chain(&others).map(|it| &it.variant),
+                resolved.variants.iter().chain(&others).map(|locked| &locked.variant),
             )?;
             let changed = found_lock.as_ref() != Some(&locker.new);
             locker.allow_change(
@@ -181,9 +181,10 @@ pub fn resolve(
         });
         resolved.variants.push(variant);
     }
-    found
-        .spec
-        .check_usage(selection, resolved.variants.iter().map(|it| &it.variant).chain(&others))?;
+    found.spec.check_usage(
+        selection,
+        resolved.variants.iter().map(|locked| &locked.variant).chain(&others),
+    )?;
     Ok(resolved)
 }
 
@@ -259,7 +260,7 @@ impl Locker<'_> {
         base: Option<&BaseImage>,
         sdists: &[Metadata],
     ) -> Result<Lock> {
-        self.found.relocate_sources(variant, &self.old);
+        self.found.fit_to_bundle(variant, &self.old);
         let sources = self.sources(variant, base)?;
         self.attempts.sources.extend(sources.clone());
         let mut lock = Lock { sources, ..self.lock_system(variant, base)? };

@@ -69,6 +69,17 @@ impl Locker<'_> {
                         matches!(self.policy, Policy::Update(_)) && self.attempts.conda.is_empty();
                     let mut conda =
                         Conda::open(fetcher, scratch, (&request.repos, refresh), &present, files)?;
+                    // A layer that names a build of a framework means it.
+                    let is_named = |constraint: &&String| {
+                        let name = ecosystem.package_in(constraint);
+                        asks(variant, ecosystem).any(|(_, ask)| {
+                            ecosystem.package_in(ask) == name && ask.contains("cpu")
+                        })
+                    };
+                    let constraints = &variant.gpu_rules.conda_constraints;
+                    if !constraints.iter().any(|constraint| is_named(&constraint)) {
+                        conda.constrain(constraints.iter())?;
+                    }
                     let mut resolution = closures::solve(&mut conda, request, preferred)?;
                     if !conda.depends_on_cuda {
                         resolution.request.present.remove(&driver_of(variant));
@@ -126,7 +137,7 @@ impl Locker<'_> {
         for_any.present.remove(&driver_of(variant));
         let answer_in = |lock: &Lock| {
             let answer = |request: &Request| {
-                lock.resolutions(ecosystem).iter().find(|it| it.request == *request)
+                lock.resolutions(ecosystem).iter().find(|resolution| resolution.request == *request)
             };
             answer(&request).or_else(|| answer(&for_any)).cloned()
         };
@@ -149,19 +160,19 @@ impl Locker<'_> {
                 .request
                 .present
                 .iter()
-                .all(|it| !is_for_another(it) || request.present.contains(it))
+                .all(|name| !is_for_another(name) || request.present.contains(name))
         };
         let mut preferred: Vec<Package> = Vec::new();
         for for_builds in [false, true] {
             for (lock, may_update) in [(&self.last, false), (&self.new, false), (&self.old, true)] {
-                let tables = lock
-                    .resolutions(ecosystem)
-                    .iter()
-                    .filter(fits)
-                    .map(|it| if for_builds { &it.build_installs } else { &it.installs });
+                let tables = lock.resolutions(ecosystem).iter().filter(fits).map(|answer| {
+                    if for_builds { &answer.build_installs } else { &answer.installs }
+                });
                 let packages = tables.flat_map(|table| table.values().flatten());
                 preferred.extend(
-                    packages.filter(|it| !may_update || !self.policy.updates(&it.name)).cloned(),
+                    packages
+                        .filter(|package| !may_update || !self.policy.updates(&package.name))
+                        .cloned(),
                 );
             }
         }

@@ -86,7 +86,9 @@ impl Locker<'_> {
             (Some(python), _) => of_package(python, PythonFrom::Conda),
             (None, Some(base)) => {
                 found.extend(
-                    base.distributions.into_values().map(|it| (it, "the base image".into(), None)),
+                    base.distributions
+                        .into_values()
+                        .map(|distribution| (distribution, "the base image".into(), None)),
                 );
                 (Python { version: base.version, from: PythonFrom::Base }, base.is_free_threaded)
             }
@@ -112,8 +114,12 @@ impl Locker<'_> {
                 packages.iter().zip(self.distributions_in(packages, lock)?)
             {
                 let bringer = format!("conda's `{}` in the layer `{layer}`", package.name);
-                let kept = distributions.into_values().filter(|it| !tied.contains(&it.name));
-                found.extend(kept.map(|it| (it, bringer.clone(), Some(layer.clone()))));
+                let kept = distributions
+                    .into_values()
+                    .filter(|distribution| !tied.contains(&distribution.name));
+                found.extend(
+                    kept.map(|distribution| (distribution, bringer.clone(), Some(layer.clone()))),
+                );
             }
         }
 
@@ -144,9 +150,11 @@ impl Locker<'_> {
             .iter()
             .filter(|package| store.note::<Distributions>(&subject(package)).is_none());
         let channel = |package: &Package| lock.conda.first()?.request.repos.get(&package.repo);
-        self.engine
-            .fetcher
-            .fetch_all(&unread.map(|it| Download::of(it, channel(it), None)).collect::<Vec<_>>())?;
+        self.engine.fetcher.fetch_all(
+            &unread
+                .map(|package| Download::of(package, channel(package), None))
+                .collect::<Vec<_>>(),
+        )?;
         let read = |package: &Package| {
             if let Some(known) = store.note(&subject(package)) {
                 return Ok(known);
@@ -207,6 +215,7 @@ impl Locker<'_> {
             present,
             scripts: scripts.collect(),
             frameworks: variant.gpu_rules.frameworks.clone(),
+            order: asks(variant, Ecosystem::Pypi).map(|(_, ask)| ask.value.clone()).collect(),
             sdists: sdists.into(),
         })
     }

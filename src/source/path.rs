@@ -6,16 +6,20 @@
 mod selection;
 mod skeleton;
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use bstr::ByteSlice;
+use bytesize::ByteSize;
 use include_dir::DirEntry;
 
 pub use selection::{Listing, git_in};
 
 use super::files::{Content, FileSet};
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::project;
 use crate::spec::{FileSelection, Location, Source};
@@ -41,11 +45,14 @@ impl PathSource {
             }
             Location::Disk(folder) if folder.is_dir() => {
                 let listing = selector.list(folder)?;
+                selection
+                    .max_size
+                    .map_or(Ok(()), |limit| refuse_data(&listing, &selector, limit))?;
                 for (path, place) in &listing {
                     let skeleton = selection.skeleton.as_ref().filter(|_| !selector.includes(path));
-                    match skeleton
-                        .map_or(Part::Whole, |it| skeleton::part(it, path, place, &listing))
-                    {
+                    match skeleton.map_or(Part::Whole, |skeleton| {
+                        skeleton::part(skeleton, path, place, &listing)
+                    }) {
                         Part::Whole => add(&mut files, place, path)?,
                         Part::Stub => files.insert_bytes(path, skeleton::STUB),
                         Part::Absent => {}
@@ -85,6 +92,26 @@ impl PathSource {
     pub fn add_to(&self, files: &mut FileSet, path: &Path) {
         let folder = path.parent().filter(|_| self.is_file).unwrap_or(path);
         files.graft(crate::tree::normalize(folder.as_os_str().as_bytes()), &self.files);
+    }
+}
+
+fn refuse_data(listing: &Listing, selector: &Selector, limit: u64) -> Result<()> {
+    let mut sizes = BTreeMap::<_, u64>::new();
+    for (path, place) in listing.iter().filter(|(path, _)| !selector.includes(path)) {
+        *sizes.entry(path.split_str("/").next().unwrap_or_default().as_bstr()).or_default() +=
+            fs_err::symlink_metadata(place)?.len();
+    }
+    let total: u64 = sizes.values().sum();
+    match sizes.into_iter().max_by_key(|(_, size)| *size) {
+        Some((largest, size)) if total > limit => bail!(
+            Diagnostic::bad_input(format!(
+                "the project's folder holds {}, of which `{largest}` is {}, and an image takes at most {} of it",
+                ByteSize(total).display().si(), ByteSize(size).display().si(), ByteSize(limit).display().si()
+            ))
+            .hint(format!("list `{largest}` in `.gitignore`, and bind it when the image runs"))
+            .hint(format!("or, to ship it, add to the spec: override.project.sources.code.include = [\"{largest}\"]"))
+        ),
+        _ => Ok(()),
     }
 }
 

@@ -117,7 +117,8 @@ impl Catalogue {
         version: &str,
     ) -> impl Iterator<Item = PackageRecipe<'_>> {
         self.layers.iter().filter_map(move |layer| {
-            let supplies = layer.recipe.supplies.iter().filter_map(|it| it.strip_prefix("pypi:"));
+            let supplies =
+                layer.recipe.supplies.iter().filter_map(|supply| supply.strip_prefix("pypi:"));
             let mut supplies = supplies.filter(|supply| Ecosystem::Pypi.package_in(supply) == name);
             let supplied = supplies.next()?.split_once("==")?.1.trim();
             layer.recipe.build.run.as_ref()?;

@@ -16,6 +16,9 @@ use super::recipe::Recipe;
 use super::source::{Selection, Skeleton, SourceAddress};
 use super::variant::Variant;
 
+/// A folder with more than this holds data or checkpoints, which would be hashed for every `make`.
+const MAX_CODE_SIZE: u64 = 2_000_000_000;
+
 /// An expansion, beside the variant as it was written.
 #[derive(Clone, Copy)]
 pub struct Expanding<'a> {
@@ -82,9 +85,10 @@ impl Graph<'_> {
         let Some(Expanding { expansion, catalogue, .. }) = self.expanding else { return recipe };
         let builds = expansion.builds.iter().filter(|build| build.has_recipe && build.is_direct());
         for build in builds.filter(|build| build.layer == name) {
-            let known =
-                catalogue.recipes_for(&build.name, &build.version).find(|it| it.layer.name == name);
-            let source = known.and_then(|it| it.layer.source_of_version(&it.variable?));
+            let known = catalogue
+                .recipes_for(&build.name, &build.version)
+                .find(|known| known.layer.name == name);
+            let source = known.and_then(|known| known.layer.source_of_version(&known.variable?));
             let generator = self.generator();
             let sources = source
                 .map(|name| (generator.anchor.with(name.into()), generator.source(&build.source)));
@@ -107,9 +111,8 @@ impl Graph<'_> {
             asks.extend(build.setup.matches.iter().map(|name| direct.with(name.clone())));
             if !build.is_described() {
                 continue;
-            } else if let Some(name) =
-                direct.value.name.as_ref().filter(|name| **name != build.name)
-            {
+            }
+            if let Some(name) = direct.value.name.as_ref().filter(|name| **name != build.name) {
                 bail!(
                     direct
                         .error(format!(
@@ -144,7 +147,10 @@ impl Graph<'_> {
         let anchor = self.generator().anchor;
         let top = self.layer_mut(TOP_LAYER);
         top.pypi.image.extend(
-            expansion.constraints.iter().map(|it| anchor.with(Ask::Constraint(it).to_string())),
+            expansion
+                .constraints
+                .iter()
+                .map(|limit| anchor.with(Ask::Constraint(limit).to_string())),
         );
         if expanding.has_environment() {
             let deb = std::mem::take(&mut top.deb.image);
@@ -178,8 +184,10 @@ impl Graph<'_> {
                 layer.indexes.clear();
             }
             tied.extend(layer.indexes.values().flat_map(|index| index.value.packages.clone()));
-            let replaced =
-                catalogue.layer(&layer.name).into_iter().flat_map(|it| &it.automatic().replaces);
+            let replaced = catalogue
+                .layer(&layer.name)
+                .into_iter()
+                .flat_map(|known| &known.automatic().replaces);
             layer
                 .pypi
                 .image
@@ -220,6 +228,11 @@ impl Graph<'_> {
         project.sees.extend(needs.clone());
         project.needs.extend(needs);
         project.depth = depth;
+        for source in project.script.iter_mut().flat_map(|script| script.sources.values_mut()) {
+            if let SourceAddress::Path { selection, .. } = &mut source.value {
+                selection.max_size = Some(MAX_CODE_SIZE);
+            }
+        }
         Ok(())
     }
 

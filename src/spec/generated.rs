@@ -27,8 +27,16 @@ pub const DESCRIBE_VARIABLE: &str = "IMGBUILD_DESCRIBE";
 pub const PROJECT_FOLDER: &str = "/opt/project";
 const OTHER_FOLDERS: &str = "/opt/src";
 /// What belongs to one machine, also in a folder that has no `.gitignore`.
-const LOCAL_FILES: [&str; 6] =
-    [".env", ".ipynb_checkpoints", ".venv", "*.egg-info", "__pycache__", "venv"];
+const LOCAL_FILES: [&str; 8] = [
+    ".env",
+    ".ipynb_checkpoints",
+    ".venv",
+    "*.egg-info",
+    "*.log",
+    "nohup.out",
+    "__pycache__",
+    "venv",
+];
 const BUILD_SCRIPT: &str = include_str!("generated/build_wheel.py");
 /// Each of the tools that take a version from git has a way to be told instead.
 const VERSION_VARIABLES: [&str; 5] = [

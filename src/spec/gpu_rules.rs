@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::layer::Layer;
 use super::packages::Ecosystem;
 use super::python::{Ask, parse_requirement};
-use super::text::Text;
+use super::text::{Location, Text};
+use crate::diagnostic::quoted_list;
 
 /// Which packages are tied to a GPU vendor. A package is written `pypi:NAME` or `conda:NAME`, and a `*` at
 /// the end of a name stands for any ending.
@@ -27,6 +28,8 @@ pub struct GpuRules {
     pub leave_out: Vec<String>,
     /// For each package, the Python package that takes its place.
     pub rename: BTreeMap<String, String>,
+    /// Match specs that a conda package must meet if it is installed.
+    pub conda_constraints: Vec<String>,
     /// Packages that work only with another vendor's GPUs. It is an error to need one.
     pub refuse: Vec<String>,
 }
@@ -52,15 +55,38 @@ pub struct Rewriter<'a> {
 
 impl Rewriter<'_> {
     pub fn rewrite(&mut self, layer: &mut Layer) {
+        // What a layer's own recipe asks for is meant as it stands, since that can say `[when.VENDOR]`.
+        let is_top = layer.name == super::TOP_LAYER;
+        let none = GpuRules::default();
+        let rules_at = |location: &Location| {
+            let path = location.path();
+            let is_recipe = path.extension().is_some_and(|ending| ending == "toml")
+                && !path.ends_with("pyproject.toml");
+            if is_recipe && !is_top { &none } else { self.rules }
+        };
+        let is_left_out = |ask: &Text, key: &str| {
+            self.without
+                .iter()
+                .chain(&rules_at(ask.file()).leave_out)
+                .any(|pattern| fits(pattern, key))
+        };
+        let mut replace = |old: &str, new: &str| {
+            self.departures.push(format!("`{new}` takes the place of `{old}`"))
+        };
         let mut left_out = Vec::new();
+
         for ask in std::mem::take(&mut layer.conda.image) {
             let key = key(Ecosystem::Conda, &ask);
-            if self.is_left_out(&key) {
+            let rules = rules_at(ask.file());
+            if is_left_out(&ask, &key) {
                 left_out.push(Ecosystem::Conda.package_in(&ask));
-            } else if let Some(name) = self.rules.new_name(&key) {
-                let wheel = ask.with(format!("{name}{}", versions_for_pip(&ask)));
-                self.departures.push(format!("`{wheel}` takes the place of conda's `{ask}`"));
-                layer.pypi.image.push(wheel);
+            } else if let Some(name) = rules.new_name(&key) {
+                let wheel = format!("{name}{}", versions_for_pip(&ask));
+                replace(&ask, &wheel);
+                layer.pypi.image.push(ask.with(wheel));
+            } else if let Some(any_build) = rules.without_other_build(&ask) {
+                replace(&ask, any_build);
+                layer.conda.image.push(ask.with(any_build.into()));
             } else {
                 layer.conda.image.push(ask);
             }
@@ -68,12 +94,12 @@ impl Rewriter<'_> {
         for text in std::mem::take(&mut layer.pypi.image) {
             let ask = Ask::parse(&text);
             match ask.requirement() {
-                Some(written) if self.is_left_out(&key(Ecosystem::Pypi, written)) => {
+                Some(written) if is_left_out(&text, &key(Ecosystem::Pypi, written)) => {
                     let is_asked = matches!(ask, Ask::Requirement(_));
                     left_out.extend(is_asked.then(|| Ecosystem::Pypi.package_in(written)));
                 }
-                Some(written) if let Some(new) = self.rules.rewritten(ask, written) => {
-                    self.departures.push(format!("`{new}` takes the place of `{written}`"));
+                Some(written) if let Some(new) = rules_at(text.file()).rewritten(ask, written) => {
+                    replace(written, &new);
                     layer.pypi.image.push(text.with(ask.with(&new).to_string()));
                 }
                 _ => layer.pypi.image.push(text),
@@ -85,20 +111,16 @@ impl Rewriter<'_> {
             !self.without.contains(&key(Ecosystem::Pypi, &name))
         });
         layer.indexes.retain(|_, index| {
-            let last = index.value.address.path().trim_end_matches('/').rsplit('/').next();
-            let is_foreign = last.is_some_and(|label| self.rules.is_other_build(label));
             let address = &index.value.address;
+            let last = address.path().trim_end_matches('/').rsplit('/').next();
+            let is_foreign = last.is_some_and(|label| rules_at(index.file()).is_other_build(label));
             self.departures
                 .extend(is_foreign.then(|| format!("the index `{address}` is not asked")));
             !is_foreign
         });
         if !left_out.is_empty() {
-            self.departures.push(format!("{} left out", crate::diagnostic::quoted_list(left_out)));
+            self.departures.push(format!("{} left out", quoted_list(left_out)));
         }
-    }
-
-    fn is_left_out(&self, key: &str) -> bool {
-        self.without.iter().chain(&self.rules.leave_out).any(|pattern| fits(pattern, key))
     }
 }
 
@@ -140,6 +162,16 @@ impl GpuRules {
         (new != old).then(|| new.to_string())
     }
 
+    /// A framework's match spec less its build, if that is another vendor's.
+    fn without_other_build<'a>(&self, ask: &'a str) -> Option<&'a str> {
+        let name = Ecosystem::Conda.package_in(ask);
+        self.conda_constraints
+            .iter()
+            .find(|constraint| Ecosystem::Conda.package_in(constraint) == name)?;
+        let (rest, build) = ask.trim().rsplit_once(['=', ' '])?;
+        build.split(['_', '*']).any(|word| self.is_other_build(word)).then_some(rest)
+    }
+
     /// A `*` in a label stands for a version, so that `cu*` is `cu124` and not `custom`.
     fn is_other_build(&self, label: &str) -> bool {
         self.other_builds.iter().any(|pattern| match pattern.strip_suffix('*') {
@@ -166,7 +198,7 @@ fn versions_for_pip(ask: &Text) -> String {
     match rest
         .split(['=', ' '])
         .find(|part| !part.is_empty())
-        .map(|it| it.trim_end_matches(['.', '*']))
+        .map(|version| version.trim_end_matches(['.', '*']))
     {
         None | Some("") => String::new(),
         Some(version) if rest.starts_with("==") && !rest.contains('*') => format!("=={version}"),

@@ -38,9 +38,11 @@ pub(super) fn evaluate(
     let mut usage = Usage::default();
     usage.note_read(&scope);
     variables.extend(scope.values);
-    let without = recipe.without.iter().map(|it| it.value.clone()).chain(selection.without.clone());
     let without =
-        without.chain(expanding.iter().flat_map(|it| it.expansion.without.clone())).collect();
+        recipe.without.iter().map(|entry| entry.value.clone()).chain(selection.without.clone());
+    let without = without
+        .chain(expanding.iter().flat_map(|expanding| expanding.expansion.without.clone()))
+        .collect();
 
     let (layers, declared, path) = Default::default();
     let mut graph = Graph {
@@ -70,6 +72,7 @@ pub(super) fn evaluate(
     let scope = graph.add(TOP_LAYER, &recipe)?;
     let (gpu_rules, departures) = graph.fit_packages()?;
     graph.finish_expansion()?;
+    graph.note_automatic_without()?;
     graph.add_project()?;
     let description = scope.expand_option(recipe.description.as_ref())?.map(|text| text.value);
     let site =
@@ -91,7 +94,7 @@ pub(super) fn evaluate(
         without: graph.without,
         gpu_rules,
         departures,
-        expansion: expanding.map(|it| it.expansion.clone()).unwrap_or_default(),
+        expansion: expanding.map(|expanding| expanding.expansion.clone()).unwrap_or_default(),
         usage: graph.usage,
     })
 }
@@ -105,7 +108,7 @@ fn add_python_of_project(
     let Some(project) = scope.expand_option(spec.project.as_ref())? else { return Ok(None) };
     let name = project.with(PYTHON.to_owned());
     let layer = library.layer(PYTHON)?.as_ref().map(Recipe::parse_layer).transpose()?;
-    let default = layer.and_then(|mut layer| layer.vars.remove(&name)).map(|it| it.value);
+    let default = layer.and_then(|mut layer| layer.vars.remove(&name)).map(|version| version.value);
     let version =
         python_for(library, &project.locate(&project.value), &default.unwrap_or_default())?;
     if version.as_ref().is_some_and(|version| version.ends_with('t')) {
@@ -213,8 +216,9 @@ impl Graph<'_> {
         let anchor = self.spec.text_at(0..0, String::new());
         let mut without = Vec::new();
         for (kind, name) in self.without.iter().filter_map(|entry| entry.split_once(':')) {
-            let Some(ecosystem) =
-                [Ecosystem::Conda, Ecosystem::Pypi].into_iter().find(|it| it.name() == kind)
+            let Some(ecosystem) = [Ecosystem::Conda, Ecosystem::Pypi]
+                .into_iter()
+                .find(|ecosystem| ecosystem.name() == kind)
             else {
                 bail!(
                     self.spec
@@ -235,6 +239,22 @@ impl Graph<'_> {
         let top = self.layers.get_mut(TOP_LAYER).expect("the spec is a layer");
         top.pypi.image.extend(excluded.map(|name| anchor.with(Ask::Exclude(name).to_string())));
         Ok((rules, departures))
+    }
+
+    /// `without` may name a layer that solving would have added, and that no other layer needs.
+    fn note_automatic_without(&mut self) -> Result<()> {
+        if self
+            .layers
+            .values()
+            .any(|layer| !layer.pypi.image.is_empty() || !layer.declared.direct.is_empty())
+        {
+            for name in self.without.iter().filter(|name| !name.contains([':', '/'])) {
+                if self.library.layer(name)?.is_some() {
+                    self.usage.note_layer(name, &Recipe::default());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A base image can stand in for a layer that others need. Nothing else can.

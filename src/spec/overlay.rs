@@ -97,7 +97,7 @@ overlay_fields! {
         with, imports, compiles, mentions, per_gpu, build_env, replaces_wheel, unless, vars, follows, needs_beside,
         replaces, releases
     }
-    GpuRules { frameworks, runtime, other_builds, leave_out, rename, refuse }
+    GpuRules { frameworks, runtime, other_builds, leave_out, rename, conda_constraints, refuse }
     Recipe {
         description, status, extends, without, overrides, base, layers, gpus, site, needs, build_needs, deb,
         conda, pypi, requirements, environment, provides, supplies, vars, env, repos, sources, build, test,

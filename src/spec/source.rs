@@ -56,6 +56,8 @@ pub struct Selection {
     pub include: Vec<String>,
     /// Whether the folder holds just what was selected from another, so that git's rules are done with.
     pub is_copy: bool,
+    /// How many bytes it may have beside those of `include`.
+    pub max_size: Option<u64>,
     pub skeleton: Option<Skeleton>,
 }
 

@@ -84,11 +84,11 @@ impl Usage {
             |name: &str| Diagnostic::unknown("layer of this spec", name, &self.layers);
         let is_layer = |name: &str| !name.contains(':');
         let mut changed =
-            spec.overrides.keys().chain(spec.without.iter().filter(|it| is_layer(it)));
+            spec.overrides.keys().chain(spec.without.iter().filter(|name| is_layer(name)));
         if let Some(name) = changed.find(|name| !self.layers.contains(&name.value)) {
             return Err(unknown_layer(name).at(&name.place()));
         } else if let Some(name) =
-            selection.without.difference(&self.layers).find(|it| is_layer(it))
+            selection.without.difference(&self.layers).find(|name| is_layer(name))
         {
             return Err(unknown_layer(name));
         }

@@ -91,10 +91,12 @@ impl Variant {
     /// Makes the layer `name` the image's highest, and drops all that neither it nor `helpers` see. It
     /// takes over the repositories of those that are dropped.
     pub fn narrow_to(&mut self, name: &str, helpers: &[&str]) {
-        let wanted =
-            self.layers.iter().filter(|it| it.name == name || helpers.contains(&&*it.name));
+        let wanted = self
+            .layers
+            .iter()
+            .filter(|layer| layer.name == name || helpers.contains(&&*layer.name));
         let kept: BTreeSet<_> =
-            wanted.flat_map(|it| it.sees.iter().chain([&it.name])).cloned().collect();
+            wanted.flat_map(|layer| layer.sees.iter().chain([&layer.name])).cloned().collect();
         let dropped: Vec<_> =
             self.layers.extract_if(.., |layer| !kept.contains(&layer.name)).collect();
         self.layers.sort_by_key(|layer| layer.name == name);
@@ -127,7 +129,8 @@ impl Variant {
             .iter()
             .flat_map(|layer| layer.supplied(ecosystem).map(move |it| (layer, it)));
         let counts = |(layer, supply): &(&Layer, &Written<Supply>)| {
-            supply.value.name.starts_with("__") || shipped.iter().any(|it| it.name == layer.name)
+            supply.value.name.starts_with("__")
+                || shipped.iter().any(|other| other.name == layer.name)
         };
         all.filter(counts).collect()
     }

@@ -186,8 +186,10 @@ pub fn discover(choice: &Choice<'_>) -> Result<Discovery> {
     }
     let extras = pyproject.extras().into_iter().filter(|extra| !choice.extras.contains(extra));
     found.left.extend(extras.map(|extra| format!("--extra {extra}")));
-    let groups =
-        pyproject.groups().into_iter().filter(|group| choice.groups.iter().all(|it| it != group));
+    let groups = pyproject
+        .groups()
+        .into_iter()
+        .filter(|group| choice.groups.iter().all(|chosen| chosen != group));
     found.left.extend(groups.map(|group| format!("--group {group}")));
     Ok(found)
 }

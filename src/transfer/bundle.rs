@@ -34,6 +34,8 @@ use crate::spec::{Library, SourceAddress};
 use crate::tree::{EPOCH, Kind};
 
 const FORMAT_VERSION: u32 = 1;
+/// It locked requirements as they stood, and passed over channels and `--no-binary`. Its bundles are read so.
+const FIRST_RELEASE: &str = "0.1.0";
 const HEAD: &str = "bundle.json";
 
 /// What a bundle was made for. `make` builds this unless it is told otherwise.
@@ -205,7 +207,11 @@ pub fn open(engine: &Engine<'_>, path: &Path) -> Result<Opened> {
         engine.observer.notify(Event::Warning(&warning));
     }
     let spec = crate::scratch::below(&folder.path.join("project"), &head.spec);
-    let found = FoundSpec::in_bundle(&spec, &folder.path).with_context(damaged)?;
+    let mut found = FoundSpec::in_bundle(&spec, &folder.path).with_context(damaged)?;
+    if head.imgbuild == FIRST_RELEASE {
+        found.is_of_first_release = true;
+        atomic::write(&folder.path.join("project/layers/gpu-packages.toml"), b"")?;
+    }
     Ok(Opened { found, order: head.order, _folder: folder })
 }
 

@@ -233,3 +233,16 @@ fn channels_are_asked_in_their_order_and_locked_by_name() {
     ));
     project.imgbuild("lock app --update").fails(1, "the channel `lab`");
 }
+
+#[test]
+fn a_bundle_of_the_first_release_builds_without_the_channels_that_it_passed_over() {
+    let channel = Channel::new();
+    let project = channel.project.write("environment.yml", "dependencies: [app]\n");
+    project.spec("environment = '../environment.yml'").imgbuild("bundle app -o new.bundle").ok();
+    let as_of_old = r#"mkdir old; cd old; tar -xf ../new.bundle; echo 'channels: [lab]' >> project/environment.yml
+        rm project/layers/gpu-packages.toml; jq '.imgbuild = "0.1.0"' bundle.json > head; mv head bundle.json
+        tar -cf ../old.bundle bundle.json $(find project blobs -type f)"#;
+    project.sh(as_of_old).ok();
+    project.imgbuild("make old.bundle --offline").ok();
+    assert_eq!(channel.version_of("app"), "1");
+}

@@ -38,7 +38,8 @@ impl Expander<'_, '_> {
         self.contents.installers.clear();
         self.contents.from_own_index.clear();
         for ecosystem in Ecosystem::ALL {
-            for (layer, packages) in lock.resolutions(ecosystem).iter().flat_map(|it| &it.installs)
+            for (layer, packages) in
+                lock.resolutions(ecosystem).iter().flat_map(|resolution| &resolution.installs)
             {
                 for package in packages {
                     let key = format!("{}:{}", ecosystem.name(), package.name);
@@ -73,12 +74,14 @@ impl Expander<'_, '_> {
             let folders = env.get("PATH").map_or(DEFAULT_PATH, String::as_str).split(':');
             let commands = folders
                 .filter_map(|folder| files.tree.follow(folder))
-                .flat_map(|it| it.children.keys());
+                .flat_map(|folder| folder.children.keys());
             versions.extend(commands.map(|name| (format!("command:{name}"), String::new())));
         }
         for ecosystem in [Ecosystem::Deb, Ecosystem::Conda] {
-            for package in
-                lock.resolutions(ecosystem).iter().flat_map(|it| it.installs.values().flatten())
+            for package in lock
+                .resolutions(ecosystem)
+                .iter()
+                .flat_map(|resolution| resolution.installs.values().flatten())
             {
                 versions.insert(
                     format!("{}:{}", ecosystem.name(), package.name),

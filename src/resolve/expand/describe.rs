@@ -211,9 +211,14 @@ impl Expander<'_, '_> {
             build.layer = format!("{}-{}-wheel", build.name, others.len());
         }
         let (build, _) = self.inspected(build).map_err(|mut error| {
-            error
-                .downcast_mut::<Diagnostic>()
-                .map(|diagnostic| diagnostic.place.get_or_insert(direct.place().into()));
+            if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+                // A generated layer has no line of its own.
+                diagnostic.place = diagnostic
+                    .place
+                    .take()
+                    .filter(|place| !place.span.is_empty())
+                    .or(Some(direct.place().into()));
+            }
             error
         })?;
         Ok(build)
@@ -287,7 +292,7 @@ impl Expander<'_, '_> {
         let Package { name, version, repo, .. } = package;
         let recipe = self.recipe_for(name, version).map(|recipe| recipe.layer);
         let is_only_binary = asks(variant, Ecosystem::Pypi).any(|(_, ask)| {
-            [name, ":all:"].iter().any(|it| Ask::parse(ask) == Ask::OnlyBinary(it))
+            [name, ":all:"].iter().any(|listed| Ask::parse(ask) == Ask::OnlyBinary(listed))
         });
         let replaces_wheel =
             recipe.is_some_and(|layer| layer.automatic().replaces_wheel == Some(true));

@@ -24,7 +24,9 @@ impl Expander<'_, '_> {
 
     /// The layers that a GPU variant gets for the packages that it installs, each with such a package.
     pub(super) fn brought_layers(&self) -> impl Iterator<Item = (&KnownLayer, &String)> {
-        let layers = self.unwritten().filter(|_| self.written.target.is_some());
+        let layers = self.unwritten().filter(|layer| {
+            self.written.target.is_some() && !self.written.without.contains(&layer.name)
+        });
         let pairs =
             layers.flat_map(|layer| layer.automatic().with.iter().map(move |key| (layer, key)));
         pairs.filter(|(_, key)| self.contents.installers.contains_key(*key))
@@ -146,7 +148,7 @@ impl Expander<'_, '_> {
         let newest = self.written.newest_runtime();
         let runs = |release: &&Release| {
             newest.as_ref().is_none_or(|newest| {
-                release.runtime.parse::<Version>().is_ok_and(|it| it <= *newest)
+                release.runtime.parse::<Version>().is_ok_and(|runtime| runtime <= *newest)
             })
         };
         self.brought_layers()

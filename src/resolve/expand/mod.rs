@@ -45,7 +45,7 @@ pub struct Expander<'a, 'b> {
     describing: Vec<Origin>,
 }
 
-impl<'b> Locker<'b> {
+impl Locker<'_> {
     /// The variant with all that solving adds to it, and its lock.
     pub(super) fn expand(
         &mut self,
@@ -101,6 +101,7 @@ fn request_of(written: &Variant, base: Option<&BaseImage>) -> Result<String> {
         requests,
         declared,
         vendor,
+        &written.without,
         runtime,
         base.map(|base| base.image.digest()),
     ))
@@ -117,8 +118,12 @@ impl Expander<'_, '_> {
     fn as_locked(&mut self) -> Result<Option<(Variant, Lock)>> {
         let Locker { old, new, policy, .. } = &*self.locker;
         let kept = old.expansions.iter().filter(|_| !matches!(policy, Policy::Update(_)));
-        let expansion =
-            new.expansions.iter().chain(kept).find(|it| it.request == self.request).cloned();
+        let expansion = new
+            .expansions
+            .iter()
+            .chain(kept)
+            .find(|expansion| expansion.request == self.request)
+            .cloned();
         let has_direct = self.written.layers.iter().any(|layer| !layer.declared.direct.is_empty());
         let expansion = match expansion {
             Some(expansion) => self.refreshed(expansion)?,
@@ -179,7 +184,7 @@ impl Expander<'_, '_> {
                 (Err(error), Some(earlier))
                     if error
                         .downcast_ref::<Diagnostic>()
-                        .is_some_and(|it| it.fault == Fault::BadInput) =>
+                        .is_some_and(|diagnostic| diagnostic.fault == Fault::BadInput) =>
                 {
                     constraints.pop();
                     let (earlier, lock) = earlier;
@@ -297,10 +302,13 @@ fn unbuilt(variant: &Variant, lock: &Lock) -> BTreeSet<Package> {
 fn refuse_other_vendors(variant: &Variant, lock: &Lock) -> Result<()> {
     let Some(target) = &variant.target else { return Ok(()) };
     for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
-        let installs =
-            lock.resolutions(ecosystem).iter().flat_map(|it| it.installs.values().flatten());
-        let refused: Vec<_> =
-            installs.filter(|it| variant.gpu_rules.refuses(ecosystem, &it.name)).collect();
+        let installs = lock
+            .resolutions(ecosystem)
+            .iter()
+            .flat_map(|resolution| resolution.installs.values().flatten());
+        let refused: Vec<_> = installs
+            .filter(|package| variant.gpu_rules.refuses(ecosystem, &package.name))
+            .collect();
         let ask_for = |package: &Package| {
             asks(variant, ecosystem).find(|(_, ask)| ecosystem.package_in(ask) == package.name)
         };

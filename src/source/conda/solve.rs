@@ -42,6 +42,7 @@ pub struct Conda {
     present: Vec<RepoDataRecord>,
     /// Every record that an answer has held.
     chosen: BTreeMap<Digest, RepoDataRecord>,
+    constraints: Vec<MatchSpec>,
     /// Whether an answer has held a package of which some build is for CUDA.
     pub depends_on_cuda: bool,
 }
@@ -54,8 +55,10 @@ impl Conda {
         supplied: &BTreeSet<String>,
         base: Option<&Stack>,
     ) -> Result<Self> {
-        let mut channels: Vec<_> =
-            channels.iter().map(|(name, it)| (it.priority, name.as_str(), it.url())).collect();
+        let mut channels: Vec<_> = channels
+            .iter()
+            .map(|(name, channel)| (channel.priority, name.as_str(), channel.url()))
+            .collect();
         channels.sort();
         if channels.iter().all(|(_, name, _)| *name != CONDA_FORGE) {
             channels.push((None, CONDA_FORGE, None));
@@ -85,8 +88,16 @@ impl Conda {
             virtual_packages,
             present,
             chosen: BTreeMap::new(),
+            constraints: Vec::new(),
             depends_on_cuda: false,
         })
+    }
+
+    /// Makes each of these match specs hold for a package that is installed.
+    pub fn constrain<'a>(&mut self, constraints: impl Iterator<Item = &'a String>) -> Result<()> {
+        self.constraints =
+            constraints.map(|constraint| match_spec(constraint)).collect::<Result<_>>()?;
+        Ok(())
     }
 
     fn records(&self, packages: &[Package]) -> Vec<RepoDataRecord> {
@@ -133,6 +144,14 @@ impl Solver for Conda {
                 .filter(|it| preferred.contains(&digest(it)))
                 .collect(),
             pinned_packages: pinned.iter().collect(),
+            constraints: self
+                .constraints
+                .iter()
+                .filter(|constraint| {
+                    constraint.name.as_exact().is_some_and(|name| !is_pinned(name))
+                })
+                .cloned()
+                .collect(),
             virtual_packages: self.virtual_packages.clone(),
             channel_priority: ChannelPriority::Flexible,
             ..SolverTask::from_iter([&available])
@@ -146,7 +165,7 @@ impl Solver for Conda {
         let builds = available
             .iter()
             .map(|record| &record.package_record)
-            .filter(|it| names.contains(&it.name));
+            .filter(|build| names.contains(&build.name));
         let mut conditions = builds.flat_map(|build| build.depends.iter().chain(&build.constrains));
         self.depends_on_cuda |= conditions.any(|condition| condition.starts_with("__cuda"));
 

@@ -57,7 +57,7 @@ pub fn part(skeleton: &Skeleton, path: &[u8], place: &Path, listing: &Listing) -
         let is_marker = if listing.contains_key(&marker) {
             marker == path
         } else {
-            first.is_some_and(|it| it == path)
+            first.is_some_and(|first| first == path)
         };
         if is_marker && !folder.is_empty() || !skeleton.is_compiled {
             Part::Stub

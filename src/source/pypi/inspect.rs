@@ -5,7 +5,7 @@ use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use globset::Glob;
 
 use super::metadata::Metadata;
@@ -15,6 +15,7 @@ use crate::digest::Digest;
 use crate::source::path::Listing;
 use crate::spec::python::Pyproject;
 use crate::spec::{BuildSetup, Catalogue, Ecosystem, File, Location};
+use crate::tree::normalize;
 
 /// The files that say how a package is built.
 const BUILD_FILES: [&str; 5] =
@@ -57,8 +58,8 @@ impl SourceFiles {
     /// Of the package in `subdirectory` of a tar or a zip, which counts from its top folder if it has one.
     pub fn of_archive(file: &Path, subdirectory: &str) -> Result<Self> {
         let mut all = BTreeMap::new();
-        let mut add = |path: &[u8], content: &mut dyn Read| {
-            let path = crate::tree::normalize(path).to_string();
+        let mut add = |path: BString, content: &mut dyn Read| {
+            let path = path.to_string();
             let name = path.rsplit('/').next().unwrap_or_default();
             let is_read = is_descriptive(name) || name == "requires.txt";
             all.insert(path, is_read.then(|| text_of(content)).transpose()?);
@@ -71,7 +72,7 @@ impl SourceFiles {
             for number in 0..archive.len() {
                 let mut member = archive.by_index(number)?;
                 if member.is_file() {
-                    add(&member.name_raw().to_vec(), &mut member)?;
+                    add(normalize(member.name_raw()), &mut member)?;
                 }
             }
         } else {
@@ -83,7 +84,7 @@ impl SourceFiles {
                     member.header().entry_type(),
                     tar::EntryType::Regular | tar::EntryType::Symlink
                 ) {
-                    add(&member.path_bytes().into_owned(), &mut member)?;
+                    add(normalize(&member.path_bytes()), &mut member)?;
                 }
             }
         }
@@ -193,9 +194,9 @@ impl SourceFiles {
         let is_read = |path: &&String| {
             // Linters' settings name modules too.
             let settings = ["pyproject.toml", "setup.cfg"];
-            let mut files = BUILD_FILES
-                .iter()
-                .filter(|file| !path.ends_with(".py") || !settings.contains(file));
+            let mut files = BUILD_FILES.iter().filter(|file| {
+                Path::new(path).extension() != Some("py".as_ref()) || !settings.contains(file)
+            });
             seen.contains(path)
                 || self.texts.contains_key(*path)
                 || DOCUMENTS.iter().any(|start| path.to_uppercase().starts_with(start))

@@ -103,7 +103,12 @@ impl Pypi<'_> {
                     Ask::Exclude(_) | Ask::ExcludeNewer(_) | Ask::NoIndex
                 )
         });
-        for ask in question.asks.iter().chain(options).collect::<BTreeSet<_>>() {
+        let mut all: Vec<_> =
+            question.asks.iter().chain(options).collect::<BTreeSet<_>>().into_iter().collect();
+        all.sort_by_cached_key(|ask| {
+            self.setting.order.iter().position(|written| written == *ask).unwrap_or(usize::MAX)
+        });
+        for ask in all {
             match Ask::parse(ask) {
                 Ask::Requirement(text) => add(&mut asks, text)?,
                 Ask::Constraint(text) => add(&mut constraints, text)?,

@@ -28,6 +28,8 @@ pub struct Setting {
     pub scripts: BTreeMap<String, BTreeSet<String>>,
     /// The packages of which a build must see the image's own copy.
     pub frameworks: Vec<String>,
+    /// The asks as they were written. Where two pull in different ways, uv favours the earlier.
+    pub order: Vec<String>,
     /// Of the sdists that have been read.
     pub sdists: Vec<Metadata>,
 }
@@ -133,7 +135,9 @@ impl<'a> Pypi<'a> {
             }
         }
         if let Candidates::Preferring(packages) = problem.candidates {
-            packages.iter().for_each(|package| question.prefer(&package.name, &package.version));
+            for package in packages {
+                question.prefer(&package.name, &package.version);
+            }
         }
         question
     }

@@ -75,7 +75,8 @@ impl Uv {
         command
             .env("UV_CACHE_DIR", self.tools.with_file_name("cache"))
             .env("UV_HTTP_TIMEOUT", "180");
-        command.env("PATH", "/usr/bin:/bin").env("UV_NO_WRAP", "1");
+        // With no git to find, it cannot fetch a repository that some wheel names.
+        command.env("PATH", &self.tools).env("UV_NO_WRAP", "1");
         command.args(["pip", "compile", "--no-build-isolation", "--no-header", "--quiet"]);
         command.args(["--system-certs", "--no-python-downloads", "--python"]);
         command.arg(&self.python).arg(format!("--python-platform=x86_64-{}", self.platform));

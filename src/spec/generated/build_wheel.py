@@ -24,11 +24,11 @@ ROOT = Path(PLACE or SOURCE / os.environ["IMGBUILD_SUBDIRECTORY"])
 STUB_MARK = b"imgbuild-left-this-module-out"
 
 
-def backend() -> Any:
+def backend() -> object:
     folders = os.environ["IMGBUILD_BACKEND_PATH"].split(":")
     sys.path[:] = [str(ROOT / folder) for folder in folders if folder] + sys.path[1:]
     module, _, attributes = os.environ["IMGBUILD_BACKEND"].partition(":")
-    found: Any = importlib.import_module(module)
+    found: object = importlib.import_module(module)
     for name in filter(None, attributes.split(".")):
         found = getattr(found, name)
     return found
@@ -110,10 +110,10 @@ def describe(known: list[str]) -> dict[str, Any]:
     if not set(requires) <= set(known):
         return report
 
-    def read(hooks: Any) -> str:
+    def read(hooks: object) -> str:
         prepare = getattr(hooks, f"prepare_metadata_for_build_{kind}", None)
         if prepare:
-            return (folder / prepare(str(folder)) / "METADATA").read_text(encoding="utf-8")
+            return (folder / str(prepare(str(folder))) / "METADATA").read_text(encoding="utf-8")
         return metadata_of(folder / getattr(hooks, f"build_{kind}")(str(folder)))
 
     folder = Path("/tmp/imgbuild-metadata")

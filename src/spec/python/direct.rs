@@ -76,7 +76,8 @@ impl Origin {
         | Self::Git { git: address, .. }
         | Self::Url { url: address, .. }
         | Self::Path { path: address }) = self;
-        let address = Some(self.subdirectory()).filter(|it| !it.is_empty()).unwrap_or(address);
+        let address =
+            Some(self.subdirectory()).filter(|folder| !folder.is_empty()).unwrap_or(address);
         let last = address.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let stem = if is_archive(last) { last.split('-').next().unwrap_or(last) } else { last };
         let name = Ecosystem::Pypi.package_in(stem.trim_end_matches(".git"));
@@ -142,7 +143,8 @@ fn is_wheel_on_the_web(address: &str) -> bool {
 
 /// `text` less the `[EXTRA, …]` at its end, and those.
 fn split_extras(text: &str) -> (&str, Vec<String>) {
-    let Some((start, extras)) = text.trim().strip_suffix(']').and_then(|it| it.rsplit_once('['))
+    let Some((start, extras)) =
+        text.trim().strip_suffix(']').and_then(|rest| rest.rsplit_once('['))
     else {
         return (text.trim(), Vec::new());
     };
@@ -208,7 +210,9 @@ impl Importer<'_> {
     /// Adds one requirement. A path in it counts from the folder of `beside`.
     pub fn requirement(&mut self, ask: &Text, beside: &Location) -> Result<()> {
         let mut options = ask.split(" --").skip(1);
-        if let Some(option) = options.find(|it| !it.replace(' ', "=").starts_with("hash=sha256:")) {
+        if let Some(option) =
+            options.find(|option| !option.replace(' ', "=").starts_with("hash=sha256:"))
+        {
             let name = option.split([' ', ':']).next().unwrap_or_default();
             bail!(
                 ask.error(format!("`--{name}` cannot follow a requirement"))
@@ -315,14 +319,18 @@ impl Importer<'_> {
             };
             requirement.marker = requirement.marker.simplify_extras(&extras);
             let is_for_another_extra = requirement.marker.top_level_extra().is_some()
-                || requirement.marker.try_to_string().is_some_and(|it| it.contains("extra =="));
+                || requirement
+                    .marker
+                    .try_to_string()
+                    .is_some_and(|marker| marker.contains("extra =="));
             if is_for_another_extra {
                 continue;
             }
             requirement.marker.and(condition.clone().unwrap_or(MarkerTree::TRUE));
             if requirement.marker.is_false() {
                 continue;
-            } else if requirement.name.as_ref() == name {
+            }
+            if requirement.name.as_ref() == name {
                 let extras = requirement.extras.iter().map(ToString::to_string).collect();
                 let marker = requirement.marker.try_to_string();
                 let more = Direct { extras, marker, is_read: false, ..direct.value.clone() };

@@ -64,7 +64,8 @@ impl Importer<'_> {
         };
         for (key, value) in table {
             let Some(key) = scalar(file, key)? else { continue };
-            if let Some(selector) = key.strip_prefix("sel(").and_then(|it| it.strip_suffix(')')) {
+            if let Some(selector) = key.strip_prefix("sel(").and_then(|rest| rest.strip_suffix(')'))
+            {
                 if holds(&key.with(selector.into()))? {
                     self.dependency(file, value)?;
                 }
@@ -107,7 +108,8 @@ fn selected_lines(file: &File) -> Result<String, Diagnostic> {
     let mut text = String::new();
     for line in file.text().split_inclusive('\n') {
         let selector = line.split_once(" #").filter(|(entry, _)| entry.trim().starts_with('-'));
-        let selector = selector.and_then(|(_, it)| it.trim().strip_prefix('[')?.strip_suffix(']'));
+        let selector =
+            selector.and_then(|(_, rest)| rest.trim().strip_prefix('[')?.strip_suffix(']'));
         let span = text.len()..text.len() + line.trim_end().len();
         match selector {
             Some(selector) if !holds(&file.text_at(span, selector.into()))? => {

@@ -97,9 +97,11 @@ impl UvLock {
 
         let mut pending: Vec<_> = root.dependencies.iter().collect();
         pending.extend(
-            extras.iter().filter_map(|it| named(&root.optional_dependencies, it)).flatten(),
+            extras.iter().filter_map(|extra| named(&root.optional_dependencies, extra)).flatten(),
         );
-        pending.extend(groups.iter().filter_map(|it| named(&root.dev_dependencies, it)).flatten());
+        pending.extend(
+            groups.iter().filter_map(|group| named(&root.dev_dependencies, group)).flatten(),
+        );
         let mut seen = BTreeSet::new();
         while let Some(edge) = pending.pop() {
             let is_meant = |package: &UvPackage| {
@@ -151,7 +153,7 @@ impl Importer<'_> {
                 let (git, query) = address.split_once('?').unwrap_or((address, ""));
                 let mut query = url::form_urlencoded::parse(query.as_bytes());
                 let subdirectory =
-                    query.find(|(key, _)| key == "subdirectory").map(|(_, it)| it.into());
+                    query.find(|(key, _)| key == "subdirectory").map(|(_, folder)| folder.into());
                 let origin = Origin::Git {
                     git: git.into(),
                     rev: commit.into(),

@@ -94,7 +94,7 @@ impl Poetry {
 
     pub fn requirements(&self, file: &File, extras: &[String]) -> Result<Vec<Text>, Diagnostic> {
         let chosen: Vec<_> =
-            extras.iter().filter_map(|it| named(&self.extras, it)).flatten().collect();
+            extras.iter().filter_map(|extra| named(&self.extras, extra)).flatten().collect();
         lines(file, &self.dependencies, |name| chosen.iter().any(|other| is_same_name(other, name)))
     }
 
@@ -115,7 +115,10 @@ impl Importer<'_> {
         for Source { name, url, priority } in &poetry.source {
             let Some(url) = url else { continue };
             let is_tied = |dependency: &Dependency| {
-                dependency.alternatives().iter().any(|it| it.source.as_ref() == Some(name))
+                dependency
+                    .alternatives()
+                    .iter()
+                    .any(|details| details.source.as_ref() == Some(name))
             };
             let tied = all.iter().filter(|(_, dependency)| is_tied(dependency));
             let tied: Vec<_> = tied.map(|(name, _)| Ecosystem::Pypi.package_in(name)).collect();
@@ -138,7 +141,8 @@ fn lines(
     let mut lines = Vec::new();
     for (name, dependency) in table.iter().filter(|(name, _)| *name != "python") {
         let place = file.find(name);
-        for details in dependency.alternatives().iter().filter(|it| !it.optional || is_chosen(name))
+        for details in
+            dependency.alternatives().iter().filter(|details| !details.optional || is_chosen(name))
         {
             let line = details.requirement(name).ok_or_else(|| {
                 place

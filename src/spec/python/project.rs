@@ -1,7 +1,7 @@
 //! The `project` key: a folder's packages, its lock, its Python, and its own code.
 
 use anyhow::{Result, bail};
-use pep440_rs::{Version, VersionSpecifiers};
+use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 
 use super::pyproject::is_same_name;
 use super::{Direct, Importer, Origin, Pyproject};
@@ -85,7 +85,8 @@ impl Importer<'_> {
         let is_package =
             project.is_package(has_setup) || project.project.is_some() && project.is_dynamic();
         let is_dynamic = is_package && project.is_dynamic();
-        let is_unknown = |extra: &&Text| project.extras().iter().all(|it| !is_same_name(it, extra));
+        let is_unknown =
+            |extra: &&Text| project.extras().iter().all(|known| !is_same_name(known, extra));
         if let Some(extra) = parts.extras.iter().find(is_unknown).filter(|_| !is_dynamic) {
             bail!(Diagnostic::unknown("extra", extra, project.extras()).at(&extra.place()));
         }
@@ -119,7 +120,7 @@ impl Importer<'_> {
         groups: &[Text],
     ) -> Result<()> {
         let chosen: Vec<_> =
-            extras.iter().cloned().chain(groups.iter().map(|it| it.value.clone())).collect();
+            extras.iter().cloned().chain(groups.iter().map(|group| group.value.clone())).collect();
         self.uv_options(&project.tool.uv, file)?;
         self.uv_sources(project, file, &chosen)?;
         if let Some(poetry) = &project.tool.poetry {
@@ -161,11 +162,12 @@ pub fn python_for(
     let default = default
         .parse::<Version>()
         .ok()
-        .and_then(|it| it.release().get(1).copied())
+        .and_then(|version| version.release().get(1).copied())
         .unwrap_or_default();
     let nearest = MINORS.filter(fits).min_by_key(|minor| minor.abs_diff(default));
     // `==3.10.4` and `<=3.10.4` name the very release.
-    let exact = || allowed.iter().map(|it| it.version()).find(|version| allowed.contains(version));
+    let exact =
+        || allowed.iter().map(VersionSpecifier::version).find(|version| allowed.contains(version));
     match nearest {
         Some(minor) => Ok((minor != default).then(|| format!("3.{minor}"))),
         None => match exact() {
@@ -179,7 +181,7 @@ fn python_range(library: &dyn Library, folder: &Location) -> Result<Option<Text>
     if let Some(file) = library.file(&folder.inside("pyproject.toml"))? {
         let project = Pyproject::parse(&file)?;
         let of_poetry = || project.tool.poetry.as_ref()?.python();
-        let range = project.project.as_ref().and_then(|it| it.requires_python.clone());
+        let range = project.project.as_ref().and_then(|table| table.requires_python.clone());
         if let Some(range) = range.or_else(of_poetry) {
             return Ok(Some(file.find(&range)));
         }

@@ -141,7 +141,9 @@ impl Pyproject {
         loop {
             let references = lines.extract_if(.., |line| is_own(line));
             let references = references.filter_map(|line| super::parse_requirement(&line));
-            pending.extend(references.flat_map(|it| it.extras).map(|extra| extra.to_string()));
+            pending.extend(
+                references.flat_map(|reference| reference.extras).map(|extra| extra.to_string()),
+            );
             let Some(extra) = pending.pop() else { return Ok(lines) };
             let optional = self.project.as_ref().map(|project| &project.optional_dependencies);
             let more = optional.and_then(|optional| named(optional, &extra));

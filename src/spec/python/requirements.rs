@@ -57,7 +57,8 @@ impl Importer<'_> {
         } else if line.starts_with('-') {
             return self.options(line, inclusion);
         }
-        let binary = [" --no-binary", " --only-binary"].iter().filter_map(|it| line.find(it)).min();
+        let binary =
+            [" --no-binary", " --only-binary"].iter().filter_map(|option| line.find(option)).min();
         let (requirement, options) = line.split_at(binary.unwrap_or(line.len()));
         self.options(&line.with(options.into()), inclusion)?;
         if inclusion.is_constraints {
@@ -79,7 +80,7 @@ impl Importer<'_> {
                     .filter(|_| word.starts_with('-'))
                     .unwrap_or((&word, "")),
             };
-            let mut value = || match Some(attached.to_owned()).filter(|it| !it.is_empty()) {
+            let mut value = || match Some(attached.to_owned()).filter(|value| !value.is_empty()) {
                 Some(value) => Ok(line.with(value)),
                 None => words
                     .next()

@@ -13,6 +13,8 @@ use crate::diagnostic::Diagnostic;
 use crate::spec::packages::Ecosystem;
 use crate::spec::text::{File, Location};
 
+type MakeAsk = fn(&str) -> Ask<'_>;
+
 /// Settings that change what uv installs, and that imgbuild cannot pass on.
 const UNSUPPORTED: [&str; 4] =
     ["config-settings", "dependency-metadata", "exclude-newer-package", "extra-build-variables"];
@@ -39,7 +41,7 @@ pub struct UvSettings {
     exclude_newer: Option<String>,
     prerelease: Option<String>,
     #[serde(flatten)]
-    others: BTreeMap<String, serde::de::IgnoredAny>,
+    others: BTreeMap<String, toml::Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -96,7 +98,7 @@ impl Source {
             && self
                 .extra
                 .as_ref()
-                .is_none_or(|extra| chosen.iter().any(|it| is_same_name(it, extra)))
+                .is_none_or(|extra| chosen.iter().any(|name| is_same_name(name, extra)))
     }
 }
 
@@ -110,7 +112,7 @@ impl Importer<'_> {
         let all = [":all:".to_owned()];
         let no_binary = if settings.no_binary { &all[..] } else { &settings.no_binary_package };
         let no_build = if settings.no_build { &all[..] } else { &settings.no_build_package };
-        let lists: [(&[String], fn(&str) -> Ask<'_>); 6] = [
+        let lists: [(&[String], MakeAsk); 6] = [
             (&settings.constraint_dependencies, |text| Ask::Constraint(text)),
             (&settings.override_dependencies, |text| Ask::Override(text)),
             (&settings.exclude_dependencies, |text| Ask::Exclude(text)),

@@ -27,7 +27,7 @@ fn a_newer_sdist_wins_over_an_older_wheel_and_its_code_never_runs_on_the_host() 
     // Another package builds neither again, and the lock alone needs no index.
     indexes.add("main", "extra", "1.0", &[]);
     let ran = made(indexes.spec("pypi = ['engine', 'extra']\ngpus = ['gfx90a', 'sm_80']"), "");
-    assert_eq!(ran, ["spec: pypi", "finish"]);
+    assert_eq!(ran, ["spec: pypi", "finish [gfx90a]", "finish [sm_80]"]);
     assert!(made(project, "--locked --offline").is_empty());
 }
 
@@ -71,6 +71,8 @@ fn a_project_s_layer_is_the_recipe_of_the_package_that_it_supplies() {
         build.run = 'sed -i s/source/recipe/ code/engine.py; pip install --no-build-isolation --no-deps ./code'";
     indexes.spec("pypi = ['engine']").layer("our-engine", recipe);
     assert_eq!(indexes.run("engine"), "2.0 recipe\n");
+    indexes.spec("pypi = ['engine']\nwithout = ['our-engine']");
+    assert_eq!(indexes.run("engine"), "2.0 source\n");
 }
 
 #[test]
@@ -150,5 +152,25 @@ fn pypi_s_own_sdists_are_locked_as_uv_picks_them() {
         .filter(|(name, _)| *name != "packaging")
     {
         assert_eq!(project.locked(name), [version], "{name}");
+    }
+}
+
+#[test]
+fn of_two_requirements_that_pull_apart_the_earlier_gets_its_newest_version() {
+    for (order, versions) in
+        [("['zoo', 'api']", ["2.0", "1.0"]), ("['api', 'zoo']", ["1.0", "2.0"])]
+    {
+        let indexes = Indexes::new();
+        indexes.add("main", "api", "1.0", &[]);
+        indexes.add("main", "api", "2.0", &["shared==2"]);
+        indexes.add("main", "zoo", "1.0", &[]);
+        indexes.add("main", "zoo", "2.0", &["shared==1"]);
+        indexes.add("main", "shared", "1", &[]);
+        indexes.add("main", "shared", "2", &[]);
+        indexes.spec(&format!("pypi = {order}")).imgbuild("lock app").ok();
+        assert_eq!(
+            [indexes.project.locked("zoo"), indexes.project.locked("api")].concat(),
+            versions
+        );
     }
 }

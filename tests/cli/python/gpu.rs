@@ -97,6 +97,8 @@ fn conda_s_pytorch_is_for_cuda_on_nvidia_s_gpus_and_a_wheel_on_amd_s() {
     assert!(torch("conda = ['pytorch']\ngpus = ['sm_80']").contains("-cuda"));
     assert!(torch("conda = ['pytorch=*=cuda*']\ngpus = ['sm_80']").contains("-cuda"));
 
+    assert!(torch("conda = ['pytorch=*=cpu*']\ngpus = ['sm_80']").contains("-cuda"));
+
     let indexes = with_torch();
     indexes.project.write("e.yml", "dependencies: [python=3.11, pytorch=2.4, pytorch-cuda=12.4]");
     indexes.spec("gpus = ['gfx90a']\nenvironment = '../e.yml'").imgbuild("lock app").ok();

@@ -120,3 +120,12 @@ fn an_environment_file_builds_its_pip_list_and_is_activated_when_the_image_runs(
             .contains("UDUNITS2_XML_PATH=/opt/env/")
     );
 }
+
+#[test]
+fn a_folder_full_of_data_is_refused_before_it_is_read() {
+    let project = Project::new();
+    project.write("train.py", "").sh("mkdir data; truncate -s 900G data/corpus").ok();
+    project.spec("project = '..'").imgbuild("make app").fails(2, "list `data` in `.gitignore`");
+    project.write(".gitignore", "/data\n/base\n").make();
+    assert!(project.has("/opt/project/train.py") && !project.has("/opt/project/data"));
+}
