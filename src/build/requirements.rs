@@ -98,6 +98,8 @@ impl Judge<'_> {
             let missing =
                 Distribution { path: self.python.path.to_string(), ..Distribution::default() };
             let (package, problem) = match self.python.distributions.get(name) {
+                // With no script, it stands in with the files of other packages.
+                None if layer.script.is_none() => continue,
                 None => (&missing, format!("has no {name}")),
                 Some(found) => {
                     let installed = normal_version(&found.version);
@@ -133,6 +135,7 @@ impl Judge<'_> {
                 _ => None,
             })
             .collect();
+        let supplies = self.variant.supplies(Ecosystem::Pypi);
         let is_direct = |name: &str| {
             self.variant
                 .expansion
@@ -155,8 +158,13 @@ impl Judge<'_> {
                 let name = requirement.name.to_string();
                 let found = self.python.distributions.get(&name);
                 let is_ours = self.installer(package).or_else(|| self.installer(found?)).is_some();
+                let supplied = supplies
+                    .iter()
+                    .find(|(_, supply)| found.is_none() && supply.value.name == name);
                 if !is_ours
                     || exempt.contains(&name)
+                    || supplied
+                        .is_some_and(|(_, supply)| is_met(&requirement, &supply.value.version))
                     || found.is_some_and(|found| is_met(&requirement, &found.version))
                 {
                     continue;

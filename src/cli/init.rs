@@ -75,11 +75,12 @@ impl Init {
         )?;
         terminal.output.print(&Written { files })?;
         let note = |text: &str| terminal.progress.notify(Event::Note(text));
-        if found.took.is_empty() {
-            let warning = "found no `pyproject.toml`, `setup.py`, requirements or environment file, so the spec has no packages";
-            terminal.progress.notify(Event::Warning(warning));
-        } else {
+        if !found.took.is_empty() {
             note(&format!("Took {}", quoted_list(&found.took)));
+        }
+        if found.is_blank {
+            let warning = "found no `pyproject.toml`, `setup.py`, requirements or environment file that lists anything, so the spec has no packages";
+            terminal.progress.notify(Event::Warning(warning));
         }
         if found.is_project {
             note("This folder goes into the image, less what git ignores");

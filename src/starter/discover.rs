@@ -57,6 +57,8 @@ pub struct Discovery {
     pub is_project: bool,
     pub requirements: Vec<String>,
     pub environment: Option<String>,
+    /// Whether those that list packages list none.
+    pub is_blank: bool,
     /// Every file that the spec will read.
     pub took: Vec<String>,
     /// What it will not, each with the flag that takes it.
@@ -174,6 +176,11 @@ pub fn discover(choice: &Choice<'_>) -> Result<Discovery> {
     found.is_project = has_code || !found.took.is_empty();
 
     let texts: Vec<_> = found.took.iter().filter_map(|path| read(path).ok().flatten()).collect();
+    let mut lines = texts
+        .iter()
+        .filter(|file| !file.location().path().ends_with(".python-version"))
+        .flat_map(|file| file.text().lines());
+    found.is_blank = lines.all(|line| line.trim().is_empty() || line.trim().starts_with('#'));
     let is_included = |path: &str| {
         texts.iter().any(|file| file.text().contains(path.rsplit('/').next().unwrap_or(path)))
     };

@@ -33,7 +33,7 @@ fn mistakes_in_specs_and_layers() {
         ("layers = ['a', 'c']", "env.X = '1'"),
         ("deb = ['gcc']", ""),
         ("deb = ['--option']", ""),
-        ("conda = ['other-channel::numpy']", ""),
+        ("conda = ['../channel::numpy']", ""),
     ] {
         project.spec(spec).layer("a", layer).layer("b", "needs = ['a']").layer("c", "env.X = '2'");
         writeln!(report, "{}", project.imgbuild("make app --quiet").fails(2, "error: ")).unwrap();

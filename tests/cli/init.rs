@@ -103,5 +103,7 @@ fn what_is_left_out_or_ambiguous_or_missing_is_named() {
         init(&two, "--environment env/amd.yml").0.ends_with("environment = \"../env/amd.yml\"")
     );
 
-    assert!(init(&[("train.py", "")], "").1.contains("so the spec has no packages"));
+    for file in [("train.py", ""), ("requirements.txt", "# to do\n")] {
+        assert!(init(&[file], "").1.contains("so the spec has no packages"));
+    }
 }

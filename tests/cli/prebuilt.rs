@@ -33,7 +33,8 @@ fn add_two_packages(image: &str) -> Project {
             && digests(&ours).len() == digests(&base).len() + 2
     );
 
-    user.write("specs/app.toml", format!("base = '{image}'\npypi = ['torch==2.7.1']"));
+    user.write("requirements.txt", "torch==2.7.1");
+    user.write("specs/app.toml", format!("base = '{image}'\nrequirements = '../requirements.txt'"));
     user.imgbuild("lock app").fails(2, "comes with the base image, and no wheel may replace it");
     user
 }

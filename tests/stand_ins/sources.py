@@ -65,7 +65,7 @@ class COMM_WORLD:
 MPI4PY = project("mpi4py", "4.1.1", "assert os.system('mpicc -show') == 0", {"mpi4py/MPI.py": MPI})
 APEX = project(
     "apex",
-    "1.7.0",
+    "1.7.0a0",
     """
 sys.argv.remove("--cpp_ext"), sys.argv.remove("--cuda_ext")
 built = f"{env['PYTORCH_ROCM_ARCH']}, with {Path('third_party/cudnn-frontend/README').read_text()}"

@@ -10,8 +10,8 @@ from urllib.parse import quote
 import sources
 from files import Files, library, write
 
-EMPTY = """cxxfilt cython einops hjson msgpack ninja nltk packaging psutil py-cpuinfo pybind11
-    pydantic pyyaml regex sentencepiece six tensorboard tqdm transformers"""
+EMPTY = """cxxfilt cython einops hjson matplotlib msgpack ninja nltk packaging psutil py-cpuinfo
+    pybind11 pydantic pytest pyyaml regex sentencepiece six tensorboard tqdm transformers"""
 TORCH = """
 from types import SimpleNamespace as Names
 version, distributed = Names(hip="6.3.42131"), Names(is_nccl_available=lambda: True)

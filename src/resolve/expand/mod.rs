@@ -4,8 +4,10 @@
 //! The versions are chosen first, as the user's own tool would choose them. The layers then follow the
 //! versions, and the variant is locked again with them, keeping those versions.
 
+mod builds;
 mod contents;
 mod describe;
+mod inspect;
 mod layers;
 
 use std::collections::BTreeSet;

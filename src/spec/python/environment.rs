@@ -42,6 +42,12 @@ impl Importer<'_> {
                 file.text_at(at..at, String::new())
                     .error(format!("it is not a conda environment: {error}"))
             })?;
+        if dependencies.is_none() {
+            bail!(
+                path.error(format!("`{path}` has no `dependencies`"))
+                    .hint("write it again with `conda env export`, or list its packages there")
+            );
+        }
         let channels = channels.into_iter().flatten().filter(|channel| channel != "nodefaults");
         self.layer.channels.extend(channels.map(|channel| file.find(&channel)));
         for dependency in dependencies.iter().flatten() {

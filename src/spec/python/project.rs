@@ -45,7 +45,13 @@ impl Importer<'_> {
             };
         };
         let folder = written.locate(&written.value);
-        if self.library.has_file(&folder) {
+        if written.trim().is_empty() {
+            bail!(
+                written
+                    .error("`project` is empty")
+                    .hint("write `\"..\"` for the folder above `specs/`")
+            );
+        } else if self.library.has_file(&folder) {
             bail!(
                 written
                     .error("`project` names a folder, and this is a file")
@@ -82,8 +88,8 @@ impl Importer<'_> {
         let settings = self.read_if_present(&folder.inside("setup.cfg"))?;
         let has_setup = script.is_some_and(|script| script.text().contains("setup("))
             || settings.is_some_and(|settings| settings.text().contains("[options"));
-        let is_package =
-            project.is_package(has_setup) || project.project.is_some() && project.is_dynamic();
+        let is_package = project.is_package(has_setup || self.has_own_package(&project, folder)?)
+            || project.project.is_some() && project.is_dynamic();
         let is_dynamic = is_package && project.is_dynamic();
         let is_unknown =
             |extra: &&Text| project.extras().iter().all(|known| !is_same_name(known, extra));
@@ -110,6 +116,17 @@ impl Importer<'_> {
             self.direct(written.with(direct))?;
         }
         Ok(())
+    }
+
+    /// pip installs a project that names no backend, and uv does not. A package under `src/` is of no use
+    /// unless it is installed.
+    fn has_own_package(&mut self, project: &Pyproject, folder: &Location) -> Result<bool> {
+        let name = project.name().filter(|_| project.build_system.is_none());
+        let Some(name) = name.filter(|_| !self.library.has_file(&folder.inside("uv.lock"))) else {
+            return Ok(false);
+        };
+        let module = format!("src/{}/__init__.py", name.replace('-', "_"));
+        Ok(self.read_if_present(&folder.inside(module))?.is_some())
     }
 
     fn static_packages(

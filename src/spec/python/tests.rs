@@ -208,3 +208,13 @@ fn requirements_are_fitted_to_the_target_s_vendor() {
         "conda pytorch::torchvision=0.19=py_cu124 | conda pytorch-cuda=12.4 | conda numpy | torch==2.4.0+cu124 | nvidia-cublas"
     ));
 }
+
+#[test]
+fn a_project_with_no_backend_is_installed_if_its_package_lies_under_src() {
+    let pyproject = ("pyproject.toml", "project.name = 'my-lab'");
+    assert_eq!(asks("project = '.'", &[pyproject]), "conda python=3.11");
+    assert_eq!(
+        asks("project = '.'", &[pyproject, ("src/my_lab/__init__.py", "")]),
+        "conda python=3.11 | my-lab[] @ ."
+    );
+}

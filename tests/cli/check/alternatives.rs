@@ -60,7 +60,7 @@ fn pypi_s_mpi4py_passes_just_where_it_can_be_imported() {
     };
     let code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI";
     let import = || project.imgbuild(&format!("shell app -- python -c '{code}'"));
-    make("").fails(1, "needs `libmpi.so.12`");
+    make("without = ['mpi4py']").fails(1, "needs `libmpi.so.12`");
     import().fails(1, "cannot load MPI library");
 
     make("conda = ['mpich']").ok();

@@ -174,3 +174,16 @@ fn of_two_requirements_that_pull_apart_the_earlier_gets_its_newest_version() {
         );
     }
 }
+
+#[test]
+fn a_layer_with_no_script_can_stand_in_for_a_package_and_one_with_a_script_must_install_it() {
+    let indexes = Indexes::new();
+    indexes.add("main", "user", "1.0", &["runtime>=2"]);
+    let supplies = "needs = ['python']\nsupplies = ['pypi:runtime==2.1']";
+    let project = indexes.spec("needs = ['own']\npypi = ['user']").layer("own", supplies);
+    made(project, "");
+    project.layer("own", &format!("{supplies}\nbuild.run = 'true'"));
+    project
+        .imgbuild("make app")
+        .fails(1, "has no runtime, and the layer `own` says that it supplies 2.1");
+}

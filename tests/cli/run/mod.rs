@@ -31,7 +31,8 @@ static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
     project.layer("toy", "needs = ['python', 'mpich']\nsupplies = ['pypi:toy==1']\nsources.toy.path = '../toy'
         build.conda = ['gcc_linux-64=13']\nbuild.run = '''
         cd toy; $CC -shared -fPIC -I/opt/env/include/python3.11 native.c -o src/toy/native.so
-        touch src/toy/generated.py; echo 7 > src/toy/data/table; cp -r src/toy /opt/env/lib/python3.11/site-packages'''");
+        touch src/toy/generated.py; echo 7 > src/toy/data/table; mkdir src/toy-1.dist-info
+        printf 'Name: toy\\nVersion: 1\\n' > src/toy-1.dist-info/METADATA; cp -r src/* /opt/env/lib/python3.11/site-packages'''");
     project.write(
         "specs/python.toml",
         "base = 'debian-13'\nlayers = ['jupyter', 'mpi4py', 'toy']
