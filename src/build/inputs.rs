@@ -116,7 +116,7 @@ impl Build<'_> {
             ensure!(
                 read.digest() == input.digest,
                 Diagnostic::failure(format!("the source `{name}` changed during the build"))
-                    .hint("run it again; if the build itself writes there, a log say, list that file under `exclude`")
+                    .hint("run it again; if the build itself writes there, a log say, list that file in `.gitignore` or under `exclude`")
             );
             if let Some(source) = patched_by(name) {
                 let patches = patches(&read, source)?;

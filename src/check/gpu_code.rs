@@ -82,6 +82,13 @@ fn is_one_of(libraries: &[&str], path: &BStr) -> bool {
     libraries.iter().any(|name| split(path).1.starts_with(name.as_bytes()))
 }
 
+/// The path up to the toolkit's release, in a name such as `libbitsandbytes_cuda118.so`.
+fn family_of(path: &BStr) -> Option<&[u8]> {
+    let name = path.len() - split(path).1.len();
+    let at = ["_cuda", "_rocm"].iter().find_map(|label| path[name..].find(label))? + name;
+    path.get(at + "_cuda".len()).is_some_and(u8::is_ascii_digit).then(|| &path.as_bytes()[..at])
+}
+
 fn is_general(unit: &Unit) -> bool {
     let generation = |code: &Code| match code {
         Code::Cubin(sm) | Code::Ptx(sm) => (sm.number / 10).to_string(),
@@ -125,6 +132,7 @@ impl<'a> Inventory<'a> {
                 && !split(path).1.starts_with(b"libtorch_");
             let is_spare = is_served && is_optional(path);
             let level = match coverage.fit {
+                Fit::No if !is_compiled && self.has_served_sibling(path, target) => Level::Note,
                 Fit::No if (is_stray || is_spare) && !is_compiled => Level::Warning,
                 Fit::No => Level::Error,
                 _ if coverage.unserved > 0 && is_compiled => Level::Error,
@@ -137,6 +145,16 @@ impl<'a> Inventory<'a> {
             Some(self.subject.finding(level, Check::GpuCode, path).says(message, remedy))
         };
         self.programs.iter().filter_map(judge).chain(self.folders.judge(target)).collect()
+    }
+
+    /// Whether the library at `path` is one of several builds among which its package chooses, and another serves.
+    fn has_served_sibling(&self, path: &BStr, target: &Target) -> bool {
+        let family = family_of(path);
+        let mut siblings = self
+            .programs
+            .iter()
+            .filter(|(other, _)| family.is_some() && family_of(other) == family);
+        siblings.any(|(other, facts)| Coverage::of(other, facts, target).fit > Fit::Unknown)
     }
 
     /// The code that has no rules here, and that `target`, if there is one, would depend on.

@@ -39,7 +39,7 @@ use crate::target::Target;
 use gpu_code::Inventory;
 
 /// Raise it when the same facts would give another report, since the store keeps reports.
-const RULES_VERSION: u32 = 1;
+const RULES_VERSION: u32 = 2;
 
 /// Where an image is to run. With no target, it is judged for its own.
 #[derive(Clone, Copy)]

@@ -115,3 +115,16 @@ fn most_units_may_be_for_other_gpus_in_nvidia_s_libraries_but_not_in_torch_s() {
         ["error gpu-code /opt/libcublasLt.so.13", "error gpu-code /opt/libtorch_cuda.so"]
     );
 }
+
+#[test]
+fn of_a_library_s_builds_for_several_toolkits_one_must_serve() {
+    let script =
+        r#"lib opt/libbits_cuda110_old.so "$(cubin 70)"; lib opt/libbits_cuda118.so "$(cubin 80)""#;
+    let project = with_torch("", script);
+    assert_eq!(project.findings("app --gpu sm_80"), ["note gpu-code /opt/libbits_cuda110_old.so"]);
+    assert!(
+        project
+            .findings("app --gpu sm_90")
+            .contains(&"error gpu-code /opt/libbits_cuda118.so".into())
+    );
+}
