@@ -5,66 +5,32 @@
 //!                                                      SIF <--copy-- OCI image <--+
 //! ```
 //!
-//! The command line is the interface, and [`main`] is all that this library exports. The modules
-//! stand in groups below, and each group uses only those above it.
+//! The command line is the interface, and [`main`] is all that this library exports. Each folder
+//! below imports only from those before it. `docs/design/architecture.md` follows one `make` through them.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("imgbuild runs on x86-64 Linux");
 
-// Pure: values and the rules between them.
-mod diagnostic;
-mod digest;
-mod event;
-mod lock;
-mod plan;
-mod shell;
-mod spec;
-mod target;
-mod tree;
+mod base;
 
-// Formats: bytes in, bytes out.
-mod binary;
-mod compression;
-mod layer;
-mod oci;
-mod region;
-mod sbom;
-mod sif;
-mod signature;
-mod squashfs;
+mod recipe;
 
-// Effects: the disk, the network, other programs.
-mod atomic;
-mod cache_tag;
-mod config;
-mod fetch;
-mod glibc;
-mod gpus;
-mod host;
-mod limits;
-mod medium;
-mod project;
-mod registry;
-mod sandbox;
-mod scratch;
-mod slots;
-mod slurm;
-mod source;
-mod store;
+mod format;
 
-// Work: whole operations, which report through events.
-mod build;
-mod check;
-mod compare;
-mod doctor;
-mod engine;
-mod launch;
-mod original;
-mod resolve;
-mod starter;
-mod transfer;
+mod system;
 
-// The only code that prints.
+mod storage;
+
+mod net;
+
+mod packages;
+
+mod sources;
+
+mod image;
+
+mod ops;
+
 mod cli;
 
 /// Runs imgbuild with this process's arguments.
@@ -72,5 +38,9 @@ mod cli;
 /// Call it first in `main`: the sandbox runs the program again, and must start with one thread.
 #[must_use]
 pub fn main() -> std::process::ExitCode {
-    if sandbox::is_helper() { sandbox::serve(build::run_task) } else { cli::main() }
+    if storage::sandbox::is_helper() {
+        storage::sandbox::serve(ops::build::run_task)
+    } else {
+        cli::main()
+    }
 }

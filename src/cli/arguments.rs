@@ -8,14 +8,14 @@ use clap::{Args, FromArgMatches};
 
 use super::Terminal;
 use super::image::parse_targets;
-use crate::build::{self, Build, CacheAddress};
-use crate::diagnostic::Diagnostic;
-use crate::engine::Engine;
-use crate::project::FoundSpec;
-use crate::resolve::{LockedVariant, Policy, Resolved, resolve};
-use crate::shell;
-use crate::spec::Selection;
-use crate::transfer::bundle::{self, Order};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::shell_quoting;
+use crate::ops::Context;
+use crate::ops::build::{self, Build, CacheAddress};
+use crate::ops::bundle::{self, BuildRequest};
+use crate::ops::resolve::{LockedVariant, Policy, Resolved, resolve};
+use crate::recipe::spec::Selection;
+use crate::system::project::FoundSpec;
 
 pub const DEFAULT_OUT: &str = "out";
 /// The repository of the `registry` setting that holds finished steps.
@@ -76,9 +76,9 @@ pub fn file_name(text: &str) -> Result<String, &'static str> {
 
 /// A spec that has been found and locked.
 pub struct Invocation<'a> {
-    pub engine: &'a Engine<'a>,
+    pub context: &'a Context<'a>,
     pub found: &'a FoundSpec,
-    pub order: Order,
+    pub order: BuildRequest,
 }
 
 impl SpecArguments {
@@ -88,31 +88,31 @@ impl SpecArguments {
         out: &Path,
         work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
     ) -> Result<T> {
-        self.with_engine(terminal, |engine| self.open_with(engine, out, work))
+        self.with_engine(terminal, |context| self.open_with(context, out, work))
     }
 
     fn with_engine<T>(
         &self,
         terminal: &Terminal,
-        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+        work: impl FnOnce(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
         terminal.with_engine(self.jobs, self.offline, work)
     }
 
     fn open_with<T>(
         &self,
-        engine: &Engine<'_>,
+        context: &Context<'_>,
         out: &Path,
         work: impl FnOnce(&Invocation<'_>, Resolved) -> Result<T>,
     ) -> Result<T> {
         let path = Path::new(&self.spec);
         let (opened, found);
         let (found, mut order) = if bundle::is_bundle(path) {
-            opened = bundle::open(engine, path)?;
+            opened = bundle::open(context, path)?;
             (&opened.found, opened.order.clone())
         } else {
             found = FoundSpec::find(&self.spec)?;
-            (&found, Order { name: found.spec.name.clone(), ..Order::default() })
+            (&found, BuildRequest { name: found.spec.name.clone(), ..BuildRequest::default() })
         };
         order.name =
             file_name(self.name.as_ref().unwrap_or(&order.name)).map_err(Diagnostic::bad_input)?;
@@ -129,14 +129,14 @@ impl SpecArguments {
         let policy =
             if self.locked || found.bundle.is_some() { Policy::Frozen } else { Policy::AsNeeded };
         let resolved = resolve(
-            engine,
+            context,
             found,
             &selection,
             policy,
             (out, &order.name),
-            &|locked, layer, known| build::probe(engine, locked, layer, known),
+            &|locked, layer, known| build::probe(context, locked, layer, known),
         )?;
-        work(&Invocation { engine, found, order }, resolved)
+        work(&Invocation { context, found, order }, resolved)
     }
 }
 
@@ -157,7 +157,7 @@ impl BuildArguments {
     pub fn with_engine<T>(
         &self,
         terminal: &Terminal,
-        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+        work: impl FnOnce(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
         self.spec.with_engine(terminal, work)
     }
@@ -170,7 +170,7 @@ impl BuildArguments {
 
     /// Plans the build that an image records as `words`, of its recipes in `project`.
     pub fn rebuild<T>(
-        engine: &Engine<'_>,
+        context: &Context<'_>,
         (project, words): (&Path, &[String]),
         options: build::Options,
         work: impl FnOnce(&Build<'_>) -> Result<T>,
@@ -181,19 +181,19 @@ impl BuildArguments {
         let spec = SpecArguments { spec, locked: true, ..recorded };
         let this = Self { spec, out: project.join(DEFAULT_OUT), caches: Vec::new() };
         let options = build::Options { is_transient: true, ..options };
-        this.spec.open_with(engine, &this.out, |invocation, resolved| {
+        this.spec.open_with(context, &this.out, |invocation, resolved| {
             work(&this.build(invocation, &resolved.variants, options)?)
         })
     }
 
     pub fn build<'a>(
         &self,
-        Invocation { engine, found, order }: &Invocation<'a>,
+        Invocation { context, found, order }: &Invocation<'a>,
         variants: &'a [LockedVariant],
         options: build::Options,
     ) -> Result<Build<'a>> {
         let mut caches = self.caches.iter().map(|it| it.parse()).collect::<Result<Vec<_>, _>>()?;
-        caches.extend(engine.config.in_registry(TEAM_CACHE)?.map(CacheAddress::Registry));
+        caches.extend(context.config.in_registry(TEAM_CACHE)?.map(CacheAddress::Registry));
         ensure!(
             !options.writes_cache || !caches.is_empty(),
             Diagnostic::bad_input("there is no cache to write to")
@@ -210,14 +210,14 @@ impl BuildArguments {
         let naming = build::Naming {
             title: order.name.clone(),
             identity: format!("{} {}", std::path::absolute(origin)?.display(), order.name),
-            shell_arguments: shell::words(&self.repeat(order, options.resumes)),
+            shell_arguments: shell_quoting::words(&self.repeat(order, options.resumes)),
             rebuild_arguments: rebuild,
         };
-        Build::new(engine, variants, caches, options, naming)
+        Build::new(context, variants, caches, options, naming)
     }
 
     /// The arguments that give a job the same plan, with no network.
-    pub fn for_jobs(&self, order: &Order) -> Vec<String> {
+    pub fn for_jobs(&self, order: &BuildRequest) -> Vec<String> {
         let gpus = order.gpus.iter().flat_map(|gpu| ["--gpu".into(), gpu.clone()]);
         self.repeat(order, false).into_iter().chain(gpus).chain(["--offline".into()]).collect()
     }
@@ -227,7 +227,7 @@ impl BuildArguments {
     }
 
     /// The arguments that select the same spec and lock again, apart from the target.
-    fn repeat(&self, order: &Order, resumes: bool) -> Vec<String> {
+    fn repeat(&self, order: &BuildRequest, resumes: bool) -> Vec<String> {
         let mut words = vec![self.spec.spec.clone()];
         words.extend(departures(order));
         words.extend(resumes.then(|| "--resume".into()));
@@ -240,7 +240,7 @@ impl BuildArguments {
 }
 
 /// The flags by which a build departs from its spec.
-fn departures(Order { set, without, .. }: &Order) -> impl Iterator<Item = String> {
+fn departures(BuildRequest { set, without, .. }: &BuildRequest) -> impl Iterator<Item = String> {
     let set = set.iter().flat_map(|(name, value)| ["--set".into(), format!("{name}={value}")]);
     set.chain(without.iter().flat_map(|layer| ["--without".into(), layer.clone()]))
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Terminal;
 use super::arguments::{DEFAULT_OUT, SpecArguments};
 use super::output::{count, size};
-use crate::transfer::bundle;
+use crate::ops::bundle;
 
 #[derive(Args)]
 pub struct Bundle {
@@ -30,13 +30,13 @@ impl Bundle {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let bundled =
             self.spec.open(terminal, Path::new(DEFAULT_OUT), |invocation, resolved| {
-                resolved.save(invocation.engine)?;
+                resolved.save(invocation.context)?;
                 let path = self
                     .out
                     .clone()
                     .unwrap_or_else(|| format!("{}.bundle", invocation.order.name).into());
                 let blobs = bundle::write(
-                    invocation.engine,
+                    invocation.context,
                     invocation.found,
                     &resolved.variants,
                     invocation.order.clone(),

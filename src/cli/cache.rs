@@ -11,10 +11,10 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::output::{count, size, table};
-use crate::config::Config;
-use crate::event::{Event, Observer, activity};
-use crate::scratch::Scratch;
-use crate::store::{FOLDERS, Item, Limits, Store};
+use crate::base::event::{Event, Observer, activity};
+use crate::storage::scratch::Scratch;
+use crate::storage::store::{FOLDERS, Item, Limits, Store};
+use crate::system::config::Config;
 
 const USUAL_AGE: Duration = Duration::from_hours(30 * 24);
 
@@ -131,7 +131,8 @@ impl Gc {
         items: Vec<Item>,
     ) -> Result<Collected> {
         let age = self.older_than.or(self.max_size.is_none().then_some(USUAL_AGE));
-        let (before, limit) = (Amount::of(&items), self.max_size.map(|it| it.0));
+        let before = Amount::of(&items);
+        let limit = self.max_size.map(|it| it.0);
         let excess = Limits { age, size: limit }.excess(items);
         let removed = Amount::of(&if self.dry_run { excess } else { store.remove(excess)? });
         let kept = Amount { files: before.files - removed.files, size: before.size - removed.size };
@@ -140,7 +141,7 @@ impl Gc {
             terminal.progress.notify(Event::Warning(&warning));
         }
         if !self.dry_run {
-            crate::build::sweep_memory();
+            crate::ops::build::sweep_memory();
         }
         let scratch = Scratch::unswept(&config.scratch)?;
         let scratch_freed = scratch.prune(age.unwrap_or(USUAL_AGE), self.dry_run)?;

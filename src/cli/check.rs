@@ -2,7 +2,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use clap::Args;
 use serde::Serialize;
 
@@ -10,12 +10,13 @@ use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, TargetArguments};
 use super::output::count;
-use crate::check::{self, Destination, Level, Report, Verdict};
-use crate::engine::Engine;
-use crate::event::activity;
-use crate::medium::{Artifact, Medium, Want};
-use crate::oci::{Form, Reference, layout};
-use crate::target::Target;
+use crate::base::event::activity;
+use crate::base::target::Target;
+use crate::format::oci::{Form, Reference, layout};
+use crate::image::Source;
+use crate::image::source::{Artifact, Selector};
+use crate::ops::Context;
+use crate::ops::check::{self, Destination, Level, Report, Verdict};
 
 #[derive(Args)]
 pub struct Check {
@@ -44,7 +45,8 @@ struct CheckedImage {
 impl Check {
     pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
         let (site, target) = self.target.site_and_target()?;
-        let (path, target) = (Path::new(&self.image), target.as_ref());
+        let path = Path::new(&self.image);
+        let target = target.as_ref();
         let on = Destination { target, site: site.as_ref() };
         let is_spec = || ImageArgument::made(&self.image, &[], &self.out, &["oci", "sif"]).is_ok();
         let is_folder = path.is_dir()
@@ -63,9 +65,9 @@ impl Check {
             // It needs no store, and so works for someone who has none.
             _ => return Self::report(terminal, vec![on_disk(terminal, path, on)?]),
         };
-        let checked = terminal.with_engine(None, false, |engine| {
+        let checked = terminal.with_engine(None, false, |context| {
             let check = |image| match image {
-                ImageArgument::Reference(it) => self.in_medium(engine, &it, on),
+                ImageArgument::Reference(it) => self.in_medium(context, &it, on),
                 ImageArgument::Sif(path) => Ok(vec![on_disk(terminal, &path, on)?]),
                 ImageArgument::Name(_) => unreachable!("a name has been looked up"),
             };
@@ -83,7 +85,7 @@ impl Check {
     /// The variant for `target`, or else every variant. A lone image is judged for any target.
     fn in_medium(
         &self,
-        engine: &Engine<'_>,
+        context: &Context<'_>,
         reference: &Reference,
         on: Destination<'_>,
     ) -> Result<Vec<CheckedImage>> {
@@ -91,16 +93,16 @@ impl Check {
             Reference::Local { form: Form::Layout, path, tag: None } => path.display().to_string(),
             _ => self.image.clone(),
         };
-        let medium = Medium::open(&engine.fetcher, reference, None)?;
+        let medium = Source::open(&context.fetcher, reference, None)?;
         let digests = match (&medium.candidates()?[..], on.target) {
-            ([_, _, ..], Some(target)) => vec![medium.choose(&Want::Target(target))?.0],
+            ([_, _, ..], Some(target)) => vec![medium.choose(&Selector::Target(target))?.0],
             (all, _) => all.iter().map(|candidate| candidate.digest).collect(),
         };
         let check = |digest| {
             let report = match medium.artifact(digest)? {
                 Artifact::Image(image) => {
                     medium.import(&image.blobs())?;
-                    check::image(engine, &image, on)
+                    check::image(context, &image, on)
                 }
                 Artifact::Sif { layer, .. } => check::path(&medium.path_of(&layer)?, on),
             };

@@ -11,9 +11,9 @@ use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, parse_targets};
 use super::output::{changes, count, size, table};
-use crate::compare::{self, FileChange};
-use crate::lock::{Change, Versions};
-use crate::original::Original;
+use crate::image::Opened;
+use crate::ops::compare::{self, FileChange};
+use crate::recipe::lock::{Change, Versions};
 
 const MOST_FILES: usize = 40;
 
@@ -57,16 +57,19 @@ struct Sizes {
 impl Diff {
     pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
         let target = parse_targets(self.gpu.as_slice())?.pop();
-        let compared = terminal.with_engine(None, false, |engine| {
+        let compared = terminal.with_engine(None, false, |context| {
             let open = |text: &str| {
                 let image = ImageArgument::parse(text)?.only(
                     target.as_ref(),
                     &self.out,
                     &["oci", "sif"],
                 )?;
-                image.open(engine, target.as_ref()).with_context(|| format!("cannot read `{text}`"))
+                image
+                    .open(context, target.as_ref())
+                    .with_context(|| format!("cannot read `{text}`"))
             };
-            let (from, to) = (open(&self.from)?, open(&self.to)?);
+            let from = open(&self.from)?;
+            let to = open(&self.to)?;
             Ok(Compared {
                 packages: compare::packages(&from.files, &to.files),
                 settings: settings(&to).changes_since(&settings(&from)),
@@ -82,7 +85,7 @@ impl Diff {
     }
 }
 
-fn settings(original: &Original) -> Versions {
+fn settings(original: &Opened) -> Versions {
     let mut settings = Versions::default();
     let mut add = |kind, name: &str, value: String| settings.add(kind, name, value, String::new());
     for (name, value) in &original.files.env {
@@ -99,7 +102,7 @@ fn settings(original: &Original) -> Versions {
 }
 
 impl Sizes {
-    fn of(original: &Original) -> Self {
+    fn of(original: &Opened) -> Self {
         let unpacked = original.files.tree.nodes().map(|node| node.kind.size()).sum();
         Self { size: original.size, unpacked }
     }
@@ -117,8 +120,8 @@ impl Display for Compared {
         let sections = [changes(&self.packages), changes(&self.settings), table(rows)];
         sections.iter().filter(|it| !it.is_empty()).try_for_each(|it| writeln!(f, "{it}"))?;
 
-        let (packages, paths) =
-            (count(self.packages.len(), "package"), count(self.files.len(), "path"));
+        let packages = count(self.packages.len(), "package");
+        let paths = count(self.files.len(), "path");
         let hidden = if files.len() < self.files.len() { "; `--all` lists them" } else { "" };
         let settings = count(self.settings.len(), "setting");
         writeln!(f, "{packages}, {settings} and {paths} differ{hidden}")?;

@@ -9,10 +9,10 @@ use super::Terminal;
 use super::arguments::file_name;
 use super::image::site_or_setting;
 use super::output::table;
-use crate::config::Config;
-use crate::doctor::{self, Symptom};
-use crate::project::SITES;
-use crate::starter;
+use crate::ops::doctor::{self, Symptom};
+use crate::ops::init;
+use crate::system::config::Config;
+use crate::system::project::SITES;
 
 #[derive(Args)]
 pub struct Doctor {
@@ -34,7 +34,7 @@ impl Doctor {
     pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
         let written = self.write_site.as_ref().map(|name| format!("{SITES}/{name}.toml"));
         if let Some(path) = &written {
-            starter::write_all([(path.into(), doctor::profile()?.into())].into())?;
+            init::write_all([(path.into(), doctor::profile()?.into())].into())?;
         }
         let site =
             site_or_setting(self.site.as_deref().or(written.as_deref()))?.unwrap_or_default();

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use clap_complete::Shell;
 
 use super::output::Output;
-use crate::spec::schema;
+use crate::recipe::spec::json_schema;
 
 #[derive(Args)]
 pub struct Completions {
@@ -34,7 +34,8 @@ enum Kind {
 
 impl Completions {
     pub fn run(&self, mut commands: clap::Command, output: &Output) -> Result<()> {
-        let (name, mut script) = (commands.get_name().to_owned(), Vec::new());
+        let name = commands.get_name().to_owned();
+        let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut commands, name, &mut script);
         output.print_verbatim(&String::from_utf8(script)?)
     }
@@ -51,9 +52,9 @@ impl Man {
 impl Schema {
     pub fn run(&self) -> Result<()> {
         let schema = match self.file {
-            Kind::Spec => schema::of_spec(),
-            Kind::Layer => schema::of_layer(),
-            Kind::Site => schema::of_site(),
+            Kind::Spec => json_schema::of_spec(),
+            Kind::Layer => json_schema::of_layer(),
+            Kind::Site => json_schema::of_site(),
         };
         Output { json: true }.print(&schema.to_value())
     }

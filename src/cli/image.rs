@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::Args;
 
-use crate::config::Config;
-use crate::diagnostic::Diagnostic;
-use crate::engine::Engine;
-use crate::oci::{Form, Index, Reference, layout};
-use crate::original::Original;
-use crate::project::{FoundSpec, Project};
-use crate::resolve::file_stem;
-use crate::shell::quote_if_needed;
-use crate::sif;
-use crate::spec::Site;
-use crate::target::Target;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::shell_quoting::quote_if_needed;
+use crate::base::target::Target;
+use crate::format::oci::{Form, Index, Reference, layout};
+use crate::format::sif;
+use crate::image::Opened;
+use crate::ops::Context;
+use crate::ops::resolve::file_stem;
+use crate::recipe::spec::Site;
+use crate::system::config::Config;
+use crate::system::project::{FoundSpec, Project};
 
 #[derive(Args)]
 pub struct TargetArguments {
@@ -92,10 +92,10 @@ impl ImageArgument {
     }
 
     /// It must not be a name.
-    pub fn open(&self, engine: &Engine<'_>, target: Option<&Target>) -> Result<Original> {
+    pub fn open(&self, context: &Context<'_>, target: Option<&Target>) -> Result<Opened> {
         match self {
-            Self::Sif(path) => Original::of_file(path),
-            Self::Reference(reference) => Original::fetch(engine, reference, target),
+            Self::Sif(path) => Opened::of_file(path),
+            Self::Reference(reference) => Opened::fetch(context, reference, target),
             Self::Name(_) => unreachable!("a name has been looked up"),
         }
     }

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::image::parse_targets;
-use crate::diagnostic::quoted_list;
-use crate::event::{Event, Observer};
-use crate::starter::{self, Choice, NewSpec, Start};
+use crate::base::diagnostic::quoted_list;
+use crate::base::event::{Event, Observer};
+use crate::ops::init::{self, Choice, NewSpec, Start};
 
 #[derive(Args)]
 pub struct Init {
@@ -52,10 +52,10 @@ struct Written {
 impl Init {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         if let Some(layer) = &self.layer {
-            return terminal.output.print(&Written { files: starter::copy_layer(layer)? });
+            return terminal.output.print(&Written { files: init::copy_layer(layer)? });
         }
         if let Some(site) = &self.site {
-            return terminal.output.print(&Written { files: starter::copy_site(site)? });
+            return terminal.output.print(&Written { files: init::copy_site(site)? });
         }
         let start = match (&self.extends, &self.base) {
             (Some(spec), _) => Start::Spec(spec),
@@ -67,12 +67,8 @@ impl Init {
             extras: &self.extras,
             groups: &self.groups,
         };
-        let NewSpec { name, files, found } = starter::write_spec(
-            self.name.as_deref(),
-            &start,
-            &parse_targets(&self.gpus)?,
-            &choice,
-        )?;
+        let NewSpec { name, files, found } =
+            init::write_spec(self.name.as_deref(), &start, &parse_targets(&self.gpus)?, &choice)?;
         terminal.output.print(&Written { files })?;
         let note = |text: &str| terminal.progress.notify(Event::Note(text));
         if !found.took.is_empty() {

@@ -10,12 +10,13 @@ use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, parse_targets};
 use super::output::{size, table};
-use crate::digest::Digest;
-use crate::medium::{Medium, Want};
-use crate::oci::{Image, Runtime, label};
-use crate::shell::quote_if_needed;
-use crate::spec::Test;
-use crate::target::Target;
+use crate::base::digest::Digest;
+use crate::base::shell_quoting::quote_if_needed;
+use crate::base::target::Target;
+use crate::format::oci::{Image, Runtime, label};
+use crate::image::Source;
+use crate::image::source::Selector;
+use crate::recipe::spec::Test;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -67,15 +68,15 @@ impl Inspect {
     ) -> Result<Inspected> {
         match image {
             ImageArgument::Sif(path) => {
-                let description = crate::medium::describe_sif(path)?;
+                let description = crate::image::source::describe_sif(path)?;
                 description.image.map_or_else(
                     || Inspected::of_runtime(&description.runtime),
                     |it| Inspected::of(&it),
                 )
             }
-            ImageArgument::Reference(reference) => terminal.with_engine(None, false, |engine| {
-                let medium = Medium::open(&engine.fetcher, reference, None)?;
-                Inspected::of(&medium.choose(&Want::exactly(targets.first()))?.1.into_image()?)
+            ImageArgument::Reference(reference) => terminal.with_engine(None, false, |context| {
+                let medium = Source::open(&context.fetcher, reference, None)?;
+                Inspected::of(&medium.choose(&Selector::exactly(targets.first()))?.1.into_image()?)
             }),
             ImageArgument::Name(_) => unreachable!("a name has been looked up"),
         }

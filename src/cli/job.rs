@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::Terminal;
 use super::launch::LaunchArguments;
-use crate::diagnostic::Diagnostic;
-use crate::event::activity;
-use crate::launch;
-use crate::slurm::Booking;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::activity;
+use crate::ops::launch;
+use crate::system::slurm::Allocation;
 
 #[derive(Args)]
 pub struct Job {
@@ -26,7 +26,7 @@ pub struct Job {
     #[command(flatten)]
     launch: LaunchArguments,
     #[command(flatten)]
-    booking: Booking,
+    allocation: Allocation,
 }
 
 #[derive(Serialize)]
@@ -48,7 +48,7 @@ impl Job {
         let job = launch::Job {
             image,
             request,
-            booking: &self.booking,
+            allocation: &self.allocation,
             name: self.name.clone().unwrap_or_else(|| {
                 image.name().replace(|c: char| !c.is_alphanumeric() && c != '_', "-")
             }),

@@ -9,16 +9,17 @@ use clap::Args;
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, TargetArguments};
-use crate::config::Config;
-use crate::diagnostic::{Diagnostic, quoted_list};
-use crate::digest::Digest;
-use crate::launch::{Request, Runnable, WritableEnv, installed_runtime};
-use crate::medium::Want;
-use crate::oci::{Form, Reference};
-use crate::shell::is_identifier;
-use crate::spec::{File, Location, Runtime};
-use crate::target::Target;
-use crate::transfer::{self, Destination, pull};
+use crate::base::diagnostic::{Diagnostic, quoted_list};
+use crate::base::digest::Digest;
+use crate::base::shell_quoting::is_identifier;
+use crate::base::target::Target;
+use crate::format::oci::{Form, Reference};
+use crate::image::source::Selector;
+use crate::ops::export;
+use crate::ops::launch::{Request, Runnable, WritableEnv, installed_runtime};
+use crate::ops::pull::{self, Destination};
+use crate::recipe::spec::{File, Location, Runtime};
+use crate::system::config::Config;
 
 #[derive(Args)]
 pub struct LaunchArguments {
@@ -149,12 +150,12 @@ impl LaunchArguments {
             ImageArgument::Sif(path) if format != "oci" => Runnable::of_file(&path),
             ImageArgument::Reference(Reference::Local { form: Form::Layout, path, tag: None }) if format == "oci" => open(terminal, &path),
             ImageArgument::Reference(reference) if format == "sif" && may_pull => {
-                let pulled = terminal.with_engine(None, false, |engine| {
+                let pulled = terminal.with_engine(None, false, |context| {
                     let identity = Digest::of_value(&(&self.image, std::env::current_dir()?));
-                    let _exclusive = engine.store.lock(identity, || ());
-                    let path = engine.scratch()?.image_path(identity);
+                    let _exclusive = context.store.lock(identity, || ());
+                    let path = context.scratch()?.image_path(identity);
                     let at = |_: Option<&Target>| Destination { path, is_named: true };
-                    pull(engine, &reference, &Want::Detected(&|| devices.to_vec()), None, transfer::Form::Sif, at)
+                    pull::pull(context, &reference, &Selector::Detected(&|| devices.to_vec()), None, export::Form::Sif, at)
                 });
                 Runnable::of_file(pulled.with_context(|| format!("cannot pull `{}`", self.image))?.path.as_ref())
             }
@@ -202,7 +203,7 @@ impl LaunchArguments {
 
 fn open(terminal: &Terminal, path: &Path) -> Result<Runnable> {
     if path.is_dir() {
-        let import = || terminal.with_engine(None, true, |engine| Runnable::import(engine, path));
+        let import = || terminal.with_engine(None, true, |context| Runnable::import(context, path));
         Runnable::of_stored_layout(&Config::load()?.store, path).or_else(|_| import())
     } else {
         Runnable::of_file(path)

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::output::{Output, table};
-use crate::project::{LAYERS, Project, SITES, SPECS};
-use crate::spec::{Location, Recipe};
+use crate::recipe::spec::{Location, Recipe};
+use crate::system::project::{LAYERS, Project, SITES, SPECS};
 
 #[derive(Serialize)]
 struct Listing {

@@ -9,11 +9,11 @@ use serde::Serialize;
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::output::{changes, count};
-use crate::atomic;
-use crate::lock::Change;
-use crate::project::FoundSpec;
-use crate::resolve::{LockFile, Policy, resolve};
-use crate::spec::{Ecosystem, Selection};
+use crate::ops::resolve::{LockFile, Policy, resolve};
+use crate::recipe::lock::Change;
+use crate::recipe::spec::{Ecosystem, Selection};
+use crate::system::atomic_file;
+use crate::system::project::FoundSpec;
 
 #[derive(Args)]
 pub struct Lock {
@@ -42,18 +42,18 @@ impl Lock {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
         let found = FoundSpec::find(&self.spec)?;
         let policy = self.update.as_deref().map_or(Policy::AsNeeded, Policy::Update);
-        let mut resolved = terminal.with_engine(None, self.offline, |engine| {
+        let mut resolved = terminal.with_engine(None, self.offline, |context| {
             resolve(
-                engine,
+                context,
                 &found,
                 &Selection::default(),
                 policy,
                 (Path::new(DEFAULT_OUT), &found.spec.name),
-                &|locked, layer, known| crate::build::probe(engine, locked, layer, known),
+                &|locked, layer, known| crate::ops::build::probe(context, locked, layer, known),
             )
         })?;
         let LockFile { path, lock, changed, changes } = resolved.files.remove(0);
-        atomic::write(&path, lock.to_string().as_bytes())?;
+        atomic_file::write(&path, lock.to_string().as_bytes())?;
         let packages = |ecosystem| lock.packages(ecosystem).collect::<BTreeSet<_>>().len();
         terminal.output.print(&Locked {
             path: path.display().to_string(),

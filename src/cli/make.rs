@@ -10,21 +10,21 @@ use super::Terminal;
 use super::arguments::{BuildArguments, Invocation};
 use super::image::site_or_setting;
 use super::output::{count, size, table};
-use crate::build::{Build, Cluster, Options};
-use crate::check::Report;
-use crate::diagnostic::Diagnostic;
-use crate::digest::Digest;
-use crate::engine::Engine;
-use crate::event::{Event, Observer};
-use crate::oci::{Image, label};
-use crate::plan::StepId;
-use crate::project::Project;
-use crate::resolve::file_stem;
-use crate::slots::both;
-use crate::slurm::Booking;
-use crate::spec::Site;
-use crate::target::Target;
-use crate::transfer::{Form, write_file, write_layout};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::base::event::{Event, Observer};
+use crate::base::parallel::both;
+use crate::base::target::Target;
+use crate::format::oci::{Image, label};
+use crate::ops::Context;
+use crate::ops::build::{Build, Cluster, Options};
+use crate::ops::check::Report;
+use crate::ops::export::{Form, write_file, write_layout};
+use crate::ops::resolve::file_stem;
+use crate::recipe::plan::StepId;
+use crate::recipe::spec::Site;
+use crate::system::project::Project;
+use crate::system::slurm::Allocation;
 
 #[derive(Args)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
@@ -61,7 +61,7 @@ pub struct Make {
     #[arg(long, hide = true)]
     part: Option<String>,
     #[command(flatten)]
-    booking: Booking,
+    allocation: Allocation,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -118,19 +118,19 @@ impl Make {
             });
         }
         ensure!(
-            self.slurm || self.booking.options(&Site::default()).is_empty(),
+            self.slurm || self.allocation.options(&Site::default()).is_empty(),
             Diagnostic::bad_input("the scheduler's options are for `--slurm`")
                 .hint("add it, or leave them out")
         );
         let named = self.site.as_deref().map(|name| Project::current().site(name)).transpose()?;
         let made = self.spec.open(terminal, |invocation, resolved| {
-            resolved.save(invocation.engine)?;
+            resolved.save(invocation.context)?;
             let build = self.spec.build(invocation, &resolved.variants, options)?;
             // A folder that cannot be made should be found out before the build, not after it.
             fs_err::create_dir_all(&self.spec.out)?;
             let in_jobs = self
                 .slurm
-                .then(|| self.spread(&build, invocation))
+                .then(|| self.run_on_slurm(&build, invocation))
                 .transpose()?
                 .unwrap_or_default();
             let progress = build.run_all()?;
@@ -142,7 +142,7 @@ impl Make {
                     || (!self.no_check).then(|| build.check(number, &image, site)).transpose();
                 let target = resolved.variants[number].variant.target.clone();
                 let written =
-                    self.write(invocation.engine, &image, &invocation.order.name, target, check)?;
+                    self.write(invocation.context, &image, &invocation.order.name, target, check)?;
                 Ok(MadeImage { left_out: build.left_out(number, &progress), ..written })
             };
             // A failure of one is no reason to lose the other.
@@ -161,8 +161,8 @@ impl Make {
             terminal.progress.notify(Event::Warning(warning));
         }
         for image in made.images.iter().filter(|image| image.left_out > 0) {
-            let (name, saved) =
-                (file_stem(&image.name, image.target.as_ref()), size(image.left_out));
+            let name = file_stem(&image.name, image.target.as_ref());
+            let saved = size(image.left_out);
             let note = format!("Left {saved} of other GPUs' kernel files out of {name}");
             terminal.progress.notify(Event::Note(&note));
         }
@@ -175,18 +175,27 @@ impl Make {
     }
 
     /// The jobs run on this cluster, whichever site the spec is for.
-    fn spread(&self, build: &Build<'_>, invocation: &Invocation<'_>) -> Result<BTreeSet<StepId>> {
+    fn run_on_slurm(
+        &self,
+        build: &Build<'_>,
+        invocation: &Invocation<'_>,
+    ) -> Result<BTreeSet<StepId>> {
         let site = &site_or_setting(self.site.as_deref())?.unwrap_or_default();
         let mut arguments = self.spec.for_jobs(&invocation.order);
         let skips = [("--no-test", self.no_test), ("--no-check", self.no_check)];
         arguments.extend(skips.iter().filter(|it| it.1).map(|it| it.0.into()));
-        build.spread(&Cluster { site, booking: &self.booking, cpus: self.spec.jobs(), arguments })
+        build.run_on_slurm(&Cluster {
+            site,
+            allocation: &self.allocation,
+            cpus: self.spec.jobs(),
+            arguments,
+        })
     }
 
     /// The SIF is written while `check` runs, and gets its name only if that passes.
     fn write(
         &self,
-        engine: &Engine<'_>,
+        context: &Context<'_>,
         image: &Image,
         name: &str,
         target: Option<Target>,
@@ -198,20 +207,24 @@ impl Make {
         };
         let file = |format, form: Form, approve: &dyn Fn() -> Result<()>| {
             let Some(path) = path(format, form.ending()) else { return anyhow::Ok(None) };
-            let digest = write_file(engine, image, form, &path, approve)?;
+            let digest = write_file(context, image, form, &path, approve)?;
             let size = fs_err::metadata(&path)?.len();
             Ok(Some(File { path: path.display().to_string(), digest, size }))
         };
-        let (oci, (approval, approved)) = (path(Format::Oci, "oci"), std::sync::mpsc::channel());
+        let oci = path(Format::Oci, "oci");
+        let (approval, approved) = std::sync::mpsc::channel();
         let check = || {
-            let (approval, report) = (approval, check()?);
-            oci.iter().try_for_each(|path| write_layout(engine.store, image, path))?;
+            let approval = approval;
+            let report = check()?;
+            oci.iter().try_for_each(|path| write_layout(context.store, image, path))?;
             approval.send(()).ok();
             anyhow::Ok(report)
         };
         let (check, sif) =
             both(check, move || file(Format::Sif, Form::Sif, &|| Ok(approved.recv()?)));
-        let (check, sif, sqsh) = (check?, sif?, file(Format::Sqsh, Form::Sqsh, &|| Ok(()))?);
+        let check = check?;
+        let sif = sif?;
+        let sqsh = file(Format::Sqsh, Form::Sqsh, &|| Ok(()))?;
         let oci = oci.map(|path| path.display().to_string());
         Ok(MadeImage {
             name: name.into(),

@@ -29,11 +29,11 @@ use std::num::NonZero;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::diagnostic::Diagnostic;
-use crate::engine::{self, Engine};
+use crate::base::diagnostic::Diagnostic;
+use crate::ops::{Context, context};
 use output::Output;
 use progress::Progress;
 
@@ -111,10 +111,10 @@ impl Terminal {
         &self,
         jobs: Option<NonZero<usize>>,
         offline: bool,
-        work: impl FnOnce(&Engine<'_>) -> Result<T>,
+        work: impl FnOnce(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
-        Engine::run(
-            engine::Options { jobs, offline, plain_http: self.plain_http },
+        Context::run(
+            context::Options { jobs, offline, plain_http: self.plain_http },
             &self.progress,
             work,
         )
@@ -127,7 +127,7 @@ fn read_key<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T>
 }
 
 pub fn main() -> ExitCode {
-    crate::glibc::avoid_name_plugins();
+    crate::system::glibc::avoid_name_plugins();
     let Cli { command, json, quiet, plain_http } = Cli::parse();
     let terminal =
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };

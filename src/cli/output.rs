@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::lock::Change;
+use crate::recipe::lock::Change;
 
 pub struct Output {
     pub json: bool,

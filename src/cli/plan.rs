@@ -7,10 +7,10 @@ use serde::Serialize;
 use super::Terminal;
 use super::arguments::BuildArguments;
 use super::output::table;
-use crate::build::{Forecast, Options};
-use crate::diagnostic::quoted_list;
-use crate::event::{Event, Observer};
-use crate::target::Target;
+use crate::base::diagnostic::quoted_list;
+use crate::base::event::{Event, Observer};
+use crate::base::target::Target;
+use crate::ops::build::{Explanation, Options};
 
 #[derive(Args)]
 pub struct Plan {
@@ -55,17 +55,17 @@ impl Plan {
                 &resolved.variants,
                 Options { skips_tests: self.no_test, resumes: self.resume, ..Options::default() },
             )?;
-            let planned = |(id, forecast)| {
-                let (status, reasons) = match forecast {
-                    Forecast::Cached => ("cached", Vec::new()),
-                    Forecast::Fetched => ("fetch", Vec::new()),
-                    Forecast::Runs(reasons) => ("run", reasons),
-                    Forecast::Follows(steps) => {
+            let planned = |(id, explain)| {
+                let (status, reasons) = match explain {
+                    Explanation::Cached => ("cached", Vec::new()),
+                    Explanation::Fetched => ("fetch", Vec::new()),
+                    Explanation::Runs(reasons) => ("run", reasons),
+                    Explanation::Follows(steps) => {
                         let steps = quoted_list(steps.into_iter().map(|id| build.plan.label(id)));
                         ("maybe", vec![format!("if the output of {steps} changes")])
                     }
                 };
-                let step: &crate::plan::Step = &build.plan.steps[id];
+                let step: &crate::recipe::plan::Step = &build.plan.steps[id];
                 PlannedStep {
                     label: build.plan.label(id),
                     layer: step.layer.clone(),
@@ -76,7 +76,7 @@ impl Plan {
                     reasons,
                 }
             };
-            Ok(build.forecast()?.into_iter().enumerate().map(planned).collect())
+            Ok(build.explain()?.into_iter().enumerate().map(planned).collect())
         })?;
         terminal.output.print(&Planned { steps })
     }

@@ -9,8 +9,8 @@ use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::output::{count, size};
-use crate::event::{Direction, Event, Observer};
-use crate::slots::lock;
+use crate::base::event::{Direction, Event, Observer};
+use crate::base::parallel::lock;
 
 const TICK: Duration = Duration::from_millis(200);
 /// How often a log hears of transfers that go on.

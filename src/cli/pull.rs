@@ -8,14 +8,15 @@ use clap::{Args, ValueEnum};
 use super::Terminal;
 use super::image::{ImageArgument, TargetArguments};
 use super::output::size;
-use crate::diagnostic::Diagnostic;
-use crate::gpus;
-use crate::medium::Want;
-use crate::oci::Reference;
-use crate::resolve::file_stem;
-use crate::signature::PublicKey;
-use crate::target::Target;
-use crate::transfer::{Destination, Form, Pulled, pull};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::target::Target;
+use crate::format::oci::Reference;
+use crate::format::signature::PublicKey;
+use crate::image::source::Selector;
+use crate::ops::export::Form;
+use crate::ops::pull::{self, Destination, Pulled};
+use crate::ops::resolve::file_stem;
+use crate::system::gpus;
 
 #[derive(Args)]
 pub struct Pull {
@@ -58,8 +59,8 @@ impl Pull {
             Form::Sif
         };
 
-        let pulled = terminal.with_engine(self.jobs, false, |engine| {
-            let reference = self.reference(engine.config)?;
+        let pulled = terminal.with_engine(self.jobs, false, |context| {
+            let reference = self.reference(context.config)?;
             let path = |target: Option<&Target>| {
                 let stem = reference.file_stem();
                 // A variant's own tag has the target in it already.
@@ -78,18 +79,18 @@ impl Pull {
                     },
                 }
             };
-            let want = target.as_ref().map_or(Want::Detected(&gpus::detect), Want::Target);
-            pull(engine, &reference, &want, key.as_ref(), form, path)
+            let want = target.as_ref().map_or(Selector::Detected(&gpus::detect), Selector::Target);
+            pull::pull(context, &reference, &want, key.as_ref(), form, path)
                 .with_context(|| format!("cannot pull `{}`", self.image))
         })?;
         terminal.output.print(&pulled)
     }
 
-    fn reference(&self, config: &crate::config::Config) -> Result<Reference> {
+    fn reference(&self, config: &crate::system::config::Config) -> Result<Reference> {
         let text = &self.image;
         let is_short =
             !text.contains('/') && text.parse::<Reference>().is_err() && !Path::new(text).is_file();
-        if is_short && !Path::new(text).join(crate::oci::layout::MARKER.0).exists() {
+        if is_short && !Path::new(text).join(crate::format::oci::layout::MARKER.0).exists() {
             return config.in_registry(text)?.map(Reference::Docker).with_context(|| {
                 Diagnostic::bad_input(format!("there is no registry in which to look for `{text}`"))
                     .hint("write `docker://REGISTRY/NAME`, or set `registry` in imgbuild's config.toml")

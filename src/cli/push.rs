@@ -1,21 +1,22 @@
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context as _, Result, bail};
 use clap::Args;
 
 use super::Terminal;
 use super::arguments::DEFAULT_OUT;
 use super::image::{ImageArgument, parse_targets};
 use super::output::table;
-use crate::diagnostic::Diagnostic;
-use crate::engine::Engine;
-use crate::host;
-use crate::medium::{Medium, Want};
-use crate::oci::{Name, Reference};
-use crate::signature::PrivateKey;
-use crate::target::Target;
-use crate::transfer::{Cargo, Pushed, push};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::target::Target;
+use crate::format::oci::{Name, Reference};
+use crate::format::signature::PrivateKey;
+use crate::image::Source;
+use crate::image::source::Selector;
+use crate::ops::Context;
+use crate::ops::push::{self, PushItem, Pushed};
+use crate::system::host;
 
 #[derive(Args)]
 pub struct Push {
@@ -36,15 +37,16 @@ pub struct Push {
 
 impl Push {
     pub fn run(&self, terminal: &Terminal) -> Result<()> {
-        let (image, targets) = (ImageArgument::parse(&self.image)?, parse_targets(&self.gpus)?);
+        let image = ImageArgument::parse(&self.image)?;
+        let targets = parse_targets(&self.gpus)?;
         let password = host::text_variable("COSIGN_PASSWORD").unwrap_or_default();
         let key = self
             .key
             .as_deref()
             .map(|path| super::read_key(path, |text| PrivateKey::parse(text, &password)))
             .transpose()?;
-        let pushed = terminal.with_engine(None, false, |engine| {
-            let (name, is_oras) = self.destination(engine, &image)?;
+        let pushed = terminal.with_engine(None, false, |context| {
+            let (name, is_oras) = self.destination(context, &image)?;
             let are_all = targets.is_empty() && matches!(image, ImageArgument::Name(_));
             let images = match image {
                 ImageArgument::Name(spec) => ImageArgument::made(
@@ -58,24 +60,24 @@ impl Push {
             let mut variants = Vec::new();
             for image in &images {
                 variants.extend(load(
-                    engine,
+                    context,
                     image,
                     if images.len() > 1 { &[] } else { &targets },
                     is_oras,
                 )?);
             }
-            push(engine, &variants, &name, key.as_ref(), are_all)
+            push::push(context, &variants, &name, key.as_ref(), are_all)
                 .with_context(|| format!("cannot push to `{name}`"))
         })?;
         terminal.output.print(&pushed)
     }
 
     /// Where to push, and whether the SIF itself goes there.
-    fn destination(&self, engine: &Engine<'_>, image: &ImageArgument) -> Result<(Name, bool)> {
+    fn destination(&self, context: &Context<'_>, image: &ImageArgument) -> Result<(Name, bool)> {
         let named = match (&self.destination, image) {
             (Some(text), _) => Some(text.parse()?),
             (None, ImageArgument::Name(spec)) => {
-                engine.config.in_registry(spec)?.map(Reference::Docker)
+                context.config.in_registry(spec)?.map(Reference::Docker)
             }
             (None, _) => None,
         };
@@ -91,17 +93,17 @@ impl Push {
 }
 
 fn load(
-    engine: &Engine<'_>,
+    context: &Context<'_>,
     image: &ImageArgument,
     targets: &[Target],
     is_oras: bool,
-) -> Result<Vec<Cargo>> {
+) -> Result<Vec<PushItem>> {
     match image {
-        ImageArgument::Sif(path) if is_oras => Ok(vec![Cargo::of_sif(engine, path)?]),
+        ImageArgument::Sif(path) if is_oras => Ok(vec![PushItem::of_sif(context, path)?]),
         ImageArgument::Sif(path) => {
-            let image = crate::medium::describe_sif(path)?.image;
-            let is_here = |image: &crate::oci::Image| {
-                image.manifest.layers.iter().all(|it| engine.store.has_blob(it.digest, it.size))
+            let image = crate::image::source::describe_sif(path)?.image;
+            let is_here = |image: &crate::format::oci::Image| {
+                image.manifest.layers.iter().all(|it| context.store.has_blob(it.digest, it.size))
             };
             let image = image.filter(is_here).with_context(|| {
                 Diagnostic::bad_input(format!(
@@ -110,24 +112,24 @@ fn load(
                 ))
                 .hint("push the file itself to `oras://`, or push its OCI layout")
             })?;
-            Ok(vec![Cargo::of_image(
-                engine,
-                &Medium::in_store(engine.store, image.digest()),
+            Ok(vec![PushItem::of_image(
+                context,
+                &Source::in_store(context.store, image.digest()),
                 &image,
             )?])
         }
         ImageArgument::Reference(reference) if !is_oras => {
-            let medium = Medium::open(&engine.fetcher, reference, None)?;
+            let medium = Source::open(&context.fetcher, reference, None)?;
             let mut artifacts = Vec::new();
             for target in targets {
-                artifacts.push(medium.choose(&Want::Target(target))?.1);
+                artifacts.push(medium.choose(&Selector::Target(target))?.1);
             }
             for candidate in medium.candidates()?.iter().filter(|_| targets.is_empty()) {
                 artifacts.push(medium.artifact(candidate.digest)?);
             }
             artifacts
                 .into_iter()
-                .map(|it| Cargo::of_image(engine, &medium, &it.into_image()?))
+                .map(|it| PushItem::of_image(context, &medium, &it.into_image()?))
                 .collect()
         }
         _ => bail!(

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-use crate::diagnostic::{Diagnostic, Fault};
+use crate::base::diagnostic::{Diagnostic, Fault};
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
     let renderer =

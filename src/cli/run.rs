@@ -3,7 +3,7 @@ use clap::Args;
 
 use super::Terminal;
 use super::launch::LaunchArguments;
-use crate::launch;
+use crate::ops::launch;
 
 #[derive(Args)]
 pub struct Run {

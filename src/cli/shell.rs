@@ -5,9 +5,9 @@ use clap::Args;
 
 use super::Terminal;
 use super::arguments::BuildArguments;
-use crate::build::Options;
-use crate::diagnostic::{Diagnostic, quoted_list};
-use crate::resolve::LockedVariant;
+use crate::base::diagnostic::{Diagnostic, quoted_list};
+use crate::ops::build::Options;
+use crate::ops::resolve::LockedVariant;
 
 #[derive(Args)]
 pub struct Shell {
@@ -26,7 +26,7 @@ pub struct Shell {
 impl Shell {
     pub fn run(&self, terminal: &Terminal) -> Result<ExitCode> {
         let status = self.spec.open(terminal, |invocation, mut resolved| {
-            resolved.save(invocation.engine)?;
+            resolved.save(invocation.context)?;
             let variant = self.choose(resolved.variants.as_mut_slice())?;
             self.spec
                 .build(

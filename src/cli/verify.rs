@@ -11,11 +11,11 @@ use super::Terminal;
 use super::arguments::BuildArguments;
 use super::image::{ImageArgument, parse_targets};
 use super::output::{count, table};
-use crate::build::{Build, Options, Progress};
-use crate::compare::{Cause, Difference, DifferingFile};
-use crate::diagnostic::Diagnostic;
-use crate::digest::Digest;
-use crate::transfer::bundle;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::ops::build::{Build, Options, Progress};
+use crate::ops::bundle;
+use crate::ops::compare::{Cause, Difference, DifferingFile};
 
 /// Of each step's. `--json` has them all.
 const MOST_FILES: usize = 20;
@@ -60,7 +60,7 @@ impl Verify {
 
     fn of_spec(&self, terminal: &Terminal) -> Result<Verified> {
         self.spec.open(terminal, |invocation, resolved| {
-            resolved.save(invocation.engine)?;
+            resolved.save(invocation.context)?;
             let build = self.spec.build(invocation, &resolved.variants, OPTIONS)?;
             let progress = build.run_every_step()?;
             let differences = build.repeat(&Vec::from_iter(build.repeatable()), &progress)?;
@@ -75,16 +75,17 @@ impl Verify {
             Diagnostic::bad_input("an image is built again just as it was made")
                 .hint("leave out `--set`, `--without` and `--name`, and name at most one `--gpu`")
         );
-        self.spec.with_engine(terminal, |engine| {
-            let (original, project) = (image.open(engine, gpus.first())?, engine.scratch()?.work()?);
+        self.spec.with_engine(terminal, |context| {
+            let original = image.open(context, gpus.first())?;
+let project = context.scratch()?.work()?;
             let words = original.unpack_recipes(&project.path)?;
-            let rebuilt = BuildArguments::rebuild(engine, (&project.path, &words), OPTIONS, |build| {
+            let rebuilt = BuildArguments::rebuild(context, (&project.path, &words), OPTIONS, |build| {
                 let progress = build.run_every_step()?;
                 // A stored result proves nothing: it may be the very one that is in doubt.
                 let is_stored = |&id: &usize| progress.get(id).is_some_and(|done| !done.ran);
                 let stored = Vec::from_iter(build.repeatable().filter(is_stored));
                 let mut differences = build.repeat(&stored, &progress)?;
-                differences.extend(original.differences(engine, &build.image(0, &progress)?)?);
+                differences.extend(original.differences(context, &build.image(0, &progress)?)?);
                 Verified::new(build, &progress, differences)
             });
             rebuilt.map_err(|mut error| {

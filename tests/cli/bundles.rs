@@ -6,12 +6,14 @@ use crate::harness::{Project, Run, peers};
 
 #[test]
 fn a_bundle_is_all_that_an_offline_machine_needs() {
-    let (home, outside, registry) = (Project::new(), Project::empty(), Registry::start());
+    let home = Project::new();
+    let outside = Project::empty();
+    let registry = Registry::start();
     let server = Server::of_folder(home.write("www/file", "url\n").path("www"));
     home.write("checkout/file", "folder\n")
         .write("layers/a/patch", "patch\n")
         .sh("ln -s a//b/./ checkout/link")
-        .ok();
+        .succeeds();
     let far = outside.write("far.txt", "far\n").path("far.txt");
     home.layer(
         "a",
@@ -23,7 +25,7 @@ fn a_bundle_is_all_that_an_offline_machine_needs() {
             far.display()
         ),
     );
-    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).succeeds();
 
     for (base, options) in [
         ("oci:../base".into(), ""),
@@ -33,21 +35,22 @@ fn a_bundle_is_all_that_an_offline_machine_needs() {
             "specs/app.toml",
             format!("base = '{base}'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']"),
         );
-        let made = home.imgbuild(&format!("make app {options}")).ok();
-        let island = Project::empty().of_an_ordinary_user();
+        let made = home.imgbuild(&format!("make app {options}")).succeeds();
+        let island = Project::empty().with_unprivileged_user();
         home.imgbuild(&format!("bundle app {options} -o {}", island.path("app.bundle").display()))
-            .ok();
+            .succeeds();
         let offline = "mkdir tool; tar -C tool -xf app.bundle imgbuild; unshare -Urn tool/imgbuild make app.bundle --offline";
-        outside.sh("mv far.txt away").ok();
-        assert_eq!(island.sh(offline).ok(), made);
-        outside.sh("mv away far.txt").ok();
+        outside.sh("mv far.txt away").succeeds();
+        assert_eq!(island.sh(offline).succeeds(), made);
+        outside.sh("mv away far.txt").succeeds();
     }
 }
 
 #[test]
 fn a_damaged_bundle_is_refused() {
-    let (home, island) = (Project::new(), Project::empty());
-    home.spec("").imgbuild("bundle app").ok();
+    let home = Project::new();
+    let island = Project::empty();
+    home.spec("").imgbuild("bundle app").succeeds();
     let bundle = std::fs::read(home.path("app.bundle")).unwrap();
     island
         .write("cut.bundle", &bundle[..bundle.len() - 500_000])
@@ -58,8 +61,9 @@ fn a_damaged_bundle_is_refused() {
 
 #[test]
 fn an_image_can_be_built_again_from_what_it_carries() {
-    let (home, registry) = (Project::new(), Registry::start());
-    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+    let home = Project::new();
+    let registry = Registry::start();
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).succeeds();
     home.write("layers/a/tool", "#!/bin/sh").chmod("layers/a/tool", 0o755);
     home.layer("a", "vars.v = '1'\nsources.s.path = 'a'\nbuild = { per_gpu = true, run = 'cp s/tool \"/$v-$GPU_TARGET\"' }");
     home.write(
@@ -68,11 +72,12 @@ fn an_image_can_be_built_again_from_what_it_carries() {
     );
     for options in ["", "--set 'v=it s' --name other"] {
         let made = home.imgbuild(&format!("make app {options} --json")).json()["images"][1].take();
-        let (sif, stranger) = (home.path(made["sif"]["path"].as_str().unwrap()), Project::empty());
+        let sif = home.path(made["sif"]["path"].as_str().unwrap());
+        let stranger = Project::empty();
         peers::unsquashfs(&sif, &["-d", "root"])
             .arg("usr/share/imgbuild")
             .current_dir(&stranger.root)
-            .ok();
+            .succeeds();
         let image = home.imgbuild(&format!("inspect {} --json", sif.display())).json();
         let arguments: Vec<String> =
             serde_json::from_str(image["labels"]["imgbuild.recipe"].as_str().unwrap()).unwrap();
@@ -91,7 +96,7 @@ fn a_checkout_is_not_carried_and_a_base_s_recipe_is_replaced() {
         .spec("layers = ['old']\nsources.code.path = '../code'\nbuild.run = 'touch /made'")
         .make();
     assert!(project.paths().iter().all(|path| !path.contains("private")));
-    project.sh("rm -r base; mv out/app.oci base").ok();
+    project.sh("rm -r base; mv out/app.oci base").succeeds();
     project.spec("").make();
     assert!(project.paths().iter().all(|path| !path.contains("old.toml")));
 }

@@ -18,8 +18,9 @@ fn three_layers() -> Project {
 #[test]
 fn a_second_make_runs_and_writes_nothing() {
     let project = three_layers();
-    let stamps =
-        || project.sh("find out store/v1/blobs specs -type f -printf '%p %i %C@\n' | sort").ok();
+    let stamps = || {
+        project.sh("find out store/v1/blobs specs -type f -printf '%p %i %C@\n' | sort").succeeds()
+    };
     let before = stamps();
     assert!(project.make().is_empty());
     assert_eq!(stamps(), before);
@@ -29,7 +30,7 @@ fn a_second_make_runs_and_writes_nothing() {
 fn an_edit_runs_its_layer_and_what_needs_it() {
     let project = three_layers();
     project.layer("low", "build.run = 'echo 2 > /low'");
-    insta::assert_snapshot!(project.imgbuild("plan app").ok());
+    insta::assert_snapshot!(project.imgbuild("plan app").succeeds());
     assert_eq!(project.make(), ["low: script", "top: script", "finish"]);
     assert_eq!(project.cat("top"), "2\n");
 }
@@ -60,7 +61,7 @@ fn plan_names_each_kind_of_change() {
     project.spec("layers = ['a']").layer("a", layer).layer("b", "build.run = 'touch /b'");
     project.write("layers/code/file", "1").make();
     project.layer("a", &format!("needs = ['b']\n{layer}")).write("layers/code/file", "2");
-    insta::assert_snapshot!(project.imgbuild("plan app --set v=2").ok());
+    insta::assert_snapshot!(project.imgbuild("plan app --set v=2").succeeds());
 }
 
 #[test]
@@ -76,7 +77,7 @@ fn variants_share_the_steps_that_are_not_told_the_target() {
 #[test]
 fn a_lost_or_damaged_file_is_made_again() {
     let project = three_layers();
-    let first = project.imgbuild("make app").ok();
+    let first = project.imgbuild("make app").succeeds();
     for damage in [
         "printf x | dd of=out/app.sif bs=1 seek=40000 conv=notrunc",
         "rm -rf out",
@@ -84,8 +85,8 @@ fn a_lost_or_damaged_file_is_made_again() {
         "rm -f store/v1/blobs/*",
         "for result in store/v1/results/*; do rm -f $result; echo '{' > $result; done",
     ] {
-        project.sh(damage).ok();
-        assert_eq!(project.imgbuild("make app").ok(), first, "{damage}");
+        project.sh(damage).succeeds();
+        assert_eq!(project.imgbuild("make app").succeeds(), first, "{damage}");
         let sif = std::fs::read(project.path("out/app.sif")).unwrap();
         assert!(first.contains(&crate::harness::sha256(sif)), "{damage}");
     }
@@ -93,7 +94,7 @@ fn a_lost_or_damaged_file_is_made_again() {
 
 #[test]
 fn a_step_sees_the_same_files_from_the_store_as_just_built() {
-    let project = Project::new().of_an_ordinary_user();
+    let project = Project::new().with_unprivileged_user();
     project.layer("low", "build.run = '''
         mkdir -p /d/closed; cd /d; echo 1 > closed/f; seq 99999 > big; ln big hard; cp big twin; ln -s big link
         mkfifo fifo; chmod 4751 big; chmod 0 closed/f closed; touch -d 2001-01-01 twin; rm /bin/vi'''");
@@ -108,7 +109,7 @@ fn a_step_sees_the_same_files_from_the_store_as_just_built() {
     );
 
     // A cleaner of temporary folders takes single files, and a reboot takes them all.
-    project.sh("rm scratch/*/*/v1/*/*/trees/*/d/twin").ok();
+    project.sh("rm scratch/*/*/v1/*/*/trees/*/d/twin").succeeds();
     assert_eq!(project.spec(&spec(1)).make(), ["spec: script", "finish"]);
     remove(&project.path("scratch"));
     assert_eq!(project.spec(&spec(2)).make(), ["spec: script", "finish"]);
@@ -126,14 +127,14 @@ fn independent_steps_run_side_by_side() {
     let script = "timeout 60 imgbuild make app --jobs 2 & work='scratch/*/*/v1/*/*/work/*/build'
         until ls $work/a $work/b 2>/dev/null; do kill -0 $!; sleep 0.05; done
         for folder in $work; do touch $folder/go; done; wait $!";
-    project.sh(script).ok();
+    project.sh(script).succeeds();
 }
 
 #[test]
 fn builders_on_one_store_run_a_step_once() {
     let project = Project::new();
     project.spec("build.run = 'head -c 99 /dev/urandom > /random; sleep 0.3'");
-    let all = project.sh("for n in 1 2 3 4; do imgbuild make app -o out$n --json > $n.json & done; wait; cat ?.json").ok();
+    let all = project.sh("for n in 1 2 3 4; do imgbuild make app -o out$n --json > $n.json & done; wait; cat ?.json").succeeds();
     assert_eq!(all.matches("spec: script").count(), 1);
     let manifests = (1..=4).map(|n| project.read(&format!("out{n}/app.oci/index.json")));
     assert_eq!(manifests.collect::<std::collections::BTreeSet<_>>().len(), 1);

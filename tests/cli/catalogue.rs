@@ -11,13 +11,16 @@ use crate::harness::{Project, Run};
 
 /// Makes `name` twice from stores without results, as differently as can be, and returns one project.
 fn make_twice(name: &str) -> Project {
-    let (first, second) = (Project::sharing(), Project::empty().of_an_ordinary_user());
-    first.imgbuild(&format!("lock {name} --update")).ok();
-    let made = first.imgbuild(&format!("make {name} --locked --jobs 2")).ok();
+    let first = Project::sharing();
+    let second = Project::empty().with_unprivileged_user();
+    first.imgbuild(&format!("lock {name} --update")).succeeds();
+    let made = first.imgbuild(&format!("make {name} --locked --jobs 2")).succeeds();
     // A bundle holds downloads, and nothing that was built.
-    first.imgbuild(&format!("bundle {name} -o {}", second.path("all.bundle").display())).ok();
+    first.imgbuild(&format!("bundle {name} -o {}", second.path("all.bundle").display())).succeeds();
     assert_eq!(
-        second.sh("umask 077; TZ=Asia/Tokyo imgbuild make all.bundle --offline --jobs 5").ok(),
+        second
+            .sh("umask 077; TZ=Asia/Tokyo imgbuild make all.bundle --offline --jobs 5")
+            .succeeds(),
         made
     );
     first
@@ -41,7 +44,7 @@ fn every_spec_has_a_current_lock_or_says_that_it_was_never_built() {
         if spec["status"].as_str().unwrap().contains("never built in full") {
             plan.fails(2, "the spec has none");
         } else {
-            plan.ok();
+            plan.succeeds();
         }
     }
     assert!(listing["layers"].as_array().unwrap().iter().all(|layer| layer["error"].is_null()));
@@ -55,7 +58,7 @@ fn gpu_hello() {
         let program =
             unsquashfs(&sif, &["-cat"]).arg("usr/local/bin/gpu-hello").output().unwrap().stdout;
         assert_eq!(Vec::from_iter(targets_in(&program)), [target]);
-        let paths = unsquashfs(&sif, &["-l"]).ok();
+        let paths = unsquashfs(&sif, &["-l"]).succeeds();
         assert!(
             ["/hipcc", "/nvcc", "/bin/clang", "/bin/gcc", "/opt/env"]
                 .iter()
@@ -63,14 +66,19 @@ fn gpu_hello() {
         );
         for version in APPTAINERS {
             assert_eq!(
-                apptainer(version, &["exec"], &sif).args(["gpu-hello", "--target"]).ok().trim(),
+                apptainer(version, &["exec"], &sif)
+                    .args(["gpu-hello", "--target"])
+                    .succeeds()
+                    .trim(),
                 target
             );
             apptainer(version, &["run", "--contain"], &sif).fails(2, "no GPU found");
-            assert!(apptainer(version, &["test"], &sif).ok().contains("ok: gpu-hello: test 2"));
+            assert!(
+                apptainer(version, &["test"], &sif).succeeds().contains("ok: gpu-hello: test 2")
+            );
             assert!(
                 apptainer(version, &["inspect"], &sif)
-                    .ok()
+                    .succeeds()
                     .contains(&format!("imgbuild.target: {target}"))
             );
         }
@@ -80,8 +88,8 @@ fn gpu_hello() {
     // The bill of materials tells what is shipped from what only built it.
     let sbom = unsquashfs(&project.path("out/gpu-hello-gfx90a.sif"), &["-cat"])
         .arg("usr/share/imgbuild/sbom.spdx.json")
-        .ok();
-    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").ok();
+        .succeeds();
+    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").succeeds();
     let sbom: serde_json::Value = serde_json::from_str(&sbom).unwrap();
     for (name, side, role) in [
         ("libamdhip64-5", "relatedSpdxElement", "CONTAINS"),
@@ -102,7 +110,8 @@ fn gpu_hello() {
         project.imgbuild(&format!("inspect gpu-hello --gpu {target} --json")).json()["layers"]
             .take()
     };
-    let (first, second) = (layers("gfx90a"), layers("gfx1100"));
+    let first = layers("gfx90a");
+    let second = layers("gfx1100");
     let pairs = first.as_array().unwrap().iter().zip(second.as_array().unwrap());
     let differing: Vec<_> =
         pairs.filter(|(a, b)| a != b).map(|(layer, _)| &layer["made_by"]).collect();
@@ -119,7 +128,7 @@ fn pytorch_cpu() {
     let assert_bytecode_is_used = |sif: &str, version, code: &str| {
         let ran = apptainer(version, &["exec"], &project.path(sif))
             .args(["python", "-v", "-c", code])
-            .ran();
+            .outcome();
         let loads: Vec<_> =
             ran.stderr.lines().filter(|line| line.starts_with("# code object from")).collect();
         let compiled: Vec<_> = loads.iter().filter(|line| !line.ends_with(".pyc'")).collect();
@@ -137,7 +146,7 @@ fn pytorch_cpu() {
         cd /opt/env/lib/python3.11; sed -i s/0123456789/9876543210/ string.py; touch -d @$SOURCE_DATE_EPOCH string.py
         cp -a json copied; cp -a json changed; sed -i s/2.0.9/9.0.2/ changed/__init__.py; touch -r string.py changed/*.py
         echo 'X = 1' > site-packages/added.py'''");
-    project.imgbuild("make edited --no-test --format sif --locked").ok();
+    project.imgbuild("make edited --no-test --format sif --locked").succeeds();
     let code = "import added, string, numpy, json, copied, changed
 cached = lambda module: open(module.__cached__, 'rb').read()
 print(string.digits, changed.__version__, cached(copied) == cached(json), copied.loads.__code__.co_filename)";
@@ -150,12 +159,14 @@ print(string.digits, changed.__version__, cached(copied) == cached(json), copied
 #[test]
 fn rocr_patched() {
     let project = Project::sharing();
-    project.sh("imgbuild lock rocr-patched --update; imgbuild make rocr-patched --format sif").ok();
+    project
+        .sh("imgbuild lock rocr-patched --update; imgbuild make rocr-patched --format sif")
+        .succeeds();
     let mut rocminfo = apptainer(
         APPTAINERS[0],
         &["exec", "--env", "HSA_ANNOUNCE=1"],
         &project.path("out/rocr-patched.sif"),
     );
-    assert!(rocminfo.arg("rocminfo").ran().stderr.contains("patched HSA runtime"));
+    assert!(rocminfo.arg("rocminfo").outcome().stderr.contains("patched HSA runtime"));
     assert!(!project.read("specs/rocr-patched.lock").contains("{ name = \"libhsa-runtime64-1\""));
 }

@@ -6,7 +6,7 @@ use crate::harness::{Project, Run, is_root, remove};
 
 /// Does to a root all that an overlay has to record.
 fn demanding() -> Project {
-    let project = Project::new().of_an_ordinary_user();
+    let project = Project::new().with_unprivileged_user();
     project.layer("low", "build.run = '''
         mkdir -p /d/closed /d/again /d/moved/deep /d/flat; cd /d; seq 99999 > big; ln -s big link; mkfifo fifo
         for it in closed/f again/old moved/deep/f flat/f same mode grown gone; do echo 1 > $it; done
@@ -24,7 +24,7 @@ fn make_afresh(project: &Project, script: &str) -> String {
     for folder in ["store", "scratch", "out"] {
         remove(&project.path(folder));
     }
-    project.sh(script).ok()
+    project.sh(script).succeeds()
 }
 
 #[test]
@@ -42,13 +42,14 @@ fn a_file_system_that_lacks_a_feature_gives_the_same_bytes() {
 
 #[test]
 fn debian_installs_the_same_with_no_overlay() {
-    let (first, second) = (Project::sharing(), Project::empty().of_an_ordinary_user());
+    let first = Project::sharing();
+    let second = Project::empty().with_unprivileged_user();
     first
         .write("specs/app.toml", "base = 'debian-13'\nlayers = ['more']")
         .layer("more", "deb = ['hello']");
-    let made = first.imgbuild("make app").ok();
-    first.imgbuild(&format!("bundle app -o {}", second.path("app.bundle").display())).ok();
-    assert_eq!(Lack::Attributes.during(|| second.imgbuild("make app.bundle").ok()), made);
+    let made = first.imgbuild("make app").succeeds();
+    first.imgbuild(&format!("bundle app -o {}", second.path("app.bundle").display())).succeeds();
+    assert_eq!(Lack::Attributes.during(|| second.imgbuild("make app.bundle").succeeds()), made);
 }
 
 #[test]
@@ -57,7 +58,7 @@ fn a_failed_step_can_be_entered_with_no_overlay() {
     project.layer("a", "build.run = 'echo left > /f; false'").spec("layers = ['a']");
     Lack::Attributes.during(|| {
         project.imgbuild("make app").fails(1, "`a: script` failed");
-        assert_eq!(project.imgbuild("shell app a -- cat /f").ok(), "left\n");
+        assert_eq!(project.imgbuild("shell app a -- cat /f").succeeds(), "left\n");
     });
 }
 
@@ -69,7 +70,7 @@ fn with_no_user_namespaces_make_says_what_to_do_and_the_rest_works() {
         let said = project.spec("build.run = 'true'").imgbuild("make app").fails(1, "cannot make a user namespace");
         assert!(said.contains("user.max_user_namespaces") && said.contains("`pull`"), "{said}");
         project.sh("rm -r store; imgbuild pull oci:out/app.oci -o pulled.sif; cmp pulled.sif out/app.sif
-            imgbuild check pulled.sif; imgbuild inspect pulled.sif; imgbuild diff --exit-code pulled.sif out/app.sif").ok();
+            imgbuild check pulled.sif; imgbuild inspect pulled.sif; imgbuild diff --exit-code pulled.sif out/app.sif").succeeds();
     });
 }
 
@@ -77,7 +78,7 @@ fn with_no_user_namespaces_make_says_what_to_do_and_the_rest_works() {
 fn a_disk_that_fills_up_is_named_and_a_rerun_succeeds() {
     let project = Project::new();
     project.spec("build.run = 'seq 900000 > /numbers'");
-    let usual = project.imgbuild("make app").ok();
+    let usual = project.imgbuild("make app").succeeds();
     for folder in ["store", "scratch", "out"] {
         let script = format!(
             "mkdir {folder}; unshare -Urm bash -ec '
@@ -101,7 +102,7 @@ fn a_disk_that_fills_up_is_named_and_a_rerun_succeeds() {
 fn one_core_and_little_memory_give_the_same_bytes() {
     let project = Project::new();
     project.spec("build.run = 'seq 9000000 > /numbers'");
-    let many = project.imgbuild("make app --jobs 32").ok();
+    let many = project.imgbuild("make app --jobs 32").succeeds();
     let few =
         "ulimit -d 500000; taskset -c \"$(taskset -cp $$ | grep -oE '[0-9]+$')\" imgbuild make app";
     assert_eq!(make_afresh(&project, few), many);
@@ -110,13 +111,16 @@ fn one_core_and_little_memory_give_the_same_bytes() {
 #[test]
 fn another_active_group_gives_the_same_bytes_also_in_a_project_s_folder() {
     assert!(is_root(), "this test needs root, to change its group");
-    let project = Project::new().of_an_ordinary_user();
+    let project = Project::new().with_unprivileged_user();
     project.spec("build.run = 'touch /f; chown 42:42 /f; ls -ln /f | cut -c-24 > /seen'");
-    project.sh("true").ok();
+    project.sh("true").succeeds();
     let script = "mkdir scratch; chown :777 scratch; chmod 2777 scratch
         setpriv --reuid 54321 --regid 888 --groups 777 ./imgbuild make app";
-    let made = project.sh_as_ourselves(script).ok();
-    assert_eq!(project.sh_as_ourselves("rm -r store scratch out; imgbuild make app").ok(), made);
+    let made = project.sh_as_ourselves(script).succeeds();
+    assert_eq!(
+        project.sh_as_ourselves("rm -r store scratch out; imgbuild make app").succeeds(),
+        made
+    );
 }
 
 #[test]
@@ -145,8 +149,8 @@ fn a_base_with_musl_or_an_old_glibc_runs_on_its_own_library() {
         gcc -nostdlib $old/usr/lib64/crt{{1,i}}.o m.c $old/lib64/libc.so.6 $old/usr/lib64/libc_nonshared.a \\
             $old/lib64/ld-linux-x86-64.so.2 $old/usr/lib64/crtn.o -no-pie -o root/maps", old.display());
     for (fill, library) in [(musl, "/usr/lib/ld-musl-x86_64.so.1"), (&glibc, "/lib64/libc.so.6")] {
-        project.sh(&format!("rm -rf root; mkdir -p root/usr/lib; {fill}; umoci insert --rootless --image base:latest root /")).ok();
-        project.spec("build.run = '/maps > /loaded'").imgbuild("make app --no-check").ok();
+        project.sh(&format!("rm -rf root; mkdir -p root/usr/lib; {fill}; umoci insert --rootless --image base:latest root /")).succeeds();
+        project.spec("build.run = '/maps > /loaded'").imgbuild("make app --no-check").succeeds();
         let loaded = project.cat("loaded");
         assert!(loaded.contains(library) && !loaded.contains("x86_64-linux-gnu"), "{loaded}");
     }
@@ -157,9 +161,9 @@ fn a_file_that_has_left_its_server_comes_from_the_store_a_bundle_or_a_cache() {
     let project = Project::new();
     let server = Server::of_folder(project.write("www/file", "text").path("www"));
     project.spec(&format!("sources.s.url = '{}/file'\nbuild.run = 'cp s/file /'", server.url));
-    let made = project.imgbuild("make app --cache team --cache-write").ok();
-    project.sh("imgbuild bundle app; rm www/file").ok();
-    assert_eq!(project.sh("rm -f store/v1/results/*; imgbuild make app").ok(), made);
+    let made = project.imgbuild("make app --cache team --cache-write").succeeds();
+    project.sh("imgbuild bundle app; rm www/file").succeeds();
+    assert_eq!(project.sh("rm -f store/v1/results/*; imgbuild make app").succeeds(), made);
     assert_eq!(make_afresh(&project, "imgbuild make app.bundle"), made);
     assert_eq!(make_afresh(&project, "imgbuild make app --cache team"), made);
     project.sh("rm -rf store; imgbuild make app").fails(1, "cannot fetch `s`");

@@ -42,7 +42,7 @@ impl Channel {
         let pack = format!(
             "mkdir -p channel/linux-64; tar -C stage -c info share bin | busybox bzip2 > channel/linux-64/{file}; rm -r stage"
         );
-        self.project.sh(&pack).ok();
+        self.project.sh(&pack).succeeds();
         let bytes = std::fs::read(self.project.path(&format!("channel/linux-64/{file}"))).unwrap();
         (record["sha256"], record["size"]) = (json!(sha256(&bytes)), json!(bytes.len()));
         self.packages[file] = record;
@@ -116,11 +116,11 @@ fn versions_stay_until_they_are_updated() {
     channel.add("app", "2", &["lib"], "");
     channel.add("extra", "1", &[], "");
     let versions_after = |command: &str| {
-        channel.project.imgbuild(command).ok();
+        channel.project.imgbuild(command).succeeds();
         channel.project.make();
         [channel.version_of("app"), channel.version_of("lib")]
     };
-    channel.project.sh("rm -rf scratch").ok();
+    channel.project.sh("rm -rf scratch").succeeds();
     channel.project.spec("conda = ['app', 'extra']");
     assert_eq!(versions_after("lock app"), ["1", "2"]);
     assert_eq!(versions_after("lock app --update lib"), ["1", "3"]);
@@ -162,7 +162,7 @@ fn a_base_image_s_packages_are_present_and_pinned() {
     let channel = Channel::new();
     let project = &channel.project;
     project.spec("conda = ['lib=1']").make();
-    project.sh("rm -r base; cp -r out/app.oci base").ok();
+    project.sh("rm -r base; cp -r out/app.oci base").succeeds();
     project.spec("conda = ['app']").make();
     assert_eq!(channel.version_of("lib"), "1");
     assert!(!project.read("specs/app.lock").contains("\"lib\""));
@@ -171,8 +171,8 @@ fn a_base_image_s_packages_are_present_and_pinned() {
 #[test]
 fn a_file_that_left_the_channel_is_named() {
     let channel = Channel::new();
-    channel.project.spec("conda = ['lib']").imgbuild("lock app").ok();
-    channel.project.sh("rm channel/linux-64/lib-2*").ok();
+    channel.project.spec("conda = ['lib']").imgbuild("lock app").succeeds();
+    channel.project.sh("rm channel/linux-64/lib-2*").succeeds();
     channel
         .project
         .imgbuild("make app")
@@ -238,11 +238,14 @@ fn channels_are_asked_in_their_order_and_locked_by_name() {
 fn a_bundle_of_the_first_release_builds_without_the_channels_that_it_passed_over() {
     let channel = Channel::new();
     let project = channel.project.write("environment.yml", "dependencies: [app]\n");
-    project.spec("environment = '../environment.yml'").imgbuild("bundle app -o new.bundle").ok();
+    project
+        .spec("environment = '../environment.yml'")
+        .imgbuild("bundle app -o new.bundle")
+        .succeeds();
     let as_of_old = r#"mkdir old; cd old; tar -xf ../new.bundle; echo 'channels: [lab]' >> project/environment.yml
         rm project/layers/gpu-packages.toml; jq '.imgbuild = "0.1.0"' bundle.json > head; mv head bundle.json
         tar -cf ../old.bundle bundle.json $(find project blobs -type f)"#;
-    project.sh(as_of_old).ok();
-    project.imgbuild("make old.bundle --offline").ok();
+    project.sh(as_of_old).succeeds();
+    project.imgbuild("make old.bundle --offline").succeeds();
     assert_eq!(channel.version_of("app"), "1");
 }

@@ -32,17 +32,18 @@ fn auths(key: &str, auth: &str) -> String {
 
 #[test]
 fn a_private_ca_must_be_known() {
-    let (registry, project) = (Registry::secure(), Project::new());
+    let registry = Registry::secure();
+    let project = Project::new();
     let push = || at_home(&project, &format!("push oci:base {}", registry.docker("app")));
     project.write(".docker/config.json", format!("{{{}}}", auths(&registry.address, RIGHT)));
     push().fails(1, "certificate is not trusted");
-    push().env("SSL_CERT_FILE", registry.folder.path("ca.crt")).ok();
+    push().env("SSL_CERT_FILE", registry.folder.path("ca.crt")).succeeds();
     project.configure(&format!(
         "registries.'{}'.ca = '{}'",
         registry.address,
         registry.folder.path("ca.crt").display()
     ));
-    push().ok();
+    push().succeeds();
 }
 
 #[test]
@@ -58,7 +59,7 @@ fn every_tool_s_login_is_found() {
         ("run/containers/auth.json", format!("{}/team", registry.address)),
     ] {
         project.write(file, format!("{{{}}}", auths(&key, RIGHT)));
-        push().ok();
+        push().succeeds();
         project.write(file, format!("{{{}}}", auths(&key, WRONG)));
         assert!(!push().fails(1, "401").contains(WRONG));
     }
@@ -83,15 +84,15 @@ fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
     project.write(".docker/config.json", all);
     helper("general", "wrong", 0);
     helper("own", "hunter2", 0);
-    at_home(&project, &format!("push oci:base {}", registry.docker("base"))).ok();
+    at_home(&project, &format!("push oci:base {}", registry.docker("base"))).succeeds();
 
     project.write("specs/app.toml", format!("base = '{}'", registry.docker("base")));
-    let ran = at_home(&project, "make app").ran();
+    let ran = at_home(&project, "make app").outcome();
     assert!(ran.status == 0 && !ran.stderr.contains("hunter2"));
     let search = format!(
         "umoci raw unpack --rootless --image out/app.oci root; ! grep -rq -e hunter2 -e {RIGHT} specs store out root"
     );
-    project.sh(&search).ok();
+    project.sh(&search).succeeds();
 
     helper("own", "hunter2", 1);
     assert!(

@@ -28,7 +28,7 @@ publish() (
 "#;
 
 fn with_repo(project: Project, packages: &str) -> (Project, Server) {
-    project.sh(&format!("{REPO_TOOLS}{packages}; publish")).ok();
+    project.sh(&format!("{REPO_TOOLS}{packages}; publish")).succeeds();
     let server = Server::of_folder(project.path("repo"));
     (project, server)
 }
@@ -71,7 +71,7 @@ fn chains_pre_dependencies_and_build_only_packages() {
             repo_keys(&server)
         ),
     );
-    project.imgbuild("make next").ok();
+    project.imgbuild("make next").succeeds();
     assert_eq!(project.read("specs/next.lock").matches("{ name = ").count(), 2);
 }
 
@@ -80,12 +80,14 @@ fn versions_stay_until_they_are_updated() {
     let (project, server) = with_repo(Project::new(), "package lib 1 ''; package extra 1 ''");
     let lib_after = |deb: &str, options: &str| {
         project.spec(&format!("deb = {deb}\n{}", repo_keys(&server)));
-        project.sh(&format!("IMGBUILD_SCRATCH='with space' imgbuild lock app {options}")).ok();
+        project
+            .sh(&format!("IMGBUILD_SCRATCH='with space' imgbuild lock app {options}"))
+            .succeeds();
         project.read("specs/app.lock").split_once("name = \"lib\", version = \"").unwrap().1[..1]
             .to_owned()
     };
     assert_eq!(lib_after("['lib']", ""), "1");
-    project.sh(&format!("{REPO_TOOLS}package lib 2 ''; sleep 1; publish")).ok();
+    project.sh(&format!("{REPO_TOOLS}package lib 2 ''; sleep 1; publish")).succeeds();
     assert_eq!(lib_after("['lib', 'extra']", ""), "1");
     assert_eq!(lib_after("['lib', 'extra']", "--update extra"), "1");
     assert_eq!(lib_after("['lib', 'extra']", "--update lib"), "2");
@@ -106,13 +108,13 @@ fn apt_s_refusals_come_with_a_place_and_a_remedy() {
         .sh(&format!(
             "{REPO_TOOLS}rm -r scratch; publish \"Valid-Until: $(date -Ru -d yesterday)\\n\""
         ))
-        .ok();
+        .succeeds();
     project.write("config.toml", "debian_snapshot = false");
     lock("['a']").fails(1, "accept_expired");
     project.configure("");
-    lock("['a']").ok();
+    lock("['a']").succeeds();
 
-    project.sh(&format!("{REPO_TOOLS}new_key stranger > specs/key.asc")).ok();
+    project.sh(&format!("{REPO_TOOLS}new_key stranger > specs/key.asc")).succeeds();
     lock("['b']").fails(1, "is not signed");
 }
 
@@ -128,13 +130,13 @@ fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
     project
         .write("config.toml", settings)
         .spec("deb = ['dropped']\nrepos.debian = { suites = ['one'], key = 'key.asc' }");
-    project.imgbuild("lock app").ok();
+    project.imgbuild("lock app").succeeds();
     let lock = project.read("specs/app.lock");
     assert!(!lock.contains("file:"));
     let date = lock.split_once("dates.debian = \"").unwrap().1[..20].replace(['-', ':'], "");
     project
         .sh(&format!("mkdir -p snapshot/debian/{date}; mv repo/pool snapshot/debian/{date}"))
-        .ok();
+        .succeeds();
     // The file arrives. Installing it is refused, since busybox is no Debian.
     project.imgbuild("make app").fails(1, "the base has no dpkg");
     assert_eq!(snapshot.requests()[0].path, format!("/debian/{date}/pool/dropped_1.deb"));
@@ -144,8 +146,9 @@ fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
 fn a_priority_beats_a_version_and_a_fetched_key_must_have_its_fingerprint() {
     let (project, server) =
         with_repo(Project::sharing(), "package hello 0.1 ''; cp specs/key.asc repo");
-    let fingerprint =
-        project.sh(&format!("{REPO_TOOLS} gpg --with-colons -k | grep ^fpr | cut -d: -f10")).ok();
+    let fingerprint = project
+        .sh(&format!("{REPO_TOOLS} gpg --with-colons -k | grep ^fpr | cut -d: -f10"))
+        .succeeds();
     let lock = |fingerprint: &str, more: &str| {
         let key = format!("{{ url = '{}/key.asc', fingerprint = '{fingerprint}' }}", server.url);
         let repo =
@@ -155,8 +158,8 @@ fn a_priority_beats_a_version_and_a_fetched_key_must_have_its_fingerprint() {
             "rm -f specs/app.lock; imgbuild lock app >&2; grep 'name = \"hello\"' specs/app.lock",
         )
     };
-    assert!(lock(fingerprint.trim(), "").ok().contains("repo = \"debian\""));
-    assert!(lock(fingerprint.trim(), "priority = 600").ok().contains("repo = \"ours\""));
+    assert!(lock(fingerprint.trim(), "").succeeds().contains("repo = \"debian\""));
+    assert!(lock(fingerprint.trim(), "priority = 600").succeeds().contains("repo = \"ours\""));
     lock(&"AB".repeat(20), "").fails(1, "apt cannot read the repositories");
 }
 
@@ -179,7 +182,7 @@ fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
         format!("base = 'oci:../out/app.oci'\ndeb = ['later']\n{}", repo_keys(&server)),
     );
     assert_eq!(
-        project.imgbuild("shell next -- cat /usr/share/lib /usr/share/later").ok(),
+        project.imgbuild("shell next -- cat /usr/share/lib /usr/share/later").succeeds(),
         "mine\n1\n"
     );
 }
@@ -188,13 +191,13 @@ fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
 fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
     let (project, server) = with_repo(Project::sharing(), "package tool 1 'Depends: hello\n'");
     let spec = format!("base = 'debian-13'\ndeb = ['tool']\n{}", repo_keys(&server));
-    project.write("specs/app.toml", spec).imgbuild("lock app").ok();
+    project.write("specs/app.toml", spec).imgbuild("lock app").succeeds();
     let expected = project.read("specs/app.lock");
     let mirrors = project
         .sh("apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' | sort -u")
-        .ok();
+        .succeeds();
     let mirror = |suite: &str| mirrors.lines().find_map(|it| it.strip_prefix(suite)).unwrap();
-    let suite = project.sh(". /etc/os-release; printf $VERSION_CODENAME").ok();
+    let suite = project.sh(". /etc/os-release; printf $VERSION_CODENAME").succeeds();
     let [debian, security] = [" ", "-security "].map(|end| mirror(&format!("{suite}{end}")));
     project
         .configure(&format!("mirrors = {{ debian = '{debian}', debian-security = '{security}' }}"));
@@ -204,8 +207,8 @@ fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
         for it in /usr/bin/*; do case ${it##*/} in apt* | dpkg* | gpg*) ;; *) [ -L tools/${it##*/} ] || echo $it;; esac; done | xargs -r ln -st tools
         for it in /etc/apt /etc/dpkg /usr/lib/apt /usr/share/dpkg /var/lib/apt /var/lib/dpkg; do mount --bind empty $it; done
         imgbuild=$(command -v imgbuild); PATH=$PWD/tools $imgbuild lock app");
-    project.sh("unshare -Urm sh -e no-apt.sh").ok();
+    project.sh("unshare -Urm sh -e no-apt.sh").succeeds();
     assert_eq!(project.read("specs/app.lock"), expected);
-    project.sh(&format!("{REPO_TOOLS}new_key other > specs/key.asc")).ok();
+    project.sh(&format!("{REPO_TOOLS}new_key other > specs/key.asc")).succeeds();
     project.sh("unshare -Urm sh -e no-apt.sh").fails(1, "NO_PUBKEY");
 }

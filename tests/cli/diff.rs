@@ -10,7 +10,7 @@ fn two_images() -> Project {
         project.spec(&format!("env.V = '{version}'\nbuild.run = '''
             cd /opt; mkdir -p conda-meta site-packages/my_wheel-{version}.0.dist-info; touch conda-meta/lib-z-1.3-h{version}.json
             echo {version} > content; seq 99999 > same; ln -s {version} link; touch mode; chmod 64{version} mode; {more}'''"));
-        project.imgbuild(&format!("make app --name {name}")).ok();
+        project.imgbuild(&format!("make app --name {name}")).succeeds();
     }
     project
 }
@@ -18,7 +18,7 @@ fn two_images() -> Project {
 #[test]
 fn packages_settings_files_and_sizes_are_shown() {
     let project = two_images();
-    let said = project.imgbuild("diff old new").ok();
+    let said = project.imgbuild("diff old new").succeeds();
     // The recipes and the sizes follow the machine's busybox.
     let stable = said
         .lines()
@@ -47,18 +47,18 @@ fn every_form_gives_the_same_files() {
     let expected = files("old new");
     project
         .sh("rm -rf store; skopeo --insecure-policy copy oci:out/old.oci docker-archive:old.tar")
-        .ok();
+        .succeeds();
     for images in
         ["out/old.sif out/new.sif", "out/old.oci out/new.sif", "docker-archive:old.tar new"]
     {
         assert_eq!(files(images), expected, "{images}");
     }
-    project.imgbuild("diff --exit-code old docker-archive:old.tar").ok();
+    project.imgbuild("diff --exit-code old docker-archive:old.tar").succeeds();
     project.imgbuild("diff --exit-code old new").fails(1, "");
-    project.imgbuild("diff --exit-code old old --gpu sm_80").ok();
+    project.imgbuild("diff --exit-code old old --gpu sm_80").succeeds();
     project
         .sh("cp -r out/old.oci user.oci; umoci config --image user.oci:latest --config.user 7")
-        .ok();
+        .succeeds();
     project.imgbuild("diff --exit-code old user.oci").fails(1, "");
     project.imgbuild("diff /bin/sh /bin/cat").fails(2, "it is no image");
     project.imgbuild("diff old missing.sif").fails(2, "there is no image");

@@ -5,7 +5,7 @@ use crate::harness::{Project, Run};
 
 /// The names of what lacks, and the exit status.
 fn lacks(project: &Project, script: &str) -> (Vec<String>, i32) {
-    let ran = project.sh(&format!("{script} --json")).ran();
+    let ran = project.sh(&format!("{script} --json")).outcome();
     let json: serde_json::Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
     let lacking = json["symptoms"].as_array().unwrap().iter().filter(|it| it["remedy"].is_string());
     let names = lacking.map(|it| it["name"].as_str().unwrap().to_owned());
@@ -37,8 +37,8 @@ fn each_lack_is_found_by_trying() {
     );
     let closed = "touch file; unshare -Urm sh -ec '
         [ ! -e /dev/fuse ] || mount -o bind,ro file /dev/fuse; imgbuild doctor'";
-    assert!(project.sh(closed).ok().contains("--unsquash"));
-    let said = project.imgbuild("doctor --site frontier").ok();
+    assert!(project.sh(closed).succeeds().contains("--unsquash"));
+    let said = project.imgbuild("doctor --site frontier").succeeds();
     assert!(
         said.contains("libmpi_gtl_hsa.so.0") && said.contains("module load cpe/24.11"),
         "{said}"
@@ -53,16 +53,16 @@ fn a_written_profile_is_a_site_and_replaces_nothing() {
         .imgbuild("doctor --write-site ours")
         .env("LD_LIBRARY_PATH", mpich)
         .envs([("LOADEDMODULES", "gcc/13:mpi"), ("SLURM_JOB_ID", "1")])
-        .ok();
+        .succeeds();
     let profile: toml::Table = project.read("specs/sites/ours.toml").parse().unwrap();
     let fields = ["gpu", "gpus_per_node", "runtime", "modules"].map(|key| profile[key].to_string());
     assert_eq!(fields, [r#""sm_80""#, "2", r#""apptainer""#, r#"["gcc/13", "mpi"]"#]);
     assert_eq!(profile["mpi"]["libraries"][0].as_str(), Some("libmpi.so.12"));
     project.imgbuild("doctor --write-site ours").fails(2, "is there already");
 
-    assert_eq!(project.imgbuild("init --site frontier").ok(), "specs/sites/frontier.toml\n");
+    assert_eq!(project.imgbuild("init --site frontier").succeeds(), "specs/sites/frontier.toml\n");
 
     project.spec("").make();
     project.configure("site = 'ours'");
-    assert!(project.imgbuild("job app --nodes 2").ok().contains("#SBATCH --gpus-per-node=2"));
+    assert!(project.imgbuild("job app --nodes 2").succeeds().contains("#SBATCH --gpus-per-node=2"));
 }

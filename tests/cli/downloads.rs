@@ -20,7 +20,7 @@ fn locked(
     let mirror =
         |url: &str| project.configure(&format!("mirrors.'https://example.invalid' = '{url}'"));
     mirror(&format!("file://{}", project.path("www").display()));
-    project.imgbuild("lock app").ok();
+    project.imgbuild("lock app").succeeds();
     remove(&project.path("store"));
     let server = Server::start(answer);
     mirror(&server.url.replace("://", "://user:hunter2@"));
@@ -71,7 +71,7 @@ fn the_next_run_goes_on_where_a_failed_one_stopped() {
 #[test]
 fn a_bad_leftover_is_thrown_away() {
     let (project, server) = locked(|request, _| ranged(request, &content()));
-    let node = project.sh("uname -n").ok();
+    let node = project.sh("uname -n").succeeds();
     let part = sha256(format!("{}@{}", sha256(content()), node.trim()));
     project.write(&format!("store/v1/partial/{part}"), "junk").make();
     assert!(!project.path("store/v1/partial").join(part).exists());
@@ -125,8 +125,8 @@ fn downloads_run_in_parallel() {
     project
         .spec(&format!("{}build.run = 'cat ?/? > /all'", sources.concat()))
         .imgbuild("lock app")
-        .ok();
-    project.sh("rm -rf store; timeout 60 imgbuild make app").ok();
+        .succeeds();
+    project.sh("rm -rf store; timeout 60 imgbuild make app").succeeds();
     assert_eq!(project.cat("all"), "/a/b/c");
 }
 
@@ -160,6 +160,6 @@ fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed(
     };
     make_without();
     project.configure(&format!("mirrors.'https://far.invalid' = '{}'", server.url));
-    project.sh("imgbuild lock app; rm -r store").ok();
+    project.sh("imgbuild lock app; rm -r store").succeeds();
     make_without();
 }

@@ -79,9 +79,9 @@ fn mistakes_on_the_command_line() {
 fn a_byte_order_mark_and_crlf_give_the_same_image() {
     let project = Project::new();
     let spec = "base = 'oci:../base'\n[build]\nrun = '''\necho one > /a\necho two >> /a\n'''\n";
-    let clean = project.write("specs/app.toml", spec).imgbuild("make app").ok();
+    let clean = project.write("specs/app.toml", spec).imgbuild("make app").succeeds();
     project.write("specs/app.toml", format!("\u{feff}{}", spec.replace('\n', "\r\n")));
-    assert_eq!(project.imgbuild("make app").ok(), clean);
+    assert_eq!(project.imgbuild("make app").succeeds(), clean);
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_folder_in_the_way_of_the_layout_is_left_alone() {
 fn a_layout_with_another_image_in_it_is_left_alone() {
     let project = Project::new();
     project.spec("").make();
-    project.sh("umoci tag --image out/app.oci:latest precious").ok();
+    project.sh("umoci tag --image out/app.oci:latest precious").succeeds();
     project.imgbuild("make app").fails(2, "is in the way");
     project
         .sh("rm -r out/app.oci; cp -r base out/app.oci; imgbuild make app")

@@ -19,7 +19,7 @@ fn a_failure_shows_the_end_of_the_log_and_the_way_in() {
     let shell = after("to look around, run: ");
     assert_eq!(shell, "imgbuild shell app top --gpu sm_80");
     assert_eq!(
-        project.sh(&format!("echo 'cat made /half; ls /low' | {shell}")).ok(),
+        project.sh(&format!("echo 'cat made /half; ls /low' | {shell}")).succeeds(),
         "half\nhalf\n/low\n"
     );
     project.sh(&format!("{shell} -- sh -c 'touch /by-hand; exit 7'")).fails(7, "");
@@ -41,8 +41,8 @@ fn a_failed_test_fails_the_build_and_is_not_cached() {
             .fails(1, "`spec: test 1` failed with exit status 3\n  | /made\n  | image\n");
     }
     assert!(!project.path("out/app.sif").exists());
-    assert_eq!(project.imgbuild("shell app -- ls /made").ok(), "/made\n");
-    project.imgbuild("make app --no-test").ok();
+    assert_eq!(project.imgbuild("shell app -- ls /made").succeeds(), "/made\n");
+    project.imgbuild("make app --no-test").succeeds();
 }
 
 #[test]
@@ -63,10 +63,12 @@ fn a_shell_shows_what_the_script_would_see() {
         .spec("layers = ['plain']");
     project.layer("a", "sources.code.path = 'code'\nbuild.env.X = 'x'\nbuild.run = 'touch /made'");
     assert_eq!(
-        project.imgbuild("shell app a -- sh -c 'cat code/file; echo $X; test ! -e /made'").ok(),
+        project
+            .imgbuild("shell app a -- sh -c 'cat code/file; echo $X; test ! -e /made'")
+            .succeeds(),
         "source\nx\n"
     );
-    assert_eq!(project.imgbuild("shell app plain -- ls /made").ok(), "/made\n");
+    assert_eq!(project.imgbuild("shell app plain -- ls /made").succeeds(), "/made\n");
 }
 
 #[test]
@@ -75,7 +77,7 @@ fn a_shell_on_a_terminal_has_job_control_and_hands_the_terminal_back() {
     project.spec("").write("typed", "case $- in *m*) echo control-$((1+1));; esac; exit 0\n");
     let screen = project
         .sh("script -qec 'imgbuild shell app; stty sane && echo back' /dev/null < typed")
-        .ok();
+        .succeeds();
     assert!(screen.contains("control-2") && screen.contains("back"), "{screen}");
 }
 

@@ -114,9 +114,9 @@ fn random_stacks_of_layers_give_umoci_s_tree() {
         write_image(&project, &layers);
         // A stack that umoci refuses, with a link to nothing say, has no right tree.
         prop_assume!(
-            project.sh("umoci raw unpack --rootless --image image unpacked").ran().status == 0
+            project.sh("umoci raw unpack --rootless --image image unpacked").outcome().status == 0
         );
-        project.imgbuild("pull oci:image").ok();
+        project.imgbuild("pull oci:image").succeeds();
         assert_same_tree(&project.path("image"), &project.path("image.sif"));
         Ok(())
     });
@@ -131,7 +131,7 @@ fn every_form_of_one_image_gives_one_tree() {
         $copy oci:base:two oci:gzip; $copy --dest-compress-format zstd --dest-compress oci:gzip oci:zstd
         $copy oci:gzip oci-archive:oci.tar; $copy oci:gzip docker-archive:docker.tar:team/app:v1; gzip -k docker.tar
         $copy --dest-decompress oci:gzip dir:bare; $copy --dest-oci-accept-uncompressed-layers dir:bare oci:plain
-        $copy --format v2s2 oci:gzip oci:docker").ok();
+        $copy --format v2s2 oci:gzip oci:docker").succeeds();
     let forms = [
         "oci:gzip",
         "oci:zstd",
@@ -142,13 +142,13 @@ fn every_form_of_one_image_gives_one_tree() {
         "docker-archive:docker.tar.gz:team/app:v1",
     ];
     for form in forms {
-        project.sh(&format!("rm -rf store; imgbuild pull {form} -o form.sif")).ok();
+        project.sh(&format!("rm -rf store; imgbuild pull {form} -o form.sif")).succeeds();
         assert_same_tree(&project.path("gzip"), &project.path("form.sif"));
         project.write(
             "specs/app.toml",
             format!("base = '{}'\nbuild.run = 'cp /new /seen'", form.replacen(':', ":../", 1)),
         );
-        project.sh("rm -rf store; imgbuild make app").ok();
+        project.sh("rm -rf store; imgbuild make app").succeeds();
         assert_eq!(project.cat("seen"), "new\n");
     }
 }
@@ -172,18 +172,19 @@ fn attestations_and_other_platforms_are_passed_over_and_owners_are_kept() {
         &project,
         add_blob(&project, "oci.image.index.v1+json", index.to_string().as_bytes()),
     );
-    project.imgbuild("pull oci:image").ok();
+    project.imgbuild("pull oci:image").succeeds();
     assert!(
         peers::unsquashfs(&project.path("image.sif"), &["-lln"])
             .arg("ours")
-            .ok()
+            .succeeds()
             .contains(" 42/7 ")
     );
 }
 
 #[test]
 fn no_entry_writes_or_links_outside_the_root() {
-    let (project, host) = (Project::new(), Project::empty());
+    let project = Project::new();
+    let host = Project::empty();
     let folder = host.write("victim", "precious").root.display().to_string();
     let hostile = vec![
         item("up", EntryType::Symlink, "../../../../../../../../../../../.."),
@@ -204,7 +205,7 @@ fn no_entry_writes_or_links_outside_the_root() {
             .all(|name| project.has(&format!("{folder}/{name}")))
     );
     assert_ne!(project.cat("linked"), "precious");
-    assert_eq!(host.sh("ls; cat victim").ok(), "config.toml\nvictim\nprecious");
+    assert_eq!(host.sh("ls; cat victim").succeeds(), "config.toml\nvictim\nprecious");
 
     write_image(&project, &[vec![item("stolen", EntryType::Link, "../../../../etc/passwd")]]);
     project.imgbuild("pull oci:image").fails(1, "a hard link to a file that is not there");
@@ -221,15 +222,17 @@ fn many_files_need_no_temporary_folder_and_few_descriptors() {
     write_image(&project, &(0..100).map(files).collect::<Vec<_>>());
     project
         .sh("unset IMGBUILD_SCRATCH; ulimit -n 64; TMPDIR=/proc/none imgbuild pull oci:image")
-        .ok();
-    assert!(peers::unsquashfs(&project.path("image.sif"), &["-l"]).ok().lines().count() > 20_000);
+        .succeeds();
+    assert!(
+        peers::unsquashfs(&project.path("image.sif"), &["-l"]).succeeds().lines().count() > 20_000
+    );
 }
 
 #[test]
 fn enroot_s_files_start_the_image_with_its_environment() {
     let project = Project::new();
     project.spec("env = { PLAIN = 'a $b', ODD = '${HOME}' }\nworkdir = '/opt'\nentrypoint = ['sh', '-c', 'echo $ODD $PWD $1', '-']");
-    project.imgbuild("make app --format sqsh").ok();
-    let started = project.sh("unsquashfs -q -n -d root out/app.sqsh; grep PLAIN root/etc/environment; unshare -Ur chroot root sh /etc/rc '$1'").ok();
+    project.imgbuild("make app --format sqsh").succeeds();
+    let started = project.sh("unsquashfs -q -n -d root out/app.sqsh; grep PLAIN root/etc/environment; unshare -Ur chroot root sh /etc/rc '$1'").succeeds();
     assert_eq!(started, "PLAIN=a $b\n${HOME} /opt $1\n");
 }

@@ -9,7 +9,7 @@ fn bash_completes_commands_and_flags() {
             r#"source <(imgbuild completions bash); COMP_WORDS=(imgbuild {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             _imgbuild imgbuild "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo "${{COMPREPLY[@]}}""#
         );
-        Project::empty().sh(&script).ok()
+        Project::empty().sh(&script).succeeds()
     };
     assert_eq!([complete("ver"), complete("cache gc --max")], ["verify\n", "--max-size\n"]);
 }
@@ -17,9 +17,11 @@ fn bash_completes_commands_and_flags() {
 #[test]
 fn man_shows_each_command_and_the_reference_has_it_too() {
     let project = Project::empty();
-    project.imgbuild("man pages/man1").ok();
-    assert!(project.sh("MANPATH=$PWD/pages man imgbuild-cache-gc").ok().contains("--older-than"));
-    let help = project.imgbuild("--help").ok();
+    project.imgbuild("man pages/man1").succeeds();
+    assert!(
+        project.sh("MANPATH=$PWD/pages man imgbuild-cache-gc").succeeds().contains("--older-than")
+    );
+    let help = project.imgbuild("--help").succeeds();
     let commands = help.split("\n\n").find(|it| it.starts_with("Commands:")).unwrap().lines();
     let names = commands
         .filter_map(|it| it.strip_prefix("  ")?.split(' ').next())
@@ -41,8 +43,9 @@ fn the_schemas_take_the_catalogue_and_refuse_mistakes() {
         let check = format!(
             "imgbuild schema {kind} > schema.json; check-jsonschema --schemafile schema.json"
         );
-        project.sh(&format!("{check} '{}'/{folder}/*.toml", env!("CARGO_MANIFEST_DIR"))).ok();
-        let refused = project.write("wrong.toml", mistake).sh(&format!("{check} wrong.toml")).ran();
+        project.sh(&format!("{check} '{}'/{folder}/*.toml", env!("CARGO_MANIFEST_DIR"))).succeeds();
+        let refused =
+            project.write("wrong.toml", mistake).sh(&format!("{check} wrong.toml")).outcome();
         assert!(refused.stdout.contains("validation errors"), "{kind}: {}", refused.stdout);
     }
 }

@@ -16,7 +16,7 @@ fn repositories() -> Project {
         add() {{ git -c protocol.file.allow=always submodule -q add ../$1 'deps/a b'; }}
         cd leaf; save one; cd ../mid; add leaf; save one; cd ../top; add mid
         printf '#!/bin/sh' > tool; chmod +x tool; ln -s file link; echo 'file export-ignore eol=crlf' > .gitattributes
-        save one; git tag -am one v1; git rev-parse HEAD > ../first; echo newer > file; save two")).ok();
+        save one; git tag -am one v1; git rev-parse HEAD > ../first; echo newer > file; save two")).succeeds();
     project
 }
 
@@ -38,7 +38,7 @@ fn a_tag_a_commit_and_a_short_commit_give_one_tree_with_its_submodules() {
         .imgbuild(
             "shell app -- sh -c 'cd /s; ./tool; cat link deps/*/file deps/*/deps/*/file; ls -A'",
         )
-        .ok();
+        .succeeds();
     assert_eq!(seen, "top\nmid\nleaf\n.gitattributes\n.gitmodules\ndeps\nfile\nlink\ntool\n");
 
     with_source(&project, "git = '../top', rev = 'v1', submodules = false");
@@ -52,15 +52,15 @@ fn a_branch_stays_at_its_locked_commit_until_it_is_updated() {
     with_source(&project, "git = '../top', rev = 'main'");
     project.make();
     let image = project.digest_of("out/app.sif");
-    project.sh(&format!("{GIT} cd top; echo newest > file; save three; cd ..; imgbuild bundle app; rm -r store out")).ok();
+    project.sh(&format!("{GIT} cd top; echo newest > file; save three; cd ..; imgbuild bundle app; rm -r store out")).succeeds();
     project.make();
     assert_eq!(project.digest_of("out/app.sif"), image);
     project
         .sh("rm -r store out; mv top away; imgbuild make app.bundle --offline; mv away top")
-        .ok();
+        .succeeds();
     assert_eq!(project.digest_of("out/app.sif"), image);
 
-    assert!(project.imgbuild("lock app --update s").ok().starts_with("changed  source  s  "));
+    assert!(project.imgbuild("lock app --update s").succeeds().starts_with("changed  source  s  "));
     project.make();
     assert_eq!(project.cat("s/file"), "newest\n");
 }
@@ -68,7 +68,7 @@ fn a_branch_stays_at_its_locked_commit_until_it_is_updated() {
 #[test]
 fn a_forge_is_reached_through_its_mirror() {
     let project = repositories();
-    project.sh("for name in leaf mid top; do git clone -q --bare $name www/$name; git -C www/$name update-server-info; done").ok();
+    project.sh("for name in leaf mid top; do git clone -q --bare $name www/$name; git -C www/$name update-server-info; done").succeeds();
     let www = project.path("www");
     let server = Server::start(move |request, _| {
         let file = std::fs::read(www.join(request.path[1..].split('?').next().unwrap()));

@@ -6,16 +6,16 @@ use crate::harness::{Project, Run};
 fn a_new_spec_builds_and_replaces_nothing() {
     let project = Project::new();
     assert_eq!(
-        project.imgbuild("init app --base oci:base --gpu A100").ok(),
+        project.imgbuild("init app --base oci:base --gpu A100").succeeds(),
         ".gitignore\nspecs/app.toml\n"
     );
     project.make();
     assert!(project.path("out/app-sm_80.sif").exists());
     project.imgbuild("init app").fails(2, "`specs/app.toml` is there already");
-    project.sh("imgbuild init more --extends app; imgbuild make more --locked; test -f out/more-sm_80.sif").ok();
+    project.sh("imgbuild init more --extends app; imgbuild make more --locked; test -f out/more-sm_80.sif").succeeds();
     project.imgbuild("init other --extends gpu-helo").fails(2, "did you mean `gpu-hello`?");
 
-    project.write("requirements.txt", "six").imgbuild("init wheels").ok();
+    project.write("requirements.txt", "six").imgbuild("init wheels").succeeds();
     let start = "base = \"debian-13\"\nproject = \"..\"\nrequirements = \"../requirements.txt\"\n";
     assert!(project.read("specs/wheels.toml").starts_with(start));
 }
@@ -24,10 +24,10 @@ fn a_new_spec_builds_and_replaces_nothing() {
 fn a_copied_layer_has_its_files_and_fits_the_catalogue_s_lock() {
     let project = Project::empty();
     assert_eq!(
-        project.imgbuild("init --layer gpu-hello").ok(),
+        project.imgbuild("init --layer gpu-hello").succeeds(),
         "layers/gpu-hello/hello.cu\nlayers/gpu-hello.toml\n"
     );
-    project.sh("imgbuild init --layer debian-13; imgbuild init --layer debian-unstable; imgbuild plan gpu-hello --locked --offline").ok();
+    project.sh("imgbuild init --layer debian-13; imgbuild init --layer debian-unstable; imgbuild plan gpu-hello --locked --offline").succeeds();
     project
         .write("layers/gpu-hello/hello.cu", "mine")
         .imgbuild("init --layer gpu-hello")
@@ -37,7 +37,7 @@ fn a_copied_layer_has_its_files_and_fits_the_catalogue_s_lock() {
     project
         .write("specs/pytorch-cpu.toml", "extends = 'pytorch-cpu'\nenv.A = 'b'")
         .imgbuild("lock pytorch-cpu --offline")
-        .ok();
+        .succeeds();
 }
 
 const ENVIRONMENT: &str = "dependencies:\n  - python\n";
@@ -49,7 +49,7 @@ fn init(files: &[(&str, &str)], flags: &str) -> (String, String) {
     for (path, text) in files {
         project.write(path, text);
     }
-    let ran = project.imgbuild(&format!("init app {flags}")).ran();
+    let ran = project.imgbuild(&format!("init app {flags}")).outcome();
     let spec = std::fs::read_to_string(project.path("specs/app.toml")).unwrap_or_default();
     assert_eq!(ran.status == 0, !spec.is_empty());
     let keys = spec.split("\n\n").next().unwrap().lines().skip(1);

@@ -12,21 +12,21 @@ fn jobs_follow_the_memory_that_slurm_gives_and_long_work_is_announced() {
     counting(&project, "heavy", "memory_per_job = '500MB'\ncost = '21h'");
     project.spec("layers = ['heavy']");
     let said =
-        project.imgbuild("make app --jobs 64").env("SLURM_MEM_PER_NODE", "1600").ran().stderr;
+        project.imgbuild("make app --jobs 64").env("SLURM_MEM_PER_NODE", "1600").outcome().stderr;
     assert!(
         said.find("will take about 7 hours, with JOBS=3").unwrap()
             < said.find("start  heavy").unwrap()
     );
     assert_eq!(project.cat("heavy"), "3 3\n");
-    assert!(!project.imgbuild("make app").ran().stderr.contains("will take"));
+    assert!(!project.imgbuild("make app").outcome().stderr.contains("will take"));
 
     // One job is always tried.
     project
         .sh("rm -r store; SLURM_MEM_PER_CPU=100 SLURM_CPUS_ON_NODE=2 imgbuild make app --jobs 64")
-        .ok();
+        .succeeds();
     assert_eq!(project.cat("heavy"), "1 1\n");
     counting(&project, "heavy", "");
-    project.sh("rm -r store; SLURM_CPUS_PER_TASK=1 imgbuild make app").ok();
+    project.sh("rm -r store; SLURM_CPUS_PER_TASK=1 imgbuild make app").succeeds();
     assert_eq!(project.cat("heavy"), "1 1\n");
 }
 
@@ -39,7 +39,7 @@ fn steps_that_run_together_share_the_jobs_and_one_alone_has_all() {
     project
         .spec("layers = ['a', 'b']\nbuild.run = 'echo $JOBS > /last'")
         .imgbuild("make app --jobs 4")
-        .ok();
+        .succeeds();
     assert_eq!(["a", "b", "last"].map(|it| project.cat(it)), ["2\n", "2\n", "4\n"]);
 }
 

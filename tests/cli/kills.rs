@@ -33,8 +33,8 @@ fn busy() -> (Project, Server, String) {
     project.spec(
         "layers = ['a', 'b']\nbuild.run = 'cat /a /b/* > /all'\n[[test]]\nrun = 'test -s /all'",
     );
-    let made = project.imgbuild("make app").ok();
-    project.sh("cp out/app.sif right").ok();
+    let made = project.imgbuild("make app").succeeds();
+    project.sh("cp out/app.sif right").succeeds();
     (project, server, made)
 }
 
@@ -64,8 +64,9 @@ fn end(project: &Project, mut command: Child, signal: Signal) {
 
 #[test]
 fn a_kill_at_any_moment_leaves_nothing_wrong() {
-    let ((project, _server, made), registry) = (busy(), Registry::start());
-    project.imgbuild(&format!("push app {}", registry.docker("app"))).ok();
+    let (project, _server, made) = busy();
+    let registry = Registry::start();
+    project.imgbuild(&format!("push app {}", registry.docker("app"))).succeeds();
     let pull = format!("pull {} -o pulled.sif", registry.docker("app"));
     let cases = [
         ("rm -rf store scratch out", "make app"),
@@ -75,12 +76,13 @@ fn a_kill_at_any_moment_leaves_nothing_wrong() {
     let kills = std::env::var("KILLS").map_or(USUAL_KILLS, |it| it.parse().unwrap());
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     for (prepare, command) in cases {
-        project.sh(prepare).ok();
+        project.sh(prepare).succeeds();
         let start = Instant::now();
-        project.imgbuild(command).ok();
-        let (mut span, mut killed) = (start.elapsed(), 0);
+        project.imgbuild(command).succeeds();
+        let mut span = start.elapsed();
+        let mut killed = 0;
         while killed < kills.div_ceil(cases.len()) {
-            project.sh(prepare).ok();
+            project.sh(prepare).succeeds();
             let mut running = project
                 .imgbuild(command)
                 .stdout(Stdio::null())
@@ -94,10 +96,10 @@ fn a_kill_at_any_moment_leaves_nothing_wrong() {
             }
             end(&project, running, Signal::KILL);
             killed += 1;
-            project.sh(ALL_IS_WHOLE).ok();
-            project.imgbuild(command).ok();
-            assert_eq!(project.imgbuild("make app").ok(), made, "{command}, kill {killed}");
-            project.sh(ALL_IS_WHOLE).ok();
+            project.sh(ALL_IS_WHOLE).succeeds();
+            project.imgbuild(command).succeeds();
+            assert_eq!(project.imgbuild("make app").succeeds(), made, "{command}, kill {killed}");
+            project.sh(ALL_IS_WHOLE).succeeds();
         }
     }
 }
@@ -109,7 +111,7 @@ fn ctrl_c_stops_a_script_that_ignores_it() {
     // A shell starts its background jobs, and so perhaps these tests, with the signal ignored.
     let mut running =
         project.sh("exec env --default-signal=INT imgbuild make app -q").spawn().unwrap();
-    while project.sh("ls scratch/*/*/v1/*/*/builds/*/build/started").ran().status != 0 {
+    while project.sh("ls scratch/*/*/v1/*/*/builds/*/build/started").outcome().status != 0 {
         assert!(running.try_wait().unwrap().is_none());
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -126,7 +128,7 @@ fn eight_builders_and_a_collector_share_a_store_with_locks_and_without() {
         for n in $(seq 8); do imgbuild make app > $n.said & builders=\"$builders $!\"; sleep 0.05; done
         for builder in $builders; do wait $builder; done; cat ?.said";
     for lack in [Lack::Nothing, Lack::Locks] {
-        assert_eq!(lack.during(|| project.sh(script).ok()), made.repeat(8), "{lack:?}");
-        project.sh(ALL_IS_WHOLE).ok();
+        assert_eq!(lack.during(|| project.sh(script).succeeds()), made.repeat(8), "{lack:?}");
+        project.sh(ALL_IS_WHOLE).succeeds();
     }
 }

@@ -10,10 +10,10 @@ fn locked_refuses_every_change_and_make_takes_it() {
         .write("code/file", "1")
         .spec("sources.code.path = '../code'\nbuild.run = 'cp code/file /'");
     project.imgbuild("make app --locked").fails(2, "out of date");
-    project.imgbuild("plan app").ok();
+    project.imgbuild("plan app").succeeds();
     assert!(!project.path("specs/app.lock").exists());
     project.make();
-    project.imgbuild("make app --locked --offline").ok();
+    project.imgbuild("make app --locked --offline").succeeds();
     assert_eq!(
         project.cat("usr/share/imgbuild/recipe/specs/app.lock"),
         project.read("specs/app.lock")
@@ -38,7 +38,7 @@ fn a_url_stays_as_locked_until_it_is_updated() {
         .make();
     assert_eq!(server.requests().len(), 1);
     assert!(project.write("www/file", "2").make().is_empty());
-    project.imgbuild("lock app --update code").ok();
+    project.imgbuild("lock app --update code").succeeds();
     project.make();
     assert_eq!(project.cat("file"), "2");
 }
@@ -51,7 +51,7 @@ fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
         .spec("vars.from = 'one'\nsources.code.path = '../{{from}}'\nbuild.run = 'cp code/file /'")
         .make();
     let lock = project.read("specs/app.lock");
-    project.imgbuild("make app --set from=two --name other --gpu gfx90a:xnack-").ok();
+    project.imgbuild("make app --set from=two --name other --gpu gfx90a:xnack-").succeeds();
     assert_eq!(project.read("specs/app.lock"), lock);
     assert!(project.read("out/other-gfx90a-xnack_off.variant.lock").contains("../two"));
     assert_eq!(
@@ -64,12 +64,12 @@ fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
 fn a_spec_can_be_named_by_its_path_from_anywhere() {
     let project = Project::new();
     project.layer("a", "build.run = 'touch /a'").spec("layers = ['a']");
-    let by_name = project.imgbuild("make app").ok();
+    let by_name = project.imgbuild("make app").succeeds();
     assert_eq!(
-        project.sh("mkdir elsewhere; cd elsewhere; imgbuild make ../specs/app.toml").ok(),
+        project.sh("mkdir elsewhere; cd elsewhere; imgbuild make ../specs/app.toml").succeeds(),
         by_name
     );
-    assert_eq!(project.sh("cd specs; imgbuild make app.toml").ok(), by_name);
+    assert_eq!(project.sh("cd specs; imgbuild make app.toml").succeeds(), by_name);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
         project.path("file").display()
     ));
     for round in ["1", "2", "3", "4"] {
-        project.write("file", round).imgbuild("lock app --update").ok();
-        assert_eq!(project.imgbuild("shell app --gpu sm_90 -- cat /file").ok(), round);
+        project.write("file", round).imgbuild("lock app --update").succeeds();
+        assert_eq!(project.imgbuild("shell app --gpu sm_90 -- cat /file").succeeds(), round);
     }
 }

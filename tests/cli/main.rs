@@ -25,9 +25,9 @@ mod patches;
 mod resume;
 mod sandbox;
 mod sif;
+mod slurm_builds;
 mod sources;
 mod spelling;
-mod spread;
 mod store;
 mod verify;
 

@@ -7,7 +7,7 @@ fn top_layer(project: &Project) -> String {
     let image = project.imgbuild("inspect out/app.oci --json").json();
     let layers = image["layers"].as_array().unwrap();
     let blob = layers[layers.len() - 2]["digest"].as_str().unwrap().replace(':', "/");
-    project.sh(&format!("TZ=UTC tar --numeric-owner -tvzf out/app.oci/blobs/{blob}")).ok()
+    project.sh(&format!("TZ=UTC tar --numeric-owner -tvzf out/app.oci/blobs/{blob}")).succeeds()
 }
 
 #[test]
@@ -107,7 +107,10 @@ fn more_layers_than_runtimes_allow_are_refused() {
         project.layer(name, &format!("build.run = 'touch /{name}'"));
     }
     project.spec(&format!("layers = {names:?}")).imgbuild("make app").fails(1, "128 layers");
-    project.spec(&format!("layers = {:?}", &names[1..])).sh("ulimit -n 64; imgbuild make app").ok();
+    project
+        .spec(&format!("layers = {:?}", &names[1..]))
+        .sh("ulimit -n 64; imgbuild make app")
+        .succeeds();
     assert!(project.has("/l125"));
 }
 
@@ -118,7 +121,7 @@ fn values_reach_a_script_as_text() {
     project.spec(
         "vars.v = ''\nbuild.env.COPY = '{{v}}'\nbuild.run = 'printf %s \"$v|$COPY|{{w}}\" > /v'",
     );
-    project.imgbuild("make app --set \"v=$VALUE\"").env("VALUE", value).ok();
+    project.imgbuild("make app --set \"v=$VALUE\"").env("VALUE", value).succeeds();
     assert_eq!(project.cat("v"), format!("{value}|{value}|{{{{w}}}}"));
     project
         .spec("vars.v = ''\nbuild.run = 'echo {{v}}'")
@@ -134,9 +137,9 @@ fn every_user_umask_and_thread_count_gives_the_same_bytes() {
         project.spec("sources.code.path = '../code'\nbuild.run = '''
             cp -a code /opt; ls -lR --full-time code | grep -v -e ^d -e ^total > /opt/seen; seq 500000 > /opt/numbers
             mkdir /opt/closed; touch /opt/closed/f; chown 42:42 /opt/closed/f; chmod 0 /opt/closed/f /opt/closed'''");
-        project.sh(script).ok()
+        project.sh(script).succeeds()
     };
-    let ordinary = Project::new().of_an_ordinary_user();
+    let ordinary = Project::new().with_unprivileged_user();
     assert_eq!(
         build(Project::new(), "imgbuild make app --jobs 1"),
         build(

@@ -17,7 +17,7 @@ fn an_override_rebuilds_its_layer_and_what_needs_it() {
     project
         .write("specs/stock.toml", "base = 'oci:../base'\nlayers = ['top', 'apart']")
         .imgbuild("make stock")
-        .ok();
+        .succeeds();
     project.write(
         "specs/app.toml",
         "extends = 'stock'\n[override.low]\nsources.s.patches = ['fix.patch']",
@@ -25,18 +25,18 @@ fn an_override_rebuilds_its_layer_and_what_needs_it() {
     assert_eq!(project.make(), ["low: script", "top: script", "finish"]);
     assert_eq!(project.cat("top"), "two\n");
 
-    let made = project.imgbuild("make app --without apart --name less").ok();
+    let made = project.imgbuild("make app --without apart --name less").succeeds();
     let island = Project::empty();
     project
         .imgbuild(&format!(
             "bundle app --without apart --name less -o {}",
             island.path("b.bundle").display()
         ))
-        .ok();
-    assert_eq!(island.imgbuild("make b.bundle --offline").ok(), made);
+        .succeeds();
+    assert_eq!(island.imgbuild("make b.bundle --offline").succeeds(), made);
     project
         .sh("imgbuild shell app --without apart -- test ! -e /apart; imgbuild make app --locked")
-        .ok();
+        .succeeds();
 }
 
 #[test]
@@ -48,15 +48,15 @@ fn a_folder_of_git_s_patches_gives_git_s_tree() {
         mkdir ../code; cp * ../code; sed -i '1i drift' ../code/long
         sed -i s/^30$/thirty/ long; mkdir sub; git mv moved sub/moved; rm gone; chmod +x tool; save first
         sed -i s/thirty/THIRTY/ long; printf 'no end' > 'sub/a b'; printf 'c\\0d' > blob; printf 'a\\r\\nc\\r\\n' > dos; touch empty; save second
-        git format-patch -q -2 -o ../specs/patches; echo notes > ../specs/patches/README; sed -i '1i drift' long").ok();
+        git format-patch -q -2 -o ../specs/patches; echo notes > ../specs/patches/README; sed -i '1i drift' long").succeeds();
     project
         .spec("sources.s = { path = '../code', patches = ['patches'] }\nbuild.run = 'cp -a s /s'")
         .make();
     let list =
         "find . -name .git -prune -o -type f -exec stat -c \"%n %a\" {} + -exec md5sum {} + | sort";
     assert_eq!(
-        project.imgbuild(&format!("shell app -- sh -c 'cd /s; {list}'")).ok(),
-        project.sh(&format!("cd work; chmod -R go=rX .; export LC_ALL=C; {list}")).ok()
+        project.imgbuild(&format!("shell app -- sh -c 'cd /s; {list}'")).succeeds(),
+        project.sh(&format!("cd work; chmod -R go=rX .; export LC_ALL=C; {list}")).succeeds()
     );
 }
 
@@ -98,11 +98,11 @@ fn plain_diffs_reach_the_files_that_they_name() {
     project.spec(
         "sources.s = { path = '../code', patches = ['fix.patch'] }\nbuild.run = 'cp -a s /s'",
     );
-    project.sh("mkdir -p code/sub; echo one | tee code/file > code/sub/file; cp -r code new; echo two > new/sub/file; echo new > new/sub/new").ok();
+    project.sh("mkdir -p code/sub; echo one | tee code/file > code/sub/file; cp -r code new; echo two > new/sub/file; echo new > new/sub/new").succeeds();
     for make in
         ["diff -ruN code new", "diff -ruN code new | sed -E 's,^(---|\\+\\+\\+) [a-z]*/,\\1 ,'"]
     {
-        project.sh(&format!("{make} > specs/fix.patch || true")).ok();
+        project.sh(&format!("{make} > specs/fix.patch || true")).succeeds();
         project.make();
         assert_eq!(
             ["s/file", "s/sub/file", "s/sub/new"].map(|it| project.cat(it)),

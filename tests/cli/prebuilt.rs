@@ -11,7 +11,7 @@ run = "python -c 'import opt_einsum_fx, torchsummaryX, torch; assert torch.versi
 "#;
 
 fn add_two_packages(image: &str) -> Project {
-    let user = Project::empty().of_an_ordinary_user();
+    let user = Project::empty().with_unprivileged_user();
     user.write("specs/app.toml", format!("base = '{image}'\n{ON_TOP}"));
     assert_eq!(user.make(), ["spec: pypi", "finish", "spec: test 1"]);
     let lock = user.read("specs/app.lock");
@@ -24,7 +24,8 @@ fn add_two_packages(image: &str) -> Project {
 
     let layers =
         |image: &str| user.imgbuild(&format!("inspect {image} --json")).json()["layers"].take();
-    let (base, ours) = (layers(image), layers("app"));
+    let base = layers(image);
+    let ours = layers("app");
     let digests = |layers: &Value| {
         Vec::from_iter(layers.as_array().unwrap().iter().map(|it| it["digest"].clone()))
     };
@@ -41,9 +42,10 @@ fn add_two_packages(image: &str) -> Project {
 
 #[test]
 fn the_base_s_torch_and_blobs_are_kept() {
-    let (maker, registry) = (Project::sharing(), Registry::start());
+    let maker = Project::sharing();
+    let registry = Registry::start();
     let at = &registry.address;
-    maker.sh(&format!("imgbuild lock pytorch-cpu --update; imgbuild make pytorch-cpu --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).ok();
+    maker.sh(&format!("imgbuild lock pytorch-cpu --update; imgbuild make pytorch-cpu --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).succeeds();
     add_two_packages(&registry.docker("ours"));
 
     // As in most images of PyTorch, its Python lies in /opt/conda.
@@ -59,7 +61,7 @@ fn the_base_s_torch_and_blobs_are_kept() {
             crate::harness::peers::partition_offset(&maker.path("out/pytorch-cpu.sif"))
         ),
     );
-    maker.as_root("make.sh").ok();
+    maker.as_root("make.sh").succeeds();
     let user = add_two_packages(&registry.docker("foreign"));
     user.write(
         "specs/app.toml",

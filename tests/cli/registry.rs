@@ -5,36 +5,38 @@ use crate::harness::registry::{CONTAINERS, Registry};
 use crate::harness::{Project, Run};
 
 fn pushed() -> (Project, Registry) {
-    let (project, registry) = (Project::new().with_two_variants(), Registry::start());
-    project.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).ok();
+    let project = Project::new().with_two_variants();
+    let registry = Registry::start();
+    project.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).succeeds();
     (project, registry)
 }
 
 #[test]
 fn pull_gives_the_very_bytes_that_make_wrote() {
     let (maker, registry) = pushed();
-    let user = Project::empty().of_an_ordinary_user();
+    let user = Project::empty().with_unprivileged_user();
     let image = registry.docker("team/app:v1");
-    user.imgbuild(&format!("pull {image} --gpu MI250X")).ok();
+    user.imgbuild(&format!("pull {image} --gpu MI250X")).succeeds();
     assert_eq!(user.digest_of("app_v1-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
-    user.imgbuild(&format!("pull {image}-sm_80")).ok();
+    user.imgbuild(&format!("pull {image}-sm_80")).succeeds();
     assert_eq!(user.digest_of("app_v1-sm_80.sif"), maker.digest_of("out/app-sm_80.sif"));
 
-    maker.imgbuild("make app --format sqsh").ok();
-    user.imgbuild(&format!("pull {image} --site perlmutter -o app.sqsh")).ok();
+    maker.imgbuild("make app --format sqsh").succeeds();
+    user.imgbuild(&format!("pull {image} --site perlmutter -o app.sqsh")).succeeds();
     assert_eq!(user.digest_of("app.sqsh"), maker.digest_of("out/app-sm_80.sqsh"));
     assert_eq!(
-        user.imgbuild(&format!("inspect {image} --gpu sm_80")).ok(),
-        maker.imgbuild("inspect app --gpu sm_80").ok()
+        user.imgbuild(&format!("inspect {image} --gpu sm_80")).succeeds(),
+        maker.imgbuild("inspect app --gpu sm_80").succeeds()
     );
 }
 
 #[test]
 fn only_changed_blobs_travel_in_either_direction() {
     let (maker, registry) = pushed();
-    let (user, front) = (Project::empty(), registry.watched());
+    let user = Project::empty();
+    let front = registry.watched();
     let image = format!("docker://{}/team/app:v1", front.address());
-    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).ok();
+    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).succeeds();
     assert_eq!(maker.imgbuild(&format!("push app {image} --json")).json()["sent"], 0);
 
     maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
@@ -43,7 +45,7 @@ fn only_changed_blobs_travel_in_either_direction() {
             < 20_000
     );
     let before = front.requests().len();
-    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).ok();
+    user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).succeeds();
     // The config, the edited layer and the finish.
     assert_eq!(
         front.requests()[before..].iter().filter(|it| it.path.contains("/blobs/")).count(),
@@ -78,13 +80,14 @@ fn the_variant_follows_the_gpu_or_the_choices_are_listed() {
 
 #[test]
 fn variants_can_be_pushed_one_at_a_time() {
-    let (maker, registry) = (Project::new().with_two_variants(), Registry::start());
+    let maker = Project::new().with_two_variants();
+    let registry = Registry::start();
     let image = registry.docker("app");
     maker
         .sh(&format!(
             "imgbuild push app {image} --gpu sm_80; imgbuild push out/app-gfx90a.sif {image}"
         ))
-        .ok();
+        .succeeds();
     let index = maker.sh(&format!("skopeo inspect --raw --tls-verify=false {image}")).json();
     let targets = index["manifests"]
         .as_array()
@@ -94,22 +97,23 @@ fn variants_can_be_pushed_one_at_a_time() {
     assert_eq!(Vec::from_iter(targets), ["gfx90a", "sm_80"]);
 
     // A whole spec replaces them, and only in the form that was made last.
-    maker.spec("gpus = ['gfx90a']").imgbuild("make app --format sif").ok();
-    maker.sh(&format!("imgbuild push app {image}; imgbuild pull {image} -o new.sif; cmp new.sif out/app-gfx90a.sif")).ok();
+    maker.spec("gpus = ['gfx90a']").imgbuild("make app --format sif").succeeds();
+    maker.sh(&format!("imgbuild push app {image}; imgbuild pull {image} -o new.sif; cmp new.sif out/app-gfx90a.sif")).succeeds();
 }
 
 #[test]
 fn a_team_s_registry_serves_images_by_name() {
-    let (maker, user, registry) =
-        (Project::new().with_two_variants(), Project::empty(), Registry::start());
+    let maker = Project::new().with_two_variants();
+    let user = Project::empty();
+    let registry = Registry::start();
     user.imgbuild("pull app").fails(2, "set `registry`");
     maker.configure("registry = 'shorthost/team'");
     maker.imgbuild("make app --offline").fails(2, "a host's full name");
     for project in [&maker, &user] {
         project.configure(&format!("registry = '{}/team'", registry.address));
     }
-    maker.imgbuild("push app").ok();
-    user.imgbuild("pull app --site lumi").ok();
+    maker.imgbuild("push app").succeeds();
+    user.imgbuild("pull app --site lumi").succeeds();
     assert_eq!(user.digest_of("app-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
 }
 
@@ -117,19 +121,19 @@ fn a_team_s_registry_serves_images_by_name() {
 fn apptainer_takes_what_we_push_and_we_take_its_sif() {
     let (maker, registry) = pushed();
     let oras = |name| format!("oras://{}/{name}", registry.address);
-    maker.imgbuild(&format!("push app {}", oras("sifs:v1"))).ok();
+    maker.imgbuild(&format!("push app {}", oras("sifs:v1"))).succeeds();
     for version in APPTAINERS {
         let pull = |name: &str, image: &str| {
             let sif = maker.path(&format!("{name}-{version}.sif"));
             apptainer(version, &["pull", "--no-https", "--disable-cache"], &sif)
                 .arg(image)
                 .env("APPTAINER_USERNS", "1")
-                .ok();
+                .succeeds();
             sif
         };
         let converted = pull("docker", &registry.docker("team/app:v1-sm_80"));
         assert_eq!(
-            apptainer(version, &["exec"], &converted).args(["cat", "/target"]).ok(),
+            apptainer(version, &["exec"], &converted).args(["cat", "/target"]).succeeds(),
             "sm_80\n"
         );
         pull("oras", &oras("sifs:v1-gfx90a"));
@@ -140,13 +144,13 @@ fn apptainer_takes_what_we_push_and_we_take_its_sif() {
 
         apptainer(version, &["push", "--no-https", "--allow-unsigned"], &converted)
             .arg(oras("theirs:v1"))
-            .ok();
-        maker.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).ok();
+            .succeeds();
+        maker.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).succeeds();
         assert_eq!(maker.digest_of("back.sif"), maker.digest_of(&format!("docker-{version}.sif")));
         maker.sh("cp back.sif base.sif; imgbuild pull oci:base").fails(2, "another tool's SIF");
         assert_eq!(maker.imgbuild("inspect back.sif --json").json()["target"], "sm_80");
     }
-    maker.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).ok();
+    maker.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).succeeds();
     assert_eq!(maker.digest_of("ours.sif"), maker.digest_of("out/app-sm_80.sif"));
 }
 
@@ -162,7 +166,7 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
         buildah $storage commit $flags $container localhost/made
         buildah $storage push $flags --compression-format zstd localhost/made docker://{at}/buildah
         skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://{at}/team/app:v1 docker://{at}/skopeo"));
-    project.as_root("round.sh").ok();
+    project.as_root("round.sh").succeeds();
     for (name, file, content) in [
         ("podman", "target", "sm_80\n"),
         ("buildah", "extra", "from buildah\n"),
@@ -172,9 +176,11 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
             .sh(&format!(
                 "IMGBUILD_STORE={name} imgbuild pull docker://{at}/{name} --gpu sm_80 -o {name}.sif"
             ))
-            .ok();
+            .succeeds();
         assert_eq!(
-            peers::unsquashfs(&project.path(&format!("{name}.sif")), &["-cat"]).arg(file).ok(),
+            peers::unsquashfs(&project.path(&format!("{name}.sif")), &["-cat"])
+                .arg(file)
+                .succeeds(),
             content
         );
     }
@@ -184,22 +190,23 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
 #[test]
 fn a_base_in_a_registry_is_locked_by_digest_and_asked_for_once() {
     let (maker, registry) = pushed();
-    let (user, front) = (Project::empty(), registry.watched());
+    let user = Project::empty();
+    let front = registry.watched();
     let spec = format!(
         "base = 'docker://{}/team/app:v1'\ngpus = ['sm_80']\nbuild.run = 'cp /target /seen'",
         front.address()
     );
     user.write("specs/app.toml", spec).make();
-    let seen = || user.imgbuild("shell app -- cat /seen").ok();
+    let seen = || user.imgbuild("shell app -- cat /seen").succeeds();
     let requests = front.requests().len();
     assert_eq!((user.make(), seen()), (vec![], "sm_80\n".into()));
     assert_eq!(front.requests().len(), requests);
 
     maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
-    maker.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).ok();
-    user.sh("rm -rf store").ok();
+    maker.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).succeeds();
+    user.sh("rm -rf store").succeeds();
     assert_eq!(seen(), "sm_80\n");
-    user.imgbuild("lock app --update base").ok();
+    user.imgbuild("lock app --update base").succeeds();
     assert_eq!(seen(), "new sm_80\n");
 }
 
@@ -211,5 +218,5 @@ fn pull_replaces_an_image_and_nothing_else() {
         .imgbuild("pull oci:base -o notes.txt")
         .fails(2, "is in the way");
     assert_eq!(project.read("notes.txt"), "precious");
-    project.sh("imgbuild pull oci:base; rm -r store; imgbuild pull base; imgbuild pull base -o images/; cmp base.sif images/base.sif").ok();
+    project.sh("imgbuild pull oci:base; rm -r store; imgbuild pull base; imgbuild pull base -o images/; cmp base.sif images/base.sif").succeeds();
 }

@@ -15,7 +15,9 @@ const LARGE: usize = 140 << 20;
 /// `large.sif`, whose tail of zeros makes it large.
 fn with_large_sif() -> Project {
     let project = Project::new();
-    project.sh(&format!("imgbuild pull oci:base -o large.sif; truncate -s {LARGE} large.sif")).ok();
+    project
+        .sh(&format!("imgbuild pull oci:base -o large.sif; truncate -s {LARGE} large.sif"))
+        .succeeds();
     project
 }
 
@@ -26,7 +28,7 @@ fn push(project: &Project, front: &Server) -> std::process::Command {
 #[track_caller]
 fn assert_arrived(project: &Project, registry: &Registry) {
     let user = Project::empty();
-    user.imgbuild(&format!("pull oras://{}/large", registry.address)).ok();
+    user.imgbuild(&format!("pull oras://{}/large", registry.address)).succeeds();
     assert_eq!(user.digest_of("large.sif"), project.digest_of("large.sif"));
 }
 
@@ -41,7 +43,8 @@ fn is_chunk(request: &Request) -> bool {
 
 #[test]
 fn a_token_that_expires_in_a_push_is_renewed_and_nothing_is_sent_twice() {
-    let (project, registry) = (with_large_sif(), Registry::start());
+    let project = with_large_sif();
+    let registry = Registry::start();
     let valid = Arc::new(AtomicUsize::new(0));
     let issued = valid.clone();
     let front = registry.behind(move |request, pass_on| {
@@ -63,7 +66,7 @@ fn a_token_that_expires_in_a_push_is_renewed_and_nothing_is_sent_twice() {
         valid.fetch_add(is_chunk(request).into(), SeqCst);
         pass_on()
     });
-    push(&project, &front).ok();
+    push(&project, &front).succeeds();
     assert!(issued.load(SeqCst) >= 2);
     assert_eq!(sent(&front), LARGE);
     assert_arrived(&project, &registry);
@@ -92,14 +95,15 @@ fn odd_answers_to_a_chunk_do_not_stop_a_push() {
     let project = with_large_sif();
     for meddler in meddlers {
         let registry = Registry::start();
-        push(&project, &registry.behind(meddler)).ok();
+        push(&project, &registry.behind(meddler)).succeeds();
         assert_arrived(&project, &registry);
     }
 }
 
 #[test]
 fn a_cap_on_blob_size_is_explained() {
-    let (project, registry) = (with_large_sif(), Registry::start());
+    let project = with_large_sif();
+    let registry = Registry::start();
     let front =
         registry.behind(
             |request, pass_on| {
@@ -115,8 +119,10 @@ fn a_cap_on_blob_size_is_explained() {
 
 #[test]
 fn a_killed_push_goes_on_from_where_it_was() {
-    let (project, registry) = (with_large_sif(), Registry::start());
-    let (chunks, victim) = (AtomicUsize::new(0), Arc::new(Mutex::new(None::<std::process::Child>)));
+    let project = with_large_sif();
+    let registry = Registry::start();
+    let chunks = AtomicUsize::new(0);
+    let victim = Arc::new(Mutex::new(None::<std::process::Child>));
     let target = victim.clone();
     let front = registry.behind(move |request, pass_on| {
         if is_chunk(request) && chunks.fetch_add(1, SeqCst) == 1 {
@@ -131,15 +137,17 @@ fn a_killed_push_goes_on_from_where_it_was() {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     let before = sent(&front);
-    push(&project, &front).ok();
+    push(&project, &front).succeeds();
     assert_eq!(sent(&front) - before, LARGE - (64 << 20));
     assert_arrived(&project, &registry);
 }
 
 #[test]
 fn a_blob_that_the_registry_drops_after_a_cut_chunk_is_sent_again() {
-    let (project, registry) = (with_large_sif(), Registry::start());
-    let (chunks, address) = (AtomicUsize::new(0), registry.address.clone());
+    let project = with_large_sif();
+    let registry = Registry::start();
+    let chunks = AtomicUsize::new(0);
+    let address = registry.address.clone();
     let front = registry.behind(move |request, pass_on| {
         if is_chunk(request) && chunks.fetch_add(1, SeqCst) == 0 {
             request.forward_half(&address);
@@ -147,16 +155,17 @@ fn a_blob_that_the_registry_drops_after_a_cut_chunk_is_sent_again() {
         }
         pass_on()
     });
-    let ran = push(&project, &front).ran();
+    let ran = push(&project, &front).outcome();
     assert!(ran.status == 0 && ran.stderr.contains("sending it again"), "{}", ran.stderr);
     assert_arrived(&project, &registry);
 }
 
 /// A registry that has `app`, and the digest of the SIF that it must give.
 fn with_image() -> (Registry, String) {
-    let (maker, registry) = (Project::new(), Registry::start());
+    let maker = Project::new();
+    let registry = Registry::start();
     maker.spec("").make();
-    maker.imgbuild(&format!("push app {}", registry.docker("app"))).ok();
+    maker.imgbuild(&format!("push app {}", registry.docker("app"))).succeeds();
     (registry, maker.digest_of("out/app.sif"))
 }
 
@@ -168,7 +177,8 @@ fn pull(user: &Project, front: &Server) -> std::process::Command {
 fn a_download_cut_at_half_resumes_or_restarts() {
     let (registry, digest) = with_image();
     for honours_range in [true, false] {
-        let (was_cut, address) = (AtomicBool::new(false), registry.address.clone());
+        let was_cut = AtomicBool::new(false);
+        let address = registry.address.clone();
         let front = Server::start(move |request, _| {
             let mut request = request.clone();
             request.headers.retain(|(name, _)| honours_range || name != "range");
@@ -179,7 +189,7 @@ fn a_download_cut_at_half_resumes_or_restarts() {
             answer
         });
         let user = Project::empty();
-        pull(&user, &front).ok();
+        pull(&user, &front).succeeds();
         assert_eq!(user.digest_of("app.sif"), digest);
         assert!(front.requests().iter().any(|request| request.range_start() > Some(200_000)));
     }
@@ -188,7 +198,8 @@ fn a_download_cut_at_half_resumes_or_restarts() {
 #[test]
 fn too_many_requests_means_a_bounded_wait() {
     let (registry, digest) = with_image();
-    let (count, user) = (AtomicUsize::new(0), Project::empty());
+    let count = AtomicUsize::new(0);
+    let user = Project::empty();
     let busy = || response(429, &[("Retry-After", "0")], b"");
     pull(
         &user,
@@ -196,7 +207,7 @@ fn too_many_requests_means_a_bounded_wait() {
             move |_, pass_on| if count.fetch_add(1, SeqCst) % 4 == 1 { busy() } else { pass_on() },
         ),
     )
-    .ok();
+    .succeeds();
     assert_eq!(user.digest_of("app.sif"), digest);
     pull(&user, &registry.behind(move |_, _| busy()))
         .fails(1, "failed 5 times: the server answered 429");
@@ -218,7 +229,7 @@ fn credentials_do_not_follow_a_redirect_to_another_origin() {
     pull(&user, &front)
         .env("APPTAINER_DOCKER_USERNAME", "alice")
         .env("APPTAINER_DOCKER_PASSWORD", "hunter2")
-        .ok();
+        .succeeds();
     assert_eq!(user.digest_of("app.sif"), digest);
     assert!(
         storage.requests().len() >= 3
@@ -238,7 +249,7 @@ fn what_does_not_match_its_digest_never_enters_the_store() {
     });
     let user = Project::empty();
     pull(&user, &front).fails(1, "does not match its digest");
-    user.sh("test ! -e app.sif; cd store/v1/blobs; for blob in *; do echo \"$blob  $blob\" | sha256sum -c; done").ok();
+    user.sh("test ! -e app.sif; cd store/v1/blobs; for blob in *; do echo \"$blob  $blob\" | sha256sum -c; done").succeeds();
 
     let huge = registry.behind(|request, pass_on| {
         if request.path.contains("/manifests/") {
@@ -268,14 +279,15 @@ fn a_proxy_is_used_and_plain_http_needs_a_flag() {
     };
     pull("").fails(1, "registry.invalid");
     assert!(proxy.requests().iter().all(|request| request.method == "CONNECT"));
-    pull("--plain-http").ok();
+    pull("--plain-http").succeeds();
     assert_eq!(user.digest_of("app.sif"), digest);
 }
 
 #[test]
 fn a_mirror_stands_in_for_a_registry() {
-    let (maker, registry) = (Project::new(), Registry::start());
-    maker.imgbuild(&format!("push oci:base {}", registry.docker("proxied/team/app"))).ok();
+    let maker = Project::new();
+    let registry = Registry::start();
+    maker.imgbuild(&format!("push oci:base {}", registry.docker("proxied/team/app"))).succeeds();
     maker.configure(&format!("mirrors.'registry.invalid' = 'http://{}/proxied'", registry.address));
-    maker.sh("imgbuild pull docker://registry.invalid/team/app; imgbuild pull oci:base; cmp app.sif base.sif").ok();
+    maker.sh("imgbuild pull docker://registry.invalid/team/app; imgbuild pull oci:base; cmp app.sif base.sif").succeeds();
 }

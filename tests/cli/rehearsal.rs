@@ -64,9 +64,9 @@ fn ask_git(root: &std::path::Path, request: &Request) -> Vec<u8> {
 fn frontier_and_radeon_on_stand_ins() {
     let project = Project::sharing();
     project.write("specs/real.toml", "base = 'debian-13'\ndeb = ['libstdc++6', 'make']");
-    project.imgbuild("bundle real").ok();
+    project.imgbuild("bundle real").succeeds();
     let stand_ins = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_ins");
-    let pins = project.sh(&format!("python3 -B '{stand_ins}' real.bundle www")).ok();
+    let pins = project.sh(&format!("python3 -B '{stand_ins}' real.bundle www")).succeeds();
     let server = serve(project.path("www"));
     mirror_at(&project, |folder| format!("{}/{folder}", server.url));
 
@@ -79,12 +79,12 @@ fn frontier_and_radeon_on_stand_ins() {
     };
     let (keys, commits): (Vec<_>, Vec<_>) = pins.lines().partition(|pin| pin.contains("_key"));
     make("frontier-rocm631", commits).fails(1, "apt cannot read the repositories");
-    make("frontier-rocm631", pins.lines().collect()).ok();
-    make("radeon-rocm631", keys).ok();
+    make("frontier-rocm631", pins.lines().collect()).succeeds();
+    make("radeon-rocm631", keys).succeeds();
 
     let in_image = |image: &str, script: &str| {
         let sif = project.path(&format!("out/{image}.sif"));
-        apptainer(APPTAINERS[0], &["exec"], &sif).args(["bash", "-ec", script]).ok()
+        apptainer(APPTAINERS[0], &["exec"], &sif).args(["bash", "-ec", script]).succeeds()
     };
     let report = "cd /opt/env/lib/python3.??/site-packages
         rocminfo; pip list --format freeze | grep -E '^(apex|deepspeed|flash|torch)'
@@ -94,7 +94,7 @@ fn frontier_and_radeon_on_stand_ins() {
     insta::assert_snapshot!("frontier", in_image("frontier-rocm631-gfx90a", &frontier));
     insta::assert_snapshot!("radeon", in_image("radeon-rocm631-gfx1100", report));
     let sif = project.path("out/frontier-rocm631-gfx90a.sif");
-    assert!(apptainer(APPTAINERS[0], &["test"], &sif).ok().contains("ok: megatron-x-moe"));
+    assert!(apptainer(APPTAINERS[0], &["test"], &sif).succeeds().contains("ok: megatron-x-moe"));
     assert!(!project.read("specs/frontier-rocm631.lock").contains(server.address()));
 }
 

@@ -41,7 +41,7 @@ fn a_killed_build_compiles_only_what_was_left_and_is_never_taken_for_clean() {
         "until ls {}/scratch/*/*/*/*/*/builds/*/build/code/paused; do sleep 0.1; done",
         project.state.display()
     );
-    project.sh(&format!("timeout 300 sh -c '{paused}'")).ok();
+    project.sh(&format!("timeout 300 sh -c '{paused}'")).succeeds();
     child.kill().and_then(|()| child.wait()).unwrap();
 
     project.write("code/pause", "none");
@@ -63,7 +63,7 @@ fn a_killed_build_compiles_only_what_was_left_and_is_never_taken_for_clean() {
 #[test]
 fn an_edit_costs_one_compile_after_a_success_and_after_a_failure() {
     let project = project("none");
-    project.imgbuild("make app --format sif").ok();
+    project.imgbuild("make app --format sif").succeeds();
     project.write("code/b.cpp", "int b() { return 5; }");
     resume(&project);
     assert_eq!([project.cat("compiled"), project.cat("result")], ["-c b.cpp\n", "7\n"]);

@@ -6,11 +6,12 @@ use crate::harness::{Project, Run};
 /// What a script prints, for this user and for an ordinary one, who must agree.
 #[track_caller]
 fn printed(script: &str) -> String {
-    let [first, second] = [Project::new(), Project::new().of_an_ordinary_user()].map(|project| {
-        project.spec(&format!("build.run = '''\n{{\n{script}\n}} > /printed 2>&1'''"));
-        project.imgbuild("make app --jobs 1").env("HOST_SECRET", "hunter2").ok();
-        project.cat("printed")
-    });
+    let [first, second] =
+        [Project::new(), Project::new().with_unprivileged_user()].map(|project| {
+            project.spec(&format!("build.run = '''\n{{\n{script}\n}} > /printed 2>&1'''"));
+            project.imgbuild("make app --jobs 1").env("HOST_SECRET", "hunter2").succeeds();
+            project.cat("printed")
+        });
     assert_eq!(first, second);
     first
 }
@@ -19,7 +20,7 @@ fn printed(script: &str) -> String {
 fn a_step_cannot_reach_the_network() {
     let server = Server::start(|_, _| response(200, &[], b"reached"));
     let fetch = format!("wget -qO- {}", server.url);
-    assert_eq!(Project::empty().sh(&format!("busybox {fetch}")).ok(), "reached");
+    assert_eq!(Project::empty().sh(&format!("busybox {fetch}")).succeeds(), "reached");
     assert!(printed(&format!("{fetch} || true")).contains("Connection refused"));
     assert_eq!(server.requests().len(), 1);
     assert_eq!(printed("ip -o link show up | cut -d: -f2; ip route"), " lo\n");
@@ -51,7 +52,7 @@ fn a_step_inherits_no_open_file() {
     project
         .spec("build.run = 'if cat <&7; then exit 1; fi; test -z \"$(cat)\"'")
         .write("secret", "hunter2");
-    project.sh("imgbuild make app 7< secret < secret").ok();
+    project.sh("imgbuild make app 7< secret < secret").succeeds();
 }
 
 #[test]
@@ -98,5 +99,5 @@ fn a_step_dies_with_imgbuild() {
         imgbuild make app & until is_running; do kill -0 $!; sleep 0.05; done
         kill -KILL $!
         for try in $(seq 200); do is_running || exit 0; sleep 0.05; done; exit 1";
-    project.sh(script).ok();
+    project.sh(script).succeeds();
 }

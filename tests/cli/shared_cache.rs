@@ -19,7 +19,8 @@ fn project() -> Project {
 
 /// The first builder alone can reach the compiler's source.
 fn first_and_colleague(options: &str, settings: &str) -> (Project, Project, serde_json::Value) {
-    let (first, colleague) = (project(), project());
+    let first = project();
+    let colleague = project();
     first.write("www/file", "").configure(&format!(
         "{settings}\nmirrors.'https://example.invalid' = 'file://{}'",
         first.path("www").display()
@@ -33,14 +34,15 @@ fn first_and_colleague(options: &str, settings: &str) -> (Project, Project, serd
 
 fn assert_shares(options: &str, settings: &str) {
     let (_first, colleague, made) = first_and_colleague(options, settings);
-    let plan = colleague.imgbuild(&format!("plan app {options}")).ok();
+    let plan = colleague.imgbuild(&format!("plan app {options}")).succeeds();
     assert!(
         plan.contains("fetch   program: script") && plan.contains("cached  compiler: script"),
         "{plan}"
     );
     let again = colleague.imgbuild(&format!("make app {options} --json")).json();
     assert_eq!((&again["ran"], &again["images"]), (&json!([]), &made["images"]));
-    let has_compiler = || colleague.sh("find store/v1/blobs -size +878k -size -900k").ok() != "";
+    let has_compiler =
+        || colleague.sh("find store/v1/blobs -size +878k -size -900k").succeeds() != "";
     assert!(!has_compiler());
 
     colleague.layer("program", "build_needs = ['compiler']\nbuild.run = 'sha1sum /cc > /program'");
@@ -77,9 +79,9 @@ fn through_the_team_s_registry_with_no_request_the_second_time() {
 fn a_damaged_cache_is_reported_and_the_build_goes_on() {
     let project = Project::new();
     project.spec("build.run = 'seq 99999 > /made'");
-    let made = project.imgbuild("make app --cache cache --cache-write").ok();
-    project.sh("rm -rf store; chmod u+w cache/v1/blobs/*; for blob in cache/v1/blobs/*; do printf x | dd of=$blob bs=1 seek=99 conv=notrunc; done").ok();
-    let ran = project.imgbuild("make app --cache cache").ran();
+    let made = project.imgbuild("make app --cache cache --cache-write").succeeds();
+    project.sh("rm -rf store; chmod u+w cache/v1/blobs/*; for blob in cache/v1/blobs/*; do printf x | dd of=$blob bs=1 seek=99 conv=notrunc; done").succeeds();
+    let ran = project.imgbuild("make app --cache cache").outcome();
     assert_eq!(
         (ran.stdout, ran.stderr.matches("warning: going on without a cache").count()),
         (made, 1)

@@ -17,17 +17,20 @@ fn values_and_arguments_arrive_byte_for_byte() {
     let sif = project.path("out/app.sif");
     for version in APPTAINERS {
         assert_eq!(
-            apptainer(version, &["exec"], &sif).args(["sh", "-c", "printf %s \"$V\""]).ok(),
+            apptainer(version, &["exec"], &sif).args(["sh", "-c", "printf %s \"$V\""]).succeeds(),
             AWKWARD
         );
-        assert_eq!(apptainer(version, &["run"], &sif).ok(), format!("[{AWKWARD}][default][]"));
         assert_eq!(
-            apptainer(version, &["run"], &sif).arg(AWKWARD).ok(),
+            apptainer(version, &["run"], &sif).succeeds(),
+            format!("[{AWKWARD}][default][]")
+        );
+        assert_eq!(
+            apptainer(version, &["run"], &sif).arg(AWKWARD).succeeds(),
             format!("[{AWKWARD}][{AWKWARD}]")
         );
         let overridden = apptainer(version, &["exec", "--env", "V=mine"], &sif)
             .args(["sh", "-c", "echo $V"])
-            .ok();
+            .succeeds();
         assert_eq!(overridden, "mine\n");
     }
 }
@@ -39,10 +42,10 @@ fn apptainer_test_runs_the_image_s_tests_and_can_fail() {
     let sif = project.path("out/app.sif");
     for version in APPTAINERS {
         assert_eq!(
-            apptainer(version, &["test"], &sif).ok(),
+            apptainer(version, &["test"], &sif).succeeds(),
             "it's\nok: spec: test 1\nfine\nok: spec: test 2\n"
         );
-        let broken = apptainer(version, &["test", "--env", "BREAK=1"], &sif).ran();
+        let broken = apptainer(version, &["test", "--env", "BREAK=1"], &sif).outcome();
         assert!(broken.status == 1 && broken.stdout.contains("FAILED: spec: test 2"));
     }
 }
@@ -56,12 +59,17 @@ fn apptainer_inspects_it_and_finds_every_file_of_a_large_folder() {
     for version in APPTAINERS {
         let inspected = apptainer(version, &["inspect", "--json"], &sif).json();
         assert_eq!(inspected["data"]["attributes"]["labels"]["team"], "ours");
-        assert_eq!(apptainer(version, &["inspect", "--helpfile"], &sif).ok().trim(), "About");
+        assert_eq!(apptainer(version, &["inspect", "--helpfile"], &sif).succeeds().trim(), "About");
         assert!(
-            apptainer(version, &["sif", "list"], &sif).ok().contains("FS (Squashfs/*System/amd64)")
+            apptainer(version, &["sif", "list"], &sif)
+                .succeeds()
+                .contains("FS (Squashfs/*System/amd64)")
         );
         let look_up = "cd /opt; seq 3000 | sed s/^/a-long-name-/ | xargs ls | wc -l";
-        assert_eq!(apptainer(version, &["exec"], &sif).args(["sh", "-c", look_up]).ok(), "3000\n");
+        assert_eq!(
+            apptainer(version, &["exec"], &sif).args(["sh", "-c", look_up]).succeeds(),
+            "3000\n"
+        );
     }
 }
 
@@ -70,10 +78,10 @@ fn inspect_says_the_same_of_both_formats_and_knows_a_short_file() {
     let project = Project::new();
     project.spec("workdir = '/opt'").make();
     assert_eq!(
-        project.imgbuild("inspect out/app.sif").ok(),
-        project.imgbuild("inspect oci:out/app.oci").ok()
+        project.imgbuild("inspect out/app.sif").succeeds(),
+        project.imgbuild("inspect oci:out/app.oci").succeeds()
     );
     let size = project.path("out/app.sif").metadata().unwrap().len();
-    project.sh("head -c 100000 out/app.sif > short.sif").ok();
+    project.sh("head -c 100000 out/app.sif > short.sif").succeeds();
     project.imgbuild("inspect short.sif").fails(2, &format!("100000 of {size} bytes"));
 }

@@ -14,8 +14,8 @@ struct Signer {
 
 impl Signer {
     fn new() -> Self {
-        let (project, outside) =
-            (Project::new().with_two_variants(), Server::start(|_, _| response(403, &[], b"")));
+        let project = Project::new().with_two_variants();
+        let outside = Server::start(|_, _| response(403, &[], b""));
         project.write(
             "root.json",
             r#"{"mediaType": "application/vnd.dev.sigstore.trustedroot+json;version=0.1"}"#,
@@ -25,7 +25,7 @@ impl Signer {
             r#"{"mediaType": "application/vnd.dev.sigstore.signingconfig.v0.2+json"}"#,
         );
         let signer = Self { project, registry: Registry::start(), outside };
-        signer.sh("cosign generate-key-pair; openssl ecparam -name prime256v1 -genkey -out other.key; openssl ec -in other.key -pubout -out other.pub").ok();
+        signer.sh("cosign generate-key-pair; openssl ecparam -name prime256v1 -genkey -out other.key; openssl ec -in other.key -pubout -out other.pub").succeeds();
         signer
     }
 
@@ -53,12 +53,12 @@ fn the_workflow_s_script_publishes_only_what_builds_the_same_twice() {
             '{script}' {spec} $at/team 1.0"
         ))
     };
-    publish("app").ok();
-    signer.sh("verify --key cosign.pub $at/team/app:1.0-sm_80").ok();
+    publish("app").succeeds();
+    signer.sh("verify --key cosign.pub $at/team/app:1.0-sm_80").succeeds();
 
     let noisy = "base = 'oci:../base'\nbuild.run = 'head -c 16 /dev/urandom > /noise'";
     signer.project.write("specs/noisy.toml", noisy);
-    assert_eq!(publish("noisy").ran().status, 1);
+    assert_eq!(publish("noisy").outcome().status, 1);
     signer.sh("imgbuild pull docker://$at/team/noisy:1.0").fails(1, "the registry has no");
 }
 
@@ -67,22 +67,22 @@ fn cosign_verifies_what_we_sign_and_we_verify_what_it_signs() {
     let signer = Signer::new();
     signer.sh("imgbuild push app docker://$at/ours --key cosign.key; imgbuild push app oras://$at/sifs --key other.key
         verify --key cosign.pub $at/ours $at/ours:latest-sm_80; verify --key other.pub $at/sifs:latest-gfx90a
-        imgbuild pull docker://$at/ours --gpu sm_80 --key cosign.pub; imgbuild pull oras://$at/sifs --gpu sm_80 --key other.pub").ok();
-    assert_ne!(signer.sh("verify --key other.pub $at/ours").ran().status, 0);
+        imgbuild pull docker://$at/ours --gpu sm_80 --key cosign.pub; imgbuild pull oras://$at/sifs --gpu sm_80 --key other.pub").succeeds();
+    assert_ne!(signer.sh("verify --key other.pub $at/ours").outcome().status, 0);
 
     let pull = "imgbuild pull docker://$at/theirs --gpu sm_80 --key cosign.pub";
     signer
         .sh(&format!("imgbuild push app docker://$at/theirs; {pull}"))
         .fails(1, "is not signed by this key");
     assert!(!signer.project.path("theirs-sm_80.sif").exists());
-    signer.sh(&format!("cosign sign --yes --key cosign.key --signing-config signing.json --trusted-root root.json $at/theirs; {pull}")).ok();
+    signer.sh(&format!("cosign sign --yes --key cosign.key --signing-config signing.json --trusted-root root.json $at/theirs; {pull}")).succeeds();
     assert!(signer.outside.requests().is_empty());
 }
 
 #[test]
 fn a_signature_holds_for_its_own_key_and_its_own_image_only() {
     let signer = Signer::new();
-    signer.sh("imgbuild push app docker://$at/app --key cosign.key --gpu sm_80").ok();
+    signer.sh("imgbuild push app docker://$at/app --key cosign.key --gpu sm_80").succeeds();
     signer
         .sh("imgbuild pull docker://$at/app --key other.pub")
         .fails(1, "is not signed by this key");
@@ -90,7 +90,7 @@ fn a_signature_holds_for_its_own_key_and_its_own_image_only() {
     // Someone adds a variant, and copies the signed one's referrers to it.
     signer.sh("imgbuild push app docker://$at/app --gpu gfx90a
         tag() { echo sha256-$(skopeo inspect --raw --tls-verify=false docker://$at/app:latest-$1 | sha256sum | cut -c-64); }
-        skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://$at/app:$(tag sm_80) docker://$at/app:$(tag gfx90a)").ok();
+        skopeo --insecure-policy copy --all --src-tls-verify=false --dest-tls-verify=false docker://$at/app:$(tag sm_80) docker://$at/app:$(tag gfx90a)").succeeds();
     let pull = "imgbuild pull docker://$at/app --key cosign.pub --gpu gfx90a";
     signer.sh(pull).fails(1, "is not signed by this key");
     // The next signed push must not vouch for it.
@@ -114,21 +114,22 @@ fn a_key_that_cannot_be_used_is_refused_before_anything_is_sent() {
 
 #[test]
 fn one_valid_sbom_is_in_the_image_the_sif_and_the_registry() {
-    let (project, registry) = (Project::new(), Registry::start());
+    let project = Project::new();
+    let registry = Registry::start();
     project
         .write("code/file", "")
         .spec("sources.code.path = '../code'\nbuild.run = 'touch /made'")
         .make();
     let sbom = project.cat("usr/share/imgbuild/sbom.spdx.json");
-    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").ok();
+    project.write("sbom.spdx.json", &sbom).sh("pyspdxtools --infile sbom.spdx.json").succeeds();
     project
         .write("bad.spdx.json", sbom.replace("SPDXRef-Image", "Image"))
         .sh("! pyspdxtools --infile bad.spdx.json")
-        .ok();
+        .succeeds();
 
     let sif = project.path("out/app.sif");
-    assert!(apptainer(APPTAINERS[0], &["sif", "list"], &sif).ok().contains("SBOM"));
-    assert_eq!(apptainer(APPTAINERS[0], &["sif", "dump", "5"], &sif).ok(), sbom);
+    assert!(apptainer(APPTAINERS[0], &["sif", "list"], &sif).succeeds().contains("SBOM"));
+    assert_eq!(apptainer(APPTAINERS[0], &["sif", "dump", "5"], &sif).succeeds(), sbom);
 
     let pushed = project.imgbuild(&format!("push app {} --json", registry.docker("app"))).json();
     let raw = |suffix: String| {

@@ -9,7 +9,7 @@ const LIST: &str = "build.run = 'find code | sort | xargs stat -c \"%N %a\" > /s
 fn a_folder_brings_names_content_links_and_the_executable_bit() {
     let project = Project::new();
     project.sh("mkdir -p code/empty code/.git code/sub; cd code; touch .git/HEAD a.o sub/b.o sub/file tool
-        chmod 600 sub/file; chmod 700 tool; ln -s /etc/passwd link").ok();
+        chmod 600 sub/file; chmod 700 tool; ln -s /etc/passwd link").succeeds();
     project
         .spec(&format!("sources.code = {{ path = '../code', exclude = ['*.o'] }}\n{LIST}"))
         .make();
@@ -29,7 +29,7 @@ fn archives_lose_their_one_top_folder_and_other_files_stay_whole() {
     project.sh("mkdir -p www pack/v1/sub; cd pack; echo text > v1/sub/file; echo text > ../www/'a b.txt'
         tar -cf t v1; cp t ../www/a.tar
         gzip < t | tee ../www/v1.0 > ../www/a.tar.gz; xz < t > ../www/a.tar.xz; busybox bzip2 < t > ../www/a.tar.bz2
-        python3 -m zipfile -c ../www/a.zip v1; tar -C v1/sub -czf ../www/flat.tgz file").ok();
+        python3 -m zipfile -c ../www/a.zip v1; tar -C v1/sub -czf ../www/flat.tgz file").succeeds();
     let server = Server::of_folder(project.path("www"));
     let nested = ["a.tar", "a.tar.gz", "a.tar.xz", "a.tar.bz2", "a.zip", "v1.0"]
         .map(|name| (name, "sub/file"));
@@ -69,7 +69,7 @@ fn what_git_ignores_is_no_part_of_a_source() {
     {
         project.write(&format!("src/{path}"), "");
     }
-    project.sh("git init -q; git add -f src/committed.log").ok();
+    project.sh("git init -q; git add -f src/committed.log").succeeds();
     project.spec("sources.src = { path = '../src', include = ['wanted.log'] }\nbuild.run = 'cd src; find . -type f | sort > /files'").make();
     assert_eq!(project.cat("files"), "./.gitignore\n./committed.log\n./main.c\n./wanted.log\n");
     project.write("src/checkpoints/2.pt", "more");

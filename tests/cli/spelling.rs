@@ -12,15 +12,15 @@ fn marks_and_line_ends_change_no_byte_and_spellings_only_the_recipes_that_are_ca
         project.write("specs/app.toml", edit(SPEC)).layer("a", &edit(LAYER));
     };
     save(&str::to_owned);
-    let clean = project.imgbuild("make app").ok();
+    let clean = project.imgbuild("make app").succeeds();
     save(&|text| format!("\u{feff}{}", text.replace('\n', "\r\n")));
-    assert_eq!(project.imgbuild("make app").ok(), clean);
+    assert_eq!(project.imgbuild("make app").succeeds(), clean);
 
     for (amd, nvidia) in [("GFX90A", "sm80"), ("MI250X", "A100"), ("gfx90a", "8.0")] {
         save(&|text| text.replace(" = ", "\t=  ").replace("gfx90a", amd).replace("sm_80", nvidia));
         assert!(project.make().iter().all(|step| step.starts_with("finish")), "{amd}");
         save(&str::to_owned);
-        assert_eq!(project.imgbuild(&format!("make app --gpu {amd},{nvidia}")).ok(), clean);
+        assert_eq!(project.imgbuild(&format!("make app --gpu {amd},{nvidia}")).succeeds(), clean);
     }
     save(&|text| text.replace("'sm_80'", "8.0"));
     project.imgbuild("make app").fails(2, "put the value in quotes");

@@ -9,7 +9,7 @@ fn two_specs() -> Project {
     project.spec("build.run = 'seq 100000 > /numbers'").make();
     project
         .write("specs/other.toml", "base = 'oci:../base'\nbuild.run = 'seq 2 900000 > /numbers'");
-    project.imgbuild("make other").ok();
+    project.imgbuild("make other").succeeds();
     project
 }
 
@@ -24,10 +24,11 @@ fn steps_to_run(project: &Project, spec: &str) -> usize {
 #[test]
 fn gc_by_age_keeps_what_was_used_however_long_ago_it_was_made() {
     let project = two_specs();
-    let sizes = project.sh("find store/v1/*/ -type f -not -path '*/uses/*' -printf '%s\n'").ok();
+    let sizes =
+        project.sh("find store/v1/*/ -type f -not -path '*/uses/*' -printf '%s\n'").succeeds();
     let before = store_size(&project);
     assert_eq!(before, sizes.lines().map(|it| it.parse::<u64>().unwrap()).sum::<u64>());
-    project.sh(&format!("{AGE_EVERYTHING}; imgbuild make app; imgbuild cache check")).ok();
+    project.sh(&format!("{AGE_EVERYTHING}; imgbuild make app; imgbuild cache check")).succeeds();
 
     let foreseen = project.imgbuild("cache gc --dry-run --json").json();
     assert_eq!(store_size(&project), before);
@@ -47,7 +48,7 @@ fn a_draft_of_another_node_stays_for_as_long_as_a_job_may_run() {
         .sh("imgbuild make app > /dev/null; cd store/v1/partial
         touch -d '1 hour ago' .imgbuild-draft-a@$(uname -n) .imgbuild-draft-b@elsewhere
         touch -d '8 days ago' .imgbuild-draft-c@elsewhere; imgbuild cache gc > /dev/null; ls -A")
-        .ok();
+        .succeeds();
     assert_eq!(left, ".imgbuild-draft-b@elsewhere\n");
 }
 
@@ -56,13 +57,16 @@ fn gc_by_size_takes_the_longest_unused_first() {
     let project = two_specs();
     project.make();
     let limit = store_size(&project) - 1_800_000;
-    project.imgbuild(&format!("cache gc --max-size {limit}")).ok();
+    project.imgbuild(&format!("cache gc --max-size {limit}")).succeeds();
     assert!(store_size(&project) <= limit);
     assert_eq!(steps_to_run(&project, "app"), 0);
     assert_ne!(steps_to_run(&project, "other"), 0);
 
-    project.imgbuild("cache gc --older-than 0").ok();
-    assert_eq!(project.sh("find store scratch -type f -size +0 -not -name CACHEDIR.TAG").ok(), "");
+    project.imgbuild("cache gc --older-than 0").succeeds();
+    assert_eq!(
+        project.sh("find store scratch -type f -size +0 -not -name CACHEDIR.TAG").succeeds(),
+        ""
+    );
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn gc_leaves_what_a_running_build_uses() {
         .sh("timeout 60 imgbuild make app & build='scratch/*/*/v1/*/*/builds/*/build'
         until waits=$(ls $build/waits 2> /dev/null); do kill -0 $!; sleep 0.05; done
         imgbuild cache gc --max-size 0 > said 2>&1; touch ${waits%waits}go; wait $!")
-        .ok();
+        .succeeds();
     let said = project.read("said");
     assert!(
         said.contains("running commands use them") && said.contains("Left the scratch"),
@@ -86,29 +90,29 @@ fn gc_leaves_what_a_running_build_uses() {
 #[test]
 fn check_drops_each_kind_of_damage_and_make_mends_what_was_made_of_it() {
     let project = Project::new();
-    let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").ok();
-    assert!(project.imgbuild("cache check").ok().contains("nothing is damaged"));
+    let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").succeeds();
+    assert!(project.imgbuild("cache check").succeeds().contains("nothing is damaged"));
     for (folder, offset) in [("blobs", 500_000), ("indexes", 99), ("results", 0)] {
         let damage = format!(
             "file=$(ls -S store/v1/{folder}/* | head -1); chmod u+w $file
             printf '\\1\\2\\3' | dd of=$file bs=1 seek={offset} conv=notrunc; echo $file"
         );
-        let file = project.sh(&damage).ok();
+        let file = project.sh(&damage).succeeds();
         if folder == "blobs" {
-            project.sh("rm out/app.sif; imgbuild make app --no-check || true").ok();
+            project.sh("rm out/app.sif; imgbuild make app --no-check || true").succeeds();
         }
-        let checked = project.imgbuild("cache check").ran();
+        let checked = project.imgbuild("cache check").outcome();
         assert!(checked.status == 1 && checked.stdout.contains(file.trim()), "{}", checked.stdout);
         assert_eq!(checked.stdout.matches("Dropped").count(), 1);
-        assert_eq!(project.imgbuild("make app").ok(), made, "{folder}");
-        project.sh("imgbuild cache check; cd out/app.oci/blobs/sha256; for it in *; do echo $it $it; done | sha256sum -c").ok();
+        assert_eq!(project.imgbuild("make app").succeeds(), made, "{folder}");
+        project.sh("imgbuild cache check; cd out/app.oci/blobs/sha256; for it in *; do echo $it $it; done | sha256sum -c").succeeds();
     }
 }
 
 #[test]
 fn a_group_shares_a_store_whatever_its_members_umasks() {
     assert!(is_root(), "this test needs root, to be two users");
-    let project = Project::new().of_an_ordinary_user();
+    let project = Project::new().with_unprivileged_user();
     project
         .spec("layers = ['a']\nbuild.run = 'cp /a /b'")
         .layer("a", "build.run = 'seq 9999 > /a'");
@@ -116,7 +120,7 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
         .sh_as_ourselves(
             "chmod -R a+rwX .; install -d -m 2770 -g 777 store; install -d -m 1777 scratch",
         )
-        .ok();
+        .succeeds();
     let member = |user: u32, arguments: &str| {
         let as_member = format!("setpriv --reuid {user} --regid {user} --groups 777");
         project
@@ -128,24 +132,24 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
     member(54_001, "make app -o one");
     assert_eq!(member(54_002, "make app -o two")["ran"], serde_json::json!([]));
     // The same step again, over the other's log, lock and notes.
-    project.sh_as_ourselves("rm store/v1/results/*").ok();
+    project.sh_as_ourselves("rm store/v1/results/*").succeeds();
     assert_eq!(member(54_002, "make app -o two")["cached"], 1);
     member(54_001, "cache check");
-    assert_eq!(project.sh_as_ourselves("find store -perm /007").ok(), "");
+    assert_eq!(project.sh_as_ourselves("find store -perm /007").succeeds(), "");
     assert_eq!(member(54_001, "cache gc --older-than 0")["kept"]["files"], 0);
 }
 
 #[test]
 fn an_index_that_is_damaged_or_has_no_checksum_is_made_again_on_use() {
     let project = Project::new();
-    let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").ok();
+    let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").succeeds();
     for damage in ["truncate -s -32 $it", "sed -i s/numbers/letters/ $it"] {
         project
             .sh(&format!(
                 "rm -r out; for it in store/v1/indexes/*; do chmod u+w $it; {damage}; done"
             ))
-            .ok();
-        assert_eq!(project.imgbuild("make app").ok(), made, "{damage}");
+            .succeeds();
+        assert_eq!(project.imgbuild("make app").succeeds(), made, "{damage}");
     }
 }
 
@@ -153,8 +157,8 @@ fn an_index_that_is_damaged_or_has_no_checksum_is_made_again_on_use() {
 fn only_a_real_gc_takes_what_an_earlier_boot_left() {
     let project = Project::new();
     project.spec("").make();
-    project.sh("cd scratch/*/*/v1/*; mkdir earlier; seq 2000000 > earlier/file").ok();
-    let is_there = || !project.sh("find scratch -name earlier").ok().is_empty();
+    project.sh("cd scratch/*/*/v1/*; mkdir earlier; seq 2000000 > earlier/file").succeeds();
+    let is_there = || !project.sh("find scratch -name earlier").succeeds().is_empty();
     let size = project.imgbuild("cache info --json").json()["scratch_size"].as_u64().unwrap();
     let foreseen = project.imgbuild("cache gc --dry-run --json").json()["scratch_freed"].clone();
     assert!(is_there() && size > 14_000_000 && foreseen.as_u64().unwrap() > 14_000_000);
@@ -170,8 +174,8 @@ fn reading_a_store_as_a_cache_counts_as_a_use() {
             format!("rm -rf own; IMGBUILD_STORE=own imgbuild make {spec} --cache store --json");
         project.sh(&make).json()["ran"].as_array().unwrap().len()
     };
-    project.sh(AGE_EVERYTHING).ok();
+    project.sh(AGE_EVERYTHING).succeeds();
     assert_eq!(through_cache("app"), 0);
-    project.imgbuild("cache gc").ok();
+    project.imgbuild("cache gc").succeeds();
     assert_eq!(["app", "other"].map(through_cache), [0, 2]);
 }

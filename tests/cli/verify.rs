@@ -6,7 +6,7 @@ use crate::harness::registry::Registry;
 use crate::harness::{Project, Run};
 
 fn refuted(project: &Project, arguments: &str) -> Vec<Value> {
-    let ran = project.imgbuild(&format!("verify {arguments} --json")).ran();
+    let ran = project.imgbuild(&format!("verify {arguments} --json")).outcome();
     assert_eq!(ran.status, 1, "{}", ran.stderr);
     serde_json::from_str::<Value>(&ran.stdout).unwrap()["differences"].as_array().unwrap().clone()
 }
@@ -21,7 +21,7 @@ fn each_culprit_is_named_with_its_files_and_its_cause_and_its_users_are_not() {
         ("randomness", "head -c 999 /dev/urandom > /f"),
         ("time", "date > /f"),
     ];
-    let project = Project::new().of_an_ordinary_user();
+    let project = Project::new().with_unprivileged_user();
     for (cause, script) in culprits {
         let script = script.replace("/f", &format!("/{cause}"));
         project.layer(cause, &format!("build.run = '{script}'"));
@@ -35,7 +35,7 @@ fn each_culprit_is_named_with_its_files_and_its_cause_and_its_users_are_not() {
     assert_eq!(Vec::from_iter(told), expected);
 
     project.spec("build.run = 'touch /opt/run.$$'");
-    insta::assert_snapshot!(project.imgbuild("verify app").ran().stdout);
+    insta::assert_snapshot!(project.imgbuild("verify app").outcome().stdout);
 }
 
 #[test]
@@ -52,8 +52,10 @@ fn a_sound_spec_is_reproduced_and_its_results_stay() {
 
 #[test]
 fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
-    let (home, stranger, registry) = (Project::new(), Project::empty(), Registry::start());
-    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).ok();
+    let home = Project::new();
+    let stranger = Project::empty();
+    let registry = Registry::start();
+    home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).succeeds();
     let spec = format!(
         "base = '{}'\nvars.v = ''\ngpus = ['gfx90a', 'sm_80']\nlayers = ['tool']",
         registry.docker("base")
@@ -61,10 +63,10 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
     home.write("specs/app.toml", spec)
         .layer("tool", "vars.v = ''\nbuild.run = 'echo honest $v > /tool'");
     let image = registry.docker("app");
-    home.sh(&format!("imgbuild make app --set 'v=it s'; imgbuild push app {image}")).ok();
-    stranger.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).ok();
+    home.sh(&format!("imgbuild make app --set 'v=it s'; imgbuild push app {image}")).succeeds();
+    stranger.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).succeeds();
 
-    stranger.sh("cp app.sif longer.sif; echo >> longer.sif").ok();
+    stranger.sh("cp app.sif longer.sif; echo >> longer.sif").succeeds();
     assert!(
         refuted(&stranger, "longer.sif")[0]["step"].as_str().unwrap().starts_with("the SIF around")
     );
@@ -72,7 +74,7 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
     // The forger's store has another output under the honest step's key.
     home.sh("honest=$(grep -l . store/v1/results/* | xargs ls -tr | head -1); ls store/v1/results/* > before
         sed -i s/honest/forged/ layers/tool.toml; imgbuild make app --set 'v=it s'; sed -i s/forged/honest/ layers/tool.toml
-        cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s'").ok();
+        cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s'").succeeds();
     let forged = home.path("out/app-sm_80.sif").display().to_string();
     for checker in [&stranger, &home] {
         let found = refuted(checker, &forged);
@@ -93,6 +95,6 @@ fn an_image_that_cannot_be_built_again_says_why() {
     project.imgbuild("verify oci:base").fails(2, "carries no recipes");
     project.imgbuild("verify out/app.sif").fails(2, "no local base");
     project.imgbuild("verify out/app.sif --set a=b").fails(2, "just as it was made");
-    project.sh("umoci config --image out/app.oci:latest --config.label 'imgbuild.recipe=[\"./../x.toml\"]'").ok();
+    project.sh("umoci config --image out/app.oci:latest --config.label 'imgbuild.recipe=[\"./../x.toml\"]'").succeeds();
     project.imgbuild("verify out/app.oci").fails(2, "names no spec among its recipes");
 }

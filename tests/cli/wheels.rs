@@ -21,11 +21,13 @@ fn a_tied_index_serves_its_packages_and_no_others() {
     assert_eq!(project.read("specs/app.lock").matches(&indexes.server.url).count(), 1);
 
     // A bundle holds uv too.
-    let made = project.imgbuild("make app --format oci").ok();
-    let stranger = Project::empty().of_an_ordinary_user();
-    project.imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display())).ok();
+    let made = project.imgbuild("make app --format oci").succeeds();
+    let stranger = Project::empty().with_unprivileged_user();
+    project
+        .imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display()))
+        .succeeds();
     assert_eq!(
-        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").ok(),
+        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
         made
     );
 }
@@ -43,7 +45,7 @@ fn what_a_layer_supplies_stays_or_the_error_names_both_layers() {
         indexes.project.layer("user", &format!("needs = ['rocm-torch']\npypi = ['{package}']"));
         indexes.spec("needs = ['user']").imgbuild("lock app")
     };
-    assert!(with("modest").ok().contains("1 wheel"));
+    assert!(with("modest").succeeds().contains("1 wheel"));
     let said = with("eager").fails(2, "`rocm-torch` supplies torch 2.7.1+rocm6.3");
     assert!(said.contains("`user` asks for `eager`"), "{said}");
 
@@ -62,12 +64,12 @@ fn the_lock_keeps_versions_until_an_update_which_shows_its_changes() {
     for name in ["old", "second", "tool"] {
         indexes.add("main", name, "1.0", &[]);
     }
-    indexes.spec("pypi = ['first']").imgbuild("lock app").ok();
+    indexes.spec("pypi = ['first']").imgbuild("lock app").succeeds();
     indexes.add("main", "first", "2.0", &[]);
     let project = indexes
         .spec("pypi = ['first', 'second']\nbuild = { pypi = ['tool'], run = 'tool > /built' }");
     assert_eq!(indexes.run("first; cat /built; ! command -v tool"), "1.0 main\n1.0 main\n");
-    let changes = project.imgbuild("lock app --update first").ok();
+    let changes = project.imgbuild("lock app --update first").succeeds();
     assert!(
         changes.starts_with("changed  pypi  first  1.0 -> 2.0\nremoved  pypi  old    1.0\n"),
         "{changes}"
@@ -94,7 +96,7 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
     project
         .write("environment.yml", "dependencies:\n- python=3.11\n- pip:\n  - -r requirements.txt\n")
         .imgbuild("init app")
-        .ok();
+        .succeeds();
     assert_eq!(indexes.run("gpu; capped; direct"), "1.0+cu126 extra\n1.0 main\n3.0+cu12 forge\n");
 
     // An extra index competes with PyPI, and a main one comes before it.
@@ -103,7 +105,7 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
         project
             .write("requirements.txt", format!("{option} {url}/extra\ncapped"))
             .imgbuild("lock app --update capped")
-            .ok();
+            .succeeds();
         assert!(project.read("specs/app.lock").contains(&format!("capped-{version}-py3")));
     }
 
@@ -140,8 +142,8 @@ fn a_layer_s_own_script_can_build_an_sdist() {
 
     // With an empty store, addresses come from the index.
     let stranger = Project::empty();
-    project.sh(&format!("cp -r specs layers {}", stranger.root.display())).ok();
-    stranger.imgbuild("make app --locked").ok();
+    project.sh(&format!("cp -r specs layers {}", stranger.root.display())).succeeds();
+    stranger.imgbuild("make app --locked").succeeds();
     assert_eq!(stranger.digest_of("out/app.sif"), project.digest_of("out/app.sif"));
 
     project.layer("docopt", &project.read("layers/docopt.toml").replace("0.6.2", "0.6.9"));
@@ -165,7 +167,7 @@ fn a_layer_without_a_python_is_told_what_to_add() {
     };
     assert!(
         on_top("pypi = ['six']\nbuild = { conda = ['python=3.11'], run = 'true' }")
-            .ok()
+            .succeeds()
             .contains("0 wheels")
     );
     on_top("layers = ['python']").fails(2, "would bring a second");
@@ -183,7 +185,7 @@ with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
     wheel.writestr('huge-1.0.dist-info/METADATA', 'Metadata-Version: 2.1\\nName: huge\\nVersion: 1.0\\n')
     wheel.writestr('huge-1.0.dist-info/WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n')
     wheel.writestr('huge-1.0.dist-info/RECORD', '')");
-    project.sh("mkdir wheels; python3 huge.py").ok();
+    project.sh("mkdir wheels; python3 huge.py").succeeds();
     let repo = format!(
         "repos.local = {{ pypi = 'file://{}', flat = true, packages = ['huge'] }}",
         project.path("wheels").display()
@@ -195,10 +197,11 @@ with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
 
 #[test]
 fn more_wheels_than_connections_reach_a_store_that_has_never_had_uv() {
-    let (first, second) = (Project::sharing(), Project::empty());
+    let first = Project::sharing();
+    let second = Project::empty();
     let wheels = "six idna zipp toml iniconfig pluggy colorama mdurl wrapt decorator";
     let spec = format!("{ON_PYTHON}pypi = {:?}", Vec::from_iter(wheels.split(' ')));
-    first.write("specs/app.toml", &spec).imgbuild("lock app").ok();
+    first.write("specs/app.toml", &spec).imgbuild("lock app").succeeds();
     second.write("specs/app.toml", spec).write("specs/app.lock", first.read("specs/app.lock"));
-    second.sh("timeout 600 imgbuild bundle app --locked").ok();
+    second.sh("timeout 600 imgbuild bundle app --locked").succeeds();
 }

@@ -63,8 +63,8 @@ fn pypi_s_mpi4py_passes_just_where_it_can_be_imported() {
     make("without = ['mpi4py']").fails(1, "needs `libmpi.so.12`");
     import().fails(1, "cannot load MPI library");
 
-    make("conda = ['mpich']").ok();
-    import().ok();
+    make("conda = ['mpich']").succeeds();
+    import().succeeds();
     let mut findings = project.findings("app");
     findings.retain(|finding| finding.contains("/mpi4py/"));
     let [finding] = &findings[..] else { panic!("{findings:?}") };

@@ -40,14 +40,14 @@ fn zoo(keys: &str, targets: &str, script: &str) -> Project {
         "{targets}\nmkdir /zoo /said; echo '__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /zoo\n{script}\nfor file in *; do targets $file > /said/$file; done"
     );
     project.write("specs/zoo.toml", format!("{keys}\nbuild.run = '''{run}'''"));
-    project.imgbuild("make zoo --no-check --no-test --format sif").ok();
+    project.imgbuild("make zoo --no-check --no-test --format sif").succeeds();
     unsquashfs(&project.path("out/zoo.sif"), &["-f", "-d", "."])
         .args(["zoo", "said", "loose"])
         .current_dir(&project.root)
-        .ok();
-    for file in project.sh("ls zoo").ok().lines() {
-        let (report, said) =
-            (project.check(&format!("zoo/{file}")), project.read(&format!("said/{file}")));
+        .succeeds();
+    for file in project.sh("ls zoo").succeeds().lines() {
+        let report = project.check(&format!("zoo/{file}"));
+        let said = project.read(&format!("said/{file}"));
         assert!(!said.is_empty());
         assert_eq!(listed(&report), said.lines().collect(), "{file}");
     }
@@ -88,20 +88,23 @@ fn nvcc_s_binaries() {
     ] {
         assert_eq!(level(&project, file, gpu), expected, "{file} on {gpu}");
     }
-    project.sh("mkdir alike sm_80; cp zoo/libcubin.so alike/sm75.so; cp zoo/libpacked.so alike/sm80.so; cp zoo/lib{cubin,packed}.so sm_80").ok();
+    project.sh("mkdir alike sm_80; cp zoo/libcubin.so alike/sm75.so; cp zoo/libpacked.so alike/sm80.so; cp zoo/lib{cubin,packed}.so sm_80").succeeds();
     assert!(project.findings("alike --gpu sm_80").is_empty());
     assert_eq!(project.findings("sm_80 --gpu sm_80"), ["error gpu-code sm_80/libcubin.so"]);
     assert_eq!(listed(&project.check("loose")), ["sm_89", "sm_90a"].into());
     assert!(project.findings("loose --gpu sm_90").is_empty());
     assert_eq!(project.findings("loose --gpu sm_80"), ["error kernel-files loose"]);
     assert!(
-        project.imgbuild("check zoo/libpacked.so").ok().contains("serves sm_80, sm_86, sm_89\n")
+        project
+            .imgbuild("check zoo/libpacked.so")
+            .succeeds()
+            .contains("serves sm_80, sm_86, sm_89\n")
     );
     assert_eq!(project.check("zoo/libpacked.so --gpu pvc")["verdict"], "failed");
 
     // A step that ignores its target in one source file stops the build, before what needs it runs.
     let app = Project::new();
-    app.sh(&format!("cp {} .", project.path("zoo/libhalf.so").display())).ok();
+    app.sh(&format!("cp {} .", project.path("zoo/libhalf.so").display())).succeeds();
     let layer =
         "sources.s.path = '../libhalf.so'\nbuild = { per_gpu = true, run = 'cp s/* /opt' }\n";
     app.layer("kernels", layer)
@@ -165,8 +168,8 @@ fn what_cannot_be_judged_is_never_passed() {
     assert_eq!(project.check("oci:base --gpu pvc")["verdict"], "not-checked");
     assert_eq!(project.check("oci:base --gpu sm_80")["verdict"], "passed");
 
-    let user = Project::empty().of_an_ordinary_user();
-    user.sh("mkdir -p env/closed; chmod 0 env/closed; cp /bin/true env/bare; dd if=/dev/zero of=env/bare bs=1 seek=60 count=4 conv=notrunc").ok();
+    let user = Project::empty().with_unprivileged_user();
+    user.sh("mkdir -p env/closed; chmod 0 env/closed; cp /bin/true env/bare; dd if=/dev/zero of=env/bare bs=1 seek=60 count=4 conv=notrunc").succeeds();
     assert_eq!(
         user.findings("env"),
         ["not-checked missing-library env/bare", "not-checked permissions env/closed"]

@@ -29,7 +29,7 @@ fn a_variant_has_the_neutral_files_and_its_own_and_steps_see_all() {
     let files = |name: &str| {
         let sif = project.path(&format!("out/app-{name}.sif"));
         assert_same_tree(&sif.with_extension("oci"), &sif);
-        let listing = unsquashfs(&sif, &["-l"]).arg("opt").ok();
+        let listing = unsquashfs(&sif, &["-l"]).arg("opt").succeeds();
         let names = listing.lines().filter_map(|it| it.rsplit('/').next());
         Vec::from_iter(names.filter(|it| it.contains("gfx") || it.contains("fallback"))).join(" ")
     };
@@ -39,10 +39,10 @@ fn a_variant_has_the_neutral_files_and_its_own_and_steps_see_all() {
         |gpu| project.imgbuild(&format!("inspect app --gpu {gpu} --json")).json()["layers"].take();
     assert_eq!(layers("gfx90a")[1], layers("gfx1100")[1]);
     // One more variant runs no script, from a store alone, and gives what it would give by itself.
-    project.sh("rm -rf scratch").ok();
+    project.sh("rm -rf scratch").succeeds();
     let more = project.imgbuild("make app --gpu gfx942 --no-test --json").json();
     assert_eq!(more["ran"], serde_json::json!(["finish"]));
-    project.sh("rm -rf scratch store").ok();
+    project.sh("rm -rf scratch store").succeeds();
     assert_eq!(
         project.imgbuild("make app --gpu gfx942 --no-test --json").json()["images"],
         more["images"]
@@ -59,7 +59,7 @@ fn a_library_without_files_for_the_target_is_judged_by_what_then_happens() {
         ["warning kernel-files /opt/aotriton.images"]
     );
     assert_eq!(project.findings("app --gpu gfx908")[0], "error kernel-files /opt/rocblas/library");
-    assert!(project.imgbuild("check app").ok().contains("serves gfx90a, gfx942, gfx1100\n"));
+    assert!(project.imgbuild("check app").succeeds().contains("serves gfx90a, gfx942, gfx1100\n"));
     // The split leaves nothing but the neutral files, and that is no reason to pass.
     project.imgbuild("make app --gpu gfx908").fails(1, "the first matrix product aborts");
 

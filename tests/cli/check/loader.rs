@@ -40,10 +40,10 @@ fn our_verdict_on_each_program_is_the_real_loader_s() {
     );
     let try_each = "for it in /usr/bin/*; do $it 2>/dev/null && basename $it; done; true";
     assert_eq!(
-        project.imgbuild(&format!("shell app -- sh -c '{try_each}'")).ok(),
+        project.imgbuild(&format!("shell app -- sh -c '{try_each}'")).succeeds(),
         "by-variable\nrpath\nweak\n"
     );
-    insta::assert_snapshot!(project.imgbuild("check app").ran().stdout);
+    insta::assert_snapshot!(project.imgbuild("check app").outcome().stdout);
 }
 
 const TORCH: &str = r#"
@@ -62,7 +62,7 @@ fn an_extension_must_fit_the_torch_that_is_loaded_before_it() {
         extension other_torch.so _ZNK2at6Tensor4goneEv $at/torch/lib/libc10.so
         extension plain.so nowhere";
     let project = Project::new().with_root("", &format!("{TORCH}{script}"));
-    insta::assert_snapshot!(project.imgbuild("check app").ran().stdout);
+    insta::assert_snapshot!(project.imgbuild("check app").outcome().stdout);
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn two_copies_of_a_runtime_are_named_with_what_loads_each() {
         program usr/bin/app 'int main() {}' opt/rocm/lib/libamdhip64.so.6 -Wl,-rpath,/opt/rocm/lib";
     let project = Project::new().with_root("", script);
     assert_eq!(project.findings("app"), ["warning runtime-copies /usr/lib/libamdhip64.so.6"]);
-    let said = project.imgbuild("check app").ok();
+    let said = project.imgbuild("check app").succeeds();
     assert!(said.contains("`/usr/bin/app` loads `/opt/rocm/lib/libamdhip64.so.6`; nothing loads `/usr/lib/libamdhip64.so.6`"), "{said}");
 }
 
@@ -100,7 +100,7 @@ fn triton_wants_a_c_compiler() {
         project.findings("app"),
         ["warning no-compiler /opt/site-packages/triton/_C/libtriton.so"]
     );
-    assert!(project.imgbuild("make app").ran().stderr.contains("has 1 warning"));
+    assert!(project.imgbuild("make app").outcome().stderr.contains("has 1 warning"));
     assert!(project.with_root("", "touch usr/bin/gcc").findings("app").is_empty());
 }
 
@@ -112,7 +112,7 @@ fn software_that_an_ordinary_user_cannot_reach_is_named() {
     project.spec(&format!("env.PATH = ['/root/conda/bin']\nbuild.run = '''{run}'''"));
     project.imgbuild("make app").fails(1, "/opt/tool has mode 0700");
     assert!(!project.path("out/app.sif").exists());
-    project.imgbuild("make app --no-check").ok();
+    project.imgbuild("make app --no-check").succeeds();
     assert_eq!(
         project.findings("app"),
         [
@@ -140,8 +140,8 @@ fn a_waiver_travels_with_the_image_and_covers_only_what_it_names() {
             .write("specs/top.toml", format!("base = 'oci:../out/app.oci'\n{keys}"))
             .imgbuild("make top")
     };
-    on_top(waiver("missing-library", "/usr/bin/b")).ok();
-    assert!(project.imgbuild("check top").ok().contains("reason: the site binds it"));
+    on_top(waiver("missing-library", "/usr/bin/b")).succeeds();
+    assert!(project.imgbuild("check top").succeeds().contains("reason: the site binds it"));
     on_top(waiver("missing-libary", "/usr")).fails(2, "did you mean `missing-library`?");
     on_top(waiver("missing-library", "usr")).fails(2, "start it with `/`");
 }

@@ -17,7 +17,7 @@ impl Project {
     /// The report on one image. The exit status must agree with its verdict.
     #[track_caller]
     fn check(&self, arguments: &str) -> Value {
-        let ran = self.imgbuild(&format!("check {arguments} --json")).ran();
+        let ran = self.imgbuild(&format!("check {arguments} --json")).outcome();
         let mut json: Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
         assert_eq!(ran.status, i32::from(json["images"][0]["verdict"] == "failed"));
         json["images"][0].take()
@@ -45,9 +45,11 @@ impl Project {
             program() { mkdir -p "$(dirname "$1")"
                 echo "$2" | gcc -w -o "$1" -xc - -xnone -Wl,--no-as-needed,--allow-shlib-undefined "${@:3}"; }
             lib() { program "$1" "$2" -shared -fPIC "-Wl,-soname,${1##*/}" "${@:3}"; }"#;
-        self.sh(&format!("{prelude}\n{script}")).ok();
+        self.sh(&format!("{prelude}\n{script}")).succeeds();
         self.layer("files", "sources.root.path = '../root'\nbuild.run = 'cp -a root/. /'");
-        self.spec(&format!("layers = ['files']\n{keys}")).imgbuild("make app --no-check").ok();
+        self.spec(&format!("layers = ['files']\n{keys}"))
+            .imgbuild("make app --no-check")
+            .succeeds();
         self
     }
 }

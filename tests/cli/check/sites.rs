@@ -23,7 +23,7 @@ fn an_mpi_must_be_one_that_the_host_s_can_stand_in_for() {
     assert!(project.findings("app").is_empty());
 
     project.write("specs/sites/ours.toml", SITE.replace("2.17", "2.99"));
-    let said = project.imgbuild("check app --site ours").ran().stdout;
+    let said = project.imgbuild("check app --site ours").outcome().stdout;
     assert!(said.contains("error[host-glibc]") && said.contains("are built on 2.99"), "{said}");
     assert_eq!(
         findings("lib usr/lib/libmpich.so.12 ''").1,
@@ -45,7 +45,7 @@ fn a_network_plugin_that_would_not_load_fails_the_check_and_the_build() {
     assert_eq!(found, ["error network-plugin /usr/lib/librccl.so.1", shadowed]);
     project.imgbuild("make app --site ours").fails(1, "it lies in `/opt/plugin`");
     project.spec("layers = ['files']\nsite = 'ours'").imgbuild("make app").fails(1, "sockets");
-    project.imgbuild("make app --gpu sm_80").ok();
+    project.imgbuild("make app --gpu sm_80").succeeds();
 }
 
 #[test]

@@ -11,18 +11,18 @@ use crate::harness::{Project, Run};
 #[test]
 fn rocm_sdk() {
     let project = Project::sharing();
-    project.imgbuild("lock rocm-sdk --update").ok();
+    project.imgbuild("lock rocm-sdk --update").succeeds();
     let made = project.imgbuild("make rocm-sdk --locked --json").json();
     let mut blobs = Vec::new();
     for (image, other) in made["images"].as_array().unwrap().iter().zip(["gfx1100", "gfx90a"]) {
-        let (target, sif) =
-            (image["target"].as_str().unwrap(), image["sif"]["path"].as_str().unwrap());
+        let target = image["target"].as_str().unwrap();
+        let sif = image["sif"]["path"].as_str().unwrap();
         assert_eq!(image["check"]["verdict"], "passed");
         assert_eq!(project.check(sif)["findings"], image["check"]["findings"]);
         assert_eq!(project.check(&format!("{sif} --gpu {other}"))["verdict"], "failed");
 
         let folders = ["usr/lib/*/rocblas", "usr/lib/*/hipblaslt", "usr/share/miopen"];
-        let listing = unsquashfs(&project.path(sif), &["-l"]).args(folders).ok();
+        let listing = unsquashfs(&project.path(sif), &["-l"]).args(folders).succeeds();
         let named: Vec<_> = listing.lines().filter(|path| path.contains("gfx")).collect();
         assert!(named.len() > 100 && named.iter().all(|path| path.contains(target)), "{named:?}");
         let layers = project.imgbuild(&format!("inspect {sif} --json")).json()["layers"].take();
@@ -40,7 +40,7 @@ fn rocm_sdk() {
     let ours = made["images"][0]["check"]["gpu_code"].as_object().unwrap();
     let (rocblas, codes) = ours.iter().find(|(path, _)| path.contains("librocblas")).unwrap();
     let mut shell = project.imgbuild("shell rocm-sdk --gpu gfx90a -- bash -c \"$script\"");
-    let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).ok();
+    let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).succeeds();
     assert_eq!(Value::from_iter(said.lines()), *codes);
 }
 
@@ -50,7 +50,9 @@ fn cuda_13_s_cufft() {
     let project = Project::empty();
     let pip = installed("python").join("pip");
     let options = "--quiet --no-deps --target wheel";
-    project.sh(&format!("'{}' install {options} nvidia-cufft==12.0.0.61", pip.display())).ok();
+    project
+        .sh(&format!("'{}' install {options} nvidia-cufft==12.0.0.61", pip.display()))
+        .succeeds();
     for gpu in ["sm_80", "sm_90"] {
         let report = project.check(&format!("wheel --gpu {gpu}"));
         assert_eq!(report["findings"], Value::Array(Vec::new()));
@@ -76,7 +78,7 @@ fn pytorch_s_cuda_wheels() {
         project.imgbuild("make app --format oci --json").json()["images"][0]["check"].take();
     assert_eq!(report["verdict"], "passed");
     assert!(listed(&report).contains("sm_90a") && report["serves"]["sm_100"].is_null());
-    for line in project.imgbuild("shell app -- cat /said").ok().lines() {
+    for line in project.imgbuild("shell app -- cat /said").succeeds().lines() {
         let mut words = line.split(' ');
         let ours = report["gpu_code"][words.next().unwrap()].as_array().into_iter().flatten();
         assert_eq!(

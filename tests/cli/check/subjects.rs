@@ -13,18 +13,20 @@ fn faulty() -> Project {
 
 #[test]
 fn every_form_of_an_image_gives_the_same_findings() {
-    let (project, registry) = (faulty(), Registry::start());
-    let (docker, oras) = (registry.docker("app"), format!("oras://{}/sif", registry.address));
+    let project = faulty();
+    let registry = Registry::start();
+    let docker = registry.docker("app");
+    let oras = format!("oras://{}/sif", registry.address);
     project.sh(&format!("imgbuild push app {docker}; imgbuild push app {oras}; imgbuild make app --no-check --format sqsh
-        skopeo --insecure-policy copy --quiet oci:out/app.oci docker-archive:app.tar")).ok();
+        skopeo --insecure-policy copy --quiet oci:out/app.oci docker-archive:app.tar")).succeeds();
     apptainer(APPTAINERS[1], &["build", "--disable-cache"], &project.path("theirs.sif"))
         .arg(format!("oci:{}", project.path("out/app.oci").display()))
         .env("APPTAINER_USERNS", "1")
-        .ok();
+        .succeeds();
     unsquashfs(&project.path("theirs.sif"), &["-q", "-n", "-d", "folder"])
         .current_dir(&project.root)
-        .ok();
-    project.sh("mksquashfs folder xz.sqsh -quiet -comp xz -b 4k; mksquashfs folder zstd.sqsh -quiet -comp zstd -no-fragments -noI").ok();
+        .succeeds();
+    project.sh("mksquashfs folder xz.sqsh -quiet -comp xz -b 4k; mksquashfs folder zstd.sqsh -quiet -comp zstd -no-fragments -noI").succeeds();
 
     let with_layers =
         ["app", "out/app.oci", "out/app.sif", &docker, &oras, "docker-archive:app.tar"];
@@ -48,17 +50,17 @@ fn an_edit_costs_no_new_scan_of_the_other_layers() {
     let project = faulty();
     let before = project.findings("app");
     project.write("specs/app.toml", project.read("specs/app.toml") + "\nbuild.run = 'touch /new'");
-    project.imgbuild("make app --no-check").ok();
+    project.imgbuild("make app --no-check").succeeds();
     // The start of the base's blob is zeroed, so a scan would find it damaged.
     project.sh("blob=store/v1/blobs/$(imgbuild inspect app --json | grep -m2 -o 'sha256:[0-9a-f]*' | tail -1 | cut -c8-)
-        chmod u+w $blob; dd if=/dev/zero of=$blob bs=100k count=1 conv=notrunc; rm -r scratch").ok();
+        chmod u+w $blob; dd if=/dev/zero of=$blob bs=100k count=1 conv=notrunc; rm -r scratch").succeeds();
     assert_eq!(project.findings("app"), before);
 }
 
 #[test]
 fn what_is_damaged_gives_a_finding_or_an_error_and_never_a_crash() {
     let project = faulty();
-    project.sh("head -c 3000 root/usr/bin/app > cut; echo text > notes").ok();
+    project.sh("head -c 3000 root/usr/bin/app > cut; echo text > notes").succeeds();
     assert_eq!(project.findings("./cut"), ["error damaged cut"]);
     project.imgbuild("check ./notes").fails(2, "it is no image");
     project.imgbuild("check ./nothing").fails(2, "there is no image at");
@@ -75,7 +77,7 @@ fn what_is_damaged_gives_a_finding_or_an_error_and_never_a_crash() {
         let ran = project
             .write("bad.sif", damaged)
             .sh("ulimit -v 4000000; timeout 60 imgbuild check bad.sif")
-            .ran();
+            .outcome();
         assert!([1, 2].contains(&ran.status), "{at}: {}", ran.stderr);
     }
 }

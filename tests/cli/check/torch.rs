@@ -31,14 +31,14 @@ fn a_torch_for_the_cpu_fails_for_a_gpu_unless_it_is_waived() {
     let error = format!("error gpu-code /opt/env/{PACKAGE}");
     for (gpu, remedy) in [("sm_80", "pytorch=*=cuda*"), ("gfx90a", "+rocm"), ("pvc", "+xpu")] {
         assert!(project.findings(&format!("app --gpu {gpu}")).contains(&error), "{gpu}");
-        let said = project.imgbuild(&format!("check app --gpu {gpu}")).ran().stdout;
+        let said = project.imgbuild(&format!("check app --gpu {gpu}")).outcome().stdout;
         assert!(said.contains(remedy) && said.contains("serves no GPU"), "{said}");
     }
 
     let keys = "layers = ['files']\ngpus = ['sm_80']\n";
     project.spec(keys).imgbuild("make app").fails(1, "for the CPU only, so it cannot use sm_80");
     let waiver = "waive = [{ check = 'gpu-code', path = '/**/torch', reason = 'it loads data' }]";
-    project.spec(&format!("{keys}{waiver}")).imgbuild("make app").ok();
+    project.spec(&format!("{keys}{waiver}")).imgbuild("make app").succeeds();
     assert_eq!(project.findings("app"), [format!("waived gpu-code /opt/env/{PACKAGE}")]);
 }
 
@@ -89,7 +89,7 @@ fn of_two_torches_the_one_that_python_imports_must_fit() {
 fn the_other_vendor_s_libraries_do_not_crowd_out_the_remedy() {
     let script = r#"torch opt/env libtorch_cuda.so "$(cubin 80)"
         for number in $(seq 12); do cp opt/env/lib/*/*/torch/lib/*.so opt/a$number.so; done"#;
-    let said = with_torch("", script).imgbuild("check app --gpu gfx90a").ran().stdout;
+    let said = with_torch("", script).imgbuild("check app --gpu gfx90a").outcome().stdout;
     assert!(said.contains("take a build for ROCm") && said.contains("and 4 more"), "{said}");
 }
 

@@ -11,7 +11,7 @@ pub const ON_PYTHON: &str = "base = 'debian-13'\nlayers = ['python']\n";
 /// A test that starts from it need not ask apt and conda-forge for Debian and Python.
 pub static PYTHON_LOCK: LazyLock<String> = LazyLock::new(|| {
     let project = Project::sharing();
-    project.write("specs/app.toml", ON_PYTHON).imgbuild("lock app").ok();
+    project.write("specs/app.toml", ON_PYTHON).imgbuild("lock app").succeeds();
     project.read("specs/app.lock")
 });
 
@@ -125,7 +125,8 @@ impl Indexes {
     /// Returns the file's hash.
     pub fn list(&self, index: &str, name: &str, file: &str, bytes: &[u8]) -> String {
         self.project.write(&format!("www/files/{index}/{file}"), bytes);
-        let (page, escaped) = (format!("www/{index}/{name}/index.html"), file.replace('+', "%2B"));
+        let page = format!("www/{index}/{name}/index.html");
+        let escaped = file.replace('+', "%2B");
         let links = std::fs::read_to_string(self.project.path(&page)).unwrap_or_default();
         self.project.write(
             &page,
@@ -145,6 +146,6 @@ impl Indexes {
     }
 
     pub fn run(&self, script: &str) -> String {
-        self.project.imgbuild(&format!("shell app -- sh -ec '{script}'")).ok()
+        self.project.imgbuild(&format!("shell app -- sh -ec '{script}'")).succeeds()
     }
 }

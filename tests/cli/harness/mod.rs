@@ -38,16 +38,16 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 pub fn remove(path: &Path) {
     Command::new("chmod").args(["-Rf", "u+rwx"]).arg(path).status().unwrap();
-    Command::new("rm").arg("-rf").arg(path).ok();
+    Command::new("rm").arg("-rf").arg(path).succeeds();
 }
 
-pub struct Ran {
+pub struct Outcome {
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl From<Output> for Ran {
+impl From<Output> for Outcome {
     fn from(output: Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let status = output.status.code().unwrap_or(-1);
@@ -56,12 +56,12 @@ impl From<Output> for Ran {
 }
 
 pub trait Run {
-    fn ran(&mut self) -> Ran;
+    fn outcome(&mut self) -> Outcome;
 
     /// What it prints. It must succeed.
     #[track_caller]
-    fn ok(&mut self) -> String {
-        let ran = self.ran();
+    fn succeeds(&mut self) -> String {
+        let ran = self.outcome();
         assert_eq!(ran.status, 0, "{}{}", ran.stdout, ran.stderr);
         ran.stdout
     }
@@ -69,7 +69,7 @@ pub trait Run {
     /// What it prints to standard error. It must exit with `status`, and say `words`.
     #[track_caller]
     fn fails(&mut self, status: i32, words: &str) -> String {
-        let ran = self.ran();
+        let ran = self.outcome();
         assert!(
             ran.status == status && ran.stderr.contains(words),
             "{}: {}",
@@ -81,12 +81,12 @@ pub trait Run {
 
     #[track_caller]
     fn json(&mut self) -> Value {
-        serde_json::from_str(&self.ok()).unwrap()
+        serde_json::from_str(&self.succeeds()).unwrap()
     }
 }
 
 impl Run for Command {
-    fn ran(&mut self) -> Ran {
+    fn outcome(&mut self) -> Outcome {
         self.output().unwrap_or_else(|error| panic!("{self:?}: {error}; run tests/run")).into()
     }
 }
@@ -113,7 +113,7 @@ impl Project {
     /// With `base/`, an image of busybox that umoci made.
     pub fn new() -> Self {
         let project = Self::empty();
-        Command::new("cp").arg("-r").arg(&*peers::BUSYBOX).arg(project.path("base")).ok();
+        Command::new("cp").arg("-r").arg(&*peers::BUSYBOX).arg(project.path("base")).succeeds();
         project
     }
 
@@ -125,9 +125,9 @@ impl Project {
     }
 
     /// If the tests run as root, imgbuild will run as a user with no privileges.
-    pub fn of_an_ordinary_user(mut self) -> Self {
+    pub fn with_unprivileged_user(mut self) -> Self {
         self.is_ordinary = is_root();
-        Command::new("cp").arg(env!("CARGO_BIN_EXE_imgbuild")).arg(&self.root).ok();
+        Command::new("cp").arg(env!("CARGO_BIN_EXE_imgbuild")).arg(&self.root).succeeds();
         self
     }
 
@@ -198,7 +198,7 @@ impl Project {
             Command::new("chown")
                 .args(["-R", &format!("{ORDINARY_USER}:{ORDINARY_USER}")])
                 .arg(&self.root)
-                .ok();
+                .succeeds();
             command.uid(ORDINARY_USER).gid(ORDINARY_USER).env("HOME", &self.root);
             binary = &self.root;
         }
@@ -249,12 +249,12 @@ impl Project {
     /// A file of `out/app.sif`, as unsquashfs reads it.
     #[track_caller]
     pub fn cat(&self, path: &str) -> String {
-        peers::unsquashfs(&self.path("out/app.sif"), &["-cat"]).arg(path).ok()
+        peers::unsquashfs(&self.path("out/app.sif"), &["-cat"]).arg(path).succeeds()
     }
 
     /// Every path in `out/app.sif`.
     pub fn paths(&self) -> Vec<String> {
-        let listing = peers::unsquashfs(&self.path("out/app.sif"), &["-l", "-d", ""]).ok();
+        let listing = peers::unsquashfs(&self.path("out/app.sif"), &["-l", "-d", ""]).succeeds();
         listing.lines().map(String::from).collect()
     }
 

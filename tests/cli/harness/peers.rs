@@ -22,7 +22,7 @@ pub static BUSYBOX: LazyLock<PathBuf> = LazyLock::new(|| {
         umoci new --image busybox:latest
         umoci insert --rootless --image busybox:latest busybox-root /
         umoci gc --layout busybox"#;
-    Command::new("sh").args(["-ec", script]).current_dir(&*SHARED).ok();
+    Command::new("sh").args(["-ec", script]).current_dir(&*SHARED).succeeds();
     SHARED.join("busybox")
 });
 
@@ -81,7 +81,8 @@ pub fn describe_tree(root: &Path) -> Vec<String> {
         find . -mindepth 1 \( -type d -printf '%p %y %m\n' -o -printf '%p %y %m %T@ %n %l\n' \)
         find . -type f -exec sha256sum {} + | sed -E 's/^(\S+)  (.*)/\2 \1/'";
     // In a user namespace the owner can read a file of any mode.
-    let listing = Command::new("unshare").args(["-Ur", "sh", "-ec", script]).current_dir(root).ok();
+    let listing =
+        Command::new("unshare").args(["-Ur", "sh", "-ec", script]).current_dir(root).succeeds();
     let mut lines: Vec<_> = listing.lines().map(String::from).collect();
     lines.sort();
     lines
@@ -92,7 +93,7 @@ pub fn describe_tree(root: &Path) -> Vec<String> {
 #[track_caller]
 pub fn assert_same_tree(layout: &Path, sif: &Path) {
     let work = tempfile::tempdir_in("/var/tmp").unwrap();
-    let in_work = |command: &mut Command| command.current_dir(work.path()).ok();
+    let in_work = |command: &mut Command| command.current_dir(work.path()).succeeds();
     let source = format!("oci:{}", layout.display());
     in_work(Command::new("skopeo").args(["--insecure-policy", "copy", &source, "oci:copy:latest"]));
     in_work(Command::new("umoci").args([
@@ -107,8 +108,8 @@ pub fn assert_same_tree(layout: &Path, sif: &Path) {
     // Only root is given the set-id bits and spared the umask.
     in_work(Command::new("unshare").args(["-Ur", "unsquashfs"]).args(unsquash.get_args()));
 
-    let (oci, sif) =
-        (describe_tree(&work.path().join("oci")), describe_tree(&work.path().join("sif")));
+    let oci = describe_tree(&work.path().join("oci"));
+    let sif = describe_tree(&work.path().join("sif"));
     super::remove(work.path());
     let added = [
         "dev",

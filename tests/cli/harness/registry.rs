@@ -38,7 +38,7 @@ impl Registry {
             $new -subj /CN=registry -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key \\
                 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE
             htpasswd -cbB users alice hunter2")
-            .ok();
+            .succeeds();
         Self::with(
             folder,
             ", tls: { certificate: tls.crt, key: tls.key }",

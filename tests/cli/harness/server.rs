@@ -37,7 +37,8 @@ impl Request {
     fn send(&self, address: &str, body: &[u8]) -> Vec<u8> {
         let mut head = vec![format!("{} {} HTTP/1.1\r\nConnection: close", self.method, self.path)];
         head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}")));
-        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
+        let mut stream = TcpStream::connect(address).unwrap();
+        let mut answer = Vec::new();
         stream.write_all(&[head.join("\r\n").as_bytes(), b"\r\n\r\n", body].concat()).ok();
         if body.len() < self.body.len() {
             stream.shutdown(std::net::Shutdown::Write).ok();
@@ -94,16 +95,19 @@ impl Server {
     pub fn start(answer: impl Fn(&Request, usize) -> Vec<u8> + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (requests, answer) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(answer));
+        let requests = Arc::<Mutex<Vec<_>>>::default();
+        let answer = Arc::new(answer);
         let log = requests.clone();
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map_while(Result::ok) {
-                let (log, answer) = (log.clone(), answer.clone());
+                let log = log.clone();
+                let answer = answer.clone();
                 std::thread::spawn(move || {
                     let request = Request::read(&stream)?;
                     let mut log = log.lock().unwrap();
-                    let (method, path, headers) =
-                        (request.method.clone(), request.path.clone(), request.headers.clone());
+                    let method = request.method.clone();
+                    let path = request.path.clone();
+                    let headers = request.headers.clone();
                     log.push(Request {
                         method,
                         path,

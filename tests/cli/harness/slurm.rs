@@ -59,7 +59,8 @@ impl Slurm {
         let said = BufReader::new(process.stdout.take().unwrap()).lines().next();
         assert_eq!(said.expect("Slurm did not start").unwrap(), "ready");
         for name in ["sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"] {
-            let (settings, id) = (folder.path("slurm.conf"), process.id());
+            let settings = folder.path("slurm.conf");
+            let id = process.id();
             let enter = format!("[ \"$SLURM_CONF\" ] || enter='nsenter --target {id} --net --uts'");
             project.program(
                 name,

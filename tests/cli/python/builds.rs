@@ -20,7 +20,8 @@ fn a_newer_sdist_wins_over_an_older_wheel_and_its_code_never_runs_on_the_host() 
     let project = indexes.spec("pypi = ['engine']\ngpus = ['gfx90a', 'sm_80']");
     let ran = made(project, "");
     assert!(ran.contains(&"engine-wheel: script".into()), "once for both targets: {ran:?}");
-    let said = project.imgbuild("shell app --gpu sm_80 -- sh -ec 'engine; parser; leaf'").ok();
+    let said =
+        project.imgbuild("shell app --gpu sm_80 -- sh -ec 'engine; parser; leaf'").succeeds();
     assert_eq!(said, "2.0 source\n1.0 source\n1.0 main\n");
     assert!(!mark.exists());
 
@@ -117,17 +118,17 @@ fn a_repository_has_the_version_and_the_files_that_pip_gives_it() {
     project.write("specs/app.lock", &*PYTHON_LOCK);
     let of_pip = project
         .sh(&format!("pip install -q --no-deps --target pip {address}; cd pip; ls -d greeter-*"))
-        .ok();
+        .succeeds();
     let script = "cd /opt/env/lib/python3.11/site-packages; cat greeter/words.txt six.py > /dev/null; ls -d greeter-*";
     project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['{address}']"));
     assert!(of_pip.starts_with("greeter-0.3.1.dev1+g"));
     assert_eq!(inside(&project, script), of_pip);
 
     // A tag that is set later does not change what a second user fetches.
-    project.sh(&format!("cd greeter; {GIT} tag v0.4.0")).ok();
+    project.sh(&format!("cd greeter; {GIT} tag v0.4.0")).succeeds();
     let stranger = Project::empty();
-    project.sh(&format!("cp -r specs {}", stranger.root.display())).ok();
-    stranger.imgbuild("bundle app --locked").ok();
+    project.sh(&format!("cp -r specs {}", stranger.root.display())).succeeds();
+    stranger.imgbuild("bundle app --locked").succeeds();
 
     project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['greeter @ {address}@v0.3.0']"));
     assert_eq!(inside(&project, script), "greeter-0.3.0.dist-info\n");
@@ -139,12 +140,12 @@ fn pypi_s_own_sdists_are_locked_as_uv_picks_them() {
     project
         .write("specs/app.lock", &*PYTHON_LOCK)
         .write("requirements.txt", "hydra-core\ndocopt\n");
-    project.write(".gitignore", "/uv/\n/picked\n").imgbuild("init app").ok();
+    project.write(".gitignore", "/uv/\n/picked\n").imgbuild("init app").succeeds();
     assert_eq!(
         inside(&project, "python -c 'import docopt, hydra'; pip check"),
         "No broken requirements found.\n"
     );
-    let picked = project.sh("uv pip compile -q --system-certs --cache-dir uv --python-version 3.11 --no-annotate --no-header requirements.txt").ok();
+    let picked = project.sh("uv pip compile -q --system-certs --cache-dir uv --python-version 3.11 --no-annotate --no-header requirements.txt").succeeds();
     assert!(picked.contains("antlr4-python3-runtime=="));
     for (name, version) in picked
         .lines()
@@ -167,7 +168,7 @@ fn of_two_requirements_that_pull_apart_the_earlier_gets_its_newest_version() {
         indexes.add("main", "zoo", "2.0", &["shared==1"]);
         indexes.add("main", "shared", "1", &[]);
         indexes.add("main", "shared", "2", &[]);
-        indexes.spec(&format!("pypi = {order}")).imgbuild("lock app").ok();
+        indexes.spec(&format!("pypi = {order}")).imgbuild("lock app").succeeds();
         assert_eq!(
             [indexes.project.locked("zoo"), indexes.project.locked("api")].concat(),
             versions

@@ -34,7 +34,7 @@ fn a_project_for_cuda_becomes_one_for_rocm_at_the_same_version() {
     let lines = "--extra-index-url https://download.pytorch.org/whl/cu124\ntorch==2.4.0+cu124\nnvidia-cublas-cu12==1.0\ntriton==1.0\nkernels\n";
     let project =
         indexes.spec("gpus = ['gfx90a']\nrequirements = '../r.txt'").write("r.txt", lines);
-    let said = project.imgbuild("lock app").ran().stderr;
+    let said = project.imgbuild("lock app").outcome().stderr;
     assert!(
         said.contains("`torch==2.4.0` takes the place of `torch==2.4.0+cu124`")
             && said.contains("`triton` left out"),
@@ -43,7 +43,7 @@ fn a_project_for_cuda_becomes_one_for_rocm_at_the_same_version() {
     assert_eq!(project.locked("torch"), ["2.4.0+rocm6.1"]);
     assert_eq!(project.locked("pytorch-triton-rocm"), ["1.0"]);
     assert!(project.locked("nvidia-cublas-cu12").is_empty() && project.locked("triton").is_empty());
-    project.imgbuild("plan app --locked --offline").ok();
+    project.imgbuild("plan app --locked --offline").succeeds();
 
     project.write("r.txt", format!("{lines}xformers"));
     let said =
@@ -52,7 +52,7 @@ fn a_project_for_cuda_becomes_one_for_rocm_at_the_same_version() {
     indexes
         .spec(&format!("gpus = ['gfx90a', 'sm_80']\nrequirements = '../r.txt'\n{remedy}"))
         .imgbuild("lock app")
-        .ok();
+        .succeeds();
     assert_eq!(project.locked("torch"), ["2.4.0+cu124", "2.4.0+rocm6.1"]);
     assert_eq!(project.locked("xformers"), ["1.0"], "for sm_80");
 }
@@ -67,8 +67,8 @@ fn a_torch_that_is_not_pinned_is_the_newest_that_the_target_and_the_driver_run()
         ("gpus = ['gfx90a']", "2.13.0+rocm7.2"),
         ("gpus = ['gfx90a']\nsite = 'old'", "2.4.0+rocm6.1"),
     ] {
-        indexes.spec(&format!("pypi = ['kernels']\n{keys}")).imgbuild("lock app").ok();
-        project.imgbuild("lock app --update torch").ok();
+        indexes.spec(&format!("pypi = ['kernels']\n{keys}")).imgbuild("lock app").succeeds();
+        project.imgbuild("lock app --update torch").succeeds();
         assert_eq!(project.locked("torch"), [version], "{keys}");
     }
 }
@@ -89,7 +89,10 @@ fn a_package_that_imports_torch_is_built_against_the_image_s_own_for_each_target
 fn conda_s_pytorch_is_for_cuda_on_nvidia_s_gpus_and_a_wheel_on_amd_s() {
     let project = Project::sharing();
     let torch = |keys: &str| {
-        project.write("specs/app.toml", format!("{ON_PYTHON}{keys}")).imgbuild("lock app").ok();
+        project
+            .write("specs/app.toml", format!("{ON_PYTHON}{keys}"))
+            .imgbuild("lock app")
+            .succeeds();
         let lock = project.read("specs/app.lock");
         lock.lines().find(|line| line.contains("name = \"pytorch\"")).unwrap().to_owned()
     };
@@ -101,6 +104,6 @@ fn conda_s_pytorch_is_for_cuda_on_nvidia_s_gpus_and_a_wheel_on_amd_s() {
 
     let indexes = with_torch();
     indexes.project.write("e.yml", "dependencies: [python=3.11, pytorch=2.4, pytorch-cuda=12.4]");
-    indexes.spec("gpus = ['gfx90a']\nenvironment = '../e.yml'").imgbuild("lock app").ok();
+    indexes.spec("gpus = ['gfx90a']\nenvironment = '../e.yml'").imgbuild("lock app").succeeds();
     assert_eq!(indexes.project.locked("torch"), ["2.4.0+rocm6.1"]);
 }

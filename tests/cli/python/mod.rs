@@ -29,13 +29,13 @@ fn write_greeter(project: &Project) -> String {
     project.write("greeter/pyproject.toml", pyproject);
     project.write("greeter/greeter/__init__.py", "").write("greeter/greeter/words.txt", "hello");
     let commit = format!("{GIT} commit -q --allow-empty -m");
-    project.sh(&format!("cd greeter; git init -q; git add .; {commit} one; {commit} two; {GIT} tag -am v v0.3.0; {commit} three")).ok();
+    project.sh(&format!("cd greeter; git init -q; git add .; {commit} one; {commit} two; {GIT} tag -am v v0.3.0; {commit} three")).succeeds();
     format!("git+file://{}", project.path("greeter").display())
 }
 
 /// What `script` prints in the image of `app`.
 fn inside(project: &Project, script: &str) -> String {
-    project.imgbuild("shell app -- sh -ec \"$SCRIPT\"").env("SCRIPT", script).ok()
+    project.imgbuild("shell app -- sh -ec \"$SCRIPT\"").env("SCRIPT", script).succeeds()
 }
 
 /// The labels of the steps that a `make` of `app` runs, less its tests.

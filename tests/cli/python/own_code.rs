@@ -15,7 +15,7 @@ fn an_edit_makes_only_the_top_layer_and_a_second_user_gets_the_same_image() {
         .write("specs/app.lock", &*PYTHON_LOCK)
         .write("requirements.txt", "docopt\n-e .\n")
         .write(".env", "TOKEN=1");
-    project.imgbuild("init app").ok();
+    project.imgbuild("init app").succeeds();
     made(&project, "");
     assert_eq!(
         inside(&project, &format!("test ! -e /opt/project/.env; ! command -v gcc; {TOTAL}")),
@@ -35,11 +35,13 @@ fn an_edit_makes_only_the_top_layer_and_a_second_user_gets_the_same_image() {
     assert!(made(&project, "--offline").contains(&"project-wheel: script".into()));
     assert_eq!(inside(&project, TOTAL), "4 2\n");
 
-    let image = project.imgbuild("make app --format oci").ok();
-    let stranger = Project::empty().of_an_ordinary_user();
-    project.imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display())).ok();
+    let image = project.imgbuild("make app --format oci").succeeds();
+    let stranger = Project::empty().with_unprivileged_user();
+    project
+        .imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display()))
+        .succeeds();
     assert_eq!(
-        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").ok(),
+        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
         image
     );
 }
@@ -59,14 +61,14 @@ setuptools.setup(name='lab', version=VERSION, packages=['lab'], install_requires
     project
         .write("lab/about.py", "VERSION = '1.0'; NEEDS = []")
         .imgbuild("init app --extra more")
-        .ok();
+        .succeeds();
     assert_eq!(indexes.run("second; ! command -v first"), "1.0 main\n");
     project.write("lab/about.py", "VERSION = '1.1'; NEEDS = ['first']");
     assert_eq!(indexes.run("first; pip show lab | grep ^Version"), "1.0 main\nVersion: 1.1\n");
 
     project.write("tools/report.py", "#!/usr/bin/env python\nprint('report')");
     project.imgbuild("make app").fails(1, "sources.project.include = [");
-    project.sh("echo '[override.project-wheel]\nsources.project.include = [\"tools\"]' >> specs/app.toml").ok();
+    project.sh("echo '[override.project-wheel]\nsources.project.include = [\"tools\"]' >> specs/app.toml").succeeds();
     assert_eq!(indexes.run("report.py"), "report\n");
 }
 
@@ -84,14 +86,14 @@ fn a_uv_lock_is_followed_exactly() {
         .write("src/lab/__init__.py", "")
         .write(".gitignore", "/greeter/\n/uv/\n");
     // The versions are old ones, and the branch has moved on since.
-    project.sh("git -C greeter branch work v0.3.0").ok();
+    project.sh("git -C greeter branch work v0.3.0").succeeds();
     let uv = "uv --system-certs --cache-dir uv --no-python-downloads -q";
-    project.sh(&format!("{uv} lock -P hydra-core==1.3.2 -P packaging==24.1 -P pyyaml==6.0.1 -P setuptools==75.1.0 -P six==1.16.0")).ok();
-    project.sh("git -C greeter branch -f work HEAD").ok();
-    project.write("specs/app.lock", &*PYTHON_LOCK).imgbuild("init app").ok();
+    project.sh(&format!("{uv} lock -P hydra-core==1.3.2 -P packaging==24.1 -P pyyaml==6.0.1 -P setuptools==75.1.0 -P six==1.16.0")).succeeds();
+    project.sh("git -C greeter branch -f work HEAD").succeeds();
+    project.write("specs/app.lock", &*PYTHON_LOCK).imgbuild("init app").succeeds();
     let installed =
         inside(&project, "python -c 'import lab'; pip list --format=freeze").to_lowercase();
-    let exported = project.sh(&format!("{uv} export --frozen --no-dev --no-hashes --no-annotate --no-header -o uv/list; grep == uv/list")).ok();
+    let exported = project.sh(&format!("{uv} export --frozen --no-dev --no-hashes --no-annotate --no-header -o uv/list; grep == uv/list")).succeeds();
     assert!(exported.contains("packaging==24.1"));
     for line in exported.lines().chain(["greeter==0.3.0"]) {
         assert!(installed.lines().any(|have| have == line), "{line} is not in {installed}");
@@ -104,19 +106,25 @@ fn an_environment_file_builds_its_pip_list_and_is_activated_when_the_image_runs(
     let project = Project::sharing().with_apptainer(APPTAINERS[0]);
     write_trainer(&project);
     let environment = "dependencies:\n- python=3.12\n- udunits2\n- pywin32  # [win]\n- pip:\n  - docopt\n  - -e .\n";
-    project.write("environment.yml", environment).sh("imgbuild init app; imgbuild make app").ok();
+    project
+        .write("environment.yml", environment)
+        .sh("imgbuild init app; imgbuild make app")
+        .succeeds();
     let script = format!(
         "test -f $UDUNITS2_XML_PATH; python -c 'import docopt, sys; print(sys.version_info[1])'; cd /; {TOTAL}"
     );
     assert_eq!(
-        project.sh("apptainer exec out/app.sif sh -ec \"$SCRIPT\"").env("SCRIPT", script).ok(),
+        project
+            .sh("apptainer exec out/app.sif sh -ec \"$SCRIPT\"")
+            .env("SCRIPT", script)
+            .succeeds(),
         "12\n10 1\n"
     );
     // This is what podman starts a container with.
     assert!(
         project
             .sh("skopeo inspect --config oci:out/app.oci")
-            .ok()
+            .succeeds()
             .contains("UDUNITS2_XML_PATH=/opt/env/")
     );
 }
@@ -124,7 +132,7 @@ fn an_environment_file_builds_its_pip_list_and_is_activated_when_the_image_runs(
 #[test]
 fn a_folder_full_of_data_is_refused_before_it_is_read() {
     let project = Project::new();
-    project.write("train.py", "").sh("mkdir data; truncate -s 900G data/corpus").ok();
+    project.write("train.py", "").sh("mkdir data; truncate -s 900G data/corpus").succeeds();
     project.spec("project = '..'").imgbuild("make app").fails(2, "list `data` in `.gitignore`");
     project.write(".gitignore", "/data\n/base\n").make();
     assert!(project.has("/opt/project/train.py") && !project.has("/opt/project/data"));

@@ -29,7 +29,7 @@ fn a_base_s_package_moves_with_what_depends_on_it_and_its_framework_stays() {
     indexes.add("main", "tuner", "1.0", &["models<2"]);
     let project = indexes.spec("pypi = ['tuner']");
     made(project, "");
-    project.sh("mv out/app.oci base").ok();
+    project.sh("mv out/app.oci base").succeeds();
     indexes.add("main", "torch", "3.0", &[]);
     indexes.add("main", "models", "2.0", &["torch"]);
     indexes.add("main", "tuner", "2.0", &["models>=2"]);
@@ -73,7 +73,7 @@ fn of_two_wheels_with_one_path_the_last_by_name_wins_and_both_are_named() {
     let ran = indexes
         .spec("pypi = ['vision-headless', 'vision']")
         .imgbuild("make app --format oci")
-        .ran();
+        .outcome();
     assert!(
         ran.status == 0 && ran.stderr.contains("`vision` and `vision-headless` both ship `cv.py`"),
         "{}",
@@ -95,6 +95,6 @@ fn a_free_threaded_python_gets_its_own_wheels() {
     }
     let project =
         indexes.project.write(".python-version", "3.13t").write("requirements.txt", "native");
-    project.sh("imgbuild init app; imgbuild lock app").ok();
+    project.sh("imgbuild init app; imgbuild lock app").succeeds();
     assert!(project.read("specs/app.lock").contains("native-1.0-cp313-cp313t-"));
 }

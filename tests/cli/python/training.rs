@@ -11,7 +11,7 @@ fn project_with(requirements: &str) -> Project {
     write_trainer(&project);
     let greeter = write_greeter(&project);
     project.write("requirements.txt", format!("{requirements}\n{greeter}\n-e .\n"));
-    project.imgbuild("init app --gpu sm_80").ok();
+    project.imgbuild("init app --gpu sm_80").succeeds();
     project
 }
 
@@ -25,14 +25,14 @@ fn from_guide(name: &str) -> &'static str {
 #[test]
 fn deepspeed_and_mpi4py_are_locked_with_their_recipes_and_a_compiler_of_torch_s_cuda() {
     let project = project_with(from_guide("requirements.txt").trim_end().trim_end_matches("-e ."));
-    let steps = project.imgbuild("plan app").ok();
+    let steps = project.imgbuild("plan app").succeeds();
     for step in
         ["cuda-compiler: conda", "deepspeed: script", "mpi4py: script", "docopt-wheel: script"]
     {
         assert!(steps.contains(step), "{steps}");
     }
-    project.imgbuild("lock app").ok();
-    let picked = project.sh("echo deepspeed | uv pip compile -q --system-certs --no-cache --no-deps --no-annotate --no-header --python-version 3.11 -").ok();
+    project.imgbuild("lock app").succeeds();
+    let picked = project.sh("echo deepspeed | uv pip compile -q --system-certs --no-cache --no-deps --no-annotate --no-header --python-version 3.11 -").succeeds();
     let version = picked.trim().strip_prefix("deepspeed==").unwrap();
     assert!(project.read("specs/app.lock").contains(&format!("vars.deepspeed = \"{version}\"")));
     let release = |name| project.locked(name)[0].split('.').take(2).collect::<Vec<_>>().join(".");
@@ -50,7 +50,7 @@ fn the_guide_s_project_trains() {
     let (_, targets) = code.iter().find(|(path, _)| path.contains("fused_adam_op")).unwrap();
     assert!(targets.as_array().unwrap().contains(&"sm_80".into()));
     let run = "apptainer exec --bind /etc/ssl/certs --env HF_HOME=$PWD/checkpoints out/app-sm_80.sif python /opt/project/train.py";
-    let said = project.sh(run).ok();
+    let said = project.sh(run).succeeds();
     let losses: Vec<f32> =
         said.lines().filter_map(|line| line.split_once("loss ")?.1.parse().ok()).collect();
     assert!(losses.len() == 5 && losses[4] < losses[0], "{said}");

@@ -14,7 +14,7 @@ fn nothing_of_the_host_s_python_or_compilers_gets_in() {
             .sh(&format!(
                 "export APPTAINER_HOME=$PWD CC=craycc NCCL_DEBUG=INFO; {start} python -c \"{code}\""
             ))
-            .ok()
+            .succeeds()
     };
     assert_eq!(ask("apptainer exec python.sif"), "host craycc INFO\n");
     assert_eq!(ask("PYTHONPATH=elsewhere imgbuild run python.sif --"), "built None INFO\n");
@@ -28,19 +28,21 @@ fn nothing_of_the_host_s_python_or_compilers_gets_in() {
 fn a_checkout_s_python_runs_over_the_image_s_compiled_and_generated_files() {
     let project = Project::with_python().with_toy();
     project.sh("sed -i s/built/edited/ toy/src/toy/__init__.py; echo stale > toy/src/toy/native.so; touch toy/src/toy/added.py
-        git init -q toy; echo generated.py > toy/.gitignore; echo stale > toy/src/toy/generated.py").ok();
+        git init -q toy; echo generated.py > toy/.gitignore; echo stale > toy/src/toy/generated.py").succeeds();
     let code = "import toy.added, toy.data; print(toy.WORD, open(toy.data.__path__[0] + '/table').read(), end='')";
     let ask = || {
         project
             .sh(&format!(
                 "cd toy/src; imgbuild run ../../python.sif --dev toy=.. -- python -c \"{code}\""
             ))
-            .ran()
+            .outcome()
     };
     let ran = ask();
     assert_eq!((&*ran.stdout, &*ran.stderr), ("edited 7\n", ""));
 
-    project.sh("echo // >> toy/native.c; sed -i s/edited/again/ toy/src/toy/__init__.py").ok();
+    project
+        .sh("echo // >> toy/native.c; sed -i s/edited/again/ toy/src/toy/__init__.py")
+        .succeeds();
     let ran = ask();
     assert_eq!(ran.stdout, "again 7\n");
     assert!(
@@ -87,12 +89,12 @@ fn jupyter_serves_a_notebook_in_which_pip_installs() {
         trap 'kill $!; wait' EXIT
         until busybox wget -Y off -qO- 'http://127.0.0.1:{port}/api/contents/a.ipynb?token=secret'; do kill -0 $!; sleep 0.3; done"
     ));
-    assert!(served.ok().contains("answer 42"));
+    assert!(served.succeeds().contains("answer 42"));
     let import = |option| {
         project.sh(&format!(
             "XDG_DATA_HOME=$PWD/data imgbuild run python.sif {option} -- python -Pc 'import extra'"
         ))
     };
-    import("--writable-env").ok();
+    import("--writable-env").succeeds();
     import("").fails(1, "No module named 'extra'");
 }

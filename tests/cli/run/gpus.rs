@@ -8,14 +8,17 @@ fn the_variant_and_the_flag_follow_the_gpu() {
     let project = Project::with_app("gpus = ['gfx1100', 'sm_80', 'sm_90']");
     project.imgbuild("run app").fails(2, "`gfx1100`, `sm_80`, `sm_90`");
     project.program("nvidia-smi", "echo 8.6");
-    let command = project.imgbuild("run app --dry-run").ok();
+    let command = project.imgbuild("run app --dry-run").succeeds();
     assert!(command.contains("--nv") && command.contains("app-sm_80.sif"), "{command}");
 
-    let ran =
-        project.imgbuild("run app --gpu gfx1102 -- sh -c 'echo $HSA_OVERRIDE_GFX_VERSION'").ran();
+    let ran = project
+        .imgbuild("run app --gpu gfx1102 -- sh -c 'echo $HSA_OVERRIDE_GFX_VERSION'")
+        .outcome();
     assert_eq!(ran.stdout, "11.0.0\n");
     assert!(ran.stderr.contains("Running code for gfx1100 on gfx1102"));
-    assert!(!project.imgbuild("run app --gpu gfx1100 --dry-run").ok().contains("HSA_OVERRIDE"));
+    assert!(
+        !project.imgbuild("run app --gpu gfx1100 --dry-run").succeeds().contains("HSA_OVERRIDE")
+    );
 }
 
 #[test]
@@ -26,7 +29,7 @@ fn kernels_for_another_gpu_are_refused_before_the_start() {
         .imgbuild("run app --gpu gfx942 -- touch started")
         .fails(1, "is for gfx90a, and cannot run on `gfx942`");
     assert!(said.contains("/usr/lib/rocblas") && !project.path("started").exists(), "{said}");
-    project.imgbuild("run app --gpu gfx942 --no-check -- true").ok();
+    project.imgbuild("run app --gpu gfx942 --no-check -- true").succeeds();
 }
 
 #[test]
@@ -42,7 +45,7 @@ fn the_image_s_rocm_loads_where_apptainer_s_flag_would_bring_the_host_s() {
         let script = format!(
             "ldconfig -X -C cache $PWD/host; mount --bind cache /etc/ld.so.cache; {command} ask"
         );
-        project.write("script", script).sh("unshare -Urm sh -e script").ok()
+        project.write("script", script).sh("unshare -Urm sh -e script").succeeds()
     };
     assert_eq!(cached("apptainer exec --rocm out/app-gfx90a.sif"), "host\n");
     assert_eq!(cached("imgbuild run app --gpu gfx90a --"), "image\n");

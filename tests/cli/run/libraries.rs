@@ -32,12 +32,12 @@ fn the_whole_chain_is_bound_and_follows_a_new_version() {
     );
     let ask =
         |version| project.sh(&format!("VERSION={version} imgbuild run app --site ours -- ask"));
-    assert_eq!(ask(3).ok(), "json 3\nown nl\nnewer\n");
-    assert_eq!(ask(5).ok(), "json 5\nown nl\nnewer\n");
-    assert_eq!(project.imgbuild("run app -- ask").ok(), "own fabric\n");
+    assert_eq!(ask(3).succeeds(), "json 3\nown nl\nnewer\n");
+    assert_eq!(ask(5).succeeds(), "json 5\nown nl\nnewer\n");
+    assert_eq!(project.imgbuild("run app -- ask").succeeds(), "own fabric\n");
 
     assert!(ask(4).fails(1, "has no `libfabric.so.91`").contains("module load libfabric"));
-    project.sh("rm system/libjson-c.so.95").ok();
+    project.sh("rm system/libjson-c.so.95").succeeds();
     ask(5).fails(1, "libcxi.so.1` cannot be loaded: this machine has no `libjson-c.so.95`");
 }
 
@@ -48,7 +48,7 @@ fn a_library_that_needs_a_newer_glibc_is_refused_before_the_job_starts() {
         lib later/libc.so.6 'future(){}' -nostdlib -Wl,--version-script=versions
         lib system/libfabric.so.91 'fabric(){ future(); }' -nostdlib later/libc.so.6",
     );
-    let glibc = project.sh("getconf GNU_LIBC_VERSION").ok();
+    let glibc = project.sh("getconf GNU_LIBC_VERSION").succeeds();
     let both =
         format!("system/libfabric.so.91` needs GLIBC_2.98, and the image has {}", glibc.trim());
     project.imgbuild("job app --site ours -- ask").fails(1, &both);

@@ -38,7 +38,7 @@ static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
         "base = 'debian-13'\nlayers = ['jupyter', 'mpi4py', 'toy']
         override.mpi4py.build.env.CFLAGS = '-O0'",
     );
-    project.imgbuild(&format!("make python --format sif -o '{}'", SHARED.display())).ok();
+    project.imgbuild(&format!("make python --format sif -o '{}'", SHARED.display())).succeeds();
     SHARED.join("python.sif")
 });
 

@@ -19,29 +19,30 @@ const SHOW: &str = r#"sh -c 'printf "[%s]" "$VALUE" "$(cat "/in $FOLDER/file")" 
 
 /// `start` is a command that ends in the options of `run`. Its output must have all of [`ODD`] unchanged.
 pub fn assert_words_arrive(project: &Project, start: impl Fn(&str) -> String) {
-    let (folder, value) = ("a b,'c\"$d:e", ODD.concat());
+    let folder = "a b,'c\"$d:e";
+    let value = ODD.concat();
     project.write(&format!("{folder}/file"), "bound");
     let options = r#"--env "VALUE=$value" --env FOLDER --bind "$FOLDER:/in $FOLDER:ro""#;
     let mut command = project.sh(&start(&format!("{options} -- {SHOW} \"$@\"")));
-    let said = command.arg("-").args(ODD).env("value", &value).env("FOLDER", folder).ok();
+    let said = command.arg("-").args(ODD).env("value", &value).env("FOLDER", folder).succeeds();
     let expected = [&*value, "bound"].into_iter().chain(ODD).map(|it| format!("[{it}]"));
     assert_eq!(said, String::from_iter(expected));
 }
 
 fn assert_signals_and_status_pass(project: &Project, run: &str) {
-    assert_eq!(project.sh(&format!("{run} -- sh -c 'exit 42'")).ran().status, 42);
+    assert_eq!(project.sh(&format!("{run} -- sh -c 'exit 42'")).outcome().status, 42);
     let script = format!(
         "rm -f ready; {run} -- sh -c 'trap \"exit 7\" TERM; touch ready; while sleep 0.1; do :; done' &
         until [ -e ready ]; do kill -0 $!; sleep 0.05; done; kill $!; wait $!"
     );
-    assert_eq!(project.sh(&script).ran().status, 7);
+    assert_eq!(project.sh(&script).outcome().status, 7);
 }
 
 #[test]
 fn words_signals_and_statuses_pass_through_apptainer() {
     for version in APPTAINERS {
         let project = Project::with_app("cmd = ['echo', '$own']").with_apptainer(version);
-        project.sh(r#"cp out/app.sif 'my "image", $1:x.sif'"#).ok();
+        project.sh(r#"cp out/app.sif 'my "image", $1:x.sif'"#).succeeds();
         assert_words_arrive(&project, |rest| format!("imgbuild run my*.sif {rest}"));
         assert_words_arrive(&project, |rest| {
             format!("imgbuild run app --runtime singularity {rest}")
@@ -50,14 +51,14 @@ fn words_signals_and_statuses_pass_through_apptainer() {
             format!("imgbuild run app --dry-run {rest} > pasted; sh pasted")
         });
         assert_signals_and_status_pass(&project, "imgbuild run app");
-        assert_eq!(project.imgbuild("run oci:out/app.oci").ok(), "$own\n");
+        assert_eq!(project.imgbuild("run oci:out/app.oci").succeeds(), "$own\n");
     }
 }
 
 #[test]
 fn words_signals_and_statuses_pass_through_podman() {
     let project = Project::with_app("entrypoint = ['echo', 'entry']");
-    let real = project.sh(&format!("{CONTAINERS}\nmkdir -p .config/containers; cp policy.json .config/containers; echo $(command -v podman) $storage")).ok();
+    let real = project.sh(&format!("{CONTAINERS}\nmkdir -p .config/containers; cp policy.json .config/containers; echo $(command -v podman) $storage")).succeeds();
     let settings =
         format!("export HOME='{0}' CONTAINERS_CONF='{0}/containers.conf'", project.root.display());
     project.program(
@@ -74,7 +75,7 @@ fn words_signals_and_statuses_pass_through_podman() {
     );
     assert_words_arrive(&project, |rest| format!("{run} {rest}"));
     assert_signals_and_status_pass(&project, &run);
-    assert_eq!(project.sh(&run).ok(), "entry\n");
+    assert_eq!(project.sh(&run).succeeds(), "entry\n");
 
     // podman-hpc is Podman with more commands and options. A mock drops those.
     project.program("podman-hpc", r#"[ "$1" = migrate ] && exec touch migrated
@@ -86,7 +87,9 @@ fn words_signals_and_statuses_pass_through_podman() {
         "job app --site perlmutter --runtime-option=--network=none",
     );
     let script = format!("podman rmi --all > /dev/null; {job} -- echo --gpu > job.sh; bash job.sh");
-    assert!(project.sh(&script).ok().ends_with("--gpu\n") && project.path("migrated").exists());
+    assert!(
+        project.sh(&script).succeeds().ends_with("--gpu\n") && project.path("migrated").exists()
+    );
 }
 
 #[test]

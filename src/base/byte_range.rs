@@ -1,0 +1,105 @@
+//! A range of a file, read piece by piece. Parsers of other people's files read through it, so that
+//! no size which a file states is trusted, and a large file is never held in memory.
+
+use std::fmt;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, ensure};
+
+/// The most that is read at once. The symbol tables of the largest real libraries are a third of it.
+pub const MAX_PIECE: u64 = 64 << 20;
+
+pub trait ReadAt {
+    /// Fills as much of the start of `buffer` as is convenient, and returns how much.
+    fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize>;
+}
+
+/// The file contradicts itself. Any other error means that it could not be read.
+#[derive(Debug)]
+pub struct Corrupt(pub &'static str);
+
+#[derive(Clone, Copy)]
+pub struct ByteRange<'a> {
+    source: &'a dyn ReadAt,
+    start: u64,
+    pub len: u64,
+}
+
+impl<'a> ByteRange<'a> {
+    pub fn new(source: &'a dyn ReadAt, len: u64) -> Self {
+        Self { source, start: 0, len }
+    }
+
+    pub fn part(self, offset: u64, len: u64) -> Result<Self> {
+        let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        ensure!(fits, Corrupt("a part of it lies beyond its end"));
+        Ok(Self { start: self.start + offset, len, ..self })
+    }
+
+    pub fn after(self, offset: u64) -> Result<Self> {
+        self.part(offset, self.len.saturating_sub(offset))
+    }
+
+    pub fn read(self, offset: u64, len: u64) -> Result<Vec<u8>> {
+        let part = self.part(offset, len)?;
+        ensure!(len <= MAX_PIECE, Corrupt("one of its tables is larger than 64 MiB"));
+        let mut bytes = vec![0; usize::try_from(len)?];
+        let mut filled = 0;
+        while filled < bytes.len() {
+            let read = self.source.read_some(part.start + filled as u64, &mut bytes[filled..])?;
+            ensure!(read > 0, Corrupt("it is shorter than its stated size"));
+            filled += read;
+        }
+        Ok(bytes)
+    }
+
+    /// Its first `len` bytes, or all of it if it is shorter.
+    pub fn head(self, len: u64) -> Result<Vec<u8>> {
+        self.read(0, len.min(self.len))
+    }
+
+    /// What follows the zeros at its start.
+    pub fn without_padding(mut self) -> Result<Self> {
+        loop {
+            let head = self.head(4096)?;
+            let zeros = head.iter().take_while(|&&byte| byte == 0).count();
+            self = self.after(zeros as u64)?;
+            if zeros < head.len() || self.len == 0 {
+                return Ok(self);
+            }
+        }
+    }
+}
+
+/// A little-endian number of up to eight bytes.
+pub fn number(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte))
+}
+
+/// [`ReadAt::read_some`], for a source that has `bytes` at hand.
+pub fn copy_from(bytes: &[u8], offset: u64, buffer: &mut [u8]) -> usize {
+    let rest = usize::try_from(offset).ok().and_then(|it| bytes.get(it..)).unwrap_or_default();
+    let length = rest.len().min(buffer.len());
+    buffer[..length].copy_from_slice(&rest[..length]);
+    length
+}
+
+impl ReadAt for fs_err::File {
+    fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Ok(self.file().read_at(buffer, offset)?)
+    }
+}
+
+impl ReadAt for Vec<u8> {
+    fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Ok(copy_from(self, offset, buffer))
+    }
+}
+
+impl fmt::Display for Corrupt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl std::error::Error for Corrupt {}

@@ -1,0 +1,10 @@
+//! Small things that every other folder uses.
+
+pub mod byte_range;
+pub mod diagnostic;
+pub mod digest;
+pub mod event;
+pub mod image_path;
+pub mod parallel;
+pub mod shell_quoting;
+pub mod target;

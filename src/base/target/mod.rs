@@ -1,0 +1,273 @@
+//! GPU architectures, in their one canonical spelling.
+
+mod compatibility;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+pub use compatibility::{Code, Fit, Sm, gpus_named_in};
+
+use crate::base::diagnostic::Diagnostic;
+
+const AMD: &[&str] = &[
+    "gfx803", "gfx900", "gfx902", "gfx904", "gfx906", "gfx908", "gfx909", "gfx90a", "gfx90c",
+    "gfx940", "gfx941", "gfx942", "gfx950", "gfx1010", "gfx1011", "gfx1012", "gfx1013", "gfx1030",
+    "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036", "gfx1100", "gfx1101",
+    "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200", "gfx1201",
+];
+const NVIDIA: &[&str] = &[
+    "sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90",
+    "sm_90a", "sm_100", "sm_100a", "sm_100f", "sm_103", "sm_103a", "sm_103f", "sm_120", "sm_120a",
+    "sm_120f",
+];
+const INTEL: &[&str] = &["pvc"];
+const AMD_FEATURES: &[&str] = &["sramecc+", "sramecc-", "xnack+", "xnack-"];
+
+/// A processor, its version, and the Radeon cards that can pass for it. No Instinct card can for another.
+const RELATIVES: &[(&str, &str, &[&str])] = &[
+    ("gfx1010", "10.1.0", &["gfx1011", "gfx1012"]),
+    ("gfx1030", "10.3.0", &["gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"]),
+    ("gfx1100", "11.0.0", &["gfx1101", "gfx1102", "gfx1103"]),
+];
+
+/// People know their card by its product name.
+const PRODUCTS: &[(&str, &str)] = &[
+    ("mi100", "gfx908"),
+    ("mi210", "gfx90a"),
+    ("mi250", "gfx90a"),
+    ("mi250x", "gfx90a"),
+    ("mi300a", "gfx942"),
+    ("mi300x", "gfx942"),
+    ("v100", "sm_70"),
+    ("t4", "sm_75"),
+    ("a100", "sm_80"),
+    ("a40", "sm_86"),
+    ("l40", "sm_89"),
+    ("h100", "sm_90"),
+    ("h200", "sm_90"),
+    ("b200", "sm_100"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Rocm,
+    Cuda,
+    Xpu,
+}
+
+impl Vendor {
+    pub const ALL: [Self; 3] = [Self::Rocm, Self::Cuda, Self::Xpu];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rocm => "rocm",
+            Self::Cuda => "cuda",
+            Self::Xpu => "xpu",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Target(String);
+
+impl Target {
+    /// Every processor, without features.
+    pub fn processors() -> impl Iterator<Item = &'static str> {
+        AMD.iter().chain(NVIDIA).chain(INTEL).copied()
+    }
+
+    pub fn processor(&self) -> &str {
+        self.0.split_once(':').map_or(&self.0, |(processor, _)| processor)
+    }
+
+    pub fn vendor(&self) -> Vendor {
+        match self.processor() {
+            processor if AMD.contains(&processor) => Vendor::Rocm,
+            processor if NVIDIA.contains(&processor) => Vendor::Cuda,
+            _ => Vendor::Xpu,
+        }
+    }
+
+    /// Whether keys under `[when.SELF]` apply to `other`: a bare processor covers all its features.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.0.split(':').all(|part| other.0.split(':').any(|other| other == part))
+    }
+
+    /// Whether code for this target runs on `device`. The higher the number, the better it fits.
+    pub fn fit_on(&self, device: &Self) -> Option<u32> {
+        if self == device {
+            Some(u32::MAX)
+        } else if let Some(sm) = self.sm() {
+            (Code::Cubin(sm).fit(device) == Fit::Native).then_some(sm.number)
+        } else if self.covers(device) {
+            Some(1)
+        } else {
+            // A device whose features are not known is taken to have those that the code needs.
+            device.covers(self).then_some(0)
+        }
+    }
+
+    /// The `HSA_OVERRIDE_GFX_VERSION` under which code for this target runs on `device`, a near relative.
+    pub fn override_for(&self, device: &Self) -> Option<&'static str> {
+        let is_it = |(head, _, relatives): &&(&str, _, &[&str])| {
+            *head == self.processor() && relatives.contains(&device.processor())
+        };
+        RELATIVES.iter().find(is_it).map(|(_, version, _)| *version)
+    }
+
+    /// Like [`Self::fit_on`], with a near relative as the last resort.
+    pub fn rank_on(&self, device: &Self) -> Option<(bool, u32)> {
+        self.fit_on(device).map(|fit| (true, fit)).or(self.override_for(device).map(|_| (false, 0)))
+    }
+
+    fn sm(&self) -> Option<Sm> {
+        Sm::parse(self.0.strip_prefix("sm_")?)
+    }
+
+    /// The form used in file names. Image references and bind options split at a colon.
+    pub fn slug(&self) -> String {
+        self.0.replace('-', "_off").replace('+', "_on").replace(':', "-")
+    }
+
+    /// The variables through which compilers and build systems learn the target.
+    pub fn build_variables(&self) -> BTreeMap<String, String> {
+        let mut variables =
+            vec![("GPU_TARGET", self.to_string()), ("GPU_VENDOR", self.vendor().name().into())];
+        match self.vendor() {
+            Vendor::Rocm => variables.extend(
+                [
+                    "AMDGPU_TARGETS",
+                    "CMAKE_HIP_ARCHITECTURES",
+                    "GPU_ARCHS",
+                    "GPU_TARGETS",
+                    "HCC_AMDGPU_TARGET",
+                    "PYTORCH_ROCM_ARCH",
+                ]
+                .map(|name| (name, self.to_string())),
+            ),
+            Vendor::Cuda => {
+                let number = self.0.trim_start_matches("sm_");
+                let (major, minor) = number.split_at(number.trim_end_matches(['a', 'f']).len() - 1);
+                variables.extend([
+                    ("CMAKE_CUDA_ARCHITECTURES", format!("{number}-real")),
+                    ("CUDAARCHS", format!("{number}-real")),
+                    ("TORCH_CUDA_ARCH_LIST", format!("{major}.{minor}")),
+                ]);
+            }
+            Vendor::Xpu => variables.push(("TORCH_XPU_ARCH_LIST", self.to_string())),
+        }
+        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}
+
+impl FromStr for Target {
+    type Err = Diagnostic;
+
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
+        let lower = text.trim().to_lowercase();
+        let mut parts = lower.split(':');
+        let processor = canonical_processor(parts.next().unwrap_or_default())
+            .ok_or_else(|| Diagnostic::unknown("GPU target", text, Self::processors()))?;
+
+        let mut features = BTreeMap::new();
+        for feature in parts {
+            if !AMD.contains(&processor) {
+                return Err(Diagnostic::bad_input(format!("`{processor}` has no `:{feature}`"))
+                    .hint("only AMD targets take features"));
+            }
+            if !AMD_FEATURES.contains(&feature) {
+                return Err(Diagnostic::unknown("target feature", feature, AMD_FEATURES));
+            }
+            let name = feature.trim_end_matches(['+', '-']);
+            if features.insert(name, feature).is_some() {
+                return Err(Diagnostic::bad_input(format!("`{text}` sets `{name}` twice"))
+                    .hint("leave a feature out to serve both of its settings"));
+            }
+        }
+        let parts: Vec<_> = [processor].into_iter().chain(features.into_values()).collect();
+        Ok(Self(parts.join(":")))
+    }
+}
+
+fn canonical_processor(spelling: &str) -> Option<&'static str> {
+    if let Some((_, processor)) = PRODUCTS.iter().find(|(product, _)| *product == spelling) {
+        return Some(processor);
+    }
+    let capability = spelling.trim_start_matches("sm").trim_start_matches(['_', '-']);
+    let nvidia = format!("sm_{}", capability.replace('.', ""));
+    Target::processors().find(|&known| known == spelling || known == nvidia)
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn target(text: &str) -> Target {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn spellings_become_canonical() {
+        for (spelling, canonical) in [
+            (" GFX90A ", "gfx90a"),
+            ("MI250X", "gfx90a"),
+            ("gfx90a:xnack-:sramecc+", "gfx90a:sramecc+:xnack-"),
+            ("sm80", "sm_80"),
+            ("8.0", "sm_80"),
+            ("9.0a", "sm_90a"),
+        ] {
+            assert_eq!(target(spelling).to_string(), canonical);
+        }
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["", "gfx", "sm_81", "sm_80:xnack-", "gfx90a:xnack", "gfx90a:xnack+:xnack-"] {
+            assert!(text.parse::<Target>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_processor_covers_its_features() {
+        assert!(target("gfx90a").covers(&target("gfx90a:xnack-")));
+        assert!(!target("gfx90a:xnack-").covers(&target("gfx90a")));
+        assert!(!target("gfx90a:xnack-").covers(&target("gfx90a:xnack+")));
+    }
+
+    #[test]
+    fn code_fits_its_own_family_only() {
+        for (code, device, fits) in [
+            ("sm_80", "sm_86", true),
+            ("sm_86", "sm_80", false),
+            ("sm_80", "sm_90", false),
+            ("sm_90a", "sm_90", true),
+            ("sm_100a", "sm_103", false),
+            ("gfx90a", "gfx90a:xnack-", true),
+            ("gfx90a:xnack+", "gfx90a:xnack-", false),
+            ("gfx1100", "gfx1101", false),
+        ] {
+            assert_eq!(target(code).fit_on(&target(device)).is_some(), fits, "{code} on {device}");
+        }
+    }
+
+    #[test]
+    fn slugs_keep_settings_apart() {
+        assert_eq!(target("gfx90a:sramecc+:xnack-").slug(), "gfx90a-sramecc_on-xnack_off");
+    }
+
+    #[test]
+    fn torch_gets_a_dotted_capability() {
+        for (text, dotted) in [("sm_80", "8.0"), ("sm_90a", "9.0a"), ("sm_120", "12.0")] {
+            assert_eq!(target(text).build_variables()["TORCH_CUDA_ARCH_LIST"], dotted);
+        }
+    }
+}

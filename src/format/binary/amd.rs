@@ -1,0 +1,169 @@
+//! AMD's offload bundles, plain and compressed, and bare code objects.
+
+use std::io::{self, BufRead, Read};
+
+use anyhow::{Result, bail, ensure};
+use bstr::ByteSlice;
+
+use super::Unit;
+use crate::base::byte_range::{ByteRange, Corrupt, number};
+use crate::base::target::Code;
+
+const PLAIN_MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
+const COMPRESSED_MAGIC: &[u8] = b"CCOB";
+const ZLIB: u64 = 0;
+const ZSTD: u64 = 1;
+/// The table of entries lies at a bundle's start, and takes some 60 bytes for each target.
+const MAX_TABLE: u64 = 1 << 14;
+/// A zstd block and its headers.
+const FIRST_BLOCK: u64 = (1 << 17) + 64;
+const BAD_COMPRESSION: Corrupt = Corrupt("a compressed offload bundle in it is broken");
+
+/// The machine byte of a code object's flags.
+#[rustfmt::skip]
+const MACHINES: [(u8, &str); 40] = [
+    (0x2a, "803"), (0x2c, "900"), (0x2d, "902"), (0x2e, "904"), (0x2f, "906"), (0x30, "908"),
+    (0x31, "909"), (0x3f, "90a"), (0x32, "90c"), (0x40, "940"), (0x4b, "941"), (0x4c, "942"),
+    (0x4f, "950"), (0x33, "1010"), (0x34, "1011"), (0x35, "1012"), (0x42, "1013"), (0x36, "1030"),
+    (0x37, "1031"), (0x38, "1032"), (0x39, "1033"), (0x3e, "1034"), (0x3d, "1035"), (0x45, "1036"),
+    (0x41, "1100"), (0x46, "1101"), (0x47, "1102"), (0x44, "1103"), (0x43, "1150"), (0x4a, "1151"),
+    (0x55, "1152"), (0x58, "1153"), (0x48, "1200"), (0x4e, "1201"),
+    (0x51, "9-generic"), (0x5f, "9-4-generic"), (0x52, "10-1-generic"), (0x53, "10-3-generic"),
+    (0x54, "11-generic"), (0x59, "12-generic"),
+];
+
+pub fn is_bundle(head: &[u8]) -> bool {
+    let is_compressed = |rest: &[u8]| matches!(rest, [1..=3, 0, ..]);
+    head.starts_with(PLAIN_MAGIC) || head.strip_prefix(COMPRESSED_MAGIC).is_some_and(is_compressed)
+}
+
+/// Reads bundles that follow each other.
+pub fn read_bundles(mut rest: ByteRange<'_>, add: &mut impl FnMut(Unit)) -> Result<()> {
+    loop {
+        rest = rest.without_padding()?;
+        if rest.len == 0 {
+            return Ok(());
+        }
+        let head = rest.head(MAX_TABLE)?;
+        let (unit, length) =
+            if head.starts_with(COMPRESSED_MAGIC) { compressed(rest)? } else { table(&head)? };
+        add(unit);
+        rest = rest.after(length)?;
+    }
+}
+
+/// The codes of the plain bundle that starts with `head`, and its length.
+fn table(head: &Vec<u8>) -> Result<(Unit, u64)> {
+    ensure!(head.starts_with(PLAIN_MAGIC), Corrupt("an offload bundle in it has no header"));
+    let table = ByteRange::new(head, head.len() as u64);
+    let mut unit = Unit::new();
+    let mut position = 32;
+    let mut end = 0;
+    for _ in 0..number(&table.read(24, 8)?) {
+        let entry = table.read(position, 24)?;
+        let offset = number(&entry[..8]);
+        let size = number(&entry[8..16]);
+        let id = table.read(position + 24, number(&entry[16..]))?;
+        position += 24 + id.len() as u64;
+        end = offset.saturating_add(size).max(end);
+        unit.extend(code_of_entry(&id.to_str_lossy()));
+    }
+    Ok((unit, end.max(position)))
+}
+
+/// An id is `KIND-TRIPLE-TARGET`, and each of the last two may hold hyphens.
+fn code_of_entry(id: &str) -> Option<Code> {
+    match id.find("-gfx") {
+        _ if id.starts_with("host-") => None,
+        Some(at) => Some(Code::Amd(id[at + 1..].into())),
+        None if id.contains("spir") => Some(Code::Unknown("SPIR-V".into())),
+        None => Some(Code::Unknown(format!("the bundle entry `{id}`"))),
+    }
+}
+
+fn compressed(start: ByteRange<'_>) -> Result<(Unit, u64)> {
+    let header = start.read(0, 32)?;
+    let (header_size, length) = match number(&header[4..6]) {
+        1 => (20, None),
+        2 => (24, Some(number(&header[8..12]))),
+        3 => (32, Some(number(&header[8..16]))),
+        _ => return Ok(([Code::Unknown("a bundle of a newer format".into())].into(), start.len)),
+    };
+    let data = start.part(0, length.unwrap_or(start.len))?.after(header_size)?;
+    let first = data.head(FIRST_BLOCK)?;
+    let method = number(&header[6..8]);
+    let decoder: Box<dyn Read> = match method {
+        ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&first[..])),
+        ZSTD => Box::new(zstd::Decoder::with_buffer(with_small_window(&first)?)?.single_frame()),
+        _ => bail!(BAD_COMPRESSION),
+    };
+    let mut head = Vec::new();
+    // The decoder may run out of input, and the table then says whether that was too soon.
+    decoder.take(MAX_TABLE).read_to_end(&mut head).ok();
+    let length = match length {
+        Some(length) => length,
+        None if method == ZSTD => header_size + zstd_length(data)?,
+        None => header_size + zlib_length(data)?,
+    };
+    Ok((table(&head)?.0, length))
+}
+
+fn zstd_header_size(frame: &[u8]) -> Result<usize> {
+    let [0x28, 0xb5, 0x2f, 0xfd, flags, ..] = *frame else { bail!(BAD_COMPRESSION) };
+    let is_single_segment = usize::from(flags >> 5 & 1);
+    let content_size = [is_single_segment, 2, 4, 8][usize::from(flags >> 6)];
+    Ok(6 - is_single_segment + [0, 1, 2, 4][usize::from(flags & 3)] + content_size)
+}
+
+/// clang's frames ask for a window of up to gigabytes, and their first block needs none of it.
+fn with_small_window(frame: &[u8]) -> Result<impl BufRead> {
+    const HEADER_WITH_1_MIB: &[u8] = b"\x28\xb5\x2f\xfd\x00\x50";
+    Ok(HEADER_WITH_1_MIB.chain(frame.get(zstd_header_size(frame)?..).ok_or(BAD_COMPRESSION)?))
+}
+
+/// Version 1 does not state its length. zstd's blocks state theirs.
+fn zstd_length(data: ByteRange<'_>) -> Result<u64> {
+    let start = data.head(5)?;
+    let mut position = zstd_header_size(&start)? as u64;
+    loop {
+        let block = number(&data.read(position, 3)?);
+        let is_last = block & 1 == 1;
+        let is_one_byte_repeated = block >> 1 & 3 == 1;
+        position += 3 + if is_one_byte_repeated { 1 } else { block >> 3 };
+        if is_last {
+            let has_checksum = start[4] & 4 != 0;
+            return Ok(position + if has_checksum { 4 } else { 0 });
+        }
+    }
+}
+
+fn zlib_length(data: ByteRange<'_>) -> Result<u64> {
+    let mut decoder = flate2::write::ZlibDecoder::new(io::sink());
+    loop {
+        let piece = data.after(decoder.total_in())?.head(FIRST_BLOCK)?;
+        if io::Write::write(&mut decoder, &piece).or(Err(BAD_COMPRESSION))? == 0 {
+            return Ok(decoder.total_in());
+        }
+    }
+}
+
+/// `header` is the 64 bytes of an ELF header.
+pub fn code_object(header: &[u8]) -> Code {
+    let abi_version = header[8];
+    let machine = header[48];
+    let features = header[49];
+    let Some((_, processor)) = MACHINES.iter().find(|(known, _)| *known == machine) else {
+        return Code::Amd(format!("machine-{machine:#x}"));
+    };
+    // From version 4 a feature has two bits: unsupported, any, off, on. Before, one says on.
+    let settings = match abi_version {
+        2.. => [features >> 2 & 3, features & 3],
+        _ => [(features >> 1 & 1) * 3, (features & 1) * 3],
+    };
+    let features = ["sramecc", "xnack"].iter().zip(settings).map(|(name, setting)| match setting {
+        2 => format!(":{name}-"),
+        3 => format!(":{name}+"),
+        _ => String::new(),
+    });
+    Code::Amd(format!("gfx{processor}{}", features.collect::<String>()))
+}

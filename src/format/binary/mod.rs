@@ -1,0 +1,159 @@
+//! What a compiled file says of itself: which GPUs its code is for, and what it asks of the loader.
+//!
+//! Only headers and tables are read. A file is known by its first bytes, never by its name.
+
+mod amd;
+mod cuda;
+mod elf;
+mod linkage;
+mod lz4;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use bstr::ByteSlice;
+use object::elf::{EM_AMDGPU, EM_CUDA, EM_X86_64};
+use serde::{Deserialize, Serialize};
+
+pub use linkage::{Import, Linkage, imported_names};
+
+use crate::base::byte_range::{ByteRange, Corrupt};
+use crate::base::target::Code;
+use elf::Elf;
+
+/// Raise it when a file would give other facts.
+pub const FACTS_VERSION: u32 = 2;
+
+const EM_INTELGT: u16 = 205;
+const SPIR_V_MAGIC: &[u8] = b"\x03\x02\x23\x07";
+/// A program that calls one of these may keep its kernels among its constants.
+const MODULE_LOADERS: [&str; 4] =
+    ["cuLibraryLoadData", "cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleLoadFatBinary"];
+/// The last two hold the large objects of code that was compiled with `-mcmodel=medium`.
+const DATA_SECTIONS: [&str; 4] = [".rodata", ".data", ".lrodata", ".ldata"];
+
+/// The minor version of glibc that `libc`, its main library, says it is.
+pub fn glibc_minor(libc: &[u8]) -> Option<u32> {
+    let (_, rest) = libc.split_once_str("release version 2.")?;
+    rest.split(|byte| !byte.is_ascii_digit()).next()?.to_str().ok()?.parse().ok()
+}
+
+/// The alternatives in one fat binary or bundle. The runtime picks one of each unit that it uses.
+pub type Unit = BTreeSet<Code>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    /// How many units of each kind it has.
+    pub units: BTreeMap<Unit, usize>,
+    /// What the vendors' own tools list. They count code that has no kernel, and miss what lies among data.
+    pub listed: BTreeSet<Code>,
+    /// For x86-64 programs and shared libraries.
+    pub linkage: Option<Linkage>,
+    pub damage: Option<String>,
+    /// Whether it is linked dynamically, and lacks the section headers that would say how.
+    pub is_opaque: bool,
+}
+
+impl Facts {
+    /// `None` for a file that is of no concern to a GPU or to the loader.
+    pub fn of(file: ByteRange<'_>) -> Result<Option<Self>> {
+        let mut facts = Self::default();
+        if let Err(error) = facts.read(file) {
+            facts.damage = Some(error.downcast::<Corrupt>()?.to_string());
+        }
+        let is_empty = facts.listed.is_empty() && facts.linkage.is_none() && facts.damage.is_none();
+        Ok((!is_empty || facts.is_opaque).then_some(facts))
+    }
+
+    pub fn codes(&self) -> BTreeSet<&Code> {
+        self.units.keys().flatten().collect()
+    }
+
+    fn add(&mut self, unit: Unit) {
+        self.listed.extend(unit.iter().cloned());
+        self.count(unit);
+    }
+
+    fn add_container(&mut self, container: &cuda::Container) {
+        self.listed.extend(container.unit.iter().cloned());
+        if !container.is_idle {
+            self.count(container.unit.clone());
+        }
+    }
+
+    fn count(&mut self, unit: Unit) {
+        if !unit.is_empty() {
+            *self.units.entry(unit).or_default() += 1;
+        }
+    }
+
+    fn add_unknown(&mut self, form: &str) {
+        self.add([Code::Unknown(form.into())].into());
+    }
+
+    fn read(&mut self, file: ByteRange<'_>) -> Result<()> {
+        let head = file.head(64)?;
+        if head.starts_with(elf::MAGIC) {
+            self.read_elf(file)?;
+        } else if head.starts_with(cuda::MAGIC) {
+            cuda::read_containers(file, &mut |it| self.add_container(it))?;
+        } else if amd::is_bundle(&head) {
+            amd::read_bundles(file, &mut |unit| self.add(unit))?;
+        } else if head.starts_with(SPIR_V_MAGIC) {
+            self.add_unknown("SPIR-V");
+        }
+        Ok(())
+    }
+
+    fn read_elf(&mut self, file: ByteRange<'_>) -> Result<()> {
+        let header = file.read(0, 64)?;
+        match crate::base::byte_range::number(&header[18..20]).try_into()? {
+            machine if machine == EM_CUDA.0 => self.add([cuda::cubin(&header)].into()),
+            machine if machine == EM_AMDGPU.0 => self.add([amd::code_object(&header)].into()),
+            EM_INTELGT => self.add_unknown("Intel's code"),
+            machine if machine == EM_X86_64.0 && header[4] == 2 => {
+                self.read_host_elf(&Elf::parse(file)?)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn read_host_elf(&mut self, elf: &Elf<'_>) -> Result<()> {
+        self.linkage = Linkage::of(elf)?;
+        self.is_opaque = elf.sections.is_empty() && elf.is_dynamic();
+        let loads_modules =
+            self.linkage.as_ref().is_some_and(|it| MODULE_LOADERS.iter().any(|f| it.imports(f)));
+        // Relocatable code is never loaded, so it counts only where there is nothing else.
+        let fat_binaries = elf.named(".nv_fatbin")?.or(elf.named("__nv_relfatbin")?);
+        if let Some(section) = fat_binaries {
+            cuda::read_containers(section, &mut |it| self.add_container(it))?;
+        }
+        // cuFFT, for one, keeps its kernels among its data and loads them by hand.
+        if self.units.is_empty() && (loads_modules || fat_binaries.is_some()) {
+            for name in DATA_SECTIONS {
+                let Some(data) = elf.named(name)? else { continue };
+                cuda::find_containers(data, &mut |it| match fat_binaries {
+                    Some(_) => self.count(it.unit.clone()),
+                    None => self.add_container(it),
+                })?;
+            }
+        }
+        match elf.named(".hip_fatbin")? {
+            _ if elf.has_section(".rocm_kpack_ref") => self.add_unknown("a kpack archive"),
+            Some(section) => amd::read_bundles(section, &mut |unit| self.add(unit))?,
+            None => {}
+        }
+        if elf.has_section("__CLANG_OFFLOAD_BUNDLE__sycl-") {
+            self.add_unknown("SYCL code");
+        }
+        if elf.has_section("__CLANG_OFFLOAD_BUNDLE__openmp-") || elf.has_section(".llvm.offloading")
+        {
+            self.add_unknown("OpenMP offload code");
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,159 @@
+//! The compress-once layer: an ordinary `tar+gzip` whose gzip members are squashfs blocks.
+//!
+//! Each whole block of a file is a member of its own. Headers, padding, small files and tails are
+//! packed into mixed members, and no tail is cut in two. `docs/design/formats.md` has the bytes.
+
+mod gzip_member;
+mod indexing;
+mod reader;
+mod repack;
+mod split;
+mod tar_header;
+mod tar_reader;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+pub use gzip_member::{Member, deflate_zlib};
+pub use indexing::index;
+pub use reader::Reader;
+pub use repack::repack;
+pub use split::{link_duplicates, split_by_gpu, split_by_size};
+pub use writer::Writer;
+
+use crate::base::digest::{Digest, Hashing};
+use crate::format::tree::{Entry, Kind, Origin, Tree};
+
+/// The squashfs block size, and so the most that a member holds.
+pub const BLOCK_SIZE: usize = 128 * 1024;
+/// Neighbouring files share members, so a thread that reads files takes a run of them.
+pub const FILES_PER_TASK: usize = 64;
+
+/// Where an entry's content starts in the uncompressed stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub member: usize,
+    pub offset: usize,
+}
+
+/// Where a file's content lies.
+pub struct Extent {
+    /// The members that are its whole blocks.
+    pub blocks: std::ops::Range<usize>,
+    pub tail: Option<Tail>,
+}
+
+pub struct Tail {
+    pub member: usize,
+    pub bytes: std::ops::Range<usize>,
+}
+
+/// All that is known of a layer without reading it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub blob: Digest,
+    pub size: u64,
+    /// The digest of the uncompressed tar.
+    pub diff_id: Digest,
+    pub members: Vec<Member>,
+    pub entries: Vec<Entry>,
+    /// One for each entry.
+    positions: Vec<Position>,
+}
+
+impl Index {
+    /// Empty for anything but a file.
+    pub fn extent(&self, entry: usize) -> Extent {
+        let Position { member, offset } = self.positions[entry];
+        let size = usize::try_from(self.entries[entry].size()).expect("imgbuild is 64-bit");
+        let blocks = member..member + size / BLOCK_SIZE;
+        let bytes = offset..offset + size % BLOCK_SIZE;
+        let tail = (!bytes.is_empty()).then_some(Tail { member: blocks.end, bytes });
+        Extent { blocks, tail }
+    }
+}
+
+pub enum Storage {
+    File(PathBuf),
+    Memory(Vec<u8>),
+}
+
+/// A layer that can be read.
+pub struct IndexedBlob {
+    pub index: Index,
+    pub storage: Storage,
+}
+
+impl IndexedBlob {
+    /// A small layer made on the spot. Each entry comes with its content, empty unless it is a file.
+    pub fn in_memory(entries: &[(Entry, Vec<u8>)]) -> anyhow::Result<Self> {
+        let mut bytes = Vec::new();
+        let mut writer = Writer::new(&mut bytes);
+        for (entry, content) in entries {
+            writer.append(entry.clone(), content.as_slice())?;
+        }
+        let index = writer.finish()?;
+        Ok(Self { index, storage: Storage::Memory(bytes) })
+    }
+
+    /// Its index, with the digest of every file.
+    pub fn hashed_index(&self) -> anyhow::Result<Index> {
+        let mut index = self.index.clone();
+        index.entries.par_chunks_mut(FILES_PER_TASK).enumerate().try_for_each(
+            |(run, entries)| {
+                let mut reader = Reader::open(self)?;
+                for (number, entry) in (run * FILES_PER_TASK..).zip(entries) {
+                    if let Kind::File { digest, .. } = &mut entry.kind {
+                        let mut hashing = Hashing::new(std::io::sink());
+                        reader.copy(number, &mut hashing)?;
+                        (*digest, _) = hashing.digest_and_size();
+                    }
+                }
+                anyhow::Ok(())
+            },
+        )?;
+        Ok(index)
+    }
+}
+
+/// Layers, lowest first, and the tree that they add up to.
+#[derive(Clone)]
+pub struct Stack {
+    pub layers: Vec<Arc<IndexedBlob>>,
+    pub tree: Tree,
+}
+
+impl Stack {
+    pub fn new(layers: Vec<Arc<IndexedBlob>>) -> anyhow::Result<Self> {
+        let tree = Tree::of(layers.iter().map(|layer| layer.index.entries.as_slice()))?;
+        Ok(Self { layers, tree })
+    }
+
+    pub fn push(&mut self, layer: impl Into<Arc<IndexedBlob>>) -> anyhow::Result<()> {
+        let layer = layer.into();
+        self.tree.apply(&layer.index.entries)?;
+        self.layers.push(layer);
+        Ok(())
+    }
+
+    /// The content of the file at `path`, if there is one that is small enough to hold in memory.
+    pub fn read(&self, path: impl AsRef<[u8]>) -> anyhow::Result<Option<Vec<u8>>> {
+        let file = self
+            .tree
+            .follow(path)
+            .filter(|node| matches!(node.kind, Kind::File { size, .. } if size <= 64 << 20));
+        let Some(Origin { layer, entry }) = file.map(|node| node.origin) else {
+            return Ok(None);
+        };
+        let mut content = Vec::new();
+        Reader::open(&self.layers[layer])?.copy(entry, &mut content)?;
+        Ok(Some(content))
+    }
+}
+
+#[cfg(test)]
+pub mod tests;

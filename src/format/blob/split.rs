@@ -1,0 +1,76 @@
+//! Decides which entries go into which blob, and which of them become hard links.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::BLOCK_SIZE;
+use crate::base::image_path::is_inside;
+use crate::base::target::{Code, gpus_named_in};
+use crate::format::tree::{Entry, Kind};
+use crate::recipe::spec::PathPatterns;
+
+/// Sorts a change into a neutral part, and a part for each GPU that the path of a kernel file names.
+/// Each part repeats the folders that lead to its entries.
+pub fn split_by_gpu(
+    entries: Vec<Entry>,
+    kernel_files: &PathPatterns,
+) -> BTreeMap<Option<Code>, Vec<Entry>> {
+    let mut parts: BTreeMap<_, Vec<Entry>> = BTreeMap::new();
+    let mut folders: Vec<Entry> = Vec::new();
+    for entry in entries {
+        folders.retain(|folder| is_inside(&entry.path, &folder.path));
+        let mut named: BTreeSet<_> =
+            gpus_named_in(&entry.path).into_iter().map(|it| it.1).collect();
+        let is_one_gpu_s =
+            named.len() == 1 && entry.kind != Kind::Whiteout && kernel_files.matches(&entry.path);
+        let part = parts.entry(named.pop_first().filter(|_| is_one_gpu_s)).or_default();
+        let is_entered = |folder: &Entry| {
+            part.last().is_some_and(|last| last == folder || is_inside(&last.path, &folder.path))
+        };
+        let entered = folders.iter().take_while(|folder| is_entered(folder)).count();
+        part.extend_from_slice(&folders[entered..]);
+        if entry.kind == Kind::Directory {
+            folders.push(entry.clone());
+        }
+        part.push(entry);
+    }
+    parts
+}
+
+/// Cuts a sorted change into parts of at most `limit` bytes of content, unless one file is larger.
+/// Each part repeats the folders that lead to its first entry, so that it is a whole layer.
+pub fn split_by_size(entries: Vec<Entry>, limit: u64) -> Vec<Vec<Entry>> {
+    let mut parts: Vec<Vec<Entry>> = Vec::new();
+    let mut folders: Vec<Entry> = Vec::new();
+    let mut filled = 0;
+    for entry in entries {
+        folders.retain(|folder| is_inside(&entry.path, &folder.path));
+        let overflows = filled > 0 && entry.size() > 0 && filled + entry.size() > limit;
+        if parts.is_empty() || overflows {
+            parts.push(folders.clone());
+            filled = 0;
+        }
+        filled += entry.size();
+        if entry.kind == Kind::Directory {
+            folders.push(entry.clone());
+        }
+        parts.last_mut().expect("a part was just opened").push(entry);
+    }
+    parts
+}
+
+/// Turns each large file that repeats an earlier one, in content and metadata, into a link to it.
+/// Small files are left alone: they cost little, and a user who edits one expects one to change.
+pub fn link_duplicates(entries: &mut [Entry]) {
+    let mut first_paths = BTreeMap::new();
+    for entry in entries {
+        if let Kind::File { size, digest } = entry.kind
+            && size >= BLOCK_SIZE as u64
+        {
+            let identity = (digest, entry.meta.mode, entry.meta.uid, entry.meta.gid);
+            let first = first_paths.entry(identity).or_insert_with(|| entry.path.clone());
+            if *first != entry.path {
+                entry.kind = Kind::HardLink(first.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! File formats: bytes in, bytes out.
+
+pub mod binary;
+pub mod blob;
+pub mod compression;
+pub mod oci;
+pub mod sbom;
+pub mod sif;
+pub mod signature;
+pub mod squashfs;
+pub mod tree;

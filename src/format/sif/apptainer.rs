@@ -1,0 +1,171 @@
+//! The files that Apptainer looks for in an image, made from the OCI config.
+//!
+//! Every value is quoted once and never evaluated, so it arrives byte for byte.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::base::image_path::split;
+use crate::base::shell_quoting::{STRICT_SHELL, is_identifier, quote};
+use crate::format::oci::{Runtime, label};
+use crate::format::tree::{Entry, Kind, Node, Tree};
+
+const HOME: &str = ".singularity.d";
+const IMAGE_ENVIRONMENT: &str = "env/10-docker2singularity.sh";
+
+/// Apptainer applies `--env` right after a script of this name, and not at all without one.
+const BASE_ENVIRONMENT: (&str, &str) = (
+    "env/99-base.sh",
+    r#"#!/bin/sh
+export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"
+PS1="Apptainer> "
+"#,
+);
+
+/// Apptainer mounts over these. Having them spares it an overlay or an underlay.
+const MOUNT_FOLDERS: &[(&str, u32)] = &[
+    ("dev", 0o755),
+    ("etc", 0o755),
+    ("home", 0o755),
+    ("proc", 0o755),
+    ("root", 0o700),
+    ("sys", 0o755),
+    ("tmp", 0o1777),
+    ("var", 0o755),
+    ("var/tmp", 0o1777),
+];
+const MOUNT_FILES: &[&str] = &["etc/hosts", "etc/resolv.conf"];
+
+pub struct Scripts<'a> {
+    runtime: &'a Runtime,
+    environment: String,
+    run: String,
+    test: String,
+}
+
+impl<'a> Scripts<'a> {
+    pub fn of(runtime: &'a Runtime) -> Result<Self> {
+        let environment = format!("#!/bin/sh\n{}", exports(&runtime.variables())?);
+        Ok(Self {
+            runtime,
+            environment,
+            run: format!("#!/bin/sh\n{}", start(runtime)),
+            test: test(runtime)?,
+        })
+    }
+
+    fn help(&self) -> String {
+        let description = self.runtime.labels.get(label::DESCRIPTION);
+        description.map(|text| format!("{text}\n")).unwrap_or_default()
+    }
+
+    /// The layer that goes on top of `tree`.
+    pub fn entries(&self, tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
+        let own = |name: &str| format!("{HOME}/{name}");
+
+        let mut entries = mount_points(tree);
+        entries.extend([
+            folder(HOME, 0o755),
+            folder(&own("env"), 0o755),
+            file(&own(IMAGE_ENVIRONMENT), 0o755, &self.environment),
+            file(&own(BASE_ENVIRONMENT.0), 0o755, BASE_ENVIRONMENT.1),
+            file(&own("labels.json"), 0o644, &json!(self.runtime.labels).to_string()),
+            folder(&own("libs"), 0o755),
+            file(&own("runscript"), 0o755, &self.run),
+            file(&own("runscript.help"), 0o644, &self.help()),
+            file(&own("startscript"), 0o755, "#!/bin/sh\n"),
+            file(&own("test"), 0o755, &self.test),
+        ]);
+        entries
+    }
+
+    pub fn inspect_metadata(&self) -> Result<Vec<u8>> {
+        let mut metadata = json!({
+            "type": "container",
+            "data": { "attributes": {
+                "environment": { format!("/{HOME}/{IMAGE_ENVIRONMENT}"): self.environment },
+                "helpfile": self.help(),
+                "labels": self.runtime.labels,
+                "runscript": self.run,
+                "test": self.test,
+            }},
+        });
+        metadata.sort_all_objects();
+        Ok(serde_json::to_vec(&metadata)?)
+    }
+}
+
+fn folder(path: &str, mode: u32) -> (Entry, Vec<u8>) {
+    (Entry::new(path, mode, Kind::Directory), Vec::new())
+}
+
+fn file(path: &str, mode: u32, text: &str) -> (Entry, Vec<u8>) {
+    (Entry::file(path, mode, text.as_bytes()), text.into())
+}
+
+/// Those that `tree` lacks and has room for.
+pub fn mount_points(tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
+    let folders = MOUNT_FOLDERS.iter().map(|(path, mode)| folder(path, *mode));
+    let has_room = |(entry, _): &(Entry, _)| {
+        let parent = split(&entry.path).0;
+        let is_in_folder =
+            tree.get(parent).is_none() || tree.follow(parent).is_some_and(Node::is_directory);
+        is_in_folder && tree.get(&entry.path).is_none()
+    };
+    folders.chain(MOUNT_FILES.iter().map(|path| file(path, 0o644, ""))).filter(has_room).collect()
+}
+
+pub fn exports(variables: &BTreeMap<String, String>) -> Result<String> {
+    let mut script = String::new();
+    for (name, value) in variables.iter().filter(|(name, _)| is_identifier(name)) {
+        writeln!(script, "export {name}={}", quote(value))?;
+    }
+    Ok(script)
+}
+
+/// Runs the entrypoint with the user's arguments, or with `Cmd` if there are none.
+pub fn start(runtime: &Runtime) -> String {
+    let words = |words: &[String]| words.iter().map(|word| quote(word) + " ").collect::<String>();
+    let default = match (&runtime.entrypoint[..], &runtime.cmd[..]) {
+        ([], []) => "/bin/sh".into(),
+        (_, cmd) => words(cmd),
+    };
+    let entrypoint = words(&runtime.entrypoint);
+    format!("[ $# -gt 0 ] || set -- {default}\nexec {entrypoint}\"$@\"\n")
+}
+
+/// Runs each test as the build did: in an empty folder, with its variables.
+fn test(runtime: &Runtime) -> Result<String> {
+    let tests = runtime.tests()?;
+    if tests.is_empty() {
+        return Ok("#!/bin/sh\necho 'this image has no tests'\n".into());
+    }
+    let mut script = format!(
+        r#"#!/bin/sh
+failed=0
+check() {{
+    name=$1 script=$2
+    shift 2
+    folder=$(mktemp -d) || exit
+    if (cd "$folder" && exec env "$@" {STRICT_SHELL} -c "$script"); then
+        echo "ok: $name"
+    else
+        echo "FAILED: $name"
+        failed=1
+    fi
+    rm -rf "$folder"
+}}
+"#
+    );
+    for test in tests {
+        write!(script, "check {} {}", quote(&test.name), quote(&test.run))?;
+        for (name, value) in &test.env {
+            write!(script, " {}", quote(&format!("{name}={value}")))?;
+        }
+        script.push('\n');
+    }
+    Ok(script + "exit $failed\n")
+}

@@ -1,0 +1,125 @@
+//! Writes a stack of layers as a gzip squashfs 4.0, copying their compressed bytes.
+//!
+//! Only the tables are compressed anew, and the few fragments that hold bytes of a deleted file.
+
+mod data;
+mod inodes;
+mod metadata;
+mod reader;
+
+use std::io::Write;
+
+use anyhow::Result;
+
+pub use reader::{Contents, Listing};
+
+use crate::format::blob::{BLOCK_SIZE, Stack};
+use crate::format::tree::EPOCH;
+use data::Data;
+use metadata::Table;
+
+const SUPERBLOCK_SIZE: u64 = 96;
+const ZLIB: u16 = 1;
+const FLAG_NO_XATTRS: u16 = 0x200;
+const ABSENT: u64 = u64::MAX;
+/// A loop device rounds its size down, so the image is padded to a whole page.
+const PADDING: u64 = 4096;
+
+/// Little-endian fields, packed.
+macro_rules! pack {
+    ($($field:expr),* $(,)?) => { [$(&$field.to_le_bytes()[..]),*].concat() };
+}
+pub(crate) use pack;
+
+/// Laid out in full before it is written, so that it can be written and hashed in one pass.
+pub struct Squashfs<'a> {
+    stack: &'a Stack,
+    superblock: Vec<u8>,
+    data: Data,
+    tail: Tail,
+}
+
+impl<'a> Squashfs<'a> {
+    pub fn of(stack: &'a Stack) -> Result<Self> {
+        let data = Data::place(stack, SUPERBLOCK_SIZE)?;
+        let tables = inodes::encode(stack, &data)?;
+
+        // The kernel finds each table's end from the next one's start: this order, and no gaps.
+        let mut tail = Tail { start: data.end, bytes: Vec::new() };
+        let inode_table = tail.append(&tables.inodes);
+        let directory_table = tail.append(&tables.directories);
+        let fragments =
+            data.fragments.iter().flat_map(|block| pack![block.start, block.word, 0u32]);
+        let fragment_table = tail.append_lookup(&fragments.collect::<Vec<_>>());
+        let ids = tables.ids.iter().flat_map(|id| id.to_le_bytes());
+        let id_table = tail.append_lookup(&ids.collect::<Vec<_>>());
+        let used = tail.position();
+        let length = used.next_multiple_of(PADDING);
+        tail.bytes.resize(usize::try_from(length - tail.start)?, 0);
+
+        let superblock = pack![
+            u32::from_le_bytes(*b"hsqs"),
+            tables.inode_count,
+            EPOCH,
+            u32::try_from(BLOCK_SIZE)?,
+            u32::try_from(data.fragments.len())?,
+            ZLIB,
+            u16::try_from(BLOCK_SIZE.ilog2())?,
+            FLAG_NO_XATTRS,
+            u16::try_from(tables.ids.len())?,
+            4u16,
+            0u16,
+            tables.root,
+            used,
+            id_table,
+            ABSENT,
+            inode_table,
+            directory_table,
+            fragment_table,
+            ABSENT,
+        ];
+        Ok(Self { stack, superblock, data, tail })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.tail.position()
+    }
+
+    pub fn write(&self, out: &mut impl Write) -> Result<()> {
+        out.write_all(&self.superblock)?;
+        self.data.copy(self.stack, out)?;
+        Ok(out.write_all(&self.tail.bytes)?)
+    }
+}
+
+/// The tables that follow the data.
+struct Tail {
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Tail {
+    fn position(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> u64 {
+        let position = self.position();
+        self.bytes.extend(bytes);
+        position
+    }
+
+    /// Appends metadata blocks and then the list of their positions. Returns where the list is.
+    fn append_lookup(&mut self, records: &[u8]) -> u64 {
+        let mut positions = Vec::new();
+        for chunk in records.chunks(metadata::BLOCK_SIZE) {
+            let mut table = Table::default();
+            table.push(chunk);
+            positions.extend(self.append(&table.finish()).to_le_bytes());
+        }
+        self.append(&positions)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,296 @@
+//! Reads anyone's squashfs 4.0: its tree, and any part of any file.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+
+use anyhow::{Context, Result, bail, ensure};
+use bstr::BString;
+
+use super::{SUPERBLOCK_SIZE, ZLIB, metadata};
+use crate::base::byte_range::{ByteRange, Corrupt, ReadAt, copy_from, number};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::image_path::join;
+use crate::format::tree::{Entry, Kind};
+
+const XZ: u16 = 4;
+const ZSTD: u16 = 6;
+const RAW_DATA: u64 = 1 << 24;
+const RAW_METADATA: u64 = 1 << 15;
+const NO_FRAGMENT: u64 = 0xffff_ffff;
+const FRAGMENT_RECORD: u64 = 16;
+/// Twice what an image of two million files takes.
+const MAX_METADATA_READ: usize = 1 << 30;
+const MAX_ENTRIES: usize = 2_000_000;
+/// A terabyte, at the usual block size.
+const MAX_BLOCKS: u64 = 1 << 23;
+const LONGEST_PATH: usize = 4096;
+const BROKEN: Corrupt = Corrupt("its squashfs is damaged");
+
+#[derive(Clone, Copy)]
+struct Block {
+    start: u64,
+    /// Its stored size, and whether it is raw.
+    word: u64,
+}
+
+/// Where a file's content lies.
+struct Extent {
+    blocks: Vec<Block>,
+    /// A fragment, and an offset in it.
+    tail: Option<(Block, u64)>,
+}
+
+pub struct Listing {
+    /// Files have no digest.
+    pub entries: Vec<Entry>,
+    pub contents: Contents,
+}
+
+pub struct Contents {
+    compressor: u16,
+    block_size: u64,
+    /// By entry.
+    extents: BTreeMap<usize, Extent>,
+}
+
+/// Reads files one after another. Neighbours share a fragment, so the last block is kept.
+pub struct Reader<'a> {
+    image: ByteRange<'a>,
+    contents: &'a Contents,
+    last: RefCell<Option<(u64, Vec<u8>)>>,
+}
+
+impl Listing {
+    pub fn of(image: ByteRange<'_>) -> Result<Self> {
+        let header = image.read(0, SUPERBLOCK_SIZE)?;
+        ensure!(header.starts_with(b"hsqs") && header[28] == 4, Corrupt("it holds no squashfs 4"));
+        let compressor = number(&header[20..22]).try_into()?;
+        let block_size = number(&header[12..16]);
+        ensure!((4096..=1 << 20).contains(&block_size), BROKEN);
+        ensure!(
+            [ZLIB, XZ, ZSTD].contains(&compressor),
+            Diagnostic::bad_input("its squashfs is not compressed with gzip, xz or zstd")
+                .hint("unpack it with `unsquashfs`, and name the folder")
+        );
+        let contents = Contents { compressor, block_size, extents: BTreeMap::new() };
+        let mut walk = Walk {
+            tables: Tables { image, compressor, blocks: BTreeMap::new(), read: 0 },
+            starts: [64, 72, 80].map(|at| number(&header[at..at + 8])),
+            listing: Self { entries: Vec::new(), contents },
+            pending: vec![(BString::default(), number(&header[32..40]))],
+            files: BTreeMap::new(),
+            folders: BTreeSet::new(),
+            blocks: 0,
+        };
+        while let Some((path, inode)) = walk.pending.pop() {
+            walk.visit(path, inode)?;
+        }
+        Ok(walk.listing)
+    }
+}
+
+/// A metadata block's position in the image, and an offset in its content.
+type Cursor = (u64, usize);
+
+struct Tables<'a> {
+    image: ByteRange<'a>,
+    compressor: u16,
+    /// Each block's content, and where the next block is.
+    blocks: BTreeMap<u64, (Vec<u8>, u64)>,
+    read: usize,
+}
+
+impl Tables<'_> {
+    fn bytes(&mut self, (block, offset): &mut Cursor, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let length = usize::try_from(length)?;
+        while bytes.len() < length {
+            if !self.blocks.contains_key(block) {
+                let word = number(&self.image.read(*block, 2)?);
+                let mut content = self.image.read(*block + 2, word & !RAW_METADATA)?;
+                if word & RAW_METADATA == 0 {
+                    content = inflate(self.compressor, &content, metadata::BLOCK_SIZE as u64)?;
+                }
+                self.read += metadata::BLOCK_SIZE;
+                self.blocks.insert(*block, (content, *block + 2 + (word & !RAW_METADATA)));
+            }
+            let (content, next) = &self.blocks[block];
+            let rest = content.get(*offset..).context(BROKEN)?;
+            let piece = &rest[..rest.len().min(length - bytes.len())];
+            bytes.extend(piece);
+            self.read += piece.len();
+            ensure!(self.read < MAX_METADATA_READ && !content.is_empty(), BROKEN);
+            *offset += piece.len();
+            if *offset == content.len() {
+                (*block, *offset) = (*next, 0);
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// Numbers of these widths.
+    fn fields<const N: usize>(&mut self, at: &mut Cursor, widths: [u64; N]) -> Result<[u64; N]> {
+        let mut fields = [0; N];
+        for (field, width) in fields.iter_mut().zip(widths) {
+            *field = number(&self.bytes(at, width)?);
+        }
+        Ok(fields)
+    }
+}
+
+struct Walk<'a> {
+    tables: Tables<'a>,
+    /// Of the inode, directory and fragment tables.
+    starts: [u64; 3],
+    listing: Listing,
+    /// Paths, and references to their inodes.
+    pending: Vec<(BString, u64)>,
+    /// The entry that first had each inode.
+    files: BTreeMap<u64, usize>,
+    folders: BTreeSet<u64>,
+    blocks: u64,
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, path: BString, inode: u64) -> Result<()> {
+        let at =
+            &mut (self.starts[0].saturating_add(inode >> 16), usize::try_from(inode & 0xffff)?);
+        let [kind, mode, _, _] = self.tables.fields(at, [2, 2, 8, 4])?;
+        let kind = match (kind, self.files.get(&inode)) {
+            (_, Some(&first)) => Kind::HardLink(self.listing.entries[first].path.clone()),
+            (1 | 8, _) => {
+                ensure!(self.folders.insert(inode), BROKEN);
+                self.folder(&path, at, kind == 8).map(|()| Kind::Directory)?
+            }
+            (2 | 9, _) => {
+                self.files.insert(inode, self.listing.entries.len());
+                Kind::unhashed_file(self.file(at, kind == 9)?)
+            }
+            (3 | 10, _) => {
+                let [_, length] = self.tables.fields(at, [4, 4])?;
+                ensure!(length <= LONGEST_PATH as u64, BROKEN);
+                Kind::Symlink(self.tables.bytes(at, length)?.into())
+            }
+            // No reader of this tree tells the kinds without content apart.
+            _ => Kind::Fifo,
+        };
+        self.listing.entries.push(Entry::new(path, mode.try_into()?, kind));
+        Ok(())
+    }
+
+    fn folder(&mut self, path: &[u8], at: &mut Cursor, is_extended: bool) -> Result<()> {
+        let (block, offset, size) = if is_extended {
+            let [_, size, block, _, offset] = self.tables.fields(at, [4, 4, 4, 6, 2])?;
+            (block, offset, size)
+        } else {
+            let [block, _, size, offset] = self.tables.fields(at, [4, 4, 2, 2])?;
+            (block, offset, size)
+        };
+        let at = &mut (self.starts[1].saturating_add(block), usize::try_from(offset)?);
+        let mut read = 3;
+        while read < size {
+            let [count, inodes, _] = self.tables.fields(at, [4, 4, 4])?;
+            read += 12;
+            for _ in 0..=count {
+                let [offset, _, length] = self.tables.fields(at, [2, 4, 2])?;
+                let child = join(path, &self.tables.bytes(at, length + 1)?);
+                let entries = self.listing.entries.len() + self.pending.len();
+                ensure!(child.len() <= LONGEST_PATH && entries < MAX_ENTRIES, BROKEN);
+                self.pending.push((child, inodes << 16 | offset));
+                read += 9 + length;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes where the next entry's content lies, and returns its size.
+    fn file(&mut self, at: &mut Cursor, is_extended: bool) -> Result<u64> {
+        let [mut start, size, fragment, offset] = if is_extended {
+            let [start, size, _, _, fragment, offset, _] =
+                self.tables.fields(at, [8, 8, 8, 4, 4, 4, 4])?;
+            [start, size, fragment, offset]
+        } else {
+            let [start, fragment, offset, size] = self.tables.fields(at, [4, 4, 4, 4])?;
+            [start, size, fragment, offset]
+        };
+        let block_size = self.listing.contents.block_size;
+        let (count, tail) = match fragment {
+            NO_FRAGMENT => (size.div_ceil(block_size), None),
+            _ => (size / block_size, Some((self.fragment(fragment)?, offset))),
+        };
+        self.blocks = self.blocks.saturating_add(count);
+        ensure!(self.blocks < MAX_BLOCKS, BROKEN);
+        let words = self.tables.bytes(at, count * 4)?;
+        let blocks = words.chunks(4).map(number).map(|word| {
+            let block = Block { start, word };
+            start = start.saturating_add(word & !RAW_DATA);
+            block
+        });
+        let extent = Extent { blocks: blocks.collect(), tail };
+        self.listing.contents.extents.insert(self.listing.entries.len(), extent);
+        Ok(size)
+    }
+
+    fn fragment(&mut self, index: u64) -> Result<Block> {
+        let position = index * FRAGMENT_RECORD;
+        let per_block = metadata::BLOCK_SIZE as u64;
+        let pointer = self.tables.image.after(self.starts[2])?.read(position / per_block * 8, 8)?;
+        let at = &mut (number(&pointer), usize::try_from(position % per_block)?);
+        let [start, word] = self.tables.fields(at, [8, 4])?;
+        Ok(Block { start, word })
+    }
+}
+
+impl Contents {
+    pub fn reader<'a>(&'a self, image: ByteRange<'a>) -> Reader<'a> {
+        Reader { image, contents: self, last: RefCell::default() }
+    }
+
+    /// Reading files in this order inflates each fragment once.
+    pub fn position(&self, entry: usize) -> Option<u64> {
+        Some(self.extents.get(&entry)?.tail?.0.start)
+    }
+}
+
+impl Reader<'_> {
+    pub fn file(&self, entry: usize) -> impl ReadAt {
+        (self, &self.contents.extents[&entry])
+    }
+}
+
+impl ReadAt for (&Reader<'_>, &Extent) {
+    fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let (Reader { image, contents, last }, extent) = self;
+        let size = contents.block_size;
+        let whole = extent.blocks.get(usize::try_from(offset / size)?).map(|block| (*block, 0));
+        let (Block { start, word }, skipped) = whole.or(extent.tail).context(BROKEN)?;
+        if word == 0 {
+            return Ok(copy_from(&vec![0; size.try_into()?], offset % size, buffer));
+        }
+        let mut last = last.borrow_mut();
+        let content = match last.take().filter(|(at, _)| *at == start) {
+            Some((_, content)) => content,
+            None if word & RAW_DATA != 0 => image.read(start, word & !RAW_DATA)?,
+            None => inflate(contents.compressor, &image.read(start, word)?, size)?,
+        };
+        Ok(copy_from(&last.insert((start, content)).1, skipped + offset % size, buffer))
+    }
+}
+
+fn inflate(compressor: u16, bytes: &[u8], limit: u64) -> Result<Vec<u8>> {
+    let mut content = vec![0; limit.try_into()?];
+    let length = match compressor {
+        ZLIB => libdeflater::Decompressor::new().zlib_decompress(bytes, &mut content).ok(),
+        ZSTD => zstd::bulk::decompress_to_buffer(bytes, &mut content).ok(),
+        _ => {
+            content.clear();
+            let stream = liblzma::stream::Stream::new_stream_decoder(64 << 20, 0)?;
+            let decoder = liblzma::bufread::XzDecoder::new_stream(bytes, stream);
+            decoder.take(limit).read_to_end(&mut content).ok()
+        }
+    };
+    let Some(length) = length else { bail!(BROKEN) };
+    content.truncate(length);
+    Ok(content)
+}

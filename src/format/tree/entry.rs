@@ -1,0 +1,93 @@
+//! One path of a layer, with everything about it but its content.
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use crate::base::digest::Digest;
+
+/// The time of every file that imgbuild makes: 1980-01-02. Zip cannot store a local time before
+/// 1980, and the spare day covers every time zone.
+pub const EPOCH: u32 = 315_619_200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meta {
+    /// Permission, set-id and sticky bits.
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    pub mtime: u32,
+}
+
+impl Meta {
+    /// Owned by root and dated [`EPOCH`]. Any file type bits in `mode` are dropped.
+    pub const fn new(mode: u32) -> Self {
+        Self { mode: (mode & 0o7777) as u16, uid: 0, gid: 0, mtime: EPOCH }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Directory,
+    File {
+        size: u64,
+        digest: Digest,
+    },
+    Symlink(BString),
+    CharDevice {
+        major: u32,
+        minor: u32,
+    },
+    BlockDevice {
+        major: u32,
+        minor: u32,
+    },
+    Fifo,
+    /// Another name for the file at this path.
+    HardLink(BString),
+    /// Deletes the path from the layers below.
+    Whiteout,
+    /// Deletes what the layers below have in this folder.
+    Opaque,
+}
+
+impl Kind {
+    /// A file whose content has not been read.
+    pub fn unhashed_file(size: u64) -> Self {
+        Self::File { size, digest: [0; 32].into() }
+    }
+
+    pub fn is_unhashed(&self) -> bool {
+        *self == Self::unhashed_file(self.size())
+    }
+
+    /// The size of a file's content, and 0 for anything else.
+    pub fn size(&self) -> u64 {
+        match *self {
+            Self::File { size, .. } => size,
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Relative to the root, with no `.`, `..` or empty component. Empty for the root itself.
+    pub path: BString,
+    pub meta: Meta,
+    pub kind: Kind,
+}
+
+impl Entry {
+    pub fn new(path: impl Into<BString>, mode: u32, kind: Kind) -> Self {
+        Self { path: path.into(), meta: Meta::new(mode), kind }
+    }
+
+    pub fn file(path: impl Into<BString>, mode: u32, content: &[u8]) -> Self {
+        let kind = Kind::File { size: content.len() as u64, digest: Digest::of(content) };
+        Self::new(path, mode, kind)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.kind.size()
+    }
+}

@@ -1,0 +1,74 @@
+//! A base image, from wherever its reference points.
+
+use anyhow::Result;
+
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::base::target::Target;
+use crate::format::oci::{Image, Reference};
+use crate::image::Source;
+use crate::image::source::Selector;
+use crate::net::fetch::Fetcher;
+use crate::recipe::spec::Text;
+use crate::storage::store::Output;
+
+#[derive(Clone)]
+pub struct BaseImage {
+    pub image: Image,
+    /// What the reference points at, which may be an index of variants. This is what is locked.
+    pub root: Digest,
+    reference: Reference,
+}
+
+/// What a lock says of a base image.
+#[derive(Clone, Copy)]
+pub enum Pin {
+    None,
+    /// A registry's tag stays at this digest. Local files count as they are now.
+    Locked(Digest),
+    /// A bundle has put this image into the store.
+    Stored(Digest),
+}
+
+impl BaseImage {
+    pub fn open(
+        fetcher: &Fetcher<'_>,
+        written: &Text,
+        target: Option<&Target>,
+        pin: Pin,
+    ) -> Result<Self> {
+        let open = || {
+            let mut reference = written.parse()?;
+            if let Reference::Local { path, .. } = &mut reference {
+                *path = written.locate(&path).path().into();
+            }
+            let medium = match pin {
+                Pin::None => Source::open(fetcher, &reference, None)?,
+                Pin::Locked(root) => Source::open(fetcher, &reference, Some(root))?,
+                Pin::Stored(root) => Source::in_store(fetcher.store, root),
+            };
+            let image = medium.choose(&Selector::exactly(target))?.1.into_image()?;
+            anyhow::Ok(Self { image, root: medium.root, reference })
+        };
+        open().map_err(|mut error| {
+            if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+                diagnostic.place = Some(written.place().into());
+            }
+            error.context("cannot use the base image")
+        })
+    }
+
+    /// Its layers as they are, so that an image on top shares them.
+    pub fn output(&self) -> Output {
+        Output { blobs: self.image.blobs(), is_whole: true, ..Output::default() }
+    }
+
+    /// Brings its layers into the store.
+    pub fn import(&self, fetcher: &Fetcher<'_>) -> Result<Output> {
+        let output = self.output();
+        if !fetcher.store.has_output(&output) {
+            Source::open(fetcher, &self.reference, Some(self.root))?.import(&output.blobs)?;
+        }
+        Ok(output)
+    }
+}

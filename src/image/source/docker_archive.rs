@@ -1,0 +1,61 @@
+//! Reads what `docker save` writes, as if it were an OCI layout.
+
+use std::io::{BufRead, BufReader};
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+
+use super::folder_or_tar::FolderOrTar;
+use crate::base::diagnostic::{Diagnostic, quoted_list};
+use crate::base::digest::Digest;
+use crate::format::compression;
+use crate::format::oci::{
+    CONFIG_TYPE, Descriptor, GZIP_LAYER_TYPE, Manifest, Name, PLAIN_LAYER_TYPE, layout,
+};
+use crate::storage::store::Store;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: String,
+    repo_tags: Option<Vec<String>>,
+    layers: Vec<String>,
+}
+
+/// Puts a manifest for the image into the store, and returns its digest. The archive's layers get the
+/// names that they would have in a layout.
+pub fn describe(store: &Store, files: &mut FolderOrTar, tag: Option<&str>) -> Result<Digest> {
+    let mut images: Vec<Saved> = serde_json::from_slice(&files.read_json("manifest.json")?)
+        .context("bad `manifest.json`")?;
+    let tags = quoted_list(images.iter().flat_map(|image| image.repo_tags.iter().flatten()));
+    if let Some(wanted) = tag.map(str::parse::<Name>).transpose()? {
+        let is_wanted =
+            |tag: &String| tag.parse::<Name>().is_ok_and(|it| it.to_string() == wanted.to_string());
+        images.retain(|image| image.repo_tags.iter().flatten().any(is_wanted));
+    }
+    let [image] = &images[..] else {
+        bail!(
+            Diagnostic::bad_input(format!("{} images of the archive match", images.len()))
+                .hint(format!("add `:NAME:TAG` to the reference, from {tags}"))
+        );
+    };
+
+    let config = files.read_json(&image.config)?;
+    store.add_bytes(&config)?;
+    let mut layers = Vec::new();
+    for name in &image.layers {
+        let mut layer = BufReader::new(files.open(name)?);
+        let media_type = match layer.fill_buf()? {
+            start if start.starts_with(compression::GZIP) => GZIP_LAYER_TYPE.into(),
+            start if start.starts_with(compression::ZSTD) => format!("{PLAIN_LAYER_TYPE}+zstd"),
+            _ => PLAIN_LAYER_TYPE.into(),
+        };
+        let (digest, size) = Digest::of_reader(layer)?;
+        files.alias(name, &layout::blob(digest));
+        layers.push(Descriptor::new(&media_type, digest, size));
+    }
+    store.add_bytes(&serde_json::to_vec(&Manifest::new(
+        Descriptor::of(CONFIG_TYPE, &config),
+        layers,
+    ))?)
+}

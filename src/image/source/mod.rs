@@ -1,0 +1,220 @@
+//! Reads images from wherever a reference points: a registry, a layout or an archive.
+
+mod docker_archive;
+mod folder_or_tar;
+mod select;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub use select::Selector;
+
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::base::parallel::side_by_side;
+use crate::base::target::Target;
+use crate::format::oci::{
+    Blob, Descriptor, Form, Image, Index, Manifest, Platform, Reference, SIF_LAYER_TYPES, label,
+    layout,
+};
+use crate::net::fetch::Fetcher;
+use crate::net::registry::{Access, Repository};
+use crate::storage::store::Store;
+use folder_or_tar::FolderOrTar;
+
+/// An image, or an index of images, and the place that has their blobs.
+pub struct Source<'a> {
+    store: &'a Store,
+    place: Place<'a>,
+    /// What the reference points at: a manifest or an index.
+    pub root: Digest,
+}
+
+enum Place<'a> {
+    Registry(Repository<'a>),
+    FolderOrTar(FolderOrTar),
+    /// The store has all of it.
+    Store,
+}
+
+pub enum Artifact {
+    Image(Box<Image>),
+    /// A SIF as it is, which `oras://` moves.
+    Sif {
+        layer: Descriptor,
+        target: Option<Target>,
+    },
+}
+
+impl Artifact {
+    pub fn target(&self) -> Option<Target> {
+        match self {
+            Self::Image(image) => image.target(),
+            Self::Sif { target, .. } => target.clone(),
+        }
+    }
+
+    pub fn into_image(self) -> Result<Image> {
+        match self {
+            Self::Image(image) => Ok(*image),
+            Self::Sif { .. } => bail!(
+                Diagnostic::bad_input("it is a SIF, and an OCI image is needed here")
+                    .hint("name the image that was pushed with `docker://`")
+            ),
+        }
+    }
+}
+
+impl<'a> Source<'a> {
+    /// With a `pinned` digest, a registry is asked only for what the store lacks.
+    pub fn open(
+        fetcher: &'a Fetcher<'a>,
+        reference: &Reference,
+        pinned: Option<Digest>,
+    ) -> Result<Self> {
+        let store = fetcher.store;
+        let (place, root) = match reference {
+            Reference::Docker(name) | Reference::Oras(name) => {
+                let repository = Repository::new(fetcher, name, Access::Pull);
+                let root = name
+                    .digest
+                    .or(pinned)
+                    .map_or_else(|| current_digest(store, &repository), Ok)?;
+                (Place::Registry(repository), root)
+            }
+            Reference::Local { form: Form::DockerArchive, path, tag } => {
+                let mut files = FolderOrTar::archive(store, path)?;
+                let root = docker_archive::describe(store, &mut files, tag.as_deref())?;
+                (Place::FolderOrTar(files), root)
+            }
+            Reference::Local { form, path, tag } => {
+                let files = if *form == Form::Layout {
+                    FolderOrTar::folder(path)
+                } else {
+                    FolderOrTar::archive(store, path)?
+                };
+                ensure!(
+                    files.has(layout::MARKER.0),
+                    Diagnostic::bad_input(format!("`{}` is not an OCI layout", path.display()))
+                        .hint("a layout has `oci-layout`, `index.json` and `blobs/` in it")
+                );
+                let root = select::tagged(store, &files.read_json(layout::INDEX)?, tag.as_deref())?;
+                (Place::FolderOrTar(files), root)
+            }
+        };
+        Ok(Self { store, place, root })
+    }
+
+    pub fn in_store(store: &'a Store, root: Digest) -> Self {
+        Self { store, place: Place::Store, root }
+    }
+
+    pub fn repository(&self) -> Option<&Repository<'a>> {
+        match &self.place {
+            Place::Registry(repository) => Some(repository),
+            _ => None,
+        }
+    }
+
+    /// A manifest, an index or a config. The store keeps it.
+    fn json(&self, digest: Digest, is_manifest: bool) -> Result<Vec<u8>> {
+        if let Some(json) = self.store.small_blob(digest) {
+            return Ok(json);
+        }
+        let json = match &self.place {
+            Place::Registry(repository) if is_manifest => {
+                repository.manifest(&digest.to_string())?
+            }
+            Place::Registry(repository) => Some(repository.small_blob(digest)?),
+            Place::FolderOrTar(files) => Some(files.read_json(&layout::blob(digest))?),
+            Place::Store => None,
+        };
+        let json = json.with_context(|| format!("the manifest {digest} is not there"))?;
+        ensure!(Digest::of(&json) == digest, "the blob {digest} does not match its digest");
+        self.store.add_bytes(&json)?;
+        Ok(json)
+    }
+
+    fn index(&self, digest: Digest) -> Result<Option<Index>> {
+        Ok(serde_json::from_slice(&self.json(digest, true)?).ok())
+    }
+
+    pub fn artifact(&self, digest: Digest) -> Result<Artifact> {
+        let json = self.json(digest, true)?;
+        let manifest = Manifest::parse(&json)?;
+        if let [layer] = &manifest.layers[..]
+            && SIF_LAYER_TYPES.contains(&layer.media_type.as_str())
+        {
+            let target = manifest.annotations.get(label::TARGET).and_then(|it| it.parse().ok());
+            return Ok(Artifact::Sif { layer: layer.clone(), target });
+        }
+        let image = Image::parse(json, self.json(manifest.config.digest, false)?)?;
+        let Platform { architecture, os } = &image.config.platform;
+        ensure!(
+            image.config.platform == Platform::default(),
+            Diagnostic::bad_input(format!("the image is for {os}/{architecture}"))
+                .hint("imgbuild works with linux/amd64")
+        );
+        Ok(Artifact::Image(image.into()))
+    }
+
+    /// Brings a blob into the store.
+    pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
+        match &self.place {
+            Place::Registry(repository) => repository.fetch(blob),
+            Place::FolderOrTar(files) => {
+                self.store.add_blob(blob, || files.open(&layout::blob(blob.digest)))
+            }
+            Place::Store => {
+                ensure!(
+                    self.store.has_blob(blob.digest, blob.size),
+                    "the store lacks the blob {}",
+                    blob.digest
+                );
+                Ok(())
+            }
+        }
+    }
+
+    /// Brings layers into the store as they are, and makes them readable.
+    pub fn import(&self, layers: &[Blob]) -> Result<()> {
+        if let Place::Registry(repository) = &self.place {
+            return repository.import(layers);
+        }
+        side_by_side(layers.len(), rayon::current_num_threads(), |number| {
+            self.fetch(&layers[number].descriptor)?;
+            self.store.layer(&layers[number]).map(drop)
+        })
+    }
+
+    /// A file that holds a blob, without a copy if the medium has one.
+    pub fn path_of(&self, blob: &Descriptor) -> Result<PathBuf> {
+        if let Place::FolderOrTar(files) = &self.place
+            && let Some(path) = files.path(&layout::blob(blob.digest))
+        {
+            ensure!(
+                fs_err::metadata(&path)?.len() == blob.size,
+                "`{}` is cut short",
+                path.display()
+            );
+            return Ok(path);
+        }
+        self.fetch(blob)?;
+        Ok(self.store.blob_path(blob.digest))
+    }
+}
+
+fn current_digest(store: &Store, repository: &Repository<'_>) -> Result<Digest> {
+    let name = &repository.name;
+    let json = repository.manifest(name.tag_or_latest())?.with_context(|| {
+        Diagnostic::failure(format!("the registry has no `{name}`"))
+            .hint("check the repository's name and the tag")
+    })?;
+    store.add_bytes(&json)
+}
+
+pub fn describe_sif(path: &std::path::Path) -> Result<crate::format::sif::Description> {
+    let description = crate::format::sif::describe(&mut fs_err::File::open(path)?);
+    description.with_context(|| format!("cannot read `{}`", path.display()))
+}

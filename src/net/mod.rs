@@ -1,0 +1,4 @@
+//! Downloads and registries.
+
+pub mod fetch;
+pub mod registry;

@@ -1,0 +1,90 @@
+//! Stops a build whose step or image would not run on its GPU.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Build, pip_check};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::Event;
+use crate::format::oci::Image;
+use crate::ops::check::{self, Destination, Finding, Level, Report, Verdict};
+use crate::ops::resolve::file_stem;
+use crate::recipe::plan::{Action, StepId};
+use crate::recipe::spec::Site;
+use crate::storage::store::Output;
+
+const WAIVER_HINT: &str = "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`";
+
+impl Build<'_> {
+    /// Finds out that a compiler ignored its target before anything is built on its output.
+    pub(super) fn check_gpu_code(&self, id: StepId, output: &Output) -> Result<()> {
+        let step = &self.plan.steps[id];
+        if self.options.skips_check
+            || !matches!(step.action, Action::Script { is_per_gpu: true, .. })
+        {
+            return Ok(());
+        }
+        let variant = &self.variant_of(step).variant;
+        let target = variant.target.as_ref().context("a per-GPU step has a target")?;
+        let waivers = variant.layers.iter().flat_map(|layer| layer.waivers.clone()).collect();
+        let report =
+            check::compiled_for(self.context.store, &output.blobs, &step.name, target, waivers)?;
+        refuse_failed(&report, &format!("`{}` made code that does not serve {target}", step.name))
+    }
+
+    fn check_requirements(&self, number: usize, image: &Image, name: &str) -> Result<()> {
+        let locked = &self.variants[number];
+        if !locked.variant.has_python_packages()
+            && locked
+                .variant
+                .layers
+                .iter()
+                .all(|layer| layer.script.is_none() && layer.supplies.is_empty())
+        {
+            return Ok(());
+        }
+        let store = self.context.store;
+        let subject = ("requirements", image.digest());
+        let findings: Vec<Finding> = if let Some(known) = store.note(&subject) {
+            known
+        } else {
+            let findings = pip_check::judge(&store.stack(&image.blobs())?, image, locked)?;
+            store.set_note(&subject, &findings).map(|()| findings)?
+        };
+        let (errors, warnings): (Vec<_>, Vec<_>) =
+            findings.iter().partition(|finding| finding.level == Level::Error);
+        for Finding { message, remedy, .. } in warnings {
+            self.context.observer.notify(Event::Warning(&format!("{message}; {remedy}")));
+        }
+        ensure!(
+            errors.is_empty(),
+            Diagnostic::failure(format!("the Python packages of `{name}` do not fit together"))
+                .quote(&check::describe(errors))
+                .hint(WAIVER_HINT)
+        );
+        Ok(())
+    }
+
+    /// Checks the image of variant number `number`. One for another GPU than the site's is checked for no site.
+    pub fn check(&self, number: usize, image: &Image, site: Option<&Site>) -> Result<Report> {
+        let target = image.target();
+        let site = site.filter(|site| site.is_served_by(target.as_ref()));
+        let name = file_stem(&self.naming.title, target.as_ref());
+        self.check_requirements(number, image, &name)?;
+        let report =
+            check::image(self.context, image, Destination { target: target.as_ref(), site })?;
+        refuse_failed(&report, &format!("`{name}` would not run"))?;
+        if let Some(summary) = report.doubts() {
+            let advice = format!("`{name}` has {summary}, which `imgbuild check` lists");
+            self.context.observer.notify(Event::Warning(&advice));
+        }
+        Ok(report)
+    }
+}
+
+fn refuse_failed(report: &Report, problem: &str) -> Result<()> {
+    ensure!(
+        report.verdict != Verdict::Failed,
+        Diagnostic::failure(problem).quote(&check::describe(report.errors())).hint(WAIVER_HINT)
+    );
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! Other people's finished steps: in a folder, which is a store like ours, or in a registry.
+//!
+//! In a registry each result is a manifest tagged `step-KEY`. Its config is the result, and its layers
+//! are the output's blobs.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context as _, Result};
+
+use super::{Build, Progress};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::Event;
+use crate::format::oci::{
+    Descriptor, EMPTY_JSON, EMPTY_TYPE, MANIFEST_TYPE, Manifest, Name, Reference,
+};
+use crate::net::registry::{Access, Repository, Upload};
+use crate::ops::Context;
+use crate::recipe::plan::{Action, Key, StepId};
+use crate::storage::store::{Output, Store};
+
+const RESULT_TYPE: &str = "application/vnd.imgbuild.result.v1+json";
+
+#[derive(Clone)]
+pub enum CacheAddress {
+    Folder(PathBuf),
+    Registry(Name),
+}
+
+impl FromStr for CacheAddress {
+    type Err = Diagnostic;
+
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
+        // `HOST:PORT/NAME` is a reference that lacks its scheme.
+        if !text.split('/').next().is_some_and(|first| first.contains(':')) {
+            return Ok(Self::Folder(text.into()));
+        }
+        match text.parse() {
+            Ok(Reference::Docker(name @ Name { tag: None, digest: None, .. })) => {
+                Ok(Self::Registry(name))
+            }
+            _ => Err(Diagnostic::bad_input("`--cache` names no cache")
+                .hint("name a folder, or `docker://REGISTRY/REPOSITORY` with no tag")),
+        }
+    }
+}
+
+enum Backend<'a> {
+    Folder(Store),
+    Registry(Repository<'a>),
+}
+
+pub struct Cache<'a> {
+    context: &'a Context<'a>,
+    address: CacheAddress,
+    backend: Backend<'a>,
+    /// A cache that fails only makes the build slower. It is reported once, and left alone.
+    has_failed: AtomicBool,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(context: &'a Context<'a>, address: CacheAddress) -> Self {
+        let backend = match &address {
+            CacheAddress::Folder(folder) => {
+                Backend::Folder(Store::for_reading(folder).recording_uses())
+            }
+            CacheAddress::Registry(name) => {
+                Backend::Registry(Repository::new(&context.fetcher, name, Access::Pull))
+            }
+        };
+        let is_out_of_reach =
+            matches!(backend, Backend::Registry(_)) && context.fetcher.is_offline();
+        Self { context, address, backend, has_failed: is_out_of_reach.into() }
+    }
+
+    fn tolerate<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        let result = (!self.has_failed.load(Ordering::Relaxed)).then(work)?;
+        if let Err(error) = &result
+            && !self.has_failed.swap(true, Ordering::Relaxed)
+        {
+            self.context
+                .observer
+                .notify(Event::Warning(&format!("going on without a cache: {error:#}")));
+        }
+        result.ok()
+    }
+
+    pub fn result(&self, key: Key) -> Option<Output> {
+        self.tolerate(|| self.backend.result(key))?
+    }
+
+    /// Brings the output's blobs into the store, and says whether that worked.
+    pub fn fetch(&self, output: &Output) -> bool {
+        let store = self.context.store;
+        let fetched = self.tolerate(|| match &self.backend {
+            Backend::Registry(repository) => repository.import(&output.blobs),
+            Backend::Folder(theirs) => output.blobs.iter().try_for_each(|blob| {
+                copy(&blob.descriptor, theirs, store)?;
+                store.layer(blob).map(drop)
+            }),
+        });
+        fetched.is_some()
+    }
+
+    /// Adds the results that it lacks, and returns how many those were.
+    pub fn publish(&self, results: &[(Key, &Output)]) -> Result<usize> {
+        let backend = match &self.address {
+            CacheAddress::Folder(folder) => Backend::Folder(Store::open(folder)?),
+            CacheAddress::Registry(name) => {
+                Backend::Registry(Repository::new(&self.context.fetcher, name, Access::Push))
+            }
+        };
+        let mut added = 0;
+        for &(key, output) in results {
+            if backend.result(key)?.is_none() {
+                backend.add(key, output, self.context.store)?;
+                added += 1;
+            }
+        }
+        Ok(added)
+    }
+}
+
+impl Backend<'_> {
+    fn result(&self, key: Key) -> Result<Option<Output>> {
+        match self {
+            Self::Folder(store) => Ok(store.whole_result(key)),
+            Self::Registry(repository) => {
+                let Some(json) = repository.manifest(&tag(key))? else { return Ok(None) };
+                let result = repository.small_blob(Manifest::parse(&json)?.config.digest)?;
+                serde_json::from_slice(&result).context("a result in it is damaged")
+            }
+        }
+    }
+
+    /// The result comes last, so that whoever finds it finds its blobs too.
+    fn add(&self, key: Key, output: &Output, from: &Store) -> Result<()> {
+        let mut layers: Vec<_> = output.blobs.iter().map(|blob| blob.descriptor.clone()).collect();
+        match self {
+            Self::Folder(store) => {
+                layers.iter().try_for_each(|blob| copy(blob, from, store))?;
+                store.set_result(key, output).map(drop)
+            }
+            Self::Registry(repository) => {
+                let result = serde_json::to_vec(output)?;
+                from.add_bytes(&result)?;
+                // Some registries refuse a manifest with no layer.
+                if layers.is_empty() {
+                    from.add_bytes(EMPTY_JSON)?;
+                    layers.push(Descriptor::of(EMPTY_TYPE, EMPTY_JSON));
+                }
+                let manifest = Manifest::new(Descriptor::of(RESULT_TYPE, &result), layers);
+                let upload = |it: &Descriptor| Upload::of(it, from.blob_path(it.digest));
+                repository.upload(
+                    &manifest
+                        .layers
+                        .iter()
+                        .chain([&manifest.config])
+                        .map(upload)
+                        .collect::<Vec<_>>(),
+                )?;
+                repository
+                    .put_manifest(&tag(key), MANIFEST_TYPE, &serde_json::to_vec(&manifest)?)
+                    .map(drop)
+            }
+        }
+    }
+}
+
+fn tag(key: Key) -> String {
+    format!("step-{}", key.0.hex())
+}
+
+fn copy(blob: &Descriptor, from: &Store, to: &Store) -> Result<()> {
+    to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?))
+}
+
+impl Build<'_> {
+    /// Writes every finished step whose files are here to the first cache.
+    pub fn publish(&self, progress: &Progress) -> Result<()> {
+        let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
+            return Ok(());
+        };
+        let is_ours = |id: &StepId| {
+            !matches!(self.plan.steps[*id].action, Action::Image(_)) && !self.is_away(*id, progress)
+        };
+        let results = (0..self.plan.steps.len()).filter(is_ours);
+        let results: Vec<_> = results
+            .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
+            .filter(|(_, output)| !output.is_resumed)
+            .collect();
+        let added = cache.publish(&results).context("cannot write to the cache")?;
+        self.context
+            .observer
+            .notify(Event::Note(&format!("Added {added} of {} steps to the cache", results.len())));
+        Ok(())
+    }
+}

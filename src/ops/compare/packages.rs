@@ -1,0 +1,38 @@
+//! The packages of an image, by the records of dpkg, conda and pip, so that any tool's image will do.
+
+use bstr::ByteSlice;
+use deb822_fast::Deb822;
+
+use crate::base::image_path::split;
+use crate::image::Files;
+use crate::packages::deb::{self, STATUS_PATH};
+use crate::packages::pypi::installed::distribution_at;
+use crate::recipe::lock::{Change, Versions};
+use crate::recipe::spec::Ecosystem;
+
+pub fn packages(old: &Files, new: &Files) -> Vec<Change> {
+    installed(new).changes_since(&installed(old))
+}
+
+fn installed(subject: &Files) -> Versions {
+    let mut versions = Versions::default();
+    if let Ok(status) = Deb822::from_reader(subject.text(STATUS_PATH).as_slice()) {
+        for (name, version) in deb::installed(&status) {
+            versions.add(Ecosystem::Deb.name(), &name, version, String::new());
+        }
+    }
+    for (path, _) in subject.tree.walk() {
+        let (folder, name) = split(&path);
+        let name = name.to_str_lossy();
+        if let Some((name, version)) = distribution_at(&path) {
+            versions.add(Ecosystem::Pypi.name(), &name, version, String::new());
+        } else if split(folder).1 == "conda-meta"
+            && let Some(stem) = name.strip_suffix(".json")
+            && let [build, version, name] = Vec::from_iter(stem.rsplitn(3, '-'))[..]
+        {
+            let file = format!("{version}-{build}");
+            versions.add(Ecosystem::Conda.name(), name, version.into(), file);
+        }
+    }
+    versions
+}

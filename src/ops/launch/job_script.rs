@@ -1,0 +1,296 @@
+//! A batch script for people to read and edit.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::num::NonZero;
+
+use anyhow::{Result, bail, ensure};
+
+use super::bind::text_of;
+use super::environment::{CACHES, is_among, of_the_host};
+use super::host_libraries::HostLibraries;
+use super::{BREAK, Bind, Request, Runnable, WritableEnv};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::shell_quoting::{quote_if_needed, words};
+use crate::ops::check::{self, Destination};
+use crate::recipe::spec::{Check, Runtime, Scheduler, Text};
+use crate::system::slurm::Allocation;
+
+pub struct Job<'a> {
+    pub image: &'a Runnable,
+    pub request: &'a Request,
+    pub allocation: &'a Allocation,
+    pub name: String,
+    pub nodes: NonZero<usize>,
+    pub tasks_per_node: usize,
+    /// The words of `imgbuild run` and its options, less the image and the command.
+    pub run: (String, Vec<String>),
+}
+
+impl Job<'_> {
+    /// Refuses now what would fail after hours in the queue.
+    pub fn check(&self) -> Result<()> {
+        let Request { site, gpu, runtime, .. } = self.request;
+        if !matches!(runtime, Runtime::PodmanHpc | Runtime::Pyxis) {
+            HostLibraries::try_ahead(self.image, site)?;
+        }
+        let own = self.image.files.target.as_ref();
+        let device = gpu.as_ref().or(site.target.as_ref());
+        let is_relative =
+            own.zip(device).is_some_and(|(own, device)| own.override_for(device).is_some());
+        let target = if is_relative { own } else { device };
+        let report = self.image.check(Destination { target, site: Some(site) })?;
+        let faults =
+            report.errors().filter(|it| it.check != Check::NetworkPlugin || self.nodes.get() > 1);
+        let faults = check::describe(faults);
+        ensure!(
+            faults.is_empty(),
+            Diagnostic::failure(format!(
+                "`{}` would not run at `{}`",
+                self.image.name(),
+                site.name
+            ))
+            .quote(&faults)
+            .hint("`--no-check` writes the script all the same")
+        );
+        Ok(())
+    }
+
+    pub fn script(&self) -> Result<String> {
+        let site = &self.request.site;
+        let Some(scheduler) = site.job.scheduler else {
+            bail!(
+                Diagnostic::bad_input(format!("the site `{}` has no scheduler", site.name))
+                    .hint("use `imgbuild run`, or set `job.scheduler` in its profile")
+            );
+        };
+        let mut script = String::new();
+        let launcher = match scheduler {
+            Scheduler::Slurm => self.slurm(&mut script)?,
+            Scheduler::Pbs => self.pbs(&mut script)?,
+        };
+        if !site.modules.is_empty() {
+            writeln!(script, "\nmodule load {}", words(&site.modules))?;
+        }
+        self.place_image(&mut script, scheduler)?;
+        if self.nodes.get() > 1 && !site.fabric.env.is_empty() {
+            writeln!(
+                script,
+                "\n# For more than one node only. To switch one off, leave its value empty."
+            )?;
+            suggest(&mut script, &site.fabric.env)?;
+        }
+        let launcher = [launcher, words(&site.job.launch_options)].join(" ");
+        let launcher = launcher.trim_end();
+        let command = words(&self.request.command);
+        if self.request.runtime == Runtime::Pyxis {
+            let start = self.pyxis(&mut script)?;
+            writeln!(script, "\n{launcher}{BREAK}{start}{BREAK}{command}")?;
+        } else {
+            let program = quote_if_needed(&self.run.0);
+            let options = words(&self.run.1);
+            let command = if command.is_empty() { command } else { format!(" --{BREAK}{command}") };
+            writeln!(script, "\n{launcher}{BREAK}{program} run \"$image\" {options}{command}")?;
+        }
+        Ok(script)
+    }
+
+    fn heading(&self, script: &mut String, submit: &str) -> Result<()> {
+        let site = &self.request.site;
+        let date = site.date.as_ref().map(|date| format!(", as of {date}")).unwrap_or_default();
+        let about = format!("For the site `{}`{date}. Submit it with `{submit}`.", site.name);
+        Ok(writeln!(script, "\n# {}\nset -eo pipefail", about.replace(char::is_control, " "))?)
+    }
+
+    fn cpus_per_task(&self) -> Option<usize> {
+        self.request.site.job.cpus_per_node.map(|cpus| (cpus / self.tasks_per_node).max(1))
+    }
+
+    /// Writes the start of the script, and returns the command that starts the ranks.
+    fn slurm(&self, script: &mut String) -> Result<String> {
+        let site = &self.request.site;
+        let mut options = vec![
+            format!("--job-name={}", self.name),
+            format!("--nodes={}", self.nodes),
+            format!("--ntasks-per-node={}", self.tasks_per_node),
+        ];
+        options.extend(self.cpus_per_task().map(|cpus| format!("--cpus-per-task={cpus}")));
+        // Every task sees all of its node's GPUs, which NCCL needs for its fastest paths.
+        options.extend(site.gpus_per_node.map(|gpus| format!("--gpus-per-node={gpus}")));
+        options.extend(self.allocation.options(site));
+        writeln!(script, "#!/bin/bash")?;
+        for option in options {
+            let option = directive(&option)?;
+            match option.split_once('=').filter(|(_, value)| value.contains([' ', '#', '\''])) {
+                Some((name, value)) => writeln!(script, "#SBATCH {name}=\"{value}\"")?,
+                None => writeln!(script, "#SBATCH {option}")?,
+            }
+        }
+        self.heading(script, "sbatch")?;
+        // srun does not take this from the job.
+        Ok(self
+            .cpus_per_task()
+            .map_or("srun", |_| r#"srun --cpus-per-task="$SLURM_CPUS_PER_TASK""#)
+            .into())
+    }
+
+    fn pbs(&self, script: &mut String) -> Result<String> {
+        let Allocation { account, time, options, .. } = self.allocation;
+        let site = &self.request.site;
+        let known = [
+            ("-N ", Some(self.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-"))),
+            ("-A ", account.clone()),
+            ("-q ", self.allocation.queue(site).cloned()),
+            ("-l select=", Some(self.nodes.to_string())),
+            ("-l walltime=", time.clone()),
+        ];
+        let known = known.into_iter().filter_map(|(flag, value)| Some(format!("{flag}{}", value?)));
+        // PBS passes on none of the user's environment, and so no `module`.
+        writeln!(script, "#!/bin/bash -l")?;
+        for option in known.chain(site.job.options.iter().chain(options).cloned()) {
+            writeln!(script, "#PBS {}", directive(&option)?)?;
+        }
+        self.heading(script, "qsub")?;
+        writeln!(
+            script,
+            r#"cd "$PBS_O_WORKDIR"
+
+nodes=$(wc -l < "$PBS_NODEFILE") ranks_per_node={}
+export MASTER_ADDR=$HOSTNAME MASTER_PORT=29500 WORLD_SIZE=$((nodes * ranks_per_node))"#,
+            self.tasks_per_node
+        )?;
+        Ok(r#"mpiexec -n "$WORLD_SIZE" --ppn "$ranks_per_node""#.into())
+    }
+
+    /// Leaves in `$image` what the ranks are to start.
+    fn place_image(&self, script: &mut String, scheduler: Scheduler) -> Result<()> {
+        let Request { runtime, site, .. } = self.request;
+        let path = quote_if_needed(text_of(&self.image.path, &[])?);
+        if runtime.format() == "oci" {
+            writeln!(script, "\nimage={path}")?;
+        }
+        if *runtime == Runtime::PodmanHpc {
+            let id = self.image.identity.hex();
+            let tag = self.image.tag();
+            writeln!(
+                script,
+                r#"# Other nodes see only an image that was migrated. To spare the job this, run it on a login node.
+if ! podman-hpc image exists {tag}; then
+    podman-hpc load --input "$image"
+    podman-hpc tag {id} {tag}
+    podman-hpc migrate {tag}
+fi"#
+            )?;
+        } else if *runtime != Runtime::Podman {
+            let (job, each_node, copy) = match scheduler {
+                Scheduler::Slurm => (
+                    "$SLURM_JOB_ID",
+                    r#"srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1"#,
+                    r#"sbcast --force "$original" "$image""#,
+                ),
+                Scheduler::Pbs => (
+                    "$PBS_JOBID",
+                    r#"mpiexec -n "$nodes" --ppn 1"#,
+                    r#"on_each_node cp "$original" "$image""#,
+                ),
+            };
+            let or_tmp = |scratch| format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp");
+            let scratch = site.scratch.as_deref().filter(|it| *it != "/tmp");
+            let disk = scratch.map_or("/tmp".into(), or_tmp);
+            let ending = runtime.format();
+            writeln!(
+                script,
+                r#"
+# Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
+original={path}
+disk={disk}
+image="$disk/imgbuild-{job}.{ending}"
+on_each_node() {{ {each_node} "$@"; }}
+trap 'on_each_node rm -f "$image"' EXIT
+{copy}
+sum=$(sha256sum < "$original")
+on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" "$image""#
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Does in the script what `imgbuild run` would, and returns srun's words up to the command.
+    fn pyxis(&self, script: &mut String) -> Result<String> {
+        let Request { site, binds, env, checkouts, writable_env, command, runtime_options, .. } =
+            self.request;
+        ensure!(
+            checkouts.is_empty()
+                && matches!(writable_env, WritableEnv::None)
+                && !command.is_empty(),
+            Diagnostic::bad_input(
+                "pyxis needs a command, and takes neither `--dev` nor `--writable-env`"
+            )
+            .hint("give `--runtime apptainer`, if the cluster has it")
+        );
+        let hidden = of_the_host().filter(|it| !env.iter().any(|(name, _)| is_among(name, it)));
+        let hidden =
+            hidden.map(|it| it.strip_suffix('*').map_or(it.into(), |it| format!("${{!{it}@}}")));
+        writeln!(script, "\n# Nothing of the host's Python or compilers gets in.")?;
+        for names in Vec::from_iter(hidden).chunks(8) {
+            writeln!(script, "unset {}", names.join(" "))?;
+        }
+        writeln!(
+            script,
+            "export PYTHONNOUSERSITE=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+        )?;
+        suggest(script, &site.env)?;
+        for (name, value) in env {
+            value
+                .iter()
+                .try_for_each(|it| writeln!(script, "export {name}={}", quote_if_needed(it)))?;
+        }
+        writeln!(script, "\ncaches=$disk/imgbuild-$SLURM_JOB_ID-caches")?;
+        writeln!(script, "on_each_node mkdir -m 700 -p \"$caches\"")?;
+        CACHES
+            .iter()
+            .try_for_each(|(name, folder)| writeln!(script, "export {name}=$caches/{folder}"))?;
+        writeln!(
+            script,
+            r#"
+export MASTER_ADDR=$HOSTNAME MASTER_PORT=29500
+as_rank='gpus=$(echo "$CUDA_VISIBLE_DEVICES" | tr , "\n" | wc -l)
+    export RANK=$SLURM_PROCID LOCAL_RANK=$((SLURM_LOCALID % gpus)) WORLD_SIZE=$SLURM_NTASKS; exec "$@"'"#
+        )?;
+
+        let mut mounts = String::from(r#""$PWD:$PWD,$caches:$caches""#);
+        for Bind { source, target, is_read_only } in Bind::of_site(site).iter().chain(binds) {
+            let [source, target] = [source, target].map(|it| text_of(it, &[',', ':', ' ', '\n']));
+            mounts += &quote_if_needed(&format!(
+                ",{}:{}{}",
+                source?,
+                target?,
+                if *is_read_only { ":ro" } else { "" }
+            ));
+        }
+        // Otherwise the image's own values would win.
+        let kept = env.iter().map(|it| it.0.clone()).reduce(|a, b| format!("{a},{b}"));
+        let options = site.runtime_options.iter().chain(runtime_options).cloned();
+        let options = options.chain(kept.map(|names| format!("--container-env={names}")));
+        let options = String::from_iter(options.map(|it| format!(" {}", quote_if_needed(&it))));
+        Ok(format!(
+            r#"--container-image="$image" --container-workdir="$PWD"{BREAK}--container-mounts={mounts}{options}{BREAK}sh -c "$as_rank" -"#
+        ))
+    }
+}
+
+/// A variable that is exported already keeps its value.
+fn suggest(script: &mut String, env: &BTreeMap<Text, String>) -> std::fmt::Result {
+    env.iter().try_for_each(|(name, value)| {
+        writeln!(script, "export {name}=${{{name}-{}}}", quote_if_needed(value))
+    })
+}
+
+/// A scheduler reads its lines by rules of its own, with no way to write these characters.
+fn directive(option: &str) -> Result<&str, Diagnostic> {
+    if option.contains(|c: char| c.is_control() || c == '"' || c == '\\') {
+        return Err(Diagnostic::bad_input(format!("a batch script cannot hold the option `{}`", option.escape_debug()))
+            .hint("leave out its quotes, backslashes and line breaks, or give it when you submit the script"));
+    }
+    Ok(option)
+}

@@ -1,0 +1,129 @@
+//! Starts an image as its site needs: with the right GPU, the host's MPI and fabric, and nothing else of
+//! the host's. `docs/running.md` has the rules.
+//!
+//! Every rank does this for itself, so it reads only the tables of the image and a few libraries.
+
+mod bind;
+mod dev_checkout;
+mod environment;
+mod gpu;
+mod host_libraries;
+mod image;
+mod job_script;
+mod ranks;
+mod runtime;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+pub use bind::Bind;
+pub use dev_checkout::Checkout;
+pub use gpu::Gpus;
+pub use host_libraries::{remedy_for_missing, search_path};
+pub use image::Runnable;
+pub use job_script::Job;
+pub use runtime::{Invocation, installed_runtime};
+
+use crate::base::event::{Event, Observer};
+use crate::base::target::{Target, Vendor};
+use crate::recipe::spec::{Runtime, Site};
+use crate::system::host;
+use environment::Environment;
+use host_libraries::HostLibraries;
+use ranks::Rank;
+
+/// Goes on with a command on the next line.
+const BREAK: &str = " \\\n    ";
+
+/// What the user asks for.
+pub struct Request {
+    pub site: Site,
+    pub runtime: Runtime,
+    pub runtime_options: Vec<String>,
+    /// Takes the place of the GPUs that are found.
+    pub gpu: Option<Target>,
+    pub skips_check: bool,
+    pub binds: Vec<Bind>,
+    /// One with no value is passed on from the shell.
+    pub env: Vec<(String, Option<String>)>,
+    pub checkouts: Vec<Checkout>,
+    pub writable_env: WritableEnv,
+    /// Empty for the image's own.
+    pub command: Vec<String>,
+}
+
+/// Where `pip install` puts packages.
+pub enum WritableEnv {
+    None,
+    /// In a folder of the user's that belongs to this image.
+    OfImage,
+    At(PathBuf),
+}
+
+/// All that a runtime has to be told, whichever it is.
+struct Container {
+    env: Environment,
+    binds: Vec<Bind>,
+    /// Whose devices it gets.
+    vendor: Option<Vendor>,
+    runtime_options: Vec<String>,
+}
+
+pub fn prepare(
+    image: &Runnable,
+    request: &Request,
+    gpus: &Gpus,
+    observer: &dyn Observer,
+) -> Result<Invocation> {
+    let Request { site, runtime, .. } = request;
+    let rank = Rank::of_this_process();
+    // A thousand ranks would say the same.
+    let tell = |event: Event<'_>| {
+        if rank.as_ref().is_none_or(Rank::is_first) {
+            observer.notify(event);
+        }
+    };
+    let mut container = Container {
+        env: Environment::new(image, request)?,
+        binds: Bind::of_site(site),
+        vendor: None,
+        runtime_options: site.runtime_options.clone(),
+    };
+    let visible = container.choose_gpu(image, request, gpus, &tell)?;
+    container.env.suggest_all(rank.iter().flat_map(|rank| rank.variables(visible)));
+    container.env.suggest_all(&site.env);
+    if rank.as_ref().is_some_and(|rank| rank.nodes > 1) {
+        container.env.suggest_all(&site.fabric.env);
+        container.runtime_options.extend(site.fabric.runtime_options.clone());
+    }
+    if host_libraries::uses_mpi(image, site) {
+        container.env.suggest_all(&site.mpi.env);
+    }
+    // podman-hpc brings the site's libraries itself.
+    if *runtime != Runtime::PodmanHpc {
+        HostLibraries::find(image, site)?.add_to(&mut container);
+    }
+
+    let caches = container.add_caches(image, site)?;
+    for checkout in &request.checkouts {
+        checkout.add_to(&mut container, image, &caches)?;
+        if rank.as_ref().is_none_or(Rank::is_first) {
+            checkout.doubt(image)?.iter().for_each(|doubt| tell(Event::Warning(doubt)));
+        }
+    }
+    match &request.writable_env {
+        WritableEnv::None => container.env.suggest("PYTHONNOUSERSITE", "1"),
+        WritableEnv::At(folder) => container.add_writable_env(image, folder)?,
+        WritableEnv::OfImage => {
+            let data = host::user_folder("XDG_DATA_HOME", ".local/share").unwrap_or_default();
+            container.add_writable_env(
+                image,
+                &data.join("imgbuild/envs").join(image.identity.short()),
+            )?;
+        }
+    }
+    container.binds.extend(request.binds.iter().cloned());
+    container.runtime_options.extend(request.runtime_options.iter().cloned());
+    Invocation::new(image, request, container)
+}

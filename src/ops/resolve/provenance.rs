@@ -1,0 +1,65 @@
+//! What an image carries of its own making: enough to build it again, and its bill of materials.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+
+use crate::format::sbom;
+use crate::recipe::lock::Lock;
+use crate::recipe::spec::{Key, Library, SourceAddress, Variant};
+use crate::sources::file_set::FileSet;
+use crate::sources::path::PathSource;
+use crate::system::project::FoundSpec;
+
+/// The folder of an image that holds its record.
+pub const FOLDER: &str = "usr/share/imgbuild";
+/// The project in it.
+pub const RECIPES: &str = "recipe";
+/// A layer that supplies a Python package lists here, under its own name, the C, C++ and GPU sources that
+/// it compiled. The lines are those of `sha256sum`.
+pub const NATIVE_SOURCES: &str = "usr/share/imgbuild-sources";
+
+/// A project that has just what `variant` uses. Of the `path` sources it has those that lie among the
+/// recipes, such as patches. A user's own checkout must not be published by accident.
+pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+    let mut files = FileSet::default();
+    // Last to first: a spec may extend the catalogue's spec of its own name.
+    for file in variant.files.iter().rev() {
+        if let Some(path) = found.project.relative(file.location()) {
+            files.insert_bytes(path.as_os_str().as_bytes(), file.text());
+        }
+    }
+    files.insert_bytes(
+        found.spec_in_project().with_extension("lock").as_os_str().as_bytes(),
+        lock.to_string(),
+    );
+    for layer in &variant.layers {
+        for repo in layer.repos.values() {
+            if let Key::File(key) = &repo.value.key
+                && let Some((path, bytes)) =
+                    found.project.among_recipes(key).zip(crate::system::project::read(key)?)
+            {
+                files.insert_bytes(path.as_os_str().as_bytes(), bytes);
+            }
+        }
+        for (_, source) in layer.sources() {
+            if let SourceAddress::Path { location, selection, .. } = &source.value
+                && let Some(path) = found.project.among_recipes(location)
+            {
+                PathSource::read(source, location, selection)?.add_to(&mut files, &path);
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// All that goes into [`FOLDER`].
+pub fn record(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+    let mut files = FileSet::default();
+    files.graft(RECIPES, &project(found, variant, lock)?);
+    files.insert_bytes(
+        &sbom::PATH[FOLDER.len() + 1..],
+        sbom::spdx(&found.spec.name, variant, lock)?,
+    );
+    Ok(files)
+}

@@ -1,0 +1,3 @@
+//! `verify`: builds again, and compares.
+
+mod carried_recipes;

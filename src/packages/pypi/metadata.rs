@@ -1,0 +1,78 @@
+//! What a Python package says of itself, in `METADATA` or `PKG-INFO`.
+
+use pep440_rs::Version;
+use pep508_rs::{MarkerEnvironment, Requirement, VersionOrUrl};
+use serde::{Deserialize, Serialize};
+
+use crate::recipe::spec::Ecosystem;
+use crate::recipe::spec::python::parse_requirement;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Metadata {
+    pub name: String,
+    pub version: String,
+    pub requires: Vec<String>,
+    pub requires_python: Option<String>,
+}
+
+impl Metadata {
+    /// `requires_txt` is where setuptools kept the requirements before they were among the fields.
+    pub fn parse(fields: &str, requires_txt: Option<&str>) -> Self {
+        let mut metadata = Self::default();
+        let fields = fields.lines().take_while(|line| !line.is_empty());
+        for (key, value) in fields.filter_map(|line| line.split_once(':')) {
+            let value = value.trim();
+            match key.to_lowercase().as_str() {
+                "name" => metadata.name = Ecosystem::Pypi.package_in(value),
+                "version" => metadata.version = normal_version(value),
+                "requires-dist" => metadata.requires.push(value.into()),
+                "requires-python" => metadata.requires_python = Some(value.into()),
+                _ => {}
+            }
+        }
+        if metadata.requires.is_empty() {
+            metadata.requires = requires_txt.map(of_sections).unwrap_or_default();
+        }
+        metadata
+    }
+}
+
+/// Each `[EXTRA:MARKER]` says when the lines below it hold.
+fn of_sections(text: &str) -> Vec<String> {
+    let mut requires = Vec::new();
+    let mut condition = String::new();
+    for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let Some(section) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) else {
+            requires.push(format!("{line}{condition}"));
+            continue;
+        };
+        condition = match section.split_once(':').unwrap_or((section, "")) {
+            (extra, "") => format!(" ; extra == '{extra}'"),
+            ("", marker) => format!(" ; {marker}"),
+            (extra, marker) => format!(" ; ({marker}) and extra == '{extra}'"),
+        };
+    }
+    requires
+}
+
+pub fn normal_version(version: &str) -> String {
+    version.parse::<Version>().map_or(version.into(), |version| version.to_string())
+}
+
+/// `version` without the label of its build, such as `+cu124`.
+pub fn public_version(version: &str) -> &str {
+    version.split_once('+').map_or(version, |(public, _)| public)
+}
+
+/// Those of `lines` that hold with no extra.
+pub fn in_force(lines: &[String], markers: &MarkerEnvironment) -> Vec<Requirement> {
+    let requirements = lines.iter().filter_map(|line| parse_requirement(line));
+    requirements.filter(|requirement| requirement.marker.evaluate(markers, &[])).collect()
+}
+
+pub fn is_met(requirement: &Requirement, version: &str) -> bool {
+    match (&requirement.version_or_url, version.parse()) {
+        (Some(VersionOrUrl::VersionSpecifier(allowed)), Ok(version)) => allowed.contains(&version),
+        _ => true,
+    }
+}

@@ -1,0 +1,94 @@
+//! What a variant asks of one ecosystem: all that decides its resolution, and nothing else.
+//!
+//! Layers without packages do not appear, so adding or editing one never makes a lock stale.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::digest::Digest;
+use crate::recipe::spec::{Asks, Ecosystem, Text, Variant};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// The base image, whose packages count as present.
+    pub image: Option<Digest>,
+    /// What layers supply, and virtual packages such as `__glibc`, as `NAME=VERSION`.
+    pub present: BTreeSet<String>,
+    pub repos: BTreeMap<String, RepoRequest>,
+    pub layers: BTreeMap<String, LayerRequest>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RepoRequest {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub suites: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u16>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub flat: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub first: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub packages: Vec<String>,
+}
+
+impl RepoRequest {
+    pub fn url(&self) -> Option<url::Url> {
+        self.address.as_ref()?.parse().ok()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LayerRequest {
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub asks: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub build_asks: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub build_sees: BTreeSet<String>,
+}
+
+impl Request {
+    /// What the variant's layers ask for, or `None` if none has packages in this ecosystem.
+    pub fn of(variant: &Variant, ecosystem: Ecosystem, image: Option<Digest>) -> Option<Self> {
+        let strings = |texts: &[Text]| texts.iter().map(|text| text.value.clone()).collect();
+        let with_packages = |names: &BTreeSet<String>| {
+            let layers =
+                variant.select(names).filter(|layer| !layer.asks(ecosystem).image.is_empty());
+            layers.map(|layer| layer.name.clone()).collect()
+        };
+        let mut layers = BTreeMap::new();
+        for layer in &variant.layers {
+            let Asks { image, build } = layer.asks(ecosystem);
+            let mut request = LayerRequest::default();
+            if !image.is_empty() {
+                (request.asks, request.needs) = (strings(image), with_packages(&layer.needs));
+            }
+            if !build.is_empty() {
+                (request.build_asks, request.build_sees) =
+                    (strings(build), with_packages(&layer.sees));
+            }
+            if request != LayerRequest::default() {
+                layers.insert(layer.name.clone(), request);
+            }
+        }
+        let supplies = variant.supplies(ecosystem).into_iter().map(|(_, supply)| &supply.value);
+        let mut present: BTreeSet<_> =
+            supplies.map(|it| format!("{}={}", it.name, it.version)).collect();
+        for build in variant.expansion.builds.iter().filter(|_| ecosystem == Ecosystem::Pypi) {
+            let metadata = Digest::of_value(&(&build.requires, build.editable)).short();
+            present.insert(format!("{}={}={metadata}", build.name, build.version));
+        }
+        (!layers.is_empty()).then(|| Self { image, present, layers, ..Self::default() })
+    }
+}

@@ -1,0 +1,283 @@
+//! A layer as it holds for one variant: every value concrete and checked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::keys::{self, EnvValue, Recipe};
+use super::packages::{Asks, Ecosystem, Supply};
+use super::python::Declared;
+use super::repo::{Index, Repo};
+use super::source::{self, Source};
+use super::spanned::{Text, Written};
+use super::startup::{Environment, Settings};
+use super::variables::Scope;
+use super::waiver::{Waiver, path_pattern};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::shell_quoting::is_identifier;
+use crate::base::target::Target;
+
+type Result<T> = std::result::Result<T, Diagnostic>;
+
+#[derive(Debug, Default)]
+pub struct Layer {
+    pub name: String,
+    /// Every layer beneath it in the image, directly or not.
+    pub needs: BTreeSet<String>,
+    /// Every layer that its script sees: its needs, and those for the build only.
+    pub sees: BTreeSet<String>,
+    /// The length of the longest chain of layers beneath it.
+    pub depth: usize,
+    pub deb: Asks,
+    pub conda: Asks,
+    pub pypi: Asks,
+    pub declared: Declared,
+    /// The conda channels that it names, in its order.
+    pub channels: Vec<Text>,
+    pub supplies: Vec<Written<Supply>>,
+    pub repos: BTreeMap<String, Written<Repo>>,
+    pub indexes: BTreeMap<String, Written<Index>>,
+    pub script: Option<Script>,
+    pub tests: Vec<Test>,
+    /// Patterns of the files that belong to the GPU which their path names.
+    pub kernel_files: Vec<String>,
+    pub waivers: Vec<Waiver>,
+    pub settings: Settings,
+}
+
+#[derive(Debug, Default)]
+pub struct Script {
+    pub run: String,
+    pub is_per_gpu: bool,
+    /// The layer's variables, and the target's if it is `per_gpu`.
+    pub variables: BTreeMap<String, String>,
+    pub env: Environment,
+    pub sources: BTreeMap<String, Source>,
+    pub demand: Resources,
+}
+
+/// What a script asks of the machine. It is no part of a key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Resources {
+    pub memory_per_job: Option<u64>,
+    /// Roughly, on one core.
+    pub cost: Option<Duration>,
+}
+
+/// Also the form in which an image carries its tests.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Test {
+    pub name: String,
+    pub run: String,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Layer {
+    /// Everything but the layer's place among the others.
+    pub(super) fn evaluate(
+        name: &str,
+        recipe: &Recipe,
+        scope: &Scope,
+        target: Option<&Target>,
+    ) -> Result<Self> {
+        let mut variables = BTreeMap::new();
+        for name in recipe.vars.keys() {
+            variables.insert(identifier(name)?, scope.values[&name.value].clone());
+        }
+        let mut repos = BTreeMap::new();
+        let mut indexes = BTreeMap::new();
+        for (name, keys) in &recipe.repos {
+            if let Some(address) = &keys.pypi {
+                indexes.insert(plain_name(name)?, Index::evaluate(name, address, keys, scope)?);
+            } else {
+                repos.insert(plain_name(name)?, Repo::evaluate(name, keys, scope)?);
+            }
+        }
+        let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
+        let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
+        Ok(Self {
+            name: name.into(),
+            deb: Asks::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
+            conda: Asks::evaluate(&recipe.conda, &recipe.build.conda, scope)?,
+            pypi: Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?,
+            channels: scope.expand_all(&recipe.channels)?,
+            supplies: scope
+                .expand_all(&recipe.supplies)?
+                .iter()
+                .map(Supply::parse)
+                .collect::<Result<_>>()?,
+            repos,
+            indexes,
+            script: script(name, recipe, scope, variables.clone(), target)?,
+            tests: tests(name, recipe, variables, target),
+            kernel_files: kernel_files.collect::<Result<_>>()?,
+            waivers: waivers.collect::<Result<_>>()?,
+            settings: settings(recipe, scope)?,
+            ..Self::default()
+        })
+    }
+
+    pub fn asks(&self, ecosystem: Ecosystem) -> &Asks {
+        match ecosystem {
+            Ecosystem::Deb => &self.deb,
+            Ecosystem::Conda => &self.conda,
+            Ecosystem::Pypi => &self.pypi,
+        }
+    }
+
+    pub fn supplied(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Written<Supply>> {
+        self.supplies.iter().filter(move |supply| supply.value.ecosystem == ecosystem)
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = (&String, &Source)> {
+        self.script.iter().flat_map(|script| &script.sources)
+    }
+}
+
+fn identifier(name: &Text) -> Result<String> {
+    if is_identifier(name) {
+        return Ok(name.value.clone());
+    }
+    Err(name
+        .error(format!("`{name}` cannot name a variable"))
+        .hint("use letters, digits and `_`, and no digit first"))
+}
+
+/// A name that is safe as one component of a path.
+pub(super) fn plain_name(name: &Text) -> Result<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
+    if name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain) {
+        return Ok(name.value.clone());
+    }
+    Err(name
+        .error(format!("`{name}` is not a valid name"))
+        .hint("start with a letter or a digit, and go on with those or `-_.+`"))
+}
+
+fn script(
+    layer: &str,
+    recipe: &Recipe,
+    scope: &Scope,
+    mut env: BTreeMap<String, String>,
+    target: Option<&Target>,
+) -> Result<Option<Script>> {
+    let build = &recipe.build;
+    if let Some(per_gpu) = build.per_gpu.as_ref().filter(|per_gpu| per_gpu.value) {
+        let target = target.ok_or_else(|| {
+            per_gpu
+                .error("this layer is built for each GPU, and the spec names none")
+                .hint("list targets in the spec, as in `gpus = [\"sm_80\"]`, or pass `--gpu`")
+        })?;
+        env.extend(target.build_variables());
+    }
+    let Some(run) = &build.run else {
+        // A spec's `build_needs` also chooses among the layers that provide a name.
+        let needs = recipe.build_needs.iter().filter(|_| layer != super::TOP_LAYER);
+        let for_script = recipe.sources.keys().chain(needs).chain(build.env.keys());
+        return match for_script.chain(&build.deb).chain(&build.conda).chain(&build.pypi).next() {
+            Some(unused) => Err(unused
+                .error(format!("`{unused}` is for a build script, and the layer has none"))
+                .hint("add `run` under `[build]`; only what it writes outside /build is kept")),
+            None => Ok(None),
+        };
+    };
+    if let Some(name) = env.keys().find(|name| run.contains(&format!("{{{{{name}}}}}"))) {
+        return Err(run.error(format!("`{{{{{name}}}}}` is not replaced in a script")).hint(
+            format!("write `\"${name}\"`: a layer's variables are in its script's environment"),
+        ));
+    }
+    Ok(Some(Script {
+        run: run.value.clone(),
+        is_per_gpu: build.per_gpu.as_ref().is_some_and(|it| it.value),
+        variables: env,
+        env: environment(&build.env, scope)?,
+        sources: source::evaluate_all(&recipe.sources, scope)?,
+        demand: demand(build, scope)?,
+    }))
+}
+
+fn demand(build: &keys::Build, scope: &Scope) -> Result<Resources> {
+    let size = |text: Text| {
+        let size = text.parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1_000_000);
+        size.map(|size| size.0).ok_or_else(|| {
+            text.error(format!("`{text}` is not an amount of memory"))
+                .hint("write `3GiB` or `500MB`")
+        })
+    };
+    let time = |text: Text| {
+        let time = text.parse::<jiff::SignedDuration>().ok().and_then(|it| it.try_into().ok());
+        time.ok_or_else(|| {
+            text.error(format!("`{text}` is not a length of time"))
+                .hint("write `20h` or `80 min`, for one core")
+        })
+    };
+    Ok(Resources {
+        memory_per_job: scope
+            .expand_option(build.memory_per_job.as_ref())?
+            .map(size)
+            .transpose()?,
+        cost: scope.expand_option(build.cost.as_ref())?.map(time).transpose()?,
+    })
+}
+
+fn tests(
+    layer: &str,
+    recipe: &Recipe,
+    mut env: BTreeMap<String, String>,
+    target: Option<&Target>,
+) -> Vec<Test> {
+    if let Some(target) = target {
+        env.insert("GPU_TARGET".into(), target.to_string());
+    }
+    let test = |(number, test): (u32, &keys::Test)| Test {
+        name: format!("{layer}: test {number}"),
+        run: test.run.value.clone(),
+        env: env.clone(),
+    };
+    (1..).zip(&recipe.test).map(test).collect()
+}
+
+fn environment(keys: &BTreeMap<Text, Written<EnvValue>>, scope: &Scope) -> Result<Environment> {
+    let mut env = Environment::new();
+    for (name, written) in keys {
+        let expand = |value: &String| Ok(scope.expand(&written.with(value.clone()))?.value);
+        let value = match &written.value {
+            EnvValue::Replace(value) if refers_to(value, name) => {
+                return Err(written
+                    .error(format!("`${name}` would stay as it is: `env` takes values literally"))
+                    .hint(format!(
+                        "put folders in front with a list: `{name} = [\"/opt/tool/bin\"]`"
+                    )));
+            }
+            EnvValue::Replace(value) => EnvValue::Replace(expand(value)?),
+            EnvValue::Prepend(folders) => {
+                EnvValue::Prepend(folders.iter().map(expand).collect::<Result<_>>()?)
+            }
+        };
+        env.insert(identifier(name)?, written.with(value));
+    }
+    Ok(env)
+}
+
+fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
+    let mut settings = Settings { env: environment(&recipe.env, scope)?, ..Settings::default() };
+    for (name, value) in &recipe.labels {
+        if name.starts_with(super::startup::RESERVED_LABELS) {
+            return Err(name
+                .error(format!("the label `{name}` is imgbuild's own"))
+                .hint("rename it"));
+        }
+        settings.labels.insert(name.value.clone(), scope.expand(value)?);
+    }
+    let words = |list: &Written<Vec<Text>>| Ok(list.with(scope.expand_strings(&list.value)?));
+    settings.entrypoint = recipe.entrypoint.as_ref().map(words).transpose()?;
+    settings.cmd = recipe.cmd.as_ref().map(words).transpose()?;
+    settings.workdir = scope.expand_option(recipe.workdir.as_ref())?;
+    Ok(settings)
+}
+
+/// Whether `value` is the shell idiom for extending the search path `name`.
+fn refers_to(value: &str, name: &str) -> bool {
+    value.split(':').any(|part| part == format!("${name}") || part == format!("${{{name}}}"))
+}

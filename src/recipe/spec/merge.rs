@@ -1,0 +1,107 @@
+//! How one set of keys is laid over another, by `when`, `extends` and `override`.
+
+use std::collections::BTreeMap;
+
+use super::automatic_layers::Automatic;
+use super::keys::{Build, EnvValue, Recipe, Repo, Source};
+use super::python::gpu_vendor_rules::GpuRules;
+use super::spanned::{Text, Written};
+
+/// Lists append, tables merge key by key, and other values replace.
+pub trait Overlay {
+    fn overlay(&mut self, top: Self);
+}
+
+impl<T> Overlay for Vec<T> {
+    fn overlay(&mut self, top: Self) {
+        self.extend(top);
+    }
+}
+
+impl<T> Overlay for Option<T> {
+    fn overlay(&mut self, top: Self) {
+        *self = top.or(self.take());
+    }
+}
+
+impl Overlay for Text {
+    fn overlay(&mut self, top: Self) {
+        *self = top;
+    }
+}
+
+impl Overlay for Written<EnvValue> {
+    fn overlay(&mut self, top: Self) {
+        match (&mut self.value, &top.value) {
+            (EnvValue::Prepend(folders), EnvValue::Prepend(more)) => {
+                folders.extend_from_slice(more);
+            }
+            _ => *self = top,
+        }
+    }
+}
+
+impl Overlay for String {
+    fn overlay(&mut self, top: Self) {
+        *self = top;
+    }
+}
+
+impl<K: Ord, T: Overlay> Overlay for BTreeMap<K, T> {
+    fn overlay(&mut self, top: Self) {
+        for (key, value) in top {
+            match self.get_mut(&key) {
+                Some(below) => below.overlay(value),
+                None => drop(self.insert(key, value)),
+            }
+        }
+    }
+}
+
+impl Overlay for Source {
+    /// A fork takes the place of the original, whatever kind of address each has. The patches stay.
+    fn overlay(&mut self, mut top: Self) {
+        let mut patches = std::mem::take(&mut self.patches);
+        patches.append(&mut top.patches);
+        let is_another_kind =
+            top.addresses().next().is_some() && (self.git.is_none() || top.git.is_none());
+        if is_another_kind {
+            *self = top;
+        } else {
+            self.exclude.overlay(top.exclude);
+            self.include.overlay(top.include);
+            self.sha256.overlay(top.sha256);
+            self.git.overlay(top.git);
+            self.rev.overlay(top.rev);
+            self.submodules.overlay(top.submodules);
+        }
+        self.patches = patches;
+    }
+}
+
+/// Overlays a table field by field. The pattern makes the compiler insist on every field.
+macro_rules! overlay_fields {
+    ($($table:ident { $($field:ident),* })*) => {$(
+        impl Overlay for $table {
+            fn overlay(&mut self, $table { $($field),* }: Self) {
+                $(self.$field.overlay($field);)*
+            }
+        }
+    )*};
+}
+
+overlay_fields! {
+    Repo { deb, suites, components, key, accept_expired, priority, pypi, flat, packages }
+    Build { per_gpu, deb, conda, pypi, memory_per_job, cost, env, run }
+    Automatic {
+        with, imports, compiles, mentions, per_gpu, build_env, replaces_wheel, unless, vars, follows, needs_beside,
+        replaces, releases
+    }
+    GpuRules { frameworks, runtime, other_builds, leave_out, rename, conda_constraints, refuse }
+    Recipe {
+        description, status, extends, without, overrides, base, layers, gpus, site, needs, build_needs, deb,
+        conda, pypi, requirements, environment, provides, supplies, vars, env, repos, sources, build, test,
+        kernel_files, waive, entrypoint, cmd, labels, workdir, when, project, extras, groups, channels, automatic,
+        gpu_packages
+    }
+}

@@ -1,0 +1,94 @@
+//! The packages that a layer asks for, and those that it stands in for.
+
+use super::spanned::{Text, Written};
+use super::variables::Scope;
+use crate::base::diagnostic::Diagnostic;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ecosystem {
+    Deb,
+    Conda,
+    Pypi,
+}
+
+impl Ecosystem {
+    pub const ALL: [Self; 3] = [Self::Deb, Self::Conda, Self::Pypi];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Deb => "deb",
+            Self::Conda => "conda",
+            Self::Pypi => "pypi",
+        }
+    }
+
+    /// The name of the package that `ask` starts with, in its one spelling.
+    pub fn package_in(self, ask: &str) -> String {
+        let is_in_name = |c: char| c.is_alphanumeric() || "-_.+".contains(c);
+        let ask =
+            ask.split_once("::").filter(|_| self == Self::Conda).map_or(ask, |(_, name)| name);
+        let name = ask.trim().split(|c| !is_in_name(c)).next().unwrap_or_default();
+        if self != Self::Pypi {
+            return name.into();
+        }
+        let words: Vec<_> = name.split(['-', '_', '.']).filter(|word| !word.is_empty()).collect();
+        words.join("-").to_lowercase()
+    }
+}
+
+/// What a layer asks one ecosystem for.
+#[derive(Debug, Default)]
+pub struct Asks {
+    pub image: Vec<Text>,
+    pub build: Vec<Text>,
+}
+
+impl Asks {
+    pub(super) fn evaluate(
+        image: &[Text],
+        build: &[Text],
+        scope: &Scope,
+    ) -> Result<Self, Diagnostic> {
+        let package = |text: &Text| match scope.expand(text)?.trim() {
+            ask if ask.is_empty() || ask.starts_with('-') || ask.contains('\n') => {
+                Err(text.error(format!("`{ask}` does not name a package")))
+            }
+            ask => Ok(text.with(ask.to_owned())),
+        };
+        let packages = |written: &[Text]| written.iter().map(package).collect::<Result<_, _>>();
+        Ok(Self { image: packages(image)?, build: packages(build)? })
+    }
+}
+
+/// A package that counts as installed because a layer builds it.
+#[derive(Clone, Debug)]
+pub struct Supply {
+    pub ecosystem: Ecosystem,
+    pub name: String,
+    pub version: String,
+}
+
+impl Supply {
+    pub(super) fn parse(text: &Text) -> Result<Written<Self>, Diagnostic> {
+        let parse = || {
+            let (prefix, package) = text.trim().split_once(':')?;
+            let ecosystem = Ecosystem::ALL.into_iter().find(|it| it.name() == prefix)?;
+            let (name, version) = package.split_once("==").or(package.split_once('='))?;
+            let is_plain = |word: &str, others: &str| {
+                !word.is_empty()
+                    && word.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+            };
+            let name = name.trim();
+            let version = version.trim();
+            (is_plain(name, "-_.+") && is_plain(version, "-_.+~:!=")).then(|| Self {
+                ecosystem,
+                name: ecosystem.package_in(name),
+                version: version.into(),
+            })
+        };
+        parse().map(|supply| text.with(supply)).ok_or_else(|| {
+            text.error(format!("a layer cannot supply `{text}`"))
+                .hint("write `pypi:NAME==VERSION`, `deb:NAME=VERSION` or `conda:NAME=VERSION`")
+        })
+    }
+}

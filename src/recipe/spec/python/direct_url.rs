@@ -1,0 +1,344 @@
+//! Requirements that say where a package is: a repository, an archive or a folder.
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use pep508_rs::{ExtraName, MarkerTree};
+use serde::{Deserialize, Serialize};
+
+use super::pypi_entry::parse_requirement;
+use super::{Importer, Pyproject};
+use crate::base::diagnostic::Diagnostic;
+use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::repo::url;
+use crate::recipe::spec::spanned::{Location, Text, Written};
+
+const ARCHIVE_ENDINGS: [&str; 6] = [".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"];
+
+/// Where the source of a package is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Origin {
+    /// `NAME==VERSION`, on an index.
+    Sdist { pypi: String },
+    Git {
+        git: String,
+        rev: String,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        subdirectory: String,
+    },
+    Url {
+        url: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sha256: Option<String>,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        subdirectory: String,
+    },
+    /// It counts from the spec's folder.
+    Path { path: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Direct {
+    /// If the requirement says.
+    pub name: Option<String>,
+    pub extras: Vec<String>,
+    pub marker: Option<String>,
+    pub origin: Origin,
+    /// Whether its requirements are among the layer's asks already.
+    pub is_read: bool,
+}
+
+impl Origin {
+    /// The folder, if it is one of the user's own.
+    pub fn folder(&self) -> Option<&str> {
+        match self {
+            Self::Path { path } if !is_archive(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    pub fn is_wheel(&self) -> bool {
+        matches!(self, Self::Path { path } if Path::new(path).extension() == Some("whl".as_ref()))
+    }
+
+    pub fn subdirectory(&self) -> &str {
+        match self {
+            Self::Git { subdirectory, .. } | Self::Url { subdirectory, .. } => subdirectory,
+            Self::Sdist { .. } | Self::Path { .. } => "",
+        }
+    }
+
+    /// What its address suggests that the package is called.
+    pub fn likely_name(&self) -> String {
+        let (Self::Sdist { pypi: address }
+        | Self::Git { git: address, .. }
+        | Self::Url { url: address, .. }
+        | Self::Path { path: address }) = self;
+        let address =
+            Some(self.subdirectory()).filter(|folder| !folder.is_empty()).unwrap_or(address);
+        let last = address.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let stem = if is_archive(last) { last.split('-').next().unwrap_or(last) } else { last };
+        let name = Ecosystem::Pypi.package_in(stem.trim_end_matches(".git"));
+        if name.is_empty() || !name.is_ascii() { "project".into() } else { name }
+    }
+
+    /// An address as pip writes it, with its fragment. `None` for a path.
+    fn of_address(written: &Text) -> Result<Option<Self>, Diagnostic> {
+        let (address, _) = written.split_once('#').unwrap_or((written, ""));
+        let subdirectory = fragment(written, "subdirectory").unwrap_or_default();
+        if let Some(repository) = address.strip_prefix("git+") {
+            // An `@` before the path belongs to a login.
+            let host = repository.find("://").map_or(0, |at| at + 3);
+            let path = repository[host..].find(['/', ':']).map_or(0, |at| host + at);
+            let (git, rev) = match repository[path..].rfind('@') {
+                Some(at) => (&repository[..path + at], &repository[path + at + 1..]),
+                None => (repository, "HEAD"),
+            };
+            return Ok(Some(Self::Git { git: git.into(), rev: rev.into(), subdirectory }));
+        }
+        match address.split_once("://").map(|(scheme, _)| scheme) {
+            None | Some("file") => Ok(None),
+            Some("http" | "https") => Ok(Some(Self::Url {
+                url: url(&written.with(address.to_owned()))?.into(),
+                sha256: fragment(written, "sha256"),
+                subdirectory,
+            })),
+            Some(scheme) => Err(written
+                .error(format!("imgbuild cannot fetch `{scheme}` addresses"))
+                .hint("write `git+https://…`, the address of an archive, or a path")),
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Git { git, rev, .. } => write!(f, "git+{git}@{rev}"),
+            Self::Sdist { pypi: text }
+            | Self::Url { url: text, .. }
+            | Self::Path { path: text } => f.write_str(text),
+        }
+    }
+}
+
+fn fragment(address: &str, key: &str) -> Option<String> {
+    let mut pairs = address.split_once('#')?.1.split('&').filter_map(|pair| pair.split_once('='));
+    pairs.find(|(name, _)| *name == key).map(|(_, value)| value.to_owned())
+}
+
+fn file_name(address: &str) -> &str {
+    address.split(['#', '?']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+}
+
+fn is_archive(address: &str) -> bool {
+    let name = file_name(address).to_lowercase();
+    ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+fn is_wheel_on_the_web(address: &str) -> bool {
+    address.starts_with("http") && Path::new(file_name(address)).extension() == Some("whl".as_ref())
+}
+
+/// `text` less the `[EXTRA, …]` at its end, and those.
+fn split_extras(text: &str) -> (&str, Vec<String>) {
+    let Some((start, extras)) =
+        text.trim().strip_suffix(']').and_then(|rest| rest.rsplit_once('['))
+    else {
+        return (text.trim(), Vec::new());
+    };
+    let extras = extras.split(',').map(|extra| Ecosystem::Pypi.package_in(extra));
+    (start.trim(), extras.filter(|extra| !extra.is_empty()).collect())
+}
+
+/// A requirement with an address, in any of pip's spellings.
+struct Addressed<'a> {
+    name: Option<String>,
+    extras: Vec<String>,
+    address: &'a str,
+    marker: Option<String>,
+}
+
+impl<'a> Addressed<'a> {
+    /// `None` if it asks an index.
+    fn parse(ask: &'a str) -> Option<Self> {
+        let ask = ask.split(" --").next()?;
+        let (specifier, marker) = ask
+            .split_once(';')
+            .map_or((ask, None), |(specifier, marker)| (specifier, Some(marker.trim().to_owned())));
+        let is_name = |name: &str| {
+            !name.contains(['/', ':'])
+                && !name.starts_with('.')
+                && !is_archive(split_extras(name).0)
+        };
+        let (named, address, extras) = match specifier.split_once('@') {
+            Some((name, address)) if is_name(name) => (Some(name.into()), address.trim(), vec![]),
+            _ if is_name(specifier) => return None,
+            _ => {
+                let (address, extras) = split_extras(specifier);
+                (fragment(address, "egg"), address, extras)
+            }
+        };
+        let (name, more) = split_extras(named.as_deref().unwrap_or_default());
+        let name = Some(Ecosystem::Pypi.package_in(name)).filter(|name| !name.is_empty());
+        Some(Self { name, extras: [extras, more].concat(), address, marker })
+    }
+
+    /// The ask as uv is to see it, if it is for a wheel that uv can fetch.
+    fn as_wheel(&self, ask: &Text) -> Result<Option<Text>, Diagnostic> {
+        if !is_wheel_on_the_web(self.address) {
+            return Ok(None);
+        }
+        url(&ask.with(self.address.to_owned()))?;
+        let name = file_name(self.address).split('-').next().unwrap_or_default();
+        let is_named = !ask.starts_with(self.address);
+        Ok(Some(if is_named { ask.clone() } else { ask.with(format!("{name} @ {ask}")) }))
+    }
+}
+
+/// An entry of `build.pypi`, as uv is to see it.
+pub fn for_a_build(ask: &Text) -> Result<Text, Diagnostic> {
+    let Some(addressed) = Addressed::parse(ask) else { return Ok(ask.clone()) };
+    addressed.as_wheel(ask)?.ok_or_else(|| {
+        ask.error("a package for the build only comes from an index, or is a wheel's address")
+            .hint("list it under `pypi` in a layer of its own, and put that in `build_needs`")
+    })
+}
+
+impl Importer<'_> {
+    /// Adds one requirement. A path in it counts from the folder of `beside`.
+    pub fn requirement(&mut self, ask: &Text, beside: &Location) -> Result<()> {
+        let mut options = ask.split(" --").skip(1);
+        if let Some(option) =
+            options.find(|option| !option.replace(' ', "=").starts_with("hash=sha256:"))
+        {
+            let name = option.split([' ', ':']).next().unwrap_or_default();
+            bail!(
+                ask.error(format!("`--{name}` cannot follow a requirement"))
+                    .hint("only `--hash=sha256:…` can; an index has a line of its own")
+            );
+        }
+        let Some(addressed) = Addressed::parse(ask) else { return self.by_name(ask) };
+        if let Some(wheel) = addressed.as_wheel(ask)? {
+            self.layer.pypi.image.push(wheel);
+            return Ok(());
+        }
+        let Addressed { name, extras, address, marker } = addressed;
+        if let Some(Err(error)) = marker.as_deref().map(str::parse::<MarkerTree>) {
+            bail!(ask.error(format!("its marker cannot be read: {}", error.message)));
+        }
+        let stated = name.as_ref().and_then(|name| self.layer.declared.origins.get(name));
+        let origin = match (stated, Origin::of_address(&ask.with(address.to_owned()))?) {
+            (Some(origin), _) => origin.value.clone(),
+            (None, Some(origin)) => origin,
+            (None, None) => self.local(&ask.with(address.to_owned()), beside)?,
+        };
+        self.direct(ask.with(Direct { name, extras, marker, origin, is_read: false }))
+    }
+
+    fn by_name(&mut self, ask: &Text) -> Result<()> {
+        let name = Ecosystem::Pypi.package_in(ask);
+        let (Some(origin), Some(requirement)) =
+            (self.layer.declared.origins.get(&name), parse_requirement(ask))
+        else {
+            self.layer.pypi.image.push(ask.clone());
+            return Ok(());
+        };
+        let marker = requirement.marker.try_to_string();
+        if let Origin::Url { url, .. } = &origin.value
+            && is_wheel_on_the_web(url)
+        {
+            let marker = marker.map(|marker| format!(" ; {marker}")).unwrap_or_default();
+            let wheel = ask.with(format!("{name} @ {url}{marker}"));
+            self.layer.pypi.image.extend([ask.clone(), wheel]);
+            return Ok(());
+        }
+        let extras = requirement.extras.iter().map(ToString::to_string).collect();
+        let origin = origin.value.clone();
+        self.direct(ask.with(Direct { name: Some(name), extras, marker, origin, is_read: false }))
+    }
+
+    pub(super) fn direct(&mut self, direct: Written<Direct>) -> Result<()> {
+        if self.layer.declared.direct.contains(&direct) {
+            return Ok(());
+        }
+        // A member of a workspace can say where its own requirements come from.
+        if let Some(folder) = direct.value.origin.folder().filter(|_| !direct.value.is_read) {
+            let folder = self.spec.location().sibling(folder);
+            self.read_if_present(&folder.inside("setup.py"))?;
+            if let Some(file) = self.read_if_present(&folder.inside("pyproject.toml"))? {
+                self.uv_sources(&Pyproject::parse(&file)?, &file, &direct.value.extras)?;
+            }
+        }
+        self.layer.declared.direct.push(direct);
+        Ok(())
+    }
+
+    /// pip counts a path from the folder in which it runs, which is the project's for most people.
+    fn local(&self, address: &Text, beside: &Location) -> Result<Origin> {
+        let written = address.split('#').next().unwrap_or_default();
+        let written = match url::Url::parse(written).map(|url| url.to_file_path()) {
+            Ok(Ok(path)) if written.starts_with("file:/") => path,
+            _ => written.trim_start_matches("file:").into(),
+        };
+        let written = written.join(fragment(address, "subdirectory").unwrap_or_default());
+        let written = written.components().as_path();
+        let is_package = |location: &Location| {
+            let has = |name| self.library.has_file(&location.inside(name));
+            self.library.has_file(location) || has("pyproject.toml") || has("setup.py")
+        };
+        let candidates = [beside.sibling(written), self.library.root().inside(written)];
+        // A bundle has its archives elsewhere, and a missing one is named when it is read.
+        let archive = is_archive(&written.to_string_lossy()).then_some(&candidates[0]);
+        if let Some(location) = candidates.iter().find(|location| is_package(location)).or(archive)
+        {
+            return Ok(Origin::Path { path: self.path_from_spec(location)? });
+        }
+        let error = address.error(format!("there is no Python package at `{}`", written.display()));
+        bail!(error.hint(if address.starts_with("file:/") {
+            "if it names the machine on which `pip freeze` ran, write `NAME==VERSION`, as `pip list --format=freeze` does"
+        } else {
+            "name an archive, or a folder that has a `pyproject.toml` or a `setup.py`"
+        }))
+    }
+
+    /// Adds what the package of `direct` requires, given the lines of its metadata.
+    pub fn requirements_of(
+        &mut self,
+        direct: &Written<Direct>,
+        name: &str,
+        requires: &[String],
+    ) -> Result<()> {
+        let extras: Vec<ExtraName> =
+            direct.value.extras.iter().filter_map(|extra| extra.parse().ok()).collect();
+        let condition = direct.value.marker.as_deref().and_then(|marker| marker.parse().ok());
+        for line in requires {
+            let Some(mut requirement) = parse_requirement(line) else {
+                bail!(direct.error(format!("`{name}` requires `{line}`, which is no requirement")));
+            };
+            requirement.marker = requirement.marker.simplify_extras(&extras);
+            let is_for_another_extra = requirement.marker.top_level_extra().is_some()
+                || requirement
+                    .marker
+                    .try_to_string()
+                    .is_some_and(|marker| marker.contains("extra =="));
+            if is_for_another_extra {
+                continue;
+            }
+            requirement.marker.and(condition.clone().unwrap_or(MarkerTree::TRUE));
+            if requirement.marker.is_false() {
+                continue;
+            }
+            if requirement.name.as_ref() == name {
+                let extras = requirement.extras.iter().map(ToString::to_string).collect();
+                let marker = requirement.marker.try_to_string();
+                let more = Direct { extras, marker, is_read: false, ..direct.value.clone() };
+                self.direct(direct.with(more))?;
+            } else {
+                self.requirement(&direct.with(requirement.to_string()), direct.file())?;
+            }
+        }
+        Ok(())
+    }
+}

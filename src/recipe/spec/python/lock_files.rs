@@ -1,0 +1,206 @@
+//! `uv.lock` and `poetry.lock`. Each version in them becomes a constraint, and each commit an origin.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use pep440_rs::Version;
+use pep508_rs::{ExtraName, MarkerTree};
+use serde::Deserialize;
+
+use super::pyproject::named;
+use super::{Importer, Origin, PypiEntry};
+use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::spanned::{File, Text};
+
+#[derive(Deserialize)]
+struct UvLock {
+    version: u32,
+    #[serde(default)]
+    package: Vec<UvPackage>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct UvPackage {
+    name: String,
+    version: Option<String>,
+    source: UvSource,
+    resolution_markers: Vec<String>,
+    dependencies: Vec<Edge>,
+    optional_dependencies: BTreeMap<String, Vec<Edge>>,
+    dev_dependencies: BTreeMap<String, Vec<Edge>>,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct UvSource {
+    registry: Option<String>,
+    git: Option<String>,
+    #[serde(alias = "virtual", alias = "directory")]
+    editable: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Edge {
+    name: String,
+    version: Option<String>,
+    source: Option<UvSource>,
+    extra: Vec<String>,
+    marker: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PoetryLock {
+    #[serde(default)]
+    package: Vec<PoetryPackage>,
+}
+
+#[derive(Deserialize)]
+struct PoetryPackage {
+    name: String,
+    version: String,
+    markers: Option<toml::Value>,
+    #[serde(default)]
+    source: PoetrySource,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PoetrySource {
+    r#type: String,
+    url: String,
+    resolved_reference: String,
+    subdirectory: String,
+}
+
+impl UvLock {
+    /// The packages that an installation with these extras and groups can reach, by position.
+    fn reachable(&self, extras: &[String], groups: &[String]) -> BTreeSet<usize> {
+        let is_root = |package: &UvPackage| package.source.editable.as_deref() == Some(".");
+        let Some(root) = self.package.iter().find(|package| is_root(package)) else {
+            return (0..self.package.len()).collect();
+        };
+        // uv tells conflicting extras apart by markers with names of its own making.
+        let encoded = |kind: &str, name: &String| {
+            format!("{kind}-{}-{}-{name}", root.name.len(), root.name).parse::<ExtraName>().ok()
+        };
+        let of_extras = extras.iter().filter_map(|name| encoded("extra", name));
+        let active: Vec<_> =
+            of_extras.chain(groups.iter().filter_map(|name| encoded("group", name))).collect();
+        let applies = |edge: &Edge| {
+            let marker =
+                edge.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
+            let on = |minor| super::marker_environment(&Version::new([3, minor]));
+            marker.is_none_or(|marker| (7..30).any(|minor| marker.evaluate(&on(minor), &active)))
+        };
+
+        let mut pending: Vec<_> = root.dependencies.iter().collect();
+        pending.extend(
+            extras.iter().filter_map(|extra| named(&root.optional_dependencies, extra)).flatten(),
+        );
+        pending.extend(
+            groups.iter().filter_map(|group| named(&root.dev_dependencies, group)).flatten(),
+        );
+        let mut seen = BTreeSet::new();
+        while let Some(edge) = pending.pop() {
+            let is_meant = |package: &UvPackage| {
+                package.name == edge.name
+                    && (edge.version.is_none() || edge.version == package.version)
+                    && edge.source.as_ref().is_none_or(|source| *source == package.source)
+            };
+            let Some(number) = self.package.iter().position(is_meant).filter(|_| applies(edge))
+            else {
+                continue;
+            };
+            let package = &self.package[number];
+            if seen.insert((number, "")) {
+                pending.extend(&package.dependencies);
+            }
+            for extra in edge.extra.iter().filter(|extra| seen.insert((number, extra))) {
+                pending.extend(package.optional_dependencies.get(extra).into_iter().flatten());
+            }
+        }
+        seen.into_iter().map(|(number, _)| number).collect()
+    }
+}
+
+fn place_of(file: &File, name: &str) -> Text {
+    file.find(&format!("name = \"{name}\"\nversion"))
+}
+
+impl Importer<'_> {
+    pub(super) fn uv_lock(
+        &mut self,
+        file: &File,
+        extras: &[String],
+        groups: &[String],
+    ) -> Result<()> {
+        let lock: UvLock = file.parse()?;
+        if lock.version != 1 {
+            bail!(
+                file.find("version")
+                    .error("this `uv.lock` has a newer format")
+                    .hint("upgrade imgbuild")
+            );
+        }
+        let reachable = lock.reachable(extras, groups);
+        let packages: Vec<_> = reachable.iter().map(|&number| &lock.package[number]).collect();
+        for UvPackage { name, version, source, resolution_markers, .. } in &packages {
+            let place = place_of(file, name);
+            if let Some(git) = &source.git {
+                let (address, commit) = git.rsplit_once('#').unwrap_or((git, "HEAD"));
+                let (git, query) = address.split_once('?').unwrap_or((address, ""));
+                let mut query = url::form_urlencoded::parse(query.as_bytes());
+                let subdirectory =
+                    query.find(|(key, _)| key == "subdirectory").map(|(_, folder)| folder.into());
+                let origin = Origin::Git {
+                    git: git.into(),
+                    rev: commit.into(),
+                    subdirectory: subdirectory.unwrap_or_default(),
+                };
+                self.layer.declared.origins.insert(name.clone(), place.with(origin));
+            } else if let (Some(version), Some(_)) = (version, &source.registry) {
+                let is_forked = packages.iter().filter(|other| other.name == *name).count() > 1;
+                let marker = (is_forked && !resolution_markers.is_empty())
+                    .then(|| format!("({})", resolution_markers.join(") or (")));
+                self.pin(&place, name, version, marker.as_deref());
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn poetry_lock(&mut self, file: &File) -> Result<()> {
+        let lock: PoetryLock = file.parse()?;
+        for PoetryPackage { name, version, markers, source } in &lock.package {
+            let place = place_of(file, name);
+            let is_forked = lock.package.iter().filter(|other| other.name == *name).count() > 1;
+            let marker = markers.as_ref().map(|markers| markers.get("main").unwrap_or(markers));
+            match (source.r#type.as_str(), marker.and_then(toml::Value::as_str)) {
+                ("git", _) => {
+                    let origin = Origin::Git {
+                        git: source.url.clone(),
+                        rev: source.resolved_reference.clone(),
+                        subdirectory: source.subdirectory.clone(),
+                    };
+                    self.layer.declared.origins.insert(Ecosystem::Pypi.package_in(name), place.with(origin));
+                }
+                ("" | "legacy", _) if !is_forked => self.pin(&place, name, version, None),
+                ("" | "legacy", Some(marker)) => self.pin(&place, name, version, Some(marker)),
+                ("" | "legacy", None) => bail!(
+                    place
+                        .error(format!("the lock has several versions of `{name}`, and does not say which is for Linux"))
+                        .hint("run `poetry lock` with Poetry 2 or later")
+                ),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn pin(&mut self, place: &Text, name: &str, version: &str, marker: Option<&str>) {
+        let marker = marker.map(|marker| format!(" ; {marker}")).unwrap_or_default();
+        let pin = format!("{name}=={version}{marker}");
+        self.layer.pypi.image.push(place.with(PypiEntry::Constraint(&pin).to_string()));
+    }
+}

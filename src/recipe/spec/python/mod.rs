@@ -1,0 +1,120 @@
+//! Reads the files in which a Python project declares its packages into a layer.
+
+mod conda_environment;
+mod direct_url;
+pub(super) mod gpu_vendor_rules;
+mod lock_files;
+mod poetry;
+mod project;
+mod pypi_entry;
+mod pyproject;
+mod requirements_file;
+mod uv_settings;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+pub use direct_url::{Direct, Origin};
+pub use project::{OwnCode, python_for};
+pub use pypi_entry::{PypiEntry, marker_environment, parse_requirement};
+pub use pyproject::Pyproject;
+
+use super::keys::{Paths, Recipe};
+use super::layer::Layer;
+use super::spanned::{File, Location, Text, Written};
+use super::variables::Scope;
+use super::variant::Library;
+use crate::base::diagnostic::Diagnostic;
+
+/// What a layer takes from Python's files, beside its asks.
+#[derive(Debug, Default)]
+pub struct Declared {
+    /// The requirements that name a repository, an archive or a folder.
+    pub direct: Vec<Written<Direct>>,
+    /// Where these packages come from, whoever asks for them.
+    pub origins: BTreeMap<String, Written<Origin>>,
+    /// More build requirements, by package.
+    pub build_requires: BTreeMap<String, Vec<String>>,
+    pub own_code: Option<Written<OwnCode>>,
+}
+
+pub struct Importer<'a> {
+    pub layer: &'a mut Layer,
+    pub library: &'a dyn Library,
+    /// The spec's own file. A lock counts every path from there.
+    pub spec: &'a File,
+    /// Every file that was read is added.
+    pub files: &'a mut Vec<File>,
+}
+
+impl Importer<'_> {
+    pub fn import(&mut self, recipe: &Recipe, scope: &Scope) -> Result<()> {
+        let inline = std::mem::take(&mut self.layer.pypi.image);
+        // First, since it can say where the packages of the other files come from.
+        self.project(recipe, scope)?;
+        for ask in &inline {
+            self.requirement(ask, ask.file())?;
+        }
+        for ask in &mut self.layer.pypi.build {
+            *ask = direct_url::for_a_build(ask)?;
+        }
+        if let Some(written) = &recipe.requirements {
+            let paths = match &written.value {
+                Paths::One(path) => std::slice::from_ref(path),
+                Paths::Several(paths) => paths,
+            };
+            for path in paths {
+                self.requirements_file(&scope.expand(&written.with(path.clone()))?)?;
+            }
+        }
+        match scope.expand_option(recipe.environment.as_ref())? {
+            Some(path) => self.environment(&path),
+            None => Ok(()),
+        }
+    }
+
+    fn read(&mut self, path: &Text) -> Result<File> {
+        let location = path.locate(&path.value);
+        self.read_if_present(&location)?.with_context(|| {
+            path.error(format!("there is no file at `{location}`"))
+                .hint("a relative path counts from the file that holds it")
+        })
+    }
+
+    fn read_if_present(&mut self, location: &Location) -> Result<Option<File>> {
+        let Some(file) = self.library.file(location)? else { return Ok(None) };
+        if let Some(number) = file.text().lines().position(has_secret) {
+            // No place: an excerpt would print the secret.
+            bail!(Diagnostic::bad_input(format!("line {} of `{location}` holds a password or a token", number + 1))
+                .hint("the file travels in the image, comments too; put credentials in a `[mirrors]` entry"));
+        }
+        self.files.push(file.clone());
+        Ok(Some(file))
+    }
+
+    /// The path of `location` from the spec's folder, which is the same in every checkout.
+    fn path_from_spec(&self, location: &Location) -> Result<String> {
+        let folder = self.spec.location().sibling("").absolute()?;
+        let path = pathdiff::diff_paths(location.absolute()?, folder).unwrap_or_default();
+        let path = if path == Path::new("") { Path::new(".") } else { &path };
+        Ok(path.display().to_string())
+    }
+}
+
+/// Whether an address in `line` has a password, or a token as conda writes them.
+fn has_secret(line: &str) -> bool {
+    let addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    addresses.into_iter().any(|address| {
+        let host = address.split(['/', '"', '\'']).next().unwrap_or_default();
+        let login = host.rsplit_once('@').map(|(login, _)| login);
+        // Forums and file hosts have `/t/` too, before a word.
+        let token = address.split_once("/t/").and_then(|(_, rest)| rest.split('/').next());
+        login.is_some_and(|login| login != "git" && !login.contains("${"))
+            || token.is_some_and(|token| token.bytes().filter(u8::is_ascii_digit).count() >= 6)
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,220 @@
+use super::has_secret;
+use crate::base::diagnostic::Diagnostic;
+use crate::recipe::spec::tests::try_variants;
+
+const PYTHON: (&str, &str) = ("python", "vars.python = '3.11'\nconda = ['python={{python}}']");
+const RULES: (&str, &str) = ("rules", include_str!("../../../../layers/gpu-packages.toml"));
+
+/// All that the variant asks for, with ` | ` between.
+fn asks(spec: &str, files: &[(&str, &str)]) -> String {
+    let variant = try_variants(spec, &[files, &[PYTHON, RULES]].concat()).unwrap().remove(0);
+    let mut asks = Vec::new();
+    for layer in &variant.layers {
+        asks.extend(layer.conda.image.iter().map(|ask| format!("conda {ask}")));
+        asks.extend(layer.pypi.image.iter().map(ToString::to_string));
+        asks.extend(layer.declared.direct.iter().map(|direct| {
+            let super::Direct { name, extras, origin, .. } = &direct.value;
+            format!(
+                "{}{extras:?} @ {origin} {}",
+                name.as_deref().unwrap_or("?"),
+                origin.subdirectory()
+            )
+            .trim()
+            .into()
+        }));
+        asks.extend(
+            layer
+                .indexes
+                .values()
+                .map(|index| format!("{} {:?}", index.value.address, index.value.packages)),
+        );
+    }
+    asks.join(" | ")
+}
+
+/// The message, and the text that it points at.
+fn error(spec: &str, files: &[(&str, &str)]) -> String {
+    let error = try_variants(spec, &[files, &[PYTHON]].concat()).unwrap_err();
+    let Diagnostic { message, place, .. } = error.downcast_ref().unwrap();
+    let place = place.as_ref().unwrap();
+    format!("{message} at `{}`", &place.text[place.span.clone()])
+}
+
+#[test]
+fn a_token_is_told_from_an_ordinary_address() {
+    assert!(has_secret("- https://example.com/t/ab-0123abcd-4567-89ab/channel"));
+    assert!(!has_secret("# see https://example.com/t/a-topic/1234567"));
+    assert!(!has_secret("git+ssh://git@example.com/a/b@v0.3.0"));
+}
+
+#[test]
+fn every_option_on_a_line_counts() {
+    let text = "--pre --no-binary MPI4Py,h5py --only-binary=:all:\nh5py --no-binary h5py";
+    assert_eq!(
+        asks("requirements = 'r.txt'", &[("r.txt", text)]),
+        "--pre | --no-binary mpi4py | --no-binary h5py | --only-binary :all: | --no-binary h5py | h5py"
+    );
+}
+
+#[test]
+fn an_address_is_read_in_each_of_pip_s_spellings() {
+    for (line, expected) in [
+        (
+            "A_b[x] @ git+https://example.com/a/b@v0.3.0",
+            "a-b[\"x\"] @ git+https://example.com/a/b@v0.3.0",
+        ),
+        (
+            "-e git+ssh://git@example.com/b.git#egg=b&subdirectory=py",
+            "b[] @ git+ssh://git@example.com/b.git@HEAD py",
+        ),
+        (
+            "b@git+https://example.com/b.git@feature/x#egg=b",
+            "b[] @ git+https://example.com/b.git@feature/x",
+        ),
+        ("https://example.com/b-1.tar.gz", "?[] @ https://example.com/b-1.tar.gz"),
+        ("-e .[train, dev]", "?[\"train\", \"dev\"] @ ."),
+        ("--editable=lib", "?[] @ lib"),
+        ("./lib/ ; sys_platform == 'linux'", "?[] @ lib"),
+        ("wheels/b-1-py3-none-any.whl", "?[] @ wheels/b-1-py3-none-any.whl"),
+    ] {
+        let files = [("r.txt", line), ("setup.py", ""), ("lib/setup.py", "")];
+        assert_eq!(asks("requirements = 'r.txt'", &files), expected, "{line}");
+    }
+}
+
+#[test]
+fn an_environment_s_selectors_hold_and_what_conda_refuses_is_pointed_at() {
+    let spec = "environment = 'e.yml'";
+    let text = "dependencies:\n- sel(linux): gcc\n- sel(osx): clang\n- foo  # [win]\n- bar # [not win and x86_64]\n- baz # note [1]";
+    assert_eq!(asks(spec, &[("e.yml", text)]), "conda gcc | conda bar | conda baz");
+    for (entry, expected) in [
+        ("pip3:\n  - six", "conda knows no `pip3:` among the dependencies at `pip3`"),
+        ("idna: 3.7", "conda knows no `idna:` among the dependencies at `idna`"),
+        ("pip:\n  - idna: 3.7", "expected a package here at `idna`"),
+        ("foo # [py<38]", "imgbuild does not know the selector `py<38` at `- foo # [py<38]`"),
+    ] {
+        assert_eq!(error(spec, &[("e.yml", &format!("dependencies:\n- {entry}"))]), expected);
+    }
+}
+
+const PYPROJECT: &str = r#"
+[project]
+name = "p"
+requires-python = ">=3.12"
+dependencies = ["torch", "tool[cli]", "member"]
+optional-dependencies = { train = ["p[log]", "einops"], log = ["rich"], other = ["never"] }
+[dependency-groups]
+test = ["pytest", { include-group = "lint" }]
+lint = ["ruff"]
+[tool.uv]
+override-dependencies = ["numpy<2"]
+workspace.members = ["libs/*"]
+index = [{ name = "cu", url = "https://example.com/whl/cu124", explicit = true }]
+[tool.uv.sources]
+torch = [{ index = "cpu", marker = "sys_platform == 'darwin'" }, { index = "cu" }]
+tool = { git = "https://example.com/tool", tag = "v1" }
+member = { workspace = true }
+"#;
+
+#[test]
+fn a_pyproject_brings_its_python_extras_groups_sources_and_indexes() {
+    let files =
+        [("pyproject.toml", PYPROJECT), ("libs/a/pyproject.toml", "project.name = 'member'")];
+    assert_eq!(
+        asks("project = '.'\nextras = ['Train']\ngroups = ['test']", &files),
+        "conda python=3.12 | --override numpy<2 | torch | pytest | ruff | einops | rich | \
+         tool[\"cli\"] @ git+https://example.com/tool@v1 | member[] @ libs/a | https://example.com/whl/cu124 [\"torch\"]"
+    );
+    assert!(
+        asks("requirements = 'pyproject.toml'", &files)
+            .starts_with("--override numpy<2 | torch | tool")
+    );
+    assert_eq!(
+        error("project = '.'\nextras = ['trian']", &files),
+        "unknown extra `trian` at `'trian'`"
+    );
+    let pinned = [files[0], files[1], (".python-version", "# ours\ncpython-3.13t\n")];
+    assert!(
+        asks("project = '.'", &pinned)
+            .starts_with("conda python=3.13 | conda python-freethreading")
+    );
+}
+
+#[test]
+fn poetry_s_ranges_become_pip_s_and_its_lock_holds() {
+    let pyproject = r#"
+[tool.poetry]
+package-mode = false
+extras.viz = ["plot"]
+[tool.poetry.dependencies]
+python = "~3.10"
+a = "^1.2.3"
+b = { version = "^0.0.3", extras = ["x"], python = ">= 3.9" }
+c = "~1.2"
+d = "1.4.*"
+plot = { version = "*", optional = true }
+spare = { version = "*", optional = true }
+"#;
+    let files = [
+        ("pyproject.toml", pyproject),
+        ("poetry.lock", "[[package]]\nname = \"a\"\nversion = \"1.5\""),
+    ];
+    assert_eq!(
+        asks("project = '.'\nextras = ['viz']", &files),
+        "conda python=3.10 | -c a==1.5 | a>=1.2.3,<2 | b[x]>=0.0.3,<0.0.4 ; python_version >= '3.9' | c>=1.2,<1.3 | d==1.4.* | plot"
+    );
+}
+
+#[test]
+fn of_conflicting_extras_in_a_uv_lock_only_the_chosen_one_is_pinned() {
+    let pyproject =
+        "[project]\nname = 'p'\noptional-dependencies = { old = ['a<2'], new = ['a>=2'] }";
+    let lock = r#"
+version = 1
+[[package]]
+name = "p"
+source = { virtual = "." }
+optional-dependencies = { old = [{ name = "a", version = "1" }], new = [{ name = "a", version = "2" }] }
+[[package]]
+name = "a"
+version = "1"
+source = { registry = "https://example.com/simple" }
+[[package]]
+name = "a"
+version = "2"
+source = { registry = "https://example.com/simple" }
+"#;
+    let files = [("pyproject.toml", pyproject), ("uv.lock", lock)];
+    assert_eq!(
+        asks("project = '.'\nextras = ['old']", &files),
+        "conda python=3.11 | -c a==1 | a<2"
+    );
+}
+
+#[test]
+fn requirements_are_fitted_to_the_target_s_vendor() {
+    let text = "-i https://example.com/whl/cu124\ntorch==2.4.0+cu124\nnvidia-cublas-cu12==12.4\ntriton==3.0\njax[cuda12]\nours==1+custom";
+    let environment =
+        "dependencies: [pytorch::torchvision=0.19=py_cu124, pytorch-cuda=12.4, cpuonly, numpy]";
+    let on = |gpu: &str| {
+        let spec = format!("gpus = ['{gpu}']\nrequirements = 'r.txt'\nenvironment = 'e.yml'");
+        asks(&spec, &[("r.txt", text), ("e.yml", environment)])
+    };
+    assert_eq!(
+        on("gfx90a"),
+        "conda numpy | torch==2.4.0 | jax[rocm7-local] | ours==1+custom | torchvision==0.19.*"
+    );
+    assert!(on("sm_80").starts_with(
+        "conda pytorch::torchvision=0.19=py_cu124 | conda pytorch-cuda=12.4 | conda numpy | torch==2.4.0+cu124 | nvidia-cublas"
+    ));
+}
+
+#[test]
+fn a_project_with_no_backend_is_installed_if_its_package_lies_under_src() {
+    let pyproject = ("pyproject.toml", "project.name = 'my-lab'");
+    assert_eq!(asks("project = '.'", &[pyproject]), "conda python=3.11");
+    assert_eq!(
+        asks("project = '.'", &[pyproject, ("src/my_lab/__init__.py", "")]),
+        "conda python=3.11 | my-lab[] @ ."
+    );
+}

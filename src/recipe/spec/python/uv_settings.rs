@@ -1,0 +1,262 @@
+//! `[tool.uv]`: where packages come from, and what limits their versions.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use pep440_rs::Version;
+use pep508_rs::MarkerTree;
+use serde::Deserialize;
+
+use super::pyproject::is_same_name;
+use super::{Importer, Origin, PypiEntry, Pyproject, marker_environment};
+use crate::base::diagnostic::Diagnostic;
+use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::spanned::{File, Location};
+
+type MakeAsk = fn(&str) -> PypiEntry<'_>;
+
+/// Settings that change what uv installs, and that imgbuild cannot pass on.
+const UNSUPPORTED: [&str; 4] =
+    ["config-settings", "dependency-metadata", "exclude-newer-package", "extra-build-variables"];
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct UvSettings {
+    pub package: Option<bool>,
+    pub dev_dependencies: Vec<String>,
+    pub index: Vec<NamedIndex>,
+    sources: BTreeMap<String, Sources>,
+    workspace: Workspace,
+    index_url: Option<String>,
+    extra_index_url: Vec<String>,
+    find_links: Vec<String>,
+    constraint_dependencies: Vec<String>,
+    override_dependencies: Vec<String>,
+    exclude_dependencies: Vec<String>,
+    extra_build_dependencies: BTreeMap<String, Vec<BuildDependency>>,
+    no_binary: bool,
+    no_binary_package: Vec<String>,
+    no_build: bool,
+    no_build_package: Vec<String>,
+    exclude_newer: Option<String>,
+    prerelease: Option<String>,
+    #[serde(flatten)]
+    others: BTreeMap<String, toml::Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct NamedIndex {
+    name: String,
+    pub url: String,
+    explicit: bool,
+    format: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Workspace {
+    members: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a table, or a list of tables")]
+enum Sources {
+    Several(Vec<Source>),
+    One(Box<Source>),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Source {
+    index: Option<String>,
+    git: Option<String>,
+    #[serde(alias = "tag", alias = "branch")]
+    rev: Option<String>,
+    url: Option<String>,
+    subdirectory: String,
+    path: Option<String>,
+    workspace: bool,
+    marker: Option<String>,
+    #[serde(alias = "group")]
+    extra: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a requirement, or a table with `requirement`")]
+enum BuildDependency {
+    Plain(String),
+    Table { requirement: String },
+}
+
+impl Source {
+    /// Sources differ by platform, and hardly ever by the version of Python.
+    fn applies(&self, chosen: &[String]) -> bool {
+        let platform = marker_environment(&Version::new([3, 11]));
+        let marker = self.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
+        marker.is_none_or(|marker| marker.evaluate(&platform, &[]))
+            && self
+                .extra
+                .as_ref()
+                .is_none_or(|extra| chosen.iter().any(|name| is_same_name(name, extra)))
+    }
+}
+
+impl Importer<'_> {
+    pub(super) fn uv_options(&mut self, settings: &UvSettings, file: &File) -> Result<()> {
+        if let Some(key) = UNSUPPORTED.iter().find(|key| settings.others.contains_key(**key)) {
+            bail!(file.find(key).error(format!("imgbuild cannot follow uv's `{key}`")).hint(
+                "run `uv export -o requirements.txt`, and name that under `requirements` in place of `project`"
+            ));
+        }
+        let all = [":all:".to_owned()];
+        let no_binary = if settings.no_binary { &all[..] } else { &settings.no_binary_package };
+        let no_build = if settings.no_build { &all[..] } else { &settings.no_build_package };
+        let lists: [(&[String], MakeAsk); 6] = [
+            (&settings.constraint_dependencies, |text| PypiEntry::Constraint(text)),
+            (&settings.override_dependencies, |text| PypiEntry::Override(text)),
+            (&settings.exclude_dependencies, |text| PypiEntry::Exclude(text)),
+            (no_binary, |text| PypiEntry::NoBinary(text)),
+            (no_build, |text| PypiEntry::OnlyBinary(text)),
+            (settings.exclude_newer.as_slice(), |text| PypiEntry::ExcludeNewer(text)),
+        ];
+        for (list, ask) in lists {
+            let asks = list.iter().map(|text| file.find(text).with(ask(text).to_string()));
+            self.layer.pypi.image.extend(asks);
+        }
+        if settings.prerelease.as_deref() == Some("allow") {
+            self.layer.pypi.image.push(file.find("prerelease").with(PypiEntry::Pre.to_string()));
+        }
+        for (name, more) in &settings.extra_build_dependencies {
+            let more = more.iter().map(|dependency| {
+                let (BuildDependency::Plain(text) | BuildDependency::Table { requirement: text }) =
+                    dependency;
+                text.clone()
+            });
+            self.layer
+                .declared
+                .build_requires
+                .insert(Ecosystem::Pypi.package_in(name), more.collect());
+        }
+        for address in settings.index_url.iter().chain(&settings.extra_index_url) {
+            self.index(&file.find(address), |index| index.is_first = true)?;
+        }
+        for address in &settings.find_links {
+            self.index(&file.find(address), |index| index.is_flat = true)?;
+        }
+        for named in settings.index.iter().filter(|index| !index.explicit) {
+            self.index(&file.find(&named.url), |index| {
+                index.is_first = true;
+                index.is_flat = named.format.as_deref() == Some("flat");
+            })?;
+        }
+        Ok(())
+    }
+
+    /// `chosen` are the extras and the groups that are installed.
+    pub(super) fn uv_sources(
+        &mut self,
+        project: &Pyproject,
+        file: &File,
+        chosen: &[String],
+    ) -> Result<()> {
+        let settings = &project.tool.uv;
+        for (written, sources) in &settings.sources {
+            let sources = match sources {
+                Sources::Several(sources) => &sources[..],
+                Sources::One(source) => std::slice::from_ref(&**source),
+            };
+            let name = Ecosystem::Pypi.package_in(written);
+            let source = sources.iter().find(|source| source.applies(chosen));
+            let Some(source) = source.filter(|_| !self.layer.declared.origins.contains_key(&name))
+            else {
+                continue;
+            };
+            let subdirectory = source.subdirectory.clone();
+            let origin = match source {
+                Source { index: Some(index), .. } => {
+                    self.tie(&name, index, settings, file)?;
+                    continue;
+                }
+                Source { git: Some(git), rev, .. } => {
+                    let rev = rev.clone().unwrap_or("HEAD".into());
+                    Origin::Git { git: git.trim_start_matches("git+").into(), rev, subdirectory }
+                }
+                Source { url: Some(url), .. } => {
+                    Origin::Url { url: url.clone(), sha256: None, subdirectory }
+                }
+                Source { path: Some(path), .. } => {
+                    Origin::Path { path: self.path_from_spec(&file.location().sibling(path))? }
+                }
+                // A member's siblings are known from the root of their workspace.
+                _ => continue,
+            };
+            self.layer.declared.origins.insert(name, file.find(written).with(origin));
+        }
+        self.workspace_members(settings, file)?;
+        let is_unknown = |(name, sources): &(&String, &Sources)| {
+            matches!(sources, Sources::One(source) if source.workspace)
+                && !self.layer.declared.origins.contains_key(&Ecosystem::Pypi.package_in(name))
+        };
+        match settings.sources.iter().find(is_unknown) {
+            Some((name, _)) => bail!(
+                file.find(name)
+                    .error(format!("no member of this workspace is called `{name}`"))
+                    .hint("point `project` at the root of the workspace")
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn tie(
+        &mut self,
+        package: &str,
+        index: &str,
+        settings: &UvSettings,
+        file: &File,
+    ) -> Result<()> {
+        let Some(named) = settings.index.iter().find(|named| named.name == index) else {
+            let known = settings.index.iter().map(|named| &named.name);
+            bail!(Diagnostic::unknown("index", index, known).at(&file.find(index).place()));
+        };
+        // One that is not explicit is asked first for every package anyway.
+        if named.explicit {
+            self.index(&file.find(&named.url), |index| {
+                index.is_flat = named.format.as_deref() == Some("flat");
+                index.packages.retain(|tied| tied != package);
+                index.packages.push(package.into());
+            })?;
+        }
+        Ok(())
+    }
+
+    fn workspace_members(&mut self, settings: &UvSettings, file: &File) -> Result<()> {
+        let root = file.location().sibling("");
+        let mut folders: Vec<Location> = Vec::new();
+        for pattern in &settings.workspace.members {
+            let (parent, last) =
+                pattern.trim_end_matches('/').rsplit_once('/').unwrap_or(("", pattern));
+            let glob = globset::Glob::new(last)
+                .map_err(|error| file.find(pattern).error(format!("bad pattern: {error}")))?
+                .compile_matcher();
+            let parent = root.inside(parent);
+            let names = self.library.list(&parent)?.into_iter().filter(|name| glob.is_match(name));
+            folders.extend(names.map(|name| parent.inside(name)));
+        }
+        folders.extend((!folders.is_empty()).then_some(root));
+        for folder in folders {
+            let Some(member) = self.read_if_present(&folder.inside("pyproject.toml"))? else {
+                continue;
+            };
+            if let Some(name) = Pyproject::parse(&member)?.name() {
+                let origin = Origin::Path { path: self.path_from_spec(&folder)? };
+                self.layer
+                    .declared
+                    .origins
+                    .entry(name.clone())
+                    .or_insert(member.find(&name).with(origin));
+            }
+        }
+        Ok(())
+    }
+}

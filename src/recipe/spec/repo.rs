@@ -1,0 +1,162 @@
+//! More places to take packages from: apt repositories, and indexes of wheels.
+
+use url::Url;
+
+use super::keys;
+use super::packages::Ecosystem;
+use super::spanned::{Location, Text, Written};
+use super::variables::Scope;
+use crate::base::diagnostic::Diagnostic;
+
+type Result<T> = std::result::Result<T, Diagnostic>;
+
+/// The repositories whose address comes from the machine, and so stands in no recipe or lock.
+pub const DEBIAN_REPOS: [&str; 2] = ["debian", "debian-security"];
+const OTHER_BUILT_IN: [&str; 4] = ["built", "conda-forge", "pypi", "url"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Repo {
+    pub address: Option<Url>,
+    pub suites: Vec<String>,
+    pub components: Vec<String>,
+    pub key: Key,
+    pub accept_expired: bool,
+    pub priority: Option<u16>,
+    /// Those that the priority is for. Empty for all.
+    pub packages: Vec<String>,
+}
+
+/// An OpenPGP public key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Key {
+    File(Location),
+    Url { url: Url, fingerprint: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Index {
+    pub address: Url,
+    /// Whether it is one page of files, and not a page for each package.
+    pub is_flat: bool,
+    /// Whether a package that it has comes from nowhere else, as with pip's `--index-url`.
+    pub is_first: bool,
+    /// These come from here, and nothing else does. If there are none, it may serve any.
+    pub packages: Vec<String>,
+}
+
+pub fn url(text: &Text) -> Result<Url> {
+    let url = Url::parse(text.trim())
+        .ok()
+        .filter(|url| ["http", "https", "file"].contains(&url.scheme()));
+    match url {
+        None => Err(text
+            .error(format!("`{text}` is not an address that can be fetched"))
+            .hint("it starts with `https://`, `http://` or `file://`")),
+        // No place: an excerpt would print the secret.
+        Some(url) if url.password().is_some() || !url.username().is_empty() => {
+            Err(Diagnostic::bad_input(format!(
+                "an address in `{}` holds credentials",
+                text.place().file
+            ))
+            .hint("they would reach the lock and the image; put them in a `[mirrors]` entry"))
+        }
+        Some(url) => Ok(url),
+    }
+}
+
+fn words(texts: &[Text], scope: &Scope) -> Result<Vec<String>> {
+    let word = |text: Text| {
+        if text.contains(char::is_whitespace) || text.is_empty() {
+            return Err(text.error(format!("`{text}` is not one word")));
+        }
+        Ok(text.value)
+    };
+    scope.expand_all(texts)?.into_iter().map(word).collect()
+}
+
+fn refuse_built_in(name: &Text, built_in: &[&str]) -> Result<()> {
+    if built_in.contains(&&name[..]) {
+        return Err(name
+            .error(format!("`{name}` is the name of a built-in repository"))
+            .hint("choose another name, or give it an address under `[mirrors]` in config.toml"));
+    }
+    Ok(())
+}
+
+impl Repo {
+    pub(super) fn evaluate(name: &Text, keys: &keys::Repo, scope: &Scope) -> Result<Written<Self>> {
+        refuse_built_in(name, &OTHER_BUILT_IN)?;
+        let lacks = |key: &str| name.error(format!("the repository `{name}` has no {key}"));
+        let address = scope.expand_option(keys.deb.as_ref())?.as_ref().map(url).transpose()?;
+        if address.is_none() && !DEBIAN_REPOS.contains(&&name[..]) {
+            return Err(lacks("`deb` or `pypi`").hint("give its address: `deb = \"https://…\"`"));
+        }
+        let suites = words(&keys.suites, scope)?;
+        let mut components = words(&keys.components, scope)?;
+        if suites.is_empty() {
+            return Err(lacks("`suites`").hint("name a release, such as `suites = [\"trixie\"]`"));
+        }
+        // A suite that ends in a slash is a flat repository, which has no components.
+        if components.is_empty() && !suites[0].ends_with('/') {
+            components.push("main".into());
+        }
+        if keys.priority.is_none() && !keys.packages.is_empty() {
+            return Err(lacks("`priority`").hint("`packages` names those that its priority is for"));
+        }
+        let key = keys
+            .key
+            .as_ref()
+            .ok_or_else(|| lacks("`key`").hint("give the path of its OpenPGP public key"))?;
+        Ok(key.with(Self {
+            address,
+            suites,
+            components,
+            key: Key::evaluate(key, scope)?,
+            accept_expired: keys.accept_expired == Some(true),
+            priority: keys.priority,
+            packages: words(&keys.packages, scope)?,
+        }))
+    }
+}
+
+impl Key {
+    fn evaluate(written: &Written<keys::Key>, scope: &Scope) -> Result<Self> {
+        let expand = |text: &String| scope.expand(&written.with(text.clone()));
+        match &written.value {
+            keys::Key::Path(path) => Ok(Self::File(written.locate(expand(path)?.value))),
+            keys::Key::Url { url: address, fingerprint } => {
+                let fingerprint = expand(fingerprint)?.replace(' ', "").to_uppercase();
+                if ![40, 64].contains(&fingerprint.len()) || hex::decode(&fingerprint).is_err() {
+                    return Err(written
+                        .error("the fingerprint is not one of 40 hex digits")
+                        .hint("`gpg --show-keys FILE` prints it; a short key id proves nothing"));
+                }
+                Ok(Self::Url { url: url(&expand(address)?)?, fingerprint })
+            }
+        }
+    }
+}
+
+impl Index {
+    pub(super) fn evaluate(
+        name: &Text,
+        address: &Text,
+        keys: &keys::Repo,
+        scope: &Scope,
+    ) -> Result<Written<Self>> {
+        refuse_built_in(name, &[&DEBIAN_REPOS[..], &OTHER_BUILT_IN].concat())?;
+        let of_apt = keys.deb.iter().chain(&keys.suites).chain(&keys.components).next();
+        if of_apt.is_some() || keys.key.is_some() || keys.priority.is_some() {
+            return Err(name
+                .error(format!("the index `{name}` has keys of an apt repository"))
+                .hint("`pypi` goes with `packages` and `flat` only"));
+        }
+        let packages = words(&keys.packages, scope)?;
+        Ok(address.with(Self {
+            address: url(&scope.expand(address)?)?,
+            is_flat: keys.flat == Some(true),
+            is_first: false,
+            packages: packages.iter().map(|name| Ecosystem::Pypi.package_in(name)).collect(),
+        }))
+    }
+}

@@ -1,0 +1,241 @@
+//! Strings that remember where they were written, so that any later error can point there.
+
+use std::cell::RefCell;
+use std::cmp::Ordering;
+use std::ffi::OsStr;
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use crate::base::diagnostic::{Diagnostic, Place};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Location {
+    Disk(PathBuf),
+    /// A path in the catalogue that is embedded in the binary.
+    Catalogue(PathBuf),
+}
+
+impl Location {
+    pub fn path(&self) -> &Path {
+        let (Self::Disk(path) | Self::Catalogue(path)) = self;
+        path
+    }
+
+    /// The location of `path` in this folder.
+    pub fn inside(&self, path: impl AsRef<Path>) -> Self {
+        match self {
+            Self::Disk(folder) => Self::Disk(folder.join(path)),
+            Self::Catalogue(folder) => Self::Catalogue(folder.join("_")).sibling(path),
+        }
+    }
+
+    /// Its absolute path, with no `.` or `..` in it. Links are not followed.
+    pub fn absolute(&self) -> std::io::Result<PathBuf> {
+        let absolute = std::path::absolute(Path::new(".").join(self.path()))?;
+        let tidy = crate::base::image_path::normalize(absolute.as_os_str().as_bytes());
+        Ok(Path::new("/").join(OsStr::from_bytes(&tidy)))
+    }
+
+    /// The location of `path`, counted from the folder that holds this file.
+    pub fn sibling(&self, path: impl AsRef<Path>) -> Self {
+        match self {
+            Self::Disk(file) => Self::Disk(file.with_file_name("").join(path)),
+            Self::Catalogue(file) => {
+                let mut joined = file.with_file_name("");
+                for component in path.as_ref().components() {
+                    match component {
+                        Component::ParentDir => drop(joined.pop()),
+                        Component::CurDir => {}
+                        name => joined.push(name),
+                    }
+                }
+                Self::Catalogue(joined)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Disk(path) => write!(f, "{}", path.display()),
+            Self::Catalogue(path) => write!(f, "catalogue:{}", path.display()),
+        }
+    }
+}
+
+/// A file that the user wrote.
+#[derive(Clone, Debug)]
+pub struct File {
+    location: Arc<Location>,
+    text: Arc<str>,
+}
+
+thread_local! {
+    /// The file being parsed. Serde has no other way to hand it to each [`Text`].
+    static PARSING: RefCell<Option<File>> = const { RefCell::new(None) };
+}
+
+impl File {
+    /// Takes text as editors save it: a byte order mark and CRLF line ends change nothing.
+    pub fn new(location: Location, bytes: &[u8]) -> Result<Self, Diagnostic> {
+        // PowerShell saves the output of `pip freeze` as UTF-16.
+        let text = match bytes.strip_prefix(b"\xff\xfe") {
+            Some(wide) => {
+                let units = wide.as_chunks().0.iter().copied().map(u16::from_le_bytes);
+                char::decode_utf16(units).collect::<Result<String, _>>().ok()
+            }
+            None => String::from_utf8(bytes.into()).ok(),
+        };
+        let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+            Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
+                .hint("save it with the UTF-8 encoding")
+        })?;
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        Ok(Self { location: location.into(), text: text.into() })
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn start(&self) -> Place {
+        self.place(0..0)
+    }
+
+    /// `value`, as if it stood at `span`.
+    pub(super) fn text_at(&self, span: Range<usize>, value: String) -> Text {
+        Written { value, file: self.clone(), span }
+    }
+
+    /// `value`, at the first place where it stands on its own. For formats whose parsers keep no spans.
+    pub(super) fn find(&self, value: &str) -> Text {
+        let is_in_word = |c: char| c.is_alphanumeric() || "-_".contains(c);
+        let is_whole = |at: &usize| {
+            !self.text[..*at].ends_with(is_in_word)
+                && !self.text[at + value.len()..].starts_with(is_in_word)
+        };
+        let at = self.text.match_indices(value).map(|(at, _)| at).find(is_whole);
+        self.text_at(at.map_or(0..0, |at| at..at + value.len()), value.into())
+    }
+
+    fn place(&self, span: Range<usize>) -> Place {
+        Place { file: self.location.to_string().into(), text: self.text.clone(), span }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
+        PARSING.set(Some(self.clone()));
+        toml::from_str(&self.text)
+            .map_err(|error| reword(error.message()).at(&self.place(error.span().unwrap_or(0..0))))
+    }
+}
+
+/// Puts serde's message in the terms of the file.
+fn reword(message: &str) -> Diagnostic {
+    for (start, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        if message.starts_with(start) {
+            let mut names = message.split('`').skip(1).step_by(2);
+            return Diagnostic::unknown(what, names.next().unwrap_or_default(), names);
+        }
+    }
+    let plain = message.replace("a sequence", "a list").replace("a map", "a table");
+    let error = Diagnostic::bad_input(plain.replace("missing field", "missing key"));
+    if message.ends_with("expected a string") && message.contains('`') {
+        error.hint("put the value in quotes")
+    } else if message.ends_with("expected a sequence") {
+        error.hint("write a list in brackets: `[\"a\", \"b\"]`, and a test as `[[test]]`")
+    } else {
+        error
+    }
+}
+
+/// A value and where it was written. Only the value counts in comparisons.
+#[derive(Clone, Debug)]
+pub struct Written<T> {
+    pub value: T,
+    file: File,
+    span: Range<usize>,
+}
+
+pub type Text = Written<String>;
+
+impl<T> Written<T> {
+    pub fn place(&self) -> Place {
+        self.file.place(self.span.clone())
+    }
+
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::bad_input(message).at(&self.place())
+    }
+
+    /// Another value, written at the same place.
+    pub fn with<U>(&self, value: U) -> Written<U> {
+        Written { value, file: self.file.clone(), span: self.span.clone() }
+    }
+
+    pub fn is_at<U>(&self, other: &Written<U>) -> bool {
+        self.span == other.span && self.file.location == other.file.location
+    }
+
+    pub fn file(&self) -> &Location {
+        &self.file.location
+    }
+
+    /// Where `path` leads, counted from the file that holds this value.
+    pub fn locate(&self, path: impl AsRef<Path>) -> Location {
+        self.file.location.sibling(path)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Written<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let spanned = Spanned::<T>::deserialize(deserializer)?;
+        let file = PARSING.with_borrow(Clone::clone).expect("only `File::parse` makes these");
+        Ok(Self { span: spanned.span(), value: spanned.into_inner(), file })
+    }
+}
+
+impl Deref for Text {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.value
+    }
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self)
+    }
+}
+
+impl<T: PartialEq> PartialEq for Written<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}
+
+impl<T: Eq> Eq for Written<T> {}
+
+impl<T: Ord> PartialOrd for Written<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T: Ord> Ord for Written<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.value.cmp(&other.value)
+    }
+}

@@ -1,0 +1,120 @@
+//! `{{name}}`: plain substitution, and the check that every variable set is one that is read.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Selection;
+use super::keys::Recipe;
+use super::spanned::Text;
+use crate::base::diagnostic::Diagnostic;
+
+/// The variables that one layer can read.
+#[derive(Default)]
+pub struct Scope {
+    pub values: BTreeMap<String, String>,
+    read: RefCell<BTreeSet<String>>,
+}
+
+impl Scope {
+    /// A value is inserted as it is, and not searched for more variables.
+    pub fn expand(&self, text: &Text) -> Result<Text, Diagnostic> {
+        let mut expanded = String::new();
+        let mut rest = &text[..];
+        while let Some((before, after)) = rest.split_once("{{") {
+            let Some((name, after)) = after.split_once("}}") else {
+                return Err(text.error("`{{` is never closed").hint("write `{{name}}`"));
+            };
+            let name = name.trim();
+            let Some(value) = self.values.get(name) else {
+                return Err(Diagnostic::unknown("variable", name, self.values.keys())
+                    .at(&text.place())
+                    .hint(
+                        "a variable is declared in `vars`, here or in a layer that this one needs",
+                    ));
+            };
+            self.read.borrow_mut().insert(name.into());
+            expanded.extend([before, value]);
+            rest = after;
+        }
+        expanded.push_str(rest);
+        if expanded.contains('\0') {
+            return Err(text.error("a value cannot hold a NUL character"));
+        }
+        Ok(text.with(expanded))
+    }
+
+    pub fn expand_all(&self, texts: &[Text]) -> Result<Vec<Text>, Diagnostic> {
+        texts.iter().map(|text| self.expand(text)).collect()
+    }
+
+    pub fn expand_strings(&self, texts: &[Text]) -> Result<Vec<String>, Diagnostic> {
+        texts.iter().map(|text| Ok(self.expand(text)?.value)).collect()
+    }
+
+    pub fn expand_option(&self, text: Option<&Text>) -> Result<Option<Text>, Diagnostic> {
+        text.map(|text| self.expand(text)).transpose()
+    }
+}
+
+/// The layers that were met and the variables that they declare or read, over all variants.
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    layers: BTreeSet<String>,
+    variables: BTreeSet<String>,
+}
+
+impl Usage {
+    pub fn note_layer(&mut self, name: &str, layer: &Recipe) {
+        self.layers.insert(name.into());
+        self.variables.extend(declared(layer).map(|name| name.value.clone()));
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.layers.extend(other.layers.iter().cloned());
+        self.variables.extend(other.variables.iter().cloned());
+    }
+
+    pub fn note_read(&mut self, scope: &Scope) {
+        self.variables.append(&mut scope.read.take());
+    }
+
+    /// Refuses a change to a variable or a layer that is not there: it is a typo, and the build would
+    /// quietly go without it.
+    pub fn check(mut self, spec: &Recipe, selection: &Selection) -> Result<(), Diagnostic> {
+        let unknown_layer =
+            |name: &str| Diagnostic::unknown("layer of this spec", name, &self.layers);
+        let is_layer = |name: &str| !name.contains(':');
+        let mut changed =
+            spec.overrides.keys().chain(spec.without.iter().filter(|name| is_layer(name)));
+        if let Some(name) = changed.find(|name| !self.layers.contains(&name.value)) {
+            return Err(unknown_layer(name).at(&name.place()));
+        } else if let Some(name) =
+            selection.without.difference(&self.layers).find(|name| is_layer(name))
+        {
+            return Err(unknown_layer(name));
+        }
+
+        let scripts: Vec<_> = (spec.and_conditional())
+            .flat_map(|keys| keys.build.run.iter().chain(keys.test.iter().map(|test| &test.run)))
+            .collect();
+        for name in declared(spec) {
+            if !self.variables.contains(&name.value)
+                && !scripts.iter().any(|run| run.contains(&name.value))
+            {
+                return Err(Diagnostic::unknown("variable", name, &self.variables)
+                    .at(&name.place())
+                    .hint("no layer declares it, and the spec does not use it"));
+            }
+        }
+        self.variables.extend(declared(spec).map(|name| name.value.clone()));
+        match selection.variables.keys().find(|name| !self.variables.contains(*name)) {
+            Some(name) => Err(Diagnostic::unknown("variable", name, &self.variables)
+                .hint("`--set` changes a variable that the spec or a layer declares in `vars`")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn declared(recipe: &Recipe) -> impl Iterator<Item = &Text> {
+    recipe.and_conditional().flat_map(|keys| keys.vars.keys())
+}

@@ -1,0 +1,142 @@
+//! Which of a folder's files belong to a source: those that git would take, less `exclude`, and `include`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use bstr::{BString, ByteSlice};
+use globset::{Glob, GlobSet, GlobSetBuilder};
+use ignore::WalkBuilder;
+
+use crate::recipe::lock::Lock;
+use crate::recipe::spec::{FileSelection, Source};
+use crate::system::{atomic_file, cachedir_tag, host};
+
+/// Never part of a source: history, and what a build itself writes, which would change it.
+const ALWAYS_EXCLUDED: [&str; 6] = [".git", "*.sif", "*.oci", "*.sqsh", "*.bundle", "slurm-*.out"];
+
+/// Each file and link by its path in the source, with its place on the disk.
+pub type Listing = BTreeMap<BString, PathBuf>;
+
+#[derive(Clone)]
+pub struct Selector {
+    excluded: GlobSet,
+    included: GlobSet,
+    is_copy: bool,
+}
+
+impl Selector {
+    pub fn new(source: &Source, selection: &FileSelection) -> Result<Self> {
+        let set = |key: &str, patterns: &mut dyn Iterator<Item = &str>| {
+            let mut set = GlobSetBuilder::new();
+            for pattern in patterns {
+                let glob = Glob::new(pattern.trim_start_matches("./").trim_end_matches('/'));
+                set.add(glob.map_err(|error| source.error(format!("bad `{key}`: {error}")))?);
+            }
+            anyhow::Ok(set.build()?)
+        };
+        let drafts = format!("{}*", atomic_file::PREFIX);
+        let written = selection.exclude.iter().chain([&drafts]).map(String::as_str);
+        Ok(Self {
+            excluded: set("exclude", &mut ALWAYS_EXCLUDED.into_iter().chain(written))?,
+            included: set("include", &mut selection.include.iter().map(String::as_str))?,
+            is_copy: selection.is_copy,
+        })
+    }
+
+    pub fn excludes(&self, path: &[u8]) -> bool {
+        matches(&self.excluded, path)
+    }
+
+    pub fn includes(&self, path: &[u8]) -> bool {
+        matches(&self.included, path)
+    }
+
+    pub fn list(&self, folder: &Path) -> Result<Listing> {
+        let mut listing = self.walk(folder, !self.is_copy)?;
+        if self.is_copy {
+            return Ok(listing);
+        }
+        if !self.included.is_empty() {
+            listing.extend(
+                self.walk(folder, false)?.into_iter().filter(|(path, _)| self.includes(path)),
+            );
+        }
+        // A rule does not apply to what was committed in spite of it.
+        let tracked =
+            git_in(folder, &["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
+        for path in tracked.unwrap_or_default().split_str("\0").filter(|path| !self.excludes(path))
+        {
+            let place = folder.join(OsStr::from_bytes(path));
+            if place.symlink_metadata().is_ok_and(|found| !found.is_dir()) && !is_lock(&place) {
+                listing.insert(path.into(), place);
+            }
+        }
+        Ok(listing)
+    }
+
+    fn walk(&self, folder: &Path, obeys_git: bool) -> Result<Listing> {
+        let root = fs_err::canonicalize(folder)?;
+        let mut walk = WalkBuilder::new(&root);
+        walk.standard_filters(false);
+        if obeys_git {
+            // The rules above a folder are for a checkout. One that they ignore whole is meant all the same.
+            let is_in_checkout = root.ancestors().any(|above| above.join(".git").exists())
+                && git_in(&root, &["check-ignore", "--quiet", "."]).is_none();
+            walk.git_ignore(true).require_git(is_in_checkout).parents(is_in_checkout);
+            walk.git_exclude(is_in_checkout).git_global(is_in_checkout);
+        }
+        let selector = self.clone();
+        let top = root.clone();
+        walk.filter_entry(move |entry| {
+            let place = entry.path();
+            let path = place.strip_prefix(&top).unwrap_or(place).as_os_str().as_bytes();
+            let is_cache = entry.file_type().is_some_and(|kind| kind.is_dir())
+                && place.join(cachedir_tag::NAME).exists();
+            !selector.excludes(path) && !is_lock(place) && !is_cache
+        });
+        let mut listing = Listing::new();
+        for entry in walk.build() {
+            let entry = entry?;
+            if entry.file_type().is_some_and(|kind| kind.is_file() || kind.is_symlink()) {
+                let path = entry.path().strip_prefix(&root)?.as_os_str().as_bytes().into();
+                listing.insert(path, entry.into_path());
+            }
+        }
+        Ok(listing)
+    }
+}
+
+/// A pattern matches a whole path or a last name, of the file or of a folder above it.
+fn matches(patterns: &GlobSet, path: &[u8]) -> bool {
+    let mut ancestors = Path::new(OsStr::from_bytes(path)).ancestors();
+    ancestors.any(|path| {
+        path.file_name().is_some_and(|name| patterns.is_match(path) || patterns.is_match(name))
+    })
+}
+
+/// What git prints in `folder`. `None` if that is in no checkout, or there is no git, or git says no.
+pub fn git_in(folder: &Path, arguments: &[&str]) -> Option<Vec<u8>> {
+    folder.canonicalize().ok()?.ancestors().find(|above| above.join(".git").exists())?;
+    let mut git = Command::new("git");
+    for (name, _) in host::variables().filter(|(name, _)| name.as_bytes().starts_with(b"GIT_")) {
+        git.env_remove(name);
+    }
+    // A checkout's settings could name a program for the monitor. With that off, any user's may be read.
+    git.args(["-c", "core.fsmonitor=false", "-c", "safe.directory=*"]).args(arguments);
+    let output = git.current_dir(folder).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then_some(output.stdout)
+}
+
+/// A lock holds its sources' digests, so it cannot be part of one.
+fn is_lock(file: &Path) -> bool {
+    let mut start = [0; Lock::HEADING.len()];
+    file.extension().is_some_and(|extension| extension == "lock")
+        && file.is_file()
+        && std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == Lock::HEADING.as_bytes()
+}

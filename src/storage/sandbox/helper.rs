@@ -1,0 +1,161 @@
+//! The helper process, its init, and the task's process.
+#![expect(unsafe_code, reason = "fork and unshare have no safe form")]
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::thread::{CpuSet, UnshareFlags};
+use serde::de::DeserializeOwned;
+
+use super::{
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE, PROCESS_ID_SHIFT, REQUEST_FILE, Request,
+    confine, copied_root, mounts,
+};
+
+/// Whether this process was started by [`super::Sandbox`].
+pub fn is_helper() -> bool {
+    std::env::args_os().next().is_some_and(|name| name == HELPER_NAME)
+}
+
+/// The helper's `main`. It must be called before any thread starts. `run` is called inside.
+pub fn serve<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
+    // SAFETY: nothing in this process owns a descriptor yet. The user's shell may have left some open.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    let Ok(mut errors) = File::create(ERROR_FILE) else { return ExitCode::FAILURE };
+    let (outcome, report): (_, &mut dyn Write) = match enter() {
+        Ok(Role::Ended(status)) => return status.into(),
+        Ok(Role::Task(task)) => {
+            drop(errors);
+            (run(task), &mut io::stderr())
+        }
+        Err(error) => (Err(error), &mut errors),
+    };
+    outcome.map_or_else(
+        |error| {
+            writeln!(report, "{error:#}").ok();
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// [`enter`] returns in three processes: in the task's, and in the two that wait for it.
+enum Role<T> {
+    Task(T),
+    Ended(u8),
+}
+
+fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
+    let request: Request<T> = serde_json::from_slice(&fs_err::read(REQUEST_FILE)?)?;
+    enter_namespaces().context(NO_NAMESPACE)?;
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    ensure!(Pid::as_raw(process::getppid()) == request.parent, "imgbuild has ended");
+
+    let owns_terminal = request.on_terminal && io::stdin().is_terminal();
+    let (mut lifeline, helper_end) = io::pipe()?;
+    if let Some(init) = fork()? {
+        let status = wait_for(init)?;
+        if owns_terminal {
+            take_terminal();
+        }
+        if status == 0 && !request.on_terminal && !request.is_read_only {
+            copied_root::write_changes().context("cannot collect the changes")?;
+        }
+        return Ok(Role::Ended(status));
+    }
+
+    // When init dies, the kernel kills all that is left in its namespace.
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    drop(helper_end);
+    rustix::io::ioctl_fionbio(&lifeline, true)?;
+    ensure!(lifeline.read(&mut [0]).is_err(), "the helper has ended");
+    if owns_terminal {
+        // A shell hands the terminal back to its first group, which must be one that it can see.
+        process::setpgid(None, None)?;
+        take_terminal();
+    } else if !request.on_terminal {
+        process::setsid()?;
+    }
+    // SAFETY: as in `enter_namespaces`. The helper keeps its root, to look at what the task left.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+    mounts::assemble(request.lowers, &request.inputs, request.is_read_only)?;
+    rustix::system::sethostname(HOST_NAME.as_bytes())?;
+    rustix::system::setdomainname(b"(none)")?;
+    confine::raise_loopback().context("cannot bring up the loopback interface")?;
+    confine::restrict()?;
+    // Otherwise /proc/1 would lead to the host's copy of imgbuild.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    if let Some(cores) = request.unusual_cores {
+        keep_to_cores(cores)?;
+        for _ in 0..PROCESS_ID_SHIFT {
+            let Some(child) = fork()? else { return Ok(Role::Ended(0)) };
+            wait_for(child)?;
+        }
+    }
+    if let Some(task) = fork()? {
+        return Ok(Role::Ended(wait_for(task)?));
+    }
+    for (name, value) in &request.env {
+        // SAFETY: this process has one thread.
+        unsafe { std::env::set_var(name, value) };
+    }
+    Ok(Role::Task(request.task))
+}
+
+fn enter_namespaces() -> Result<()> {
+    let uid = process::geteuid().as_raw();
+    let gid = process::getegid().as_raw();
+    let namespaces = UnshareFlags::NEWUSER
+        | UnshareFlags::NEWNS
+        | UnshareFlags::NEWPID
+        | UnshareFlags::NEWNET
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWUTS;
+    // SAFETY: the table of descriptors is not unshared, and there is no other thread.
+    unsafe { rustix::thread::unshare_unsafe(namespaces) }?;
+    fs_err::write("/proc/self/setgroups", "deny")?;
+    fs_err::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+    fs_err::write("/proc/self/gid_map", format!("0 {gid} 1"))?;
+    process::umask(0o022.into());
+    Ok(())
+}
+
+fn keep_to_cores(count: usize) -> io::Result<()> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    let mut kept = CpuSet::new();
+    (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it)).take(count).for_each(|it| kept.set(it));
+    Ok(rustix::thread::sched_setaffinity(None, &kept)?)
+}
+
+/// The child's id in the parent, and `None` in the child.
+fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: this process has one thread, so the child may do anything.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        id => Ok(Pid::from_raw(id)),
+    }
+}
+
+/// Reaps every child until this one ends. Returns its status as a shell would.
+fn wait_for(child: Pid) -> Result<u8> {
+    loop {
+        let ended = rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?;
+        if let Some((_, status)) = ended.filter(|(ended, _)| *ended == child) {
+            let code =
+                status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+            return Ok(code.unwrap_or(1).try_into()?);
+        }
+    }
+}
+
+/// Makes this process's group the terminal's foreground, if it is the controlling terminal.
+fn take_terminal() {
+    // SAFETY: no handler is installed. The signal would stop a background group that asks for this.
+    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    rustix::termios::tcsetpgrp(io::stdin(), process::getpgrp()).ok();
+    // SAFETY: as above.
+    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_DFL) };
+}

@@ -1,0 +1,193 @@
+//! The rootless sandbox in which every step runs.
+//!
+//! A user namespace cannot be entered by a process with threads, so imgbuild runs itself again as a
+//! helper. The helper forks an init, which builds the root and forks the task. Root takes the same
+//! path as everyone else.
+
+mod confine;
+mod copied_root;
+mod helper;
+mod mounts;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use helper::{is_helper, serve};
+
+use crate::base::diagnostic::Diagnostic;
+use crate::format::tree::Meta;
+use crate::storage::scratch::{make_folder, remove_tree, set_meta};
+
+/// Where a step starts. It is no part of the output.
+pub const BUILD: &str = "/build";
+/// Where the inputs are, read-only. `/dev` is the one folder that no layer can affect.
+pub const INPUTS: &str = "/dev/imgbuild";
+/// The folders that are mounted over, with the modes that they have in an image.
+pub const MOUNT_POINTS: [(&str, u32); 5] =
+    [("build", 0o755), ("dev", 0o755), ("proc", 0o755), ("sys", 0o755), ("tmp", 0o1777)];
+
+/// How much higher process ids are in an unusual sandbox.
+pub const PROCESS_ID_SHIFT: u64 = 1000;
+
+const NO_NAMESPACE: &str = "cannot make a user namespace";
+const HELPER_NAME: &str = "imgbuild-sandbox";
+const HOST_NAME: &str = "imgbuild";
+const REQUEST_FILE: &str = "request.json";
+const ERROR_FILE: &str = "setup-error";
+
+/// What the helper is told. Paths are relative to the sandbox's folder, where it starts.
+#[derive(Serialize, Deserialize)]
+struct Request<T> {
+    parent: i32,
+    /// How many lower folders `l/` holds. The highest number is on top.
+    lowers: usize,
+    /// The links in `inputs/`.
+    inputs: Vec<String>,
+    env: BTreeMap<String, String>,
+    is_read_only: bool,
+    unusual_cores: Option<usize>,
+    on_terminal: bool,
+    task: T,
+}
+
+/// A root made of lower folders, with the folder that keeps what is written to it.
+pub struct Sandbox {
+    folder: PathBuf,
+    lowers: usize,
+    inputs: Vec<String>,
+    /// Whether only `/build` and `/tmp` can be written to.
+    pub is_read_only: bool,
+    /// To bring out what a task should not depend on: it gets this many cores, and other process ids.
+    pub unusual_cores: Option<usize>,
+}
+
+impl Sandbox {
+    /// Sets a sandbox up in `folder`, keeping what an earlier one wrote there. Lowest first.
+    pub fn new(folder: &Path, lowers: &[PathBuf]) -> Result<Self> {
+        for name in ["l", "inputs"] {
+            remove_tree(&folder.join(name))?;
+            make_folder(&folder.join(name), 0o755)?;
+        }
+        let kept = [("upper", 0o755), ("root", 0o755), ("build", 0o755), ("tmp", 0o1777)];
+        for (name, mode) in kept.into_iter().filter(|(name, _)| !folder.join(name).exists()) {
+            make_folder(&folder.join(name), mode)?;
+        }
+
+        // Mount options end at 4,096 bytes, so the lower folders get short names.
+        let lower = |number: usize| folder.join(format!("l/{number}"));
+        make_folder(&lower(0).join("etc"), 0o755)?;
+        let hosts = lower(0).join("etc/hosts");
+        fs_err::write(&hosts, format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"))?;
+        set_meta(&hosts, Meta::new(0o644))?;
+        for (number, path) in (1..).zip(lowers) {
+            fs_err::os::unix::fs::symlink(path, lower(number))?;
+        }
+        // On top, so that no layer can turn a mount point into a link.
+        for (name, mode) in MOUNT_POINTS {
+            make_folder(&lower(lowers.len() + 1).join(name), mode)?;
+        }
+        Ok(Self {
+            folder: folder.into(),
+            lowers: lowers.len() + 2,
+            inputs: Vec::new(),
+            is_read_only: false,
+            unusual_cores: None,
+        })
+    }
+
+    /// All that was written outside `/build` and `/tmp`.
+    pub fn upper(&self) -> PathBuf {
+        self.folder.join("upper")
+    }
+
+    /// Whether a task has run on a copy, since no overlay could be mounted.
+    pub fn is_copy(&self) -> bool {
+        self.folder.join(copied_root::STAMPS).exists()
+    }
+
+    /// What the sandbox sees as `/build`.
+    pub fn build_folder(&self) -> PathBuf {
+        self.folder.join("build")
+    }
+
+    /// Shows a file to the sandbox, and returns its path there.
+    pub fn add_input(&mut self, name: &str, file: &Path) -> Result<PathBuf> {
+        fs_err::os::unix::fs::symlink(file, self.folder.join("inputs").join(name))?;
+        self.inputs.push(name.into());
+        Ok(Path::new(INPUTS).join(name))
+    }
+
+    /// Runs `task` with no input, and copies all that it prints to `log`. Returns its exit status.
+    pub fn run(
+        &self,
+        task: &impl Serialize,
+        env: &BTreeMap<String, String>,
+        log: &mut impl Write,
+    ) -> Result<i32> {
+        let (mut output, writer) = io::pipe()?;
+        let mut command = self.command(task, env, false)?;
+        let helper =
+            command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
+        let mut helper = helper.context("cannot start the sandbox")?;
+        drop(command);
+        if let Err(error) = io::copy(&mut output, log) {
+            helper.kill()?;
+            helper.wait()?;
+            return Err(error).context("cannot write the step's log");
+        }
+        self.outcome(helper.wait()?)
+    }
+
+    /// Runs `task` with the user's own input and output.
+    pub fn run_on_terminal(
+        &self,
+        task: &impl Serialize,
+        env: &BTreeMap<String, String>,
+    ) -> Result<i32> {
+        self.outcome(self.command(task, env, true)?.status().context("cannot start the sandbox")?)
+    }
+
+    fn command(
+        &self,
+        task: &impl Serialize,
+        env: &BTreeMap<String, String>,
+        on_terminal: bool,
+    ) -> Result<Command> {
+        // A volatile overlay refuses a work folder that has been used.
+        remove_tree(&self.folder.join("work"))?;
+        make_folder(&self.folder.join("work"), 0o755)?;
+        let request = Request {
+            parent: rustix::process::getpid().as_raw_pid(),
+            lowers: self.lowers,
+            inputs: self.inputs.clone(),
+            env: env.clone(),
+            is_read_only: self.is_read_only,
+            unusual_cores: self.unusual_cores,
+            on_terminal,
+            task,
+        };
+        fs_err::write(self.folder.join(REQUEST_FILE), serde_json::to_vec(&request)?)?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(HELPER_NAME).env_clear().current_dir(&self.folder);
+        Ok(command)
+    }
+
+    fn outcome(&self, status: ExitStatus) -> Result<i32> {
+        let error = fs_err::read_to_string(self.folder.join(ERROR_FILE))?;
+        if error.starts_with(NO_NAMESPACE) {
+            bail!(
+                Diagnostic::failure(error.trim_end())
+                    .hint("building needs them: `unshare -Urm true` must work. Ask for `user.max_user_namespaces` above 0, and on Ubuntu for `kernel.apparmor_restrict_unprivileged_userns=0`")
+                    .hint("or build elsewhere and `push`: `pull`, `check` and `inspect` need none")
+            );
+        }
+        ensure!(error.is_empty(), "the sandbox failed: {}", error.trim_end());
+        Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()))
+    }
+}

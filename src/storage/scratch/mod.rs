@@ -1,0 +1,208 @@
+//! Scratch: node-local space for what can always be remade.
+//!
+//! ```text
+//! imgbuild-UID/group-GID/v1/HOST/BOOT/
+//!     trees/HEX    a step's output, unpacked
+//!     work/NAME    a running step, locked by its builder
+//!     failed/HEX   a failed step, kept for `imgbuild shell`
+//!     builds/HEX   the `/build` of a script's last run, kept for `--resume`
+//!     images/HEX   the SIF of a reference that `imgbuild run` was given
+//!     indexes/     what the solvers downloaded
+//! ```
+//!
+//! Nothing here is synced. A crash could leave it wrong, so nothing outlives a boot.
+
+mod files;
+mod overlay_changes;
+mod prune;
+mod unpack;
+
+use std::collections::BTreeMap;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+
+pub use files::{at, below, make_folder, make_whiteout, remove_tree, set_meta, set_time};
+pub use overlay_changes::Scan;
+
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::base::parallel::lock;
+use crate::format::blob::Stack;
+use crate::format::tree::Meta;
+use crate::storage::store::{Output, Store};
+use crate::system::host;
+
+const FORMAT: &str = "v1";
+const COUNT_FILE: &str = ".files";
+
+pub struct Scratch {
+    root: PathBuf,
+    /// The root, with a shared lock that keeps `cache gc` out.
+    handle: File,
+    /// Whether this process has found each tree whole.
+    checked: Mutex<BTreeMap<Digest, Arc<Mutex<bool>>>>,
+}
+
+/// A private folder. Dropping it deletes it.
+pub struct Work {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Work {
+    pub fn move_to(&self, path: &Path) -> Result<()> {
+        remove_tree(path)?;
+        Ok(fs_err::rename(&self.path, path)?)
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // What is left is swept by a later run.
+        remove_tree(&self.path).ok();
+    }
+}
+
+impl Scratch {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let scratch = Self::unswept(folder)?;
+        scratch.sweep();
+        Ok(scratch)
+    }
+
+    /// With all that earlier boots and killed commands have left in it.
+    pub fn unswept(folder: &Path) -> Result<Self> {
+        Self::prepare(folder).with_context(|| {
+            Diagnostic::failure("cannot open the scratch space")
+                .hint("set `IMGBUILD_SCRATCH` to a folder on a local disk that you can write to")
+        })
+    }
+
+    fn prepare(folder: &Path) -> Result<Self> {
+        let node = private_folder(folder)?.join(FORMAT).join(host::node());
+        let boot = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let root = node.join(boot.trim());
+        for name in ["builds", "failed", "indexes", "trees", "work"] {
+            fs_err::create_dir_all(root.join(name))?;
+        }
+        crate::system::cachedir_tag::put_into(&root)?;
+        let handle = File::open(&root)?;
+        // Without locks, nothing is pruned.
+        handle.lock_shared().ok();
+        Ok(Self { root, handle, checked: Mutex::default() })
+    }
+
+    pub fn work(&self) -> Result<Work> {
+        let path = tempfile::Builder::new().prefix("").tempdir_in(self.root.join("work"))?.keep();
+        let folder = File::open(&path)?;
+        // Without locks, nothing is swept.
+        folder.try_lock().ok();
+        Ok(Work { path, _lock: folder })
+    }
+
+    pub fn image_path(&self, identity: Digest) -> PathBuf {
+        self.root.join("images").join(identity.hex())
+    }
+
+    pub fn failed_path(&self, identity: Digest) -> PathBuf {
+        self.root.join("failed").join(identity.hex())
+    }
+
+    /// The lasting folder with this identity and its lock, if it is sure that no other builder uses it.
+    pub fn build_folder(&self, identity: Digest) -> Result<Option<(PathBuf, File)>> {
+        let path = self.root.join("builds").join(identity.hex());
+        fs_err::create_dir_all(&path)?;
+        let folder = File::open(&path)?;
+        // `cache gc` counts its age from now.
+        folder.set_modified(host::now())?;
+        Ok(folder.try_lock().is_ok().then_some((path, folder)))
+    }
+
+    pub fn index_folder(&self, identity: Digest) -> Result<PathBuf> {
+        let folder = self.root.join("indexes").join(identity.short());
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+
+    /// The folder of a program that `unpack` has put there, now or earlier.
+    pub fn tool(
+        &self,
+        identity: Digest,
+        unpack: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let path = self.index_folder(identity)?.join("tools");
+        // A cleaner of temporary folders may have taken some of its files.
+        let count = |folder: &Path| prune::total(folder, &|_| 1).to_string();
+        let stated = std::fs::read_to_string(path.join(COUNT_FILE));
+        if path.exists() && !stated.is_ok_and(|it| it == count(&path)) {
+            remove_tree(&path)?;
+        }
+        self.make_once(&path, |folder| {
+            unpack(folder)?;
+            fs_err::write(folder.join(COUNT_FILE), "")?;
+            Ok(fs_err::write(folder.join(COUNT_FILE), count(folder))?)
+        })?;
+        Ok(path)
+    }
+
+    /// The folder appears whole or not at all.
+    fn make_once(&self, path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if path.exists() {
+            return Ok(());
+        }
+        let work = self.work()?;
+        let made = work.path.join("made");
+        make(&made)?;
+        // Another process may have been first.
+        Ok(fs_err::rename(made, path).or_else(|error| path.exists().then_some(()).ok_or(error))?)
+    }
+
+    pub fn tree_path(&self, output: &Output) -> PathBuf {
+        self.root.join("trees").join(output.content().hex())
+    }
+
+    /// Sees to it that `output` lies whole at its [`Self::tree_path`]. Files are taken from
+    /// `just_built`, the folder that the output was packed from, before they are inflated.
+    pub fn unpack(&self, store: &Store, output: &Output, just_built: Option<&Path>) -> Result<()> {
+        let path = self.tree_path(output);
+        let checked = lock(&self.checked).entry(output.content()).or_default().clone();
+        let mut checked = lock(&checked);
+        if *checked {
+            return Ok(());
+        }
+        let stack = Stack::new(store.layers(&output.blobs)?)?;
+        let whiteouts = if output.is_whole { Vec::new() } else { unpack::whiteouts(&stack) };
+        // Cleaners of temporary folders delete old files one by one.
+        if path.exists() && !unpack::is_intact(&path, &stack.tree, &whiteouts) {
+            remove_tree(&path)?;
+        }
+        self.make_once(&path, |root| unpack::unpack(root, &stack, &whiteouts, just_built))
+            .context("cannot unpack a layer")?;
+        *checked = true;
+        Ok(())
+    }
+}
+
+/// This user's folder inside a shared one, with nothing that new files would inherit.
+pub fn private_folder(shared: &Path) -> Result<PathBuf> {
+    let uid = rustix::process::geteuid();
+    let gid = rustix::process::getegid();
+    let path = shared.join(format!("imgbuild-{}", uid.as_raw()));
+    fs_err::create_dir_all(shared)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)
+        .with_context(|| path.display().to_string())?;
+    let found = fs_err::symlink_metadata(&path)?;
+    ensure!(found.is_dir() && found.uid() == uid.as_raw(), "`{}` is not yours", path.display());
+    // A project's set-gid bit or default ACL would give files a group that the sandbox cannot map.
+    rustix::fs::removexattr(&path, "system.posix_acl_default").ok();
+    set_meta(&path, Meta::new(0o700))?;
+    // Files keep their group when they are made, so each active group has a folder of its own.
+    Ok(path.join(format!("group-{}", gid.as_raw())))
+}

@@ -1,0 +1,98 @@
+//! From a step's key to its output.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use crate::base::digest::Digest;
+use crate::base::target::{Code, Fit, Target};
+use crate::format::oci::Blob;
+use crate::recipe::plan::Key;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    /// Empty if the step changed nothing.
+    pub blobs: Vec<Blob>,
+    /// Whether the blobs are a whole image, with nothing beneath for a whiteout to hide.
+    pub is_whole: bool,
+    /// Whether it, or something that it was built on, was made in an earlier build's folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_resumed: bool,
+    /// The blobs, by position, that hold one GPU's kernel files.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub only_for: BTreeMap<usize, Code>,
+}
+
+impl Output {
+    /// Equal for outputs that give a step the same files.
+    pub fn content(&self) -> Digest {
+        let tars: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
+        Digest::of_value(&(tars, self.is_whole, self.is_resumed))
+    }
+
+    /// Without the parts that are of no use to `target`.
+    pub fn for_target(&self, target: Option<&Target>) -> Self {
+        let mut kept =
+            Self { is_whole: self.is_whole, is_resumed: self.is_resumed, ..Self::default() };
+        for (number, blob) in self.blobs.iter().enumerate() {
+            let code = self.only_for.get(&number);
+            if code.zip(target).is_none_or(|(code, target)| code.fit(target) != Fit::No) {
+                kept.push(blob.clone(), code.cloned());
+            }
+        }
+        kept
+    }
+
+    /// The neutral part and each GPU's, if they have files.
+    pub fn parts(&self) -> Vec<Self> {
+        let mut parts: BTreeMap<_, Self> = BTreeMap::new();
+        for (number, blob) in self.blobs.iter().enumerate() {
+            let part = parts.entry(self.only_for.get(&number)).or_default();
+            part.blobs.push(blob.clone());
+            part.is_whole = self.is_whole;
+        }
+        parts.into_values().collect()
+    }
+
+    pub fn push(&mut self, blob: Blob, only_for: Option<Code>) {
+        self.only_for.extend(only_for.map(|code| (self.blobs.len(), code)));
+        self.blobs.push(blob);
+    }
+
+    pub fn size(&self) -> u64 {
+        self.blobs.iter().map(|blob| blob.descriptor.size).sum()
+    }
+}
+
+impl Store {
+    /// The output stored for `key`. Its blobs need not be here: a key is made of digests alone, so a
+    /// step that only others were built on never has to be fetched.
+    pub fn result(&self, key: Key) -> Option<Output> {
+        serde_json::from_slice(&std::fs::read(self.path("results", key.0)).ok()?).ok()
+    }
+
+    pub fn has_output(&self, output: &Output) -> bool {
+        output.blobs.iter().all(|blob| self.has_blob(blob.descriptor.digest, blob.descriptor.size))
+    }
+
+    pub fn whole_result(&self, key: Key) -> Option<Output> {
+        self.result(key).filter(|output| self.has_output(output))
+    }
+
+    /// Returns the output that now stands for `key`. The first one stored wins, so that builders who
+    /// race on a script that is not deterministic go on from the same bytes.
+    pub fn set_result(&self, key: Key, output: &Output) -> Result<Output> {
+        let path = self.path("results", key.0);
+        let json = serde_json::to_vec(output)?;
+        self.draft_with(&json)?.commit_unless_present(&path)?;
+        if let Some(first) =
+            self.result(key).filter(|first| first == output || self.has_output(first))
+        {
+            return Ok(first);
+        }
+        self.draft_with(&json)?.commit(&path)?;
+        self.result(key).context("the store lost a result as it was written")
+    }
+}

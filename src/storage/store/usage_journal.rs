@@ -1,0 +1,120 @@
+//! Which files each command uses. `cache gc` learns their age from this, and what it must leave.
+//!
+//! A command writes a digest into its journal, and then looks for the collector's flag. The collector
+//! raises the flag, and then reads the journals. So one of them sees the other, with no lock.
+
+use std::collections::BTreeSet;
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::group_sharing::Group;
+use crate::base::digest::Digest;
+use crate::base::parallel::lock;
+use crate::system::{atomic_file, host};
+
+const FOLDER: &str = "uses";
+const FLAG: &str = "collecting";
+/// How long the flag stays up at a time.
+pub const ROUND: Duration = Duration::from_secs(1);
+/// A flag that stays up this long was left by a collector that was killed.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// It is `NAME@NODE` while its command runs, and then is named by its content.
+pub struct Journal {
+    path: PathBuf,
+    flag: PathBuf,
+    claims: Mutex<(File, BTreeSet<Digest>)>,
+}
+
+impl Journal {
+    pub fn start(root: &Path, group: Group) -> io::Result<Self> {
+        group.make_folder(&root.join(FOLDER))?;
+        let suffix = atomic_file::on_this_node();
+        let mut builder = tempfile::Builder::new();
+        builder
+            .prefix("")
+            .suffix(&suffix)
+            .permissions(Permissions::from_mode(atomic_file::WRITABLE));
+        let (file, path) = builder.tempfile_in(root.join(FOLDER))?.keep()?;
+        group.share(&file, atomic_file::WRITABLE);
+        // Without locks, it counts as running for longer.
+        file.try_lock().ok();
+        Ok(Self { path, flag: root.join(FLAG), claims: (file, BTreeSet::new()).into() })
+    }
+
+    pub fn claim(&self, digest: Digest) {
+        let (file, claimed) = &mut *lock(&self.claims);
+        // On a full disk the build fails by itself, with a better message.
+        if claimed.insert(digest) && file.write_all(digest.bytes()).is_ok() {
+            self.wait_for_the_round_to_end();
+        }
+    }
+
+    fn wait_for_the_round_to_end(&self) {
+        let raised = || self.flag.metadata().and_then(|it| it.modified()).ok();
+        let round = raised();
+        let start = Instant::now();
+        while round.is_some() && raised() == round {
+            if start.elapsed() > PATIENCE {
+                std::fs::remove_file(&self.flag).ok();
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        // Commands that used the same files leave one record between them.
+        let name = Digest::of_value(&lock(&self.claims).1).hex();
+        std::fs::rename(&self.path, self.path.with_file_name(name)).ok();
+    }
+}
+
+/// What one command used.
+pub struct Use {
+    pub path: PathBuf,
+    pub time: SystemTime,
+    pub is_running: bool,
+    pub digests: Vec<Digest>,
+}
+
+pub fn read(root: &Path, also_ended: bool) -> io::Result<Vec<Use>> {
+    let mut uses = Vec::new();
+    for name in host::list(&root.join(FOLDER))? {
+        let path = root.join(FOLDER).join(&name);
+        let is_running = name.to_string_lossy().contains(atomic_file::ON_NODE)
+            && atomic_file::may_be_written(&path);
+        if !is_running && !also_ended {
+            continue;
+        }
+        // It may have ended since it was listed.
+        let Some(bytes) = host::read_if_present(&path)? else { continue };
+        let Ok(time) = path.metadata().and_then(|it| it.modified()) else { continue };
+        let digests = bytes.as_chunks().0.iter().copied().map(Digest::from).collect();
+        uses.push(Use { path, time, is_running, digests });
+    }
+    Ok(uses)
+}
+
+/// Calls `remove` with all that running commands have claimed. For a [`ROUND`], they claim no more.
+pub fn holding_claims(
+    root: &Path,
+    remove: impl FnOnce(BTreeSet<Digest>) -> io::Result<()>,
+) -> io::Result<()> {
+    let flag = root.join(FLAG);
+    host::remove_if_present(&flag)?;
+    // Even an empty file needs an inode, and this may be run to make room for one.
+    match fs_err::File::create(&flag) {
+        Err(error) if !atomic_file::is_full(&error) => return Err(error),
+        _ => {}
+    }
+    let running = read(root, false)?.into_iter();
+    let result = remove(running.flat_map(|it| it.digests).collect());
+    host::remove_if_present(&flag).and(result)
+}

@@ -1,0 +1,247 @@
+//! Files that appear whole or not at all: write, sync, rename.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Permissions};
+use std::io::{self, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, OFlags};
+use tempfile::{Builder, TempPath};
+
+use crate::base::parallel::both;
+use crate::system::host;
+
+pub const PREFIX: &str = ".imgbuild-draft-";
+/// A file that is still being written is called `NAME@NODE`.
+pub const ON_NODE: char = '@';
+/// Where no lock tells whether a writer lives, it is taken to for as long as any job may run.
+const LONGEST_JOB: Duration = Duration::from_hours(7 * 24);
+const OPEN_FILES: &str = "/proc/self/fd";
+/// A draft is locked just after it is made. One this young may not be locked yet.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub const READ_ONLY: u32 = 0o444;
+pub const WRITABLE: u32 = 0o666;
+pub const EXECUTABLE: u32 = 0o777;
+
+/// A file being written. Dropping it deletes it. Where the file system allows, it has no name until
+/// it is whole, so that a kill leaves nothing either.
+pub struct AtomicFile {
+    file: File,
+    name: Option<TempPath>,
+    folder: PathBuf,
+}
+
+impl AtomicFile {
+    /// `mode` is narrowed by the umask.
+    pub fn new(folder: &Path, mode: u32) -> Result<Self> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let (file, name) = match rustix::fs::open(folder, flags, mode.into()) {
+            Ok(file) if Path::new(OPEN_FILES).exists() => (file.into(), None),
+            _ => {
+                let (file, name) = named_file(folder, Permissions::from_mode(mode))
+                    .with_context(|| cannot_write_in(folder))?;
+                (file, Some(name))
+            }
+        };
+        // The lock only tells `sweep` that the writer lives. Some file systems have none.
+        file.try_lock().ok();
+        Ok(Self { file, name, folder: folder.into() })
+    }
+
+    /// A draft of `path`, a file of the user's. Its folder is made, and swept.
+    pub fn beside(path: &Path, mode: u32) -> Result<Self> {
+        fs_err::create_dir_all(folder_of(path))?;
+        sweep(folder_of(path))?;
+        Self::new(folder_of(path), mode)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Where this process can open it again.
+    pub fn path(&self) -> PathBuf {
+        let by_descriptor = || format!("{OPEN_FILES}/{}", self.file.as_raw_fd()).into();
+        self.name.as_ref().map_or_else(by_descriptor, |name| name.to_path_buf())
+    }
+
+    /// Like [`syncing_meanwhile`].
+    pub fn fill<'f, T>(&'f self, write: impl FnOnce(&'f File) -> Result<T>) -> Result<T> {
+        syncing_meanwhile(&self.file, &self.folder, write)
+    }
+
+    pub fn commit(self, path: &Path) -> Result<()> {
+        self.settle(path, |name| Ok(name.persist(path)?))
+    }
+
+    /// Leaves a file that is already there, so the first writer wins.
+    pub fn commit_unless_present(self, path: &Path) -> Result<()> {
+        self.settle(path, |name| match name.persist_noclobber(path) {
+            // The file system has neither hard links nor an exclusive rename.
+            Err(failed) if !path.exists() => Ok(failed.path.persist(path)?),
+            _ => Ok(()),
+        })
+    }
+
+    fn settle(
+        mut self,
+        path: &Path,
+        rename: impl FnOnce(TempPath) -> io::Result<()>,
+    ) -> Result<()> {
+        (self.file.sync_all())
+            .and_then(|()| self.name.take().map_or_else(|| self.give_name(), Ok))
+            .and_then(rename)
+            .and_then(|()| sync_folder(folder_of(path)))
+            .with_context(|| format!("cannot write `{}`", path.display()))
+    }
+
+    fn give_name(&mut self) -> io::Result<TempPath> {
+        link_as_draft(&self.path(), &self.folder).or_else(|_| {
+            let (mut copy, name) = named_file(&self.folder, self.file.metadata()?.permissions())?;
+            copy.set_permissions(self.file.metadata()?.permissions())?;
+            self.file.rewind()?;
+            io::copy(&mut self.file, &mut copy)?;
+            copy.sync_all().map(|()| name)
+        })
+    }
+}
+
+fn cannot_write_in(folder: &Path) -> String {
+    format!("cannot write in `{}`", folder.display())
+}
+
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+fn named_file(folder: &Path, mode: Permissions) -> io::Result<(File, TempPath)> {
+    Ok(Builder::new()
+        .prefix(PREFIX)
+        .suffix(&on_this_node())
+        .permissions(mode)
+        .tempfile_in(folder)?
+        .into_parts())
+}
+
+/// Gives `file` a second name in `folder`, which goes again unless it is persisted.
+pub fn link_as_draft(file: &Path, folder: &Path) -> io::Result<TempPath> {
+    let link = |name: &Path| Ok(rustix::fs::linkat(CWD, file, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+    Ok(Builder::new()
+        .prefix(PREFIX)
+        .suffix(&on_this_node())
+        .make_in(folder, link)?
+        .into_temp_path())
+}
+
+impl Write for AtomicFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", cannot_write_in(&self.folder)))
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// Runs `write`, and sends the file to the disk as it grows. The sync at its end is then short.
+pub fn syncing_meanwhile<'f, T>(
+    file: &'f File,
+    folder: &Path,
+    write: impl FnOnce(&'f File) -> Result<T>,
+) -> Result<T> {
+    const PORTION: u64 = 16 << 20;
+    let (writing, ended) = channel::<()>();
+    let sync = move || {
+        let mut synced = 0;
+        while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+            let length = file.metadata()?.len();
+            if length >= synced + PORTION {
+                file.sync_data()?;
+                synced = length;
+            }
+        }
+        io::Result::Ok(())
+    };
+    let (written, synced) = both(
+        || {
+            let _writing = writing;
+            write(file)
+        },
+        sync,
+    );
+    // Linux reports a failed write to one sync only.
+    synced.with_context(|| cannot_write_in(folder))?;
+    written.map_err(|error| {
+        let lacks_room = error.chain().filter_map(|it| it.downcast_ref()).any(is_full);
+        if lacks_room { error.context(cannot_write_in(folder)) } else { error }
+    })
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some network file systems cannot sync a folder.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        result => result,
+    }
+}
+
+/// Gives `path` this content, and leaves it untouched if it has it already.
+pub fn write(path: &Path, content: &[u8]) -> Result<()> {
+    if host::read_if_present(path)?.is_some_and(|old| old == content) {
+        return Ok(());
+    }
+    fs_err::create_dir_all(folder_of(path))?;
+    let mut draft = AtomicFile::new(folder_of(path), WRITABLE)?;
+    draft.write_all(content)?;
+    draft.commit(path)
+}
+
+fn is_draft(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
+}
+
+/// The names in a folder, less those of drafts, and those that NFS gives to open, deleted files.
+pub fn list_finished(folder: &Path) -> io::Result<Vec<OsString>> {
+    let is_finished = |it: &OsString| !is_draft(it) && !it.as_encoded_bytes().starts_with(b".nfs");
+    Ok(host::list(folder)?.into_iter().filter(is_finished).collect())
+}
+
+/// Deletes the drafts of writers that were killed.
+pub fn sweep(folder: &Path) -> Result<()> {
+    for name in host::list(folder)? {
+        let path = folder.join(&name);
+        if is_draft(&name) && !may_be_written(&path) {
+            // Another sweeper may be first, or the draft may be another user's.
+            std::fs::remove_file(path).ok();
+        }
+    }
+    Ok(())
+}
+
+pub fn on_this_node() -> String {
+    format!("{ON_NODE}{}", host::node())
+}
+
+/// Some cluster file systems show a lock only on its own node, so only there can it tell.
+pub fn may_be_written(path: &Path) -> bool {
+    let was_killed = path.to_string_lossy().ends_with(&on_this_node()) && is_abandoned(path);
+    !was_killed && host::age(path).is_none_or(|age| age < LONGEST_JOB)
+}
+
+/// Whether a file or folder that its maker locks has lost its maker.
+pub fn is_abandoned(path: &Path) -> bool {
+    host::age(path).is_some_and(|age| age > GRACE)
+        && File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
+}

@@ -1,0 +1,174 @@
+//! The user's settings. None of them changes an image's bytes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use url::Url;
+
+use crate::base::diagnostic::{Diagnostic, nearest};
+use crate::format::oci::Name;
+use crate::recipe::spec::{File, Location, Text};
+use crate::system::host::{self, user_folder};
+
+const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
+
+pub struct Config {
+    pub store: PathBuf,
+    pub scratch: PathBuf,
+    /// From a repository's name, or the start of an address, to the address to use instead.
+    pub mirrors: BTreeMap<String, Url>,
+    pub debian_snapshot: Option<Url>,
+    pub accept_expired: bool,
+    /// Where the team keeps its images and its cache: `HOST[/NAMESPACE]`.
+    registry: Option<Text>,
+    /// By host.
+    pub registries: BTreeMap<String, Registry>,
+    /// Set by `--plain-http`.
+    pub plain_http: bool,
+}
+
+pub struct Registry {
+    pub plain_http: bool,
+    pub ca: Option<PathBuf>,
+    pub max_blob_size: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RegistryKeys {
+    plain_http: bool,
+    ca: Option<Text>,
+    max_blob_size: Option<bytesize::ByteSize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Keys {
+    store: Option<Text>,
+    scratch: Option<Text>,
+    mirrors: BTreeMap<String, Text>,
+    debian_snapshot: Option<Snapshot>,
+    accept_expired: bool,
+    registry: Option<Text>,
+    site: Option<Text>,
+    registries: BTreeMap<String, RegistryKeys>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected `true`, `false` or an address in quotes")]
+enum Snapshot {
+    Used(bool),
+    At(Url),
+}
+
+impl Config {
+    pub fn load() -> Result<Self> {
+        let keys = read_keys()?;
+        let store = place("IMGBUILD_STORE", keys.store.as_ref())
+            .or_else(|| Some(user_folder("XDG_CACHE_HOME", ".cache")?.join("imgbuild")));
+        let Some(store) = store else {
+            bail!(
+                Diagnostic::bad_input("there is no place for the store, since `HOME` is not set")
+                    .hint("set `IMGBUILD_STORE` to a folder")
+            );
+        };
+        // /tmp is often memory, and unpacked images are large.
+        let scratch = place("IMGBUILD_SCRATCH", keys.scratch.as_ref())
+            .or_else(|| host::path_variable("TMPDIR"))
+            .unwrap_or_else(|| "/var/tmp".into());
+        let mirrors = keys.mirrors.iter().map(|(from, to)| mirror(from, to));
+        Ok(Self {
+            store: std::path::absolute(store)?,
+            scratch: std::path::absolute(scratch)?,
+            mirrors: mirrors.collect::<Result<_, _>>()?,
+            debian_snapshot: match keys.debian_snapshot {
+                None | Some(Snapshot::Used(true)) => Some(DEBIAN_SNAPSHOT.parse()?),
+                Some(Snapshot::Used(false)) => None,
+                Some(Snapshot::At(url)) => Some(url),
+            },
+            accept_expired: keys.accept_expired,
+            registry: keys.registry,
+            registries: keys
+                .registries
+                .into_iter()
+                .map(|(host, keys)| (host, keys.into()))
+                .collect(),
+            plain_http: false,
+        })
+    }
+
+    /// The name or the path of this machine's profile. It can be read where there is no store.
+    pub fn site() -> Result<Option<String>> {
+        let located = |key: Text| {
+            let is_path = crate::system::project::is_path(&key);
+            Some(if is_path { path(&key)?.display().to_string() } else { key.value })
+        };
+        Ok(host::text_variable("IMGBUILD_SITE").or(read_keys()?.site.and_then(located)))
+    }
+
+    /// The repository `name` in the team's registry, if one is set.
+    pub fn in_registry(&self, name: &str) -> Result<Option<Name>> {
+        let Some(registry) = &self.registry else { return Ok(None) };
+        let prefix = registry.trim_start_matches("docker://").trim_end_matches('/');
+        let host = prefix.split('/').next().unwrap_or_default();
+        // No place: an excerpt would print a password.
+        ensure!(
+            !prefix.contains('@') && (host.contains(['.', ':']) || host == "localhost"),
+            Diagnostic::bad_input("the setting `registry` does not start with a host's full name")
+                .hint("write `HOST.DOMAIN/NAMESPACE` or `HOST:443/NAMESPACE`, with no credentials")
+        );
+        Ok(Some(format!("{prefix}/{name}").parse::<Name>()?))
+    }
+}
+
+impl From<RegistryKeys> for Registry {
+    fn from(RegistryKeys { plain_http, ca, max_blob_size }: RegistryKeys) -> Self {
+        Self {
+            plain_http,
+            ca: ca.as_ref().and_then(path),
+            max_blob_size: max_blob_size.map(|it| it.0),
+        }
+    }
+}
+
+fn read_keys() -> Result<Keys> {
+    let named = host::path_variable("IMGBUILD_CONFIG");
+    let default = || Some(user_folder("XDG_CONFIG_HOME", ".config")?.join("imgbuild/config.toml"));
+    let Some(path) = named.or_else(|| default().filter(|path| path.exists())) else {
+        return Ok(Keys::default());
+    };
+    let bytes = fs_err::read(&path).context(Diagnostic::bad_input("cannot read the settings"))?;
+    Ok(File::new(Location::Disk(path), &bytes)?.parse()?)
+}
+
+fn place(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
+    host::path_variable(variable).or_else(|| path(key?))
+}
+
+fn path(key: &Text) -> Option<PathBuf> {
+    match (key.strip_prefix("~/"), key.locate(&key.value)) {
+        (Some(in_home), _) => Some(host::path_variable("HOME")?.join(in_home)),
+        (None, located) => Some(located.path().into()),
+    }
+}
+
+fn mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
+    // Any name can be a recipe's repository, but one this close to a built-in name is a slip.
+    let built_in = ["conda-forge", "debian", "debian-security", "pypi"].map(String::from);
+    if let Some(meant) = nearest(from, &built_in).filter(|&it| {
+        it != from && it.len() == from.len() && it.len() > 4
+            || it != from && it.eq_ignore_ascii_case(from)
+    }) {
+        return Err(to
+            .error(format!("no repository is called `{from}`"))
+            .hint(format!("did you mean `{meant}`?")));
+    }
+    let url = Url::parse(to).ok().filter(|url| !url.cannot_be_a_base());
+    let problem = || {
+        to.error(format!("the mirror for `{from}` is not an address"))
+            .hint("start it with `https://` or `file:///`")
+    };
+    Ok((from.into(), url.ok_or_else(problem)?))
+}

@@ -1,0 +1,11 @@
+//! This machine: its settings, its limits, its GPUs, its Slurm and its files.
+
+pub mod atomic_file;
+pub mod cachedir_tag;
+pub mod config;
+pub mod glibc;
+pub mod gpus;
+pub mod host;
+pub mod project;
+pub mod resource_limits;
+pub mod slurm;

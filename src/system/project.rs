@@ -1,0 +1,300 @@
+//! Where specs, layers and locks are found: the user's project first, then the embedded catalogue.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use include_dir::{Dir, DirEntry, include_dir};
+
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::recipe::lock::Lock;
+use crate::recipe::spec::python::PypiEntry;
+use crate::recipe::spec::{File, Library, Location, Site, SourceAddress, Spec, Text, Variant};
+use crate::system::host;
+
+static CATALOGUE: Dir<'_> = Dir::new(
+    "",
+    &[
+        DirEntry::Dir(include_dir!("$CARGO_MANIFEST_DIR/layers")),
+        DirEntry::Dir(include_dir!("$CARGO_MANIFEST_DIR/specs")),
+    ],
+);
+
+/// The file or folder at a path of the catalogue, such as `layers/debian-13.toml`.
+pub fn in_catalogue(path: &Path) -> Option<&'static DirEntry<'static>> {
+    let (entry, rest) = (CATALOGUE.entries().iter().zip([LAYERS, SPECS]))
+        .find_map(|(entry, folder)| Some((entry, path.strip_prefix(folder).ok()?)))?;
+    if rest.as_os_str().is_empty() { Some(entry) } else { entry.as_dir()?.get_entry(rest) }
+}
+
+pub const LAYERS: &str = "layers";
+pub const SPECS: &str = "specs";
+pub const SITES: &str = "specs/sites";
+
+/// A file's content, or `None` if it is not there.
+pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
+    Ok(match location {
+        Location::Disk(path) => host::read_if_present(path)?,
+        Location::Catalogue(path) => {
+            in_catalogue(path).and_then(DirEntry::as_file).map(|file| file.contents().to_vec())
+        }
+    })
+}
+
+fn read_toml(location: Location) -> Result<Option<File>> {
+    Ok(read(&location)?.map(|bytes| File::new(location, &bytes)).transpose()?)
+}
+
+pub fn read_lock(location: Location) -> Result<Option<Lock>> {
+    Ok(read_toml(location)?.as_ref().map(Lock::parse).transpose()?)
+}
+
+/// A folder with `specs/` and `layers/`, either of which may be missing.
+#[derive(Clone)]
+pub struct Project(PathBuf);
+
+/// A spec with its project and its lock.
+pub struct FoundSpec {
+    pub spec: Spec,
+    pub location: Location,
+    pub project: Project,
+    /// Where its lock is written. A catalogue spec's goes into the project.
+    pub lock_path: PathBuf,
+    /// The folder in which its bundle is unpacked, if it came from one.
+    pub bundle: Option<PathBuf>,
+    /// Whether imgbuild 0.1 made that bundle.
+    pub is_of_first_release: bool,
+}
+
+/// Where a bundle has a `path` source that lies outside the recipes.
+pub fn bundled_source(digest: Digest, path: &str) -> PathBuf {
+    Path::new("sources")
+        .join(digest.hex())
+        .join(Path::new(path).file_name().unwrap_or("root".as_ref()))
+}
+
+impl Project {
+    pub fn current() -> Self {
+        Self::around(Path::new(""))
+    }
+
+    /// The project that `folder` is, or is the `specs/` or `layers/` of.
+    fn around(folder: &Path) -> Self {
+        let is_part = |folder: &Path| folder.ends_with(SPECS) || folder.ends_with(LAYERS);
+        if is_part(folder) {
+            Self(folder.with_file_name(""))
+        } else if Path::new(".").join(folder).canonicalize().is_ok_and(|folder| is_part(&folder)) {
+            Self(folder.join(".."))
+        } else {
+            Self(folder.into())
+        }
+    }
+
+    pub fn locate(&self, folder: &str, name: &str) -> Option<Location> {
+        let path = Path::new(folder).join(format!("{name}.toml"));
+        if self.0.join(&path).is_file() {
+            return Some(Location::Disk(self.0.join(path)));
+        }
+        in_catalogue(&path).map(|_| Location::Catalogue(path))
+    }
+
+    pub fn recipe(&self, folder: &str, name: &str) -> Result<Option<File>> {
+        self.locate(folder, name).map_or(Ok(None), read_toml)
+    }
+
+    /// `wanted` is a site's name, or a path to one.
+    pub fn site(&self, wanted: &str) -> Result<Site> {
+        self.site_at(wanted, Location::Disk(wanted.into()))?.with_context(|| {
+            Diagnostic::unknown("site", wanted, self.names(SITES).unwrap_or_default())
+        })
+    }
+
+    fn site_at(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
+        let file = if is_path(wanted) { read_toml(as_path)? } else { self.recipe(SITES, wanted)? };
+        let name = wanted.rsplit('/').next().unwrap_or_default().trim_end_matches(".toml");
+        Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
+    }
+
+    /// Like [`Self::relative`], for what lies in `layers/` or `specs/`.
+    pub fn among_recipes(&self, location: &Location) -> Option<PathBuf> {
+        self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
+    }
+
+    /// The names of the specs or of the layers, the project's and the catalogue's.
+    pub fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
+        let embedded = in_catalogue(Path::new(folder)).map_or(&[][..], DirEntry::children);
+        let files = host::list(&self.0.join(folder))?.into_iter().map(PathBuf::from);
+        let files =
+            files.chain(embedded.iter().filter_map(|entry| Some(entry.path().file_name()?.into())));
+        let names = files.filter_map(|file| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
+        Ok(names.filter(|name| !name.starts_with('.')).collect())
+    }
+}
+
+pub fn is_path(spec: &str) -> bool {
+    spec.contains('/') || Path::new(spec).extension().is_some_and(|it| it == "toml")
+}
+
+impl Library for Project {
+    fn layer(&self, name: &str) -> Result<Option<File>> {
+        self.recipe(LAYERS, name)
+    }
+
+    fn layer_names(&self) -> Result<Vec<String>> {
+        Ok(self.names(LAYERS)?.into_iter().collect())
+    }
+
+    /// A spec may extend the catalogue's spec of its own name.
+    fn parent(&self, extends: &Text) -> Result<File> {
+        let in_catalogue = Location::Catalogue(Path::new(SPECS).join(format!("{extends}.toml")));
+        let location = match self.locate(SPECS, extends) {
+            _ if is_path(extends) => extends.locate(&extends.value),
+            Some(location) if self.relative(&location) != self.relative(extends.file()) => location,
+            _ => in_catalogue,
+        };
+        match read_toml(location)? {
+            Some(file) => Ok(file),
+            None => {
+                bail!(Diagnostic::unknown("spec", extends, self.names(SPECS)?).at(&extends.place()))
+            }
+        }
+    }
+
+    fn site(&self, site: &Text) -> Result<Site> {
+        match self.site_at(site, site.locate(&site.value))? {
+            Some(site) => Ok(site),
+            None => bail!(Diagnostic::unknown("site", site, self.names(SITES)?).at(&site.place())),
+        }
+    }
+
+    fn file(&self, location: &Location) -> Result<Option<File>> {
+        read_toml(location.clone())
+    }
+
+    fn has_file(&self, location: &Location) -> bool {
+        match location {
+            Location::Disk(path) => path.is_file(),
+            Location::Catalogue(path) => in_catalogue(path).and_then(DirEntry::as_file).is_some(),
+        }
+    }
+
+    fn list(&self, folder: &Location) -> Result<Vec<String>> {
+        let folder = folder.absolute()?;
+        let names = host::list(&folder)?.into_iter().filter(|name| folder.join(name).is_dir());
+        Ok(names.filter_map(|name| name.into_string().ok()).collect())
+    }
+
+    fn root(&self) -> Location {
+        Location::Disk(self.0.clone())
+    }
+
+    /// The catalogue counts as a part of the project.
+    fn relative(&self, location: &Location) -> Option<PathBuf> {
+        match location {
+            Location::Catalogue(path) => Some(path.clone()),
+            Location::Disk(_) => Some(
+                location.absolute().ok()?.strip_prefix(self.root().absolute().ok()?).ok()?.into(),
+            ),
+        }
+    }
+}
+
+impl FoundSpec {
+    /// `wanted` is a spec's name, or a path to one.
+    pub fn find(wanted: &str) -> Result<Self> {
+        let path = Path::new(wanted);
+        let (project, name, location) = if is_path(wanted) {
+            if !path.is_file() {
+                bail!(
+                    Diagnostic::bad_input(format!("there is no spec file at `{wanted}`"))
+                        .hint("give a path to a `.toml` file, or a name from `imgbuild list`")
+                );
+            }
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            (Project::around(&path.with_file_name("")), name, Location::Disk(path.into()))
+        } else {
+            let project = Project::current();
+            let Some(location) = project.locate(SPECS, wanted) else {
+                let error = Diagnostic::unknown("spec", wanted, project.names(SPECS)?);
+                bail!(
+                    error.hint("a spec is `specs/NAME.toml` here or in the catalogue, or a path")
+                );
+            };
+            (project, wanted.into(), location)
+        };
+        let lock_path = match &location {
+            Location::Disk(path) => path.with_extension("lock"),
+            Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
+        };
+        let file = read_toml(location.clone())?.context("the spec has vanished")?;
+        Ok(Self {
+            spec: Spec::parse(&name, &file, &project)?,
+            location,
+            project,
+            lock_path,
+            bundle: None,
+            is_of_first_release: false,
+        })
+    }
+
+    pub fn in_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
+        Ok(Self { bundle: Some(bundle.into()), ..Self::find(&spec.to_string_lossy())? })
+    }
+
+    pub fn spec_in_project(&self) -> PathBuf {
+        self.project.relative(&self.location).expect("a spec's project is around it")
+    }
+
+    /// Makes a bundled spec ask what its lock answers, and points its `path` sources at the bundle's copies.
+    pub fn fit_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
+        let Some(bundle) = &self.bundle else { return };
+        for layer in &mut variant.layers {
+            if self.is_of_first_release {
+                layer.channels.clear();
+                layer.pypi.image.retain(|ask| {
+                    !matches!(
+                        PypiEntry::parse(ask),
+                        PypiEntry::NoBinary(_) | PypiEntry::OnlyBinary(_)
+                    )
+                });
+            }
+            for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
+                if let SourceAddress::Path { path, location, selection } = &mut source.value {
+                    selection.is_copy = true;
+                    if self.project.among_recipes(location).is_some() {
+                        continue;
+                    }
+                    let mut locked =
+                        lock.sources.iter().filter(|it| it.layer == layer.name && it.name == *name);
+                    let digest = locked
+                        .find(|it| it.origin.path.as_ref() == Some(path))
+                        .map_or(Digest::of(""), |it| it.digest);
+                    *location = Location::Disk(bundle.join(bundled_source(digest, path)));
+                }
+            }
+        }
+    }
+
+    /// The project's lock, or else the one that came with a catalogue spec.
+    pub fn lock(&self) -> Result<Option<Lock>> {
+        self.lock_of(&self.location)
+    }
+
+    /// The lock of the nearest spec that it extends and that has one.
+    pub fn inherited_lock(&self) -> Result<Option<Lock>> {
+        let mut ancestors = self.spec.files[1..].iter();
+        ancestors.find_map(|file| self.lock_of(file.location()).transpose()).transpose()
+    }
+
+    fn lock_of(&self, spec: &Location) -> Result<Option<Lock>> {
+        match spec {
+            Location::Disk(path) => read_lock(Location::Disk(path.with_extension("lock"))),
+            Location::Catalogue(path) => {
+                let path = path.with_extension("lock");
+                let own = read_lock(Location::Disk(self.project.0.join(&path)))?;
+                own.map_or_else(|| read_lock(Location::Catalogue(path)), |own| Ok(Some(own)))
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! `make --slurm`, under the real Slurm.
+
+use crate::harness::server::Server;
+use crate::harness::slurm::Slurm;
+use crate::harness::{Project, Run};
+
+/// `running` waits until a job is inside the step `slow`, and `$slow` is then that job.
+const WATCH: &str = r"
+running() {
+    until grep -qs 'start  slow: script' log; do kill -0 $!; sleep 0.1; done
+    slow=$(sed -n 's/^\[\([0-9]*\)\] start  slow: script.*/\1/p' log | head -1)
+}";
+
+fn three_variants() -> (Project, Server) {
+    let project = Project::new();
+    let server = Server::of_folder(project.write("www/data", "downloaded").path("www"));
+    project.layer(
+        "data",
+        &format!("sources.it.url = '{}/data'\nbuild.run = 'cp it/data /'", server.url),
+    );
+    project.layer("slow", "needs = ['data']
+        build = { per_gpu = true, memory_per_job = '3GB', cost = '10h', run = 'sleep 4; echo $GPU_TARGET > /target' }");
+    project.spec("layers = ['slow']\ngpus = ['gfx90a', 'gfx1100', 'sm_80']\n[[test]]\nrun = 'grep $GPU_TARGET /target'");
+    (project, server)
+}
+
+#[test]
+fn slurm_s_jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() {
+    let (project, _server) = three_variants();
+    let _slurm = Slurm::start_for(&project);
+    let local = project.sh("imgbuild make app; rm -r store scratch out").succeeds();
+
+    let script = format!(
+        "{WATCH}\nimgbuild make app --slurm 2> log & running
+        scontrol show job $slow > shown; scancel $slow; wait $! || echo $?"
+    );
+    assert_eq!(project.sh(&script).succeeds(), "1\n");
+    let log = project.read("log");
+    let shown = project.read("shown");
+    assert!(log.contains("ended as CANCELLED") && log.contains("] done   data: script"), "{log}");
+    // Two jobs of 3 GB fit a node, and they share ten hours.
+    assert!(
+        ["CPUs/Task=2", "MinMemoryNode=5723M", "TimeLimit=10:30:00"]
+            .iter()
+            .all(|it| shown.contains(it)),
+        "{shown}"
+    );
+
+    let again = project.imgbuild("make app --slurm").outcome();
+    assert_eq!(again.stdout, local, "{}", again.stderr);
+    assert_eq!(again.stderr.matches("start  slow: script").count(), 1, "{}", again.stderr);
+    assert!(
+        again
+            .stderr
+            .lines()
+            .all(|it| !it.starts_with("start  slow") && !it.contains("data: script"))
+    );
+    assert!(!project.imgbuild("make app --slurm").outcome().stderr.contains("Job "));
+}
+
+#[test]
+fn slurm_s_jobs_end_with_ctrl_c_and_outlive_a_hang_up() {
+    let (project, _server) = three_variants();
+    let _slurm = Slurm::start_for(&project);
+    // A shell starts background commands with SIGINT ignored, and nohup all with SIGHUP ignored.
+    let script = format!("{WATCH}\nenv --default-signal imgbuild make app --slurm 2> log & running; kill -INT $!; wait $! || echo $?
+        squeue --noheader --states=PENDING,RUNNING");
+    assert_eq!(project.sh(&script).succeeds(), "1\n");
+    assert!(project.read("log").contains("the jobs are cancelled"));
+
+    let script = format!(
+        "{WATCH}\nrm log; env --default-signal imgbuild make app --slurm 2> log & running; kill -HUP $!; wait $! || true
+        imgbuild make app --slurm"
+    );
+    let ran = project.sh(&script).outcome();
+    assert!(
+        ran.status == 0
+            && ran.stderr.contains("is there already")
+            && !ran.stderr.contains("asks for"),
+        "{}",
+        ran.stderr
+    );
+}
+
+#[test]
+fn slurm_s_refusals_and_a_job_s_failure_reach_the_user() {
+    let project = Project::new();
+    project.spec("build.run = 'echo the cause; false'");
+    project.imgbuild("make app --account x").fails(2, "are for `--slurm`");
+    let _slurm = Slurm::start_for(&project);
+    project.imgbuild("make app --slurm --queue bach").fails(2, "did you mean `batch`?");
+    project.imgbuild("make app --slurm --option=--nonsense").fails(1, "--nonsense");
+    assert!(
+        project
+            .imgbuild("make app --slurm --time 5min")
+            .fails(1, "ended as FAILED")
+            .contains("the cause")
+    );
+
+    let script = "imgbuild make app --slurm --option=--hold 2> log &
+        until grep -q 'for `finish`' log; do kill -0 $!; sleep 0.1; done
+        sed -i s/false/true/ specs/app.toml; squeue --noheader --format=%i | xargs scontrol release; wait $! || cat log";
+    assert!(project.sh(script).succeeds().contains("changed while this job was in the queue"));
+}
