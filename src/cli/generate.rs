@@ -1,4 +1,4 @@
-//! What is made from the definitions of the commands and of the keys, and so cannot go stale.
+//! `completions`, `man` and `schema`, which are generated from the definitions of the commands and keys.
 
 use std::path::PathBuf;
 

@@ -1,15 +1,16 @@
+//! The arguments and the output of `init`.
+
 use std::fmt::{self, Display};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use serde::Serialize;
 
 use super::Terminal;
-use super::image::parse_targets;
+use super::arguments::parse_targets;
+use super::progress::Progress;
 use crate::base::diagnostic::quoted_list;
-use crate::base::event::{Event, Observer};
-use crate::ops::init::{self, Choice, NewSpec, Start};
+use crate::ops;
+use crate::ops::init::{Choice, Discovery, InitRequest, InitResult, Start};
 
 #[derive(Args)]
 pub struct Init {
@@ -39,60 +40,66 @@ pub struct Init {
     /// Write no spec, and copy this layer of the catalogue into the project, to be changed there
     #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "requirements", "environment", "extras", "groups"])]
     layer: Option<String>,
-    /// Likewise for a site's profile
+    /// Write no spec, and copy this site's profile into the project, to be changed there
     #[arg(long, conflicts_with_all = ["name", "extends", "base", "gpus", "requirements", "environment", "extras", "groups", "layer"])]
     site: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Written {
-    files: Vec<PathBuf>,
-}
-
 impl Init {
-    pub fn run(&self, terminal: &Terminal) -> Result<()> {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let result = ops::init(&self.request()?)?;
+        terminal.output.print(&result)?;
+        if let Some((name, found)) = &result.spec {
+            print_notes(&terminal.progress, name, found);
+        }
+        Ok(())
+    }
+
+    fn request(&self) -> Result<InitRequest<'_>> {
         if let Some(layer) = &self.layer {
-            return terminal.output.print(&Written { files: init::copy_layer(layer)? });
+            return Ok(InitRequest::CopyLayer(layer));
         }
         if let Some(site) = &self.site {
-            return terminal.output.print(&Written { files: init::copy_site(site)? });
+            return Ok(InitRequest::CopySite(site));
         }
-        let start = match (&self.extends, &self.base) {
-            (Some(spec), _) => Start::Spec(spec),
-            (_, base) => Start::Base(base.as_deref()),
-        };
-        let choice = Choice {
-            requirements: &self.requirements,
-            environment: self.environment.as_deref(),
-            extras: &self.extras,
-            groups: &self.groups,
-        };
-        let NewSpec { name, files, found } =
-            init::write_spec(self.name.as_deref(), &start, &parse_targets(&self.gpus)?, &choice)?;
-        terminal.output.print(&Written { files })?;
-        let note = |text: &str| terminal.progress.notify(Event::Note(text));
-        if !found.took.is_empty() {
-            note(&format!("Took {}", quoted_list(&found.took)));
-        }
-        if found.is_blank {
-            let warning = "found no `pyproject.toml`, `setup.py`, requirements or environment file that lists anything, so the spec has no packages";
-            terminal.progress.notify(Event::Warning(warning));
-        }
-        if found.is_project {
-            note("This folder goes into the image, less what git ignores");
-        }
-        if !found.left.is_empty() {
-            note(&format!(
-                "Left out, each with the flag of `init` that takes it:\n  {}",
-                found.left.join("\n  ")
-            ));
-        }
-        note(&format!("Next, run `imgbuild make {name}`"));
-        Ok(())
+        Ok(InitRequest::Spec {
+            name: self.name.as_deref(),
+            start: match &self.extends {
+                Some(spec) => Start::Spec(spec),
+                None => Start::Base(self.base.as_deref()),
+            },
+            targets: parse_targets(&self.gpus)?,
+            choice: Choice {
+                requirements: &self.requirements,
+                environment: self.environment.as_deref(),
+                extras: &self.extras,
+                groups: &self.groups,
+            },
+        })
     }
 }
 
-impl Display for Written {
+fn print_notes(progress: &Progress, name: &str, found: &Discovery) {
+    if !found.took.is_empty() {
+        progress.note(&format!("Took {}", quoted_list(&found.took)));
+    }
+    if found.is_blank {
+        progress.warn(
+            "found no `pyproject.toml`, `setup.py`, requirements or environment file that lists \
+             anything, so the spec has no packages",
+        );
+    }
+    if found.is_project {
+        progress.note("This folder goes into the image, less what git ignores");
+    }
+    if !found.left.is_empty() {
+        let left = found.left.join("\n  ");
+        progress.note(&format!("Left out, each with the flag of `init` that takes it:\n  {left}"));
+    }
+    progress.note(&format!("Next, run `imgbuild make {name}`"));
+}
+
+impl Display for InitResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.files.iter().try_for_each(|path| writeln!(f, "{}", path.display()))
     }

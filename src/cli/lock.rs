@@ -1,19 +1,14 @@
-use std::collections::BTreeSet;
+//! The arguments and the output of `lock`.
+
 use std::fmt::{self, Display};
-use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
-use serde::Serialize;
 
 use super::Terminal;
-use super::arguments::DEFAULT_OUT;
 use super::output::{changes, count};
-use crate::ops::resolve::{LockFile, Policy, resolve};
-use crate::recipe::lock::Change;
-use crate::recipe::spec::{Ecosystem, Selection};
-use crate::system::atomic_file;
-use crate::system::project::FoundSpec;
+use crate::ops;
+use crate::ops::lock::{LockRequest, LockResult};
 
 #[derive(Args)]
 pub struct Lock {
@@ -27,61 +22,23 @@ pub struct Lock {
     offline: bool,
 }
 
-#[derive(Serialize)]
-struct Locked {
-    path: String,
-    changed: bool,
-    deb: usize,
-    conda: usize,
-    pypi: usize,
-    sources: usize,
-    changes: Vec<Change>,
-}
-
 impl Lock {
-    pub fn run(&self, terminal: &Terminal) -> Result<()> {
-        let found = FoundSpec::find(&self.spec)?;
-        let policy = self.update.as_deref().map_or(Policy::AsNeeded, Policy::Update);
-        let mut resolved = terminal.with_engine(None, self.offline, |context| {
-            resolve(
-                context,
-                &found,
-                &Selection::default(),
-                policy,
-                (Path::new(DEFAULT_OUT), &found.spec.name),
-                &|locked, layer, known| crate::ops::build::probe(context, locked, layer, known),
-            )
-        })?;
-        let LockFile { path, lock, changed, changes } = resolved.files.remove(0);
-        atomic_file::write(&path, lock.to_string().as_bytes())?;
-        let packages = |ecosystem| lock.packages(ecosystem).collect::<BTreeSet<_>>().len();
-        terminal.output.print(&Locked {
-            path: path.display().to_string(),
-            changed,
-            changes,
-            pypi: packages(Ecosystem::Pypi),
-            deb: packages(Ecosystem::Deb),
-            conda: packages(Ecosystem::Conda),
-            sources: lock.sources.len(),
-        })
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let request = LockRequest { spec: self.spec, update: self.update, offline: self.offline };
+        terminal.output.print(&ops::lock(&terminal.context(), &request)?)
     }
 }
 
-impl Display for Locked {
+impl Display for LockResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&changes(&self.changes))?;
-        let kinds = [
-            (self.deb, "Debian package"),
-            (self.conda, "conda package"),
-            (self.pypi, "wheel"),
-            (self.sources, "source"),
+        let counts = [
+            count(self.deb, "Debian package"),
+            count(self.conda, "conda package"),
+            count(self.pypi, "wheel"),
+            count(self.sources, "source"),
         ];
         let state = if self.changed { "" } else { " (no change)" };
-        writeln!(
-            f,
-            "{}: {}{state}",
-            self.path,
-            kinds.map(|(number, noun)| count(number, noun)).join(", ")
-        )
+        writeln!(f, "{}: {}{state}", self.path, counts.join(", "))
     }
 }

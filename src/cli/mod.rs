@@ -1,4 +1,6 @@
-//! The command line. Results go to standard output, and all else to standard error.
+//! The command line: each file turns arguments into a request, calls `ops`, and prints the result.
+//!
+//! Results go to standard output, and all else to standard error.
 
 mod arguments;
 mod bundle;
@@ -6,12 +8,11 @@ mod cache;
 mod check;
 mod diff;
 mod doctor;
+mod error;
 mod generate;
-mod image;
 mod init;
 mod inspect;
 mod job;
-mod launch;
 mod list;
 mod lock;
 mod make;
@@ -20,20 +21,17 @@ mod plan;
 mod progress;
 mod pull;
 mod push;
-mod report;
 mod run;
+mod scheduler;
 mod shell;
 mod verify;
 
-use std::num::NonZero;
-use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::base::diagnostic::Diagnostic;
-use crate::ops::{Context, context};
+use crate::ops::GlobalContext;
 use output::Output;
 use progress::Progress;
 
@@ -49,7 +47,7 @@ struct Cli {
     /// Print no progress
     #[arg(short, long, global = true)]
     quiet: bool,
-    /// Allow a registry that has no HTTPS; one on loopback always may
+    /// Allow a registry that has no HTTPS; a registry on loopback is always allowed
     #[arg(long, global = true)]
     plain_http: bool,
 }
@@ -74,7 +72,7 @@ enum Command {
     Run(run::Run),
     /// Write a batch script that runs an image at a site
     Job(job::Job),
-    /// Find out what this machine can do, and what to do about the rest
+    /// Find out whether this machine can build and run images, and how to mend what it lacks
     Doctor(doctor::Doctor),
     /// Turn any image into a SIF, choosing the variant for this machine's GPU unless one is named
     Pull(pull::Pull),
@@ -88,7 +86,7 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Show how two images differ in packages, settings, files and size
     Diff(diff::Diff),
-    /// Look after the store and the scratch space
+    /// Measure, prune and check the store and the scratch space
     #[command(subcommand)]
     Cache(cache::Cache),
     /// Print a shell's completions
@@ -107,23 +105,13 @@ struct Terminal {
 }
 
 impl Terminal {
-    fn with_engine<T>(
-        &self,
-        jobs: Option<NonZero<usize>>,
-        offline: bool,
-        work: impl FnOnce(&Context<'_>) -> Result<T>,
-    ) -> Result<T> {
-        Context::run(
-            context::Options { jobs, offline, plain_http: self.plain_http },
-            &self.progress,
-            work,
-        )
+    fn context(&self) -> GlobalContext<'_> {
+        GlobalContext { observer: &self.progress, plain_http: self.plain_http }
     }
 }
 
-fn read_key<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    let text = fs_err::read(path).context(Diagnostic::bad_input("cannot read the key"))?;
-    parse(&text).with_context(|| format!("cannot use the key `{}`", path.display()))
+fn exit_code(succeeded: bool) -> ExitCode {
+    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 pub fn main() -> ExitCode {
@@ -131,7 +119,7 @@ pub fn main() -> ExitCode {
     let Cli { command, json, quiet, plain_http } = Cli::parse();
     let terminal =
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };
-    command.run(terminal).unwrap_or_else(|error| report::report(&error))
+    command.run(terminal).unwrap_or_else(|error| error::report(&error))
 }
 
 impl Command {
@@ -144,14 +132,14 @@ impl Command {
             Self::Pull(command) => command.run(terminal)?,
             Self::Push(command) => command.run(terminal)?,
             Self::Bundle(command) => command.run(terminal)?,
-            Self::List => list::run(&terminal.output)?,
+            Self::List => list::run(terminal)?,
             Self::Inspect(command) => command.run(terminal)?,
             Self::Run(command) => command.run(terminal)?,
             Self::Job(command) => command.run(terminal)?,
             Self::Completions(command) => command.run(Cli::command(), &terminal.output)?,
             Self::Man(command) => command.run(Cli::command())?,
             Self::Schema(command) => command.run()?,
-            // These have a verdict.
+            // These choose their own exit status.
             Self::Cache(command) => return command.run(terminal),
             Self::Check(command) => return command.run(terminal),
             Self::Diff(command) => return command.run(terminal),

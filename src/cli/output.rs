@@ -18,7 +18,7 @@ impl Output {
         self.write(result, &result.to_string().replace(|c: char| c.is_control() && c != '\n', " "))
     }
 
-    /// For a script, in which the user's own words must stay as they are.
+    /// Prints a script, in which the user's own words must stay as they are.
     pub fn print_verbatim(&self, result: &(impl Serialize + Display)) -> Result<()> {
         self.write(result, &result.to_string())
     }

@@ -13,11 +13,10 @@ use crate::base::event::{Direction, Event, Observer};
 use crate::base::parallel::lock;
 
 const TICK: Duration = Duration::from_millis(200);
-/// How often a log hears of transfers that go on.
+/// How often the state of running transfers is printed where there is no terminal.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(10);
-
-/// Less than this is manifests and signatures.
-const WORTH_TELLING: u64 = 100_000;
+/// Smaller transfers are manifests and signatures, which are not worth a line.
+const MIN_REPORTED_BYTES: u64 = 100_000;
 
 pub struct Progress {
     quiet: bool,
@@ -31,7 +30,7 @@ struct Transfers {
     bar: ProgressBar,
     files: usize,
     pending: usize,
-    last_told: Instant,
+    last_report: Instant,
 }
 
 impl Progress {
@@ -39,20 +38,24 @@ impl Progress {
         let is_live = !quiet && io::stderr().is_terminal();
         let target =
             if is_live { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
-        let (activities, transfers) = Default::default();
         Self {
             quiet,
             is_live,
             bars: MultiProgress::with_draw_target(target),
-            activities,
-            transfers,
+            activities: Mutex::default(),
+            transfers: Mutex::default(),
         }
     }
 
-    fn say(&self, line: &str) {
+    pub fn note(&self, line: &str) {
         if !self.quiet {
             self.print(line);
         }
+    }
+
+    /// A warning is printed even under `--quiet`.
+    pub fn warn(&self, warning: &str) {
+        self.print(&format!("{} {warning}", style("warning:").yellow().for_stderr()));
     }
 
     fn print(&self, line: &str) {
@@ -75,7 +78,7 @@ impl Progress {
             bar: self.bar("{spinner} {prefix} [{bar:30}] {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}"),
             files: 0,
             pending: 0,
-            last_told: Instant::now(),
+            last_report: Instant::now(),
         });
         let bar = &transfers.bar;
         match event {
@@ -92,9 +95,9 @@ impl Progress {
                 bar.inc(bytes);
                 // An index's size is not known ahead.
                 bar.set_length(bar.position().max(bar.length().unwrap_or(0)));
-                if !self.is_live && transfers.last_told.elapsed() > PLAIN_INTERVAL {
-                    transfers.last_told = Instant::now();
-                    self.say(&format!(
+                if !self.is_live && transfers.last_report.elapsed() > PLAIN_INTERVAL {
+                    transfers.last_report = Instant::now();
+                    self.note(&format!(
                         "{}ing: {} of {}",
                         bar.prefix(),
                         size(bar.position()),
@@ -105,8 +108,8 @@ impl Progress {
             _ if transfers.pending > 1 => transfers.pending -= 1,
             _ => {
                 bar.finish_and_clear();
-                if bar.position() > WORTH_TELLING {
-                    self.say(&format!(
+                if bar.position() > MIN_REPORTED_BYTES {
+                    self.note(&format!(
                         "{}ed {} for {}",
                         bar.prefix(),
                         size(bar.position()),
@@ -122,10 +125,8 @@ impl Progress {
 impl Observer for Progress {
     fn notify(&self, event: Event<'_>) {
         match event {
-            Event::Note(note) => self.say(note),
-            Event::Warning(warning) => {
-                self.print(&format!("{} {warning}", style("warning:").yellow().for_stderr()))
-            }
+            Event::Note(note) => self.note(note),
+            Event::Warning(warning) => self.warn(warning),
             Event::TransferQueued { .. }
             | Event::TransferAdvanced { .. }
             | Event::TransferEnded => {
@@ -135,7 +136,7 @@ impl Observer for Progress {
                 let bar = self.bar("{spinner} {prefix:.bold} {elapsed} {wide_msg:.dim}");
                 lock(&self.activities).insert(label.into(), bar.with_prefix(label.to_owned()));
             }
-            Event::Started { label } => self.say(&format!("start  {label}")),
+            Event::Started { label } => self.note(&format!("start  {label}")),
             Event::Logged { label, line } => {
                 if let Some(bar) = lock(&self.activities).get(label) {
                     bar.set_message(line.to_owned());
@@ -146,7 +147,7 @@ impl Observer for Progress {
                     bar.finish_and_clear();
                 }
                 let verdict = if ok { style("done  ").green() } else { style("failed").red() };
-                self.say(&format!(
+                self.note(&format!(
                     "{} {label} ({:.1} s)",
                     verdict.for_stderr(),
                     took.as_secs_f64()

@@ -7,7 +7,7 @@ use crate::base::digest::Digest;
 use crate::base::target::Target;
 use crate::format::oci::{Image, Reference};
 use crate::image::Source;
-use crate::image::source::Selector;
+use crate::image::variant::Selector;
 use crate::net::fetch::Fetcher;
 use crate::recipe::spec::Text;
 use crate::storage::store::Output;
@@ -42,13 +42,13 @@ impl BaseImage {
             if let Reference::Local { path, .. } = &mut reference {
                 *path = written.locate(&path).path().into();
             }
-            let medium = match pin {
+            let source = match pin {
                 Pin::None => Source::open(fetcher, &reference, None)?,
                 Pin::Locked(root) => Source::open(fetcher, &reference, Some(root))?,
                 Pin::Stored(root) => Source::in_store(fetcher.store, root),
             };
-            let image = medium.choose(&Selector::exactly(target))?.1.into_image()?;
-            anyhow::Ok(Self { image, root: medium.root, reference })
+            let image = source.select_image(&Selector::exactly(target))?;
+            anyhow::Ok(Self { image, root: source.root, reference })
         };
         open().map_err(|mut error| {
             if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
@@ -58,12 +58,12 @@ impl BaseImage {
         })
     }
 
-    /// Its layers as they are, so that an image on top shares them.
+    /// The image's blobs as they are, so that an image on top shares them.
     pub fn output(&self) -> Output {
         Output { blobs: self.image.blobs(), is_whole: true, ..Output::default() }
     }
 
-    /// Brings its layers into the store.
+    /// Brings the image's blobs into the store.
     pub fn import(&self, fetcher: &Fetcher<'_>) -> Result<Output> {
         let output = self.output();
         if !fetcher.store.has_output(&output) {

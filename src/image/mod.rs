@@ -1,10 +1,16 @@
-//! Opens any image, chooses a variant of it, and reads its files.
+//! Finds and opens any image, chooses a variant of it, and reads its files.
 
 pub mod base_image;
 pub mod files;
-pub mod opened;
-pub mod source;
+mod location;
+mod name;
+mod opened;
+pub mod outputs;
+mod source;
+pub mod variant;
 
 pub use files::{Depth, Files};
-pub use opened::Opened;
-pub use source::Source;
+pub use location::{Location, is_layout};
+pub use name::NameOrLocation;
+pub use opened::{Opened, describe_sif};
+pub use source::{Artifact, Source};

@@ -1,53 +1,64 @@
-//! An image that is to be compared: with another, or with a build of the recipes that it carries.
+//! An image of any kind, opened so that its config and its files can be read.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::variant::Selector;
+use super::{Artifact, Depth, Files, Location, Source};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
-use crate::format::oci::{Image, Reference};
+use crate::format::oci::Image;
 use crate::format::sif;
-use crate::image::Source;
-use crate::image::source::{Artifact, Selector};
-use crate::image::{Depth, Files};
-use crate::ops::Context;
+use crate::net::fetch::Fetcher;
 
 pub struct Opened {
     pub files: Files,
-    /// Another tool's SIF has none.
+    /// The manifest and the config. Another tool's SIF has none.
     pub image: Option<Image>,
-    /// As it is stored or sent.
+    /// The compressed size, as the image is stored or sent.
     pub size: u64,
+    /// The image's path, if it is one file.
     pub sif: Option<PathBuf>,
 }
 
 impl Opened {
-    pub fn of_file(path: &Path) -> Result<Self> {
-        let files = Files::at(path, Depth::Glance)?;
-        let mut file = fs_err::File::open(path)?;
-        ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
-        let image = sif::describe(&mut file).ok().and_then(|it| it.image);
-        Ok(Self { files, image, size: file.metadata()?.len(), sif: Some(path.into()) })
-    }
-
-    pub fn fetch(
-        context: &Context<'_>,
-        reference: &Reference,
+    /// An image that is not a file is fetched into the store.
+    pub fn open(
+        fetcher: &Fetcher<'_>,
+        location: &Location,
         target: Option<&Target>,
     ) -> Result<Self> {
-        let medium = Source::open(&context.fetcher, reference, None)?;
-        match medium.choose(&Selector::exactly(target))?.1 {
-            Artifact::Sif { layer, .. } => Self::of_file(&medium.path_of(&layer)?),
+        let reference = match location {
+            Location::File(path) => return Self::from_file(path),
+            Location::Reference(reference) => reference,
+        };
+        let source = Source::open(fetcher, reference, None)?;
+        let (_, artifact) = source.select(&Selector::exactly(target))?;
+        match artifact {
+            Artifact::Sif { blob, .. } => Self::from_file(&source.path_of(&blob)?),
             Artifact::Image(image) => {
-                medium.import(&image.blobs())?;
+                source.import(&image.blobs())?;
                 Ok(Self {
-                    files: Files::of_image(context.store, &image, Depth::Glance)?,
-                    size: image.manifest.layers.iter().map(|it| it.size).sum(),
+                    files: Files::of_image(fetcher.store, &image, Depth::Glance)?,
+                    size: image.manifest.layers.iter().map(|blob| blob.size).sum(),
                     image: Some(*image),
                     sif: None,
                 })
             }
         }
     }
+
+    fn from_file(path: &Path) -> Result<Self> {
+        let files = Files::at(path, Depth::Glance)?;
+        ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
+        let image = describe_sif(path).ok().and_then(|description| description.image);
+        Ok(Self { files, image, size: fs_err::metadata(path)?.len(), sif: Some(path.into()) })
+    }
+}
+
+/// Reads what a SIF says of itself, and none of its files.
+pub fn describe_sif(path: &Path) -> Result<sif::Description> {
+    sif::describe(&mut fs_err::File::open(path)?)
+        .with_context(|| format!("cannot read `{}`", path.display()))
 }

@@ -1,23 +1,26 @@
-//! What locking, building and moving images work with.
+//! What operations work with: the settings, the store, the downloader and the observer.
 
 use std::num::NonZero;
 use std::sync::OnceLock;
 
 use anyhow::Result;
 
+use super::request::RuntimeLimits;
 use crate::base::event::Observer;
 use crate::net::fetch::Fetcher;
 use crate::storage::scratch::Scratch;
 use crate::storage::store::Store;
 use crate::system::config::Config;
+use crate::system::resource_limits;
 
-#[derive(Clone, Copy)]
-pub struct Options {
-    pub jobs: Option<NonZero<usize>>,
-    pub offline: bool,
+/// What every command gets. It opens nothing, since some commands must work where there is no store.
+pub struct GlobalContext<'a> {
+    pub observer: &'a dyn Observer,
+    /// Whether a registry may be reached without HTTPS.
     pub plain_http: bool,
 }
 
+/// An open store, and all that goes with it.
 pub struct Context<'a> {
     pub config: &'a Config,
     pub store: &'a Store,
@@ -27,24 +30,34 @@ pub struct Context<'a> {
     scratch: OnceLock<Scratch>,
 }
 
-impl Context<'_> {
-    /// Opens the store for `work`. Call it once in a process.
-    pub fn run<T>(
-        options: Options,
-        observer: &dyn Observer,
+impl GlobalContext<'_> {
+    /// Opens the store for `work`. It sets up the global thread pool, so a process can call it only once.
+    pub(super) fn with_store<T>(
+        &self,
+        limits: RuntimeLimits,
         work: impl FnOnce(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
-        let jobs = options.jobs.unwrap_or_else(crate::system::resource_limits::cpus);
+        let jobs = limits.jobs.unwrap_or_else(resource_limits::cpus);
         rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
         let mut config = Config::load()?;
-        config.plain_http = options.plain_http;
-        let (config, store) = (&config, &Store::open(&config.store)?);
-        let fetcher = Fetcher::new(config, store, observer, options.offline);
-        work(&Context { config, store, fetcher, observer, jobs, scratch: OnceLock::new() })
-            .inspect(|_| store.close_layers())
+        config.plain_http = self.plain_http;
+        let store = Store::open(&config.store)?;
+        let context = Context {
+            config: &config,
+            store: &store,
+            fetcher: Fetcher::new(&config, &store, self.observer, limits.offline),
+            observer: self.observer,
+            jobs,
+            scratch: OnceLock::new(),
+        };
+        let result = work(&context)?;
+        store.close_layers();
+        Ok(result)
     }
+}
 
-    /// Opened on first use: moving images needs none.
+impl Context<'_> {
+    /// The scratch space is opened on first use, since moving images needs none.
     pub fn scratch(&self) -> Result<&Scratch> {
         if let Some(scratch) = self.scratch.get() {
             return Ok(scratch);

@@ -1,12 +1,15 @@
-//! From any image to a file that a cluster runs.
+//! `pull`: turns any image into a file that a cluster runs.
 
 use std::io::{self, Read};
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 
 use super::export::{Form, write_file};
+use super::request::{RuntimeLimits, TargetRequest};
+use super::{Context, GlobalContext, signing_key};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::activity;
@@ -14,112 +17,180 @@ use crate::base::target::Target;
 use crate::format::oci::Reference;
 use crate::format::sif;
 use crate::format::signature::PublicKey;
-use crate::image::Source;
-use crate::image::source::{Artifact, Selector};
-use crate::ops::Context;
+use crate::image::outputs::file_stem;
+use crate::image::variant::Selector;
+use crate::image::{Artifact, Location, NameOrLocation, Source, is_layout};
 use crate::system::atomic_file::{self, AtomicFile};
+use crate::system::config::Config;
+use crate::system::gpus;
+
+pub struct PullRequest {
+    /// A reference, or `NAME[:TAG]` in the registry of the user's settings.
+    pub image: String,
+    pub target: TargetRequest,
+    /// The file to write, or a folder for it.
+    pub out: Option<PathBuf>,
+    /// If this is `None`, the ending of `out` decides.
+    pub form: Option<Form>,
+    pub jobs: Option<NonZero<usize>>,
+    /// The file of a public key that must have signed the image.
+    pub key: Option<PathBuf>,
+}
 
 #[derive(Serialize)]
-pub struct Pulled {
+pub struct PullResult {
     pub path: String,
-    /// The file's.
+    /// The digest of the file.
     pub digest: Digest,
     pub size: u64,
     pub manifest: Digest,
     pub target: Option<Target>,
 }
 
-pub struct Destination {
-    pub path: PathBuf,
-    /// Whether the user named this very file.
-    pub is_named: bool,
+pub fn pull(global: &GlobalContext<'_>, request: &PullRequest) -> Result<PullResult> {
+    let (_, target) = request.target.resolve()?;
+    let key = request.key.as_deref().map(signing_key::read_public).transpose()?;
+    let out = request.out.as_deref();
+    let form = request.form.unwrap_or(match out.and_then(Path::extension) {
+        Some(ending) if ending == "sqsh" => Form::Sqsh,
+        _ => Form::Sif,
+    });
+    let destination = match out {
+        None => Destination::Folder(Path::new("")),
+        Some(path) if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+            Destination::Folder(path)
+        }
+        Some(path) => Destination::File(path),
+    };
+    let selector = target.as_ref().map_or(Selector::Detected(&gpus::detect), Selector::Target);
+    global.with_store(RuntimeLimits { jobs: request.jobs, offline: false }, |context| {
+        let reference = parse_reference(&request.image, context.config)?;
+        pull_to(context, &reference, &selector, key.as_ref(), form, destination)
+            .with_context(|| format!("cannot pull `{}`", request.image))
+    })
 }
 
-/// `destination` is asked where the file for the chosen target goes.
-pub fn pull(
+fn parse_reference(text: &str, config: &Config) -> Result<Reference> {
+    let path = Path::new(text);
+    let is_short_name = !text.contains('/')
+        && text.parse::<Reference>().is_err()
+        && !path.is_file()
+        && !is_layout(path);
+    if is_short_name {
+        return config.in_registry(text)?.map(Reference::Docker).with_context(|| {
+            Diagnostic::bad_input(format!("there is no registry in which to look for `{text}`"))
+                .hint("write `docker://REGISTRY/NAME`, or set `registry` in imgbuild's config.toml")
+        });
+    }
+    let NameOrLocation::Location(Location::Reference(reference)) = text.parse()? else {
+        bail!(Diagnostic::bad_input(format!("`{text}` is a file, not a reference")).hint(
+            "a SIF needs no pulling; for an archive, put `oci-archive:` or `docker-archive:` in front"
+        ));
+    };
+    Ok(reference)
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Destination<'a> {
+    File(&'a Path),
+    /// The file is named after the reference and the variant.
+    Folder(&'a Path),
+}
+
+impl Destination<'_> {
+    fn path(self, reference: &Reference, target: Option<&Target>, form: Form) -> PathBuf {
+        match self {
+            Self::File(path) => path.into(),
+            Self::Folder(folder) => {
+                let name = reference.file_stem();
+                // A variant's own tag has the target in it already.
+                let target = target.filter(|target| !name.ends_with(&target.slug()));
+                folder.join(format!("{}.{}", file_stem(&name, target), form.ending()))
+            }
+        }
+    }
+}
+
+pub(super) fn pull_to(
     context: &Context<'_>,
     reference: &Reference,
-    want: &Selector<'_>,
+    selector: &Selector<'_>,
     key: Option<&PublicKey>,
     form: Form,
-    destination: impl FnOnce(Option<&Target>) -> Destination,
-) -> Result<Pulled> {
-    let medium = Source::open(&context.fetcher, reference, None)?;
-    let (manifest, artifact) = medium.choose(want)?;
+    destination: Destination<'_>,
+) -> Result<PullResult> {
+    let source = Source::open(&context.fetcher, reference, None)?;
+    let (manifest, artifact) = source.select(selector)?;
     if let Some(key) = key {
-        require_signature(&medium, manifest, key)?;
+        require_signature(&source, manifest, key)?;
     }
     let target = artifact.target();
-    let Destination { path, is_named } = destination(target.as_ref());
-    check_replaceable(&path, is_named)?;
+    let path = destination.path(reference, target.as_ref(), form);
+    check_replaceable(&path, destination)?;
     // A folder that cannot be written to should be found out before the download.
     drop(AtomicFile::beside(&path, atomic_file::WRITABLE)?);
 
     let digest = match artifact {
         Artifact::Image(image) => {
-            activity(context.observer, "fetch the layers", || medium.import(&image.blobs()))?;
+            activity(context.observer, "fetch the layers", || source.import(&image.blobs()))?;
             write_file(context, &image, form, &path, || Ok(()))?
         }
-        Artifact::Sif { .. } if form != Form::Sif => {
-            bail!(
+        Artifact::Sif { blob, .. } => {
+            ensure!(
+                form == Form::Sif,
                 Diagnostic::bad_input("it is a SIF already")
                     .hint("pull the `docker://` image for another format")
-            )
-        }
-        Artifact::Sif { layer, .. } => {
-            medium.fetch(&layer)?;
-            // A copy, because `apptainer sign` writes to a SIF in place.
-            let draft = AtomicFile::beside(&path, atomic_file::EXECUTABLE)?;
-            io::copy(
-                &mut fs_err::File::open(context.store.blob_path(layer.digest))?.file(),
-                &mut draft.file(),
-            )
-            .with_context(|| format!("cannot write `{}`", path.display()))?;
-            draft.commit(&path)?;
-            layer.digest
+            );
+            source.fetch(&blob)?;
+            copy_sif(&context.store.blob_path(blob.digest), &path)?;
+            blob.digest
         }
     };
-    Ok(Pulled {
-        size: fs_err::metadata(&path)?.len(),
-        path: path.display().to_string(),
-        digest,
-        manifest,
-        target,
-    })
+    let size = fs_err::metadata(&path)?.len();
+    Ok(PullResult { path: path.display().to_string(), digest, size, manifest, target })
+}
+
+/// A hard link into the store would not do, because `apptainer sign` writes to a SIF in place.
+fn copy_sif(from: &Path, to: &Path) -> Result<()> {
+    let copy = AtomicFile::beside(to, atomic_file::EXECUTABLE)?;
+    io::copy(&mut fs_err::File::open(from)?.file(), &mut copy.file())
+        .with_context(|| format!("cannot write `{}`", to.display()))?;
+    copy.commit(to)
 }
 
 /// A signature of the index covers every manifest in it.
-fn require_signature(medium: &Source<'_>, manifest: Digest, key: &PublicKey) -> Result<()> {
-    let repository = medium.repository().with_context(|| {
+fn require_signature(source: &Source<'_>, manifest: Digest, key: &PublicKey) -> Result<()> {
+    let repository = source.repository().with_context(|| {
         Diagnostic::bad_input("only an image in a registry has signatures")
             .hint("leave `--key` out")
     })?;
     ensure!(
         repository.is_signed(manifest, key)?
-            || medium.root != manifest && repository.is_signed(medium.root, key)?,
+            || source.root != manifest && repository.is_signed(source.root, key)?,
         Diagnostic::failure(format!("`{}` is not signed by this key", repository.name))
             .hint("ask its publisher for the right key, or to push it with `--key`")
     );
     Ok(())
 }
 
-/// A newer image replaces an older one, and nothing else. Another tool's SIF may be hand-made.
-fn check_replaceable(path: &Path, is_named: bool) -> Result<()> {
+/// A pull replaces only an older image. Another tool's SIF may be hand-made, so it is replaced only if
+/// the user named that very file.
+fn check_replaceable(path: &Path, destination: Destination<'_>) -> Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
     let refusal = |what: &str, remedy| {
         Diagnostic::bad_input(format!("`{}` is in the way, and is {what}", path.display()))
             .hint(remedy)
     };
     let mut start = Vec::new();
-    let is_read = path.is_file()
-        && std::fs::File::open(path).and_then(|it| it.take(64).read_to_end(&mut start)).is_ok();
+    let is_readable = path.is_file()
+        && std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok();
     let is_image = start.is_empty() || start.starts_with(b"hsqs") || sif::is_sif(&start);
-    ensure!(
-        !path.exists() || is_read && is_image,
-        refusal("not an image", "name another file with `-o`")
-    );
-    if !is_named && sif::is_sif(&start) {
-        let is_foreign =
-            sif::describe(&mut fs_err::File::open(path)?).is_ok_and(|it| it.image.is_none());
+    ensure!(is_readable && is_image, refusal("not an image", "name another file with `-o`"));
+    if matches!(destination, Destination::Folder(_)) && sif::is_sif(&start) {
+        let description = sif::describe(&mut fs_err::File::open(path)?);
+        let is_foreign = description.is_ok_and(|description| description.image.is_none());
         ensure!(!is_foreign, refusal("another tool's SIF", "to replace it, name it with `-o`"));
     }
     Ok(())

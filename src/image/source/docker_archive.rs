@@ -16,21 +16,22 @@ use crate::storage::store::Store;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedImage {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Vec<String>,
 }
 
-/// Puts a manifest for the image into the store, and returns its digest. The archive's layers get the
+/// Puts a manifest for the image into the store, and returns its digest. The archive's blobs get the
 /// names that they would have in a layout.
 pub fn describe(store: &Store, files: &mut FolderOrTar, tag: Option<&str>) -> Result<Digest> {
-    let mut images: Vec<Saved> = serde_json::from_slice(&files.read_json("manifest.json")?)
+    let mut images: Vec<SavedImage> = serde_json::from_slice(&files.read_json("manifest.json")?)
         .context("bad `manifest.json`")?;
     let tags = quoted_list(images.iter().flat_map(|image| image.repo_tags.iter().flatten()));
     if let Some(wanted) = tag.map(str::parse::<Name>).transpose()? {
-        let is_wanted =
-            |tag: &String| tag.parse::<Name>().is_ok_and(|it| it.to_string() == wanted.to_string());
+        let is_wanted = |tag: &String| {
+            tag.parse::<Name>().is_ok_and(|name| name.to_string() == wanted.to_string())
+        };
         images.retain(|image| image.repo_tags.iter().flatten().any(is_wanted));
     }
     let [image] = &images[..] else {
@@ -42,20 +43,18 @@ pub fn describe(store: &Store, files: &mut FolderOrTar, tag: Option<&str>) -> Re
 
     let config = files.read_json(&image.config)?;
     store.add_bytes(&config)?;
-    let mut layers = Vec::new();
+    let mut blobs = Vec::new();
     for name in &image.layers {
-        let mut layer = BufReader::new(files.open(name)?);
-        let media_type = match layer.fill_buf()? {
+        let mut blob = BufReader::new(files.open(name)?);
+        let media_type = match blob.fill_buf()? {
             start if start.starts_with(compression::GZIP) => GZIP_LAYER_TYPE.into(),
             start if start.starts_with(compression::ZSTD) => format!("{PLAIN_LAYER_TYPE}+zstd"),
             _ => PLAIN_LAYER_TYPE.into(),
         };
-        let (digest, size) = Digest::of_reader(layer)?;
+        let (digest, size) = Digest::of_reader(blob)?;
         files.alias(name, &layout::blob(digest));
-        layers.push(Descriptor::new(&media_type, digest, size));
+        blobs.push(Descriptor::new(&media_type, digest, size));
     }
-    store.add_bytes(&serde_json::to_vec(&Manifest::new(
-        Descriptor::of(CONFIG_TYPE, &config),
-        layers,
-    ))?)
+    let manifest = Manifest::new(Descriptor::of(CONFIG_TYPE, &config), blobs);
+    store.add_bytes(&serde_json::to_vec(&manifest)?)
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::{join, normalize, split};
@@ -28,35 +28,36 @@ impl FolderOrTar {
     }
 
     pub fn archive(store: &Store, path: &Path) -> Result<Self> {
-        let is_bad =
+        let unreadable =
             || Diagnostic::bad_input(format!("cannot read `{}` as a tar archive", path.display()));
-        let mut file = BufReader::new(fs_err::File::open(path).with_context(is_bad)?);
+        let mut file = BufReader::new(fs_err::File::open(path).with_context(unreadable)?);
         let mut copy = None;
-        if is_compressed(file.fill_buf().with_context(is_bad)?) {
+        if is_compressed(file.fill_buf().with_context(unreadable)?) {
             io::copy(&mut decompress(file)?, copy.insert(store.draft()?))
                 .context("cannot decompress the archive")?;
         }
         let path = copy.as_ref().map_or_else(|| path.into(), AtomicFile::path);
-        Ok(Self { members: Some(list(&path).with_context(is_bad)?), path, _copy: copy })
+        Ok(Self { members: Some(list(&path).with_context(unreadable)?), path, _copy: copy })
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.members
-            .as_ref()
-            .map_or_else(|| self.path.join(name).is_file(), |it| it.contains_key(name.as_bytes()))
+        match &self.members {
+            Some(members) => members.contains_key(name.as_bytes()),
+            None => self.path.join(name).is_file(),
+        }
     }
 
-    /// Its own path, if it is a file in a folder.
+    /// The path of the file `name`. A file in an archive has none.
     pub fn path(&self, name: &str) -> Option<PathBuf> {
         self.members.is_none().then(|| self.path.join(name))
     }
 
     /// Gives a file of an archive another name.
     pub fn alias(&mut self, name: &str, alias: &str) {
-        if let Some(members) = &mut self.members {
-            members.extend(
-                members.get(&normalize(name.as_bytes())).map(|place| (alias.into(), *place)),
-            );
+        if let Some(members) = &mut self.members
+            && let Some(&range) = members.get(&normalize(name.as_bytes()))
+        {
+            members.insert(alias.into(), range);
         }
     }
 
@@ -94,7 +95,7 @@ fn list(archive: &Path) -> Result<BTreeMap<BString, (u64, u64)>> {
         let kind = entry.header().entry_type();
         match entry.link_name_bytes() {
             Some(target) if kind.is_symlink() => {
-                links.push((normalize(&join(split(&name).0, &target)), name))
+                links.push((normalize(&join(split(&name).0, &target)), name));
             }
             Some(target) if kind.is_hard_link() => links.push((normalize(&target), name)),
             _ if kind.is_file() => {
@@ -103,9 +104,11 @@ fn list(archive: &Path) -> Result<BTreeMap<BString, (u64, u64)>> {
             _ => {}
         }
     }
-    // Docker writes a layer that an image has twice as a link.
+    // Where an image has a blob twice, Docker writes the second as a link.
     for (target, name) in links {
-        members.extend(members.get(target.as_bstr()).map(|place| (name, *place)));
+        if let Some(&range) = members.get(&target) {
+            members.insert(name, range);
+        }
     }
     Ok(members)
 }

@@ -2,13 +2,11 @@
 
 mod docker_archive;
 mod folder_or_tar;
-mod select;
+mod index;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-
-pub use select::Selector;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -26,15 +24,15 @@ use folder_or_tar::FolderOrTar;
 /// An image, or an index of images, and the place that has their blobs.
 pub struct Source<'a> {
     store: &'a Store,
-    place: Place<'a>,
+    backend: Backend<'a>,
     /// What the reference points at: a manifest or an index.
     pub root: Digest,
 }
 
-enum Place<'a> {
+enum Backend<'a> {
     Registry(Repository<'a>),
     FolderOrTar(FolderOrTar),
-    /// The store has all of it.
+    /// The store has every blob already.
     Store,
 }
 
@@ -42,7 +40,7 @@ pub enum Artifact {
     Image(Box<Image>),
     /// A SIF as it is, which `oras://` moves.
     Sif {
-        layer: Descriptor,
+        blob: Descriptor,
         target: Option<Target>,
     },
 }
@@ -74,19 +72,19 @@ impl<'a> Source<'a> {
         pinned: Option<Digest>,
     ) -> Result<Self> {
         let store = fetcher.store;
-        let (place, root) = match reference {
+        let (backend, root) = match reference {
             Reference::Docker(name) | Reference::Oras(name) => {
                 let repository = Repository::new(fetcher, name, Access::Pull);
-                let root = name
-                    .digest
-                    .or(pinned)
-                    .map_or_else(|| current_digest(store, &repository), Ok)?;
-                (Place::Registry(repository), root)
+                let root = match name.digest.or(pinned) {
+                    Some(digest) => digest,
+                    None => current_digest(store, &repository)?,
+                };
+                (Backend::Registry(repository), root)
             }
             Reference::Local { form: Form::DockerArchive, path, tag } => {
                 let mut files = FolderOrTar::archive(store, path)?;
                 let root = docker_archive::describe(store, &mut files, tag.as_deref())?;
-                (Place::FolderOrTar(files), root)
+                (Backend::FolderOrTar(files), root)
             }
             Reference::Local { form, path, tag } => {
                 let files = if *form == Form::Layout {
@@ -99,36 +97,37 @@ impl<'a> Source<'a> {
                     Diagnostic::bad_input(format!("`{}` is not an OCI layout", path.display()))
                         .hint("a layout has `oci-layout`, `index.json` and `blobs/` in it")
                 );
-                let root = select::tagged(store, &files.read_json(layout::INDEX)?, tag.as_deref())?;
-                (Place::FolderOrTar(files), root)
+                let root =
+                    index::find_tag(store, &files.read_json(layout::INDEX)?, tag.as_deref())?;
+                (Backend::FolderOrTar(files), root)
             }
         };
-        Ok(Self { store, place, root })
+        Ok(Self { store, backend, root })
     }
 
     pub fn in_store(store: &'a Store, root: Digest) -> Self {
-        Self { store, place: Place::Store, root }
+        Self { store, backend: Backend::Store, root }
     }
 
     pub fn repository(&self) -> Option<&Repository<'a>> {
-        match &self.place {
-            Place::Registry(repository) => Some(repository),
+        match &self.backend {
+            Backend::Registry(repository) => Some(repository),
             _ => None,
         }
     }
 
-    /// A manifest, an index or a config. The store keeps it.
-    fn json(&self, digest: Digest, is_manifest: bool) -> Result<Vec<u8>> {
+    /// Reads a manifest, an index or a config, and keeps it in the store.
+    fn read_json(&self, digest: Digest, is_manifest: bool) -> Result<Vec<u8>> {
         if let Some(json) = self.store.small_blob(digest) {
             return Ok(json);
         }
-        let json = match &self.place {
-            Place::Registry(repository) if is_manifest => {
+        let json = match &self.backend {
+            Backend::Registry(repository) if is_manifest => {
                 repository.manifest(&digest.to_string())?
             }
-            Place::Registry(repository) => Some(repository.small_blob(digest)?),
-            Place::FolderOrTar(files) => Some(files.read_json(&layout::blob(digest))?),
-            Place::Store => None,
+            Backend::Registry(repository) => Some(repository.small_blob(digest)?),
+            Backend::FolderOrTar(files) => Some(files.read_json(&layout::blob(digest))?),
+            Backend::Store => None,
         };
         let json = json.with_context(|| format!("the manifest {digest} is not there"))?;
         ensure!(Digest::of(&json) == digest, "the blob {digest} does not match its digest");
@@ -137,19 +136,20 @@ impl<'a> Source<'a> {
     }
 
     fn index(&self, digest: Digest) -> Result<Option<Index>> {
-        Ok(serde_json::from_slice(&self.json(digest, true)?).ok())
+        Ok(serde_json::from_slice(&self.read_json(digest, true)?).ok())
     }
 
     pub fn artifact(&self, digest: Digest) -> Result<Artifact> {
-        let json = self.json(digest, true)?;
+        let json = self.read_json(digest, true)?;
         let manifest = Manifest::parse(&json)?;
-        if let [layer] = &manifest.layers[..]
-            && SIF_LAYER_TYPES.contains(&layer.media_type.as_str())
+        if let [blob] = &manifest.layers[..]
+            && SIF_LAYER_TYPES.contains(&blob.media_type.as_str())
         {
-            let target = manifest.annotations.get(label::TARGET).and_then(|it| it.parse().ok());
-            return Ok(Artifact::Sif { layer: layer.clone(), target });
+            let target =
+                manifest.annotations.get(label::TARGET).and_then(|target| target.parse().ok());
+            return Ok(Artifact::Sif { blob: blob.clone(), target });
         }
-        let image = Image::parse(json, self.json(manifest.config.digest, false)?)?;
+        let image = Image::parse(json, self.read_json(manifest.config.digest, false)?)?;
         let Platform { architecture, os } = &image.config.platform;
         ensure!(
             image.config.platform == Platform::default(),
@@ -161,12 +161,12 @@ impl<'a> Source<'a> {
 
     /// Brings a blob into the store.
     pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
-        match &self.place {
-            Place::Registry(repository) => repository.fetch(blob),
-            Place::FolderOrTar(files) => {
+        match &self.backend {
+            Backend::Registry(repository) => repository.fetch(blob),
+            Backend::FolderOrTar(files) => {
                 self.store.add_blob(blob, || files.open(&layout::blob(blob.digest)))
             }
-            Place::Store => {
+            Backend::Store => {
                 ensure!(
                     self.store.has_blob(blob.digest, blob.size),
                     "the store lacks the blob {}",
@@ -177,20 +177,20 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Brings layers into the store as they are, and makes them readable.
-    pub fn import(&self, layers: &[Blob]) -> Result<()> {
-        if let Place::Registry(repository) = &self.place {
-            return repository.import(layers);
+    /// Brings blobs into the store as they are, and indexes them so that their files can be read.
+    pub fn import(&self, blobs: &[Blob]) -> Result<()> {
+        if let Backend::Registry(repository) = &self.backend {
+            return repository.import(blobs);
         }
-        side_by_side(layers.len(), rayon::current_num_threads(), |number| {
-            self.fetch(&layers[number].descriptor)?;
-            self.store.layer(&layers[number]).map(drop)
+        side_by_side(blobs.len(), rayon::current_num_threads(), |number| {
+            self.fetch(&blobs[number].descriptor)?;
+            self.store.layer(&blobs[number]).map(drop)
         })
     }
 
-    /// A file that holds a blob, without a copy if the medium has one.
+    /// A file that holds a blob, which is copied into the store only if it is not in a layout.
     pub fn path_of(&self, blob: &Descriptor) -> Result<PathBuf> {
-        if let Place::FolderOrTar(files) = &self.place
+        if let Backend::FolderOrTar(files) = &self.backend
             && let Some(path) = files.path(&layout::blob(blob.digest))
         {
             ensure!(
@@ -212,9 +212,4 @@ fn current_digest(store: &Store, repository: &Repository<'_>) -> Result<Digest> 
             .hint("check the repository's name and the tag")
     })?;
     store.add_bytes(&json)
-}
-
-pub fn describe_sif(path: &std::path::Path) -> Result<crate::format::sif::Description> {
-    let description = crate::format::sif::describe(&mut fs_err::File::open(path)?);
-    description.with_context(|| format!("cannot read `{}`", path.display()))
 }

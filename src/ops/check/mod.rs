@@ -4,6 +4,7 @@
 //! could be a vendor's optional part is at most a warning. `docs/check.md` has the rules.
 
 mod alternatives;
+mod command;
 mod finding;
 mod gpu_code;
 mod gpu_runtimes;
@@ -23,6 +24,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use crate::image::{Depth, Files};
+pub use command::{CheckRequest, CheckResult, CheckedImage, check};
 pub use finding::{Finding, Level, describe};
 pub use loader::{Loader, Object, Process, is_of_driver};
 pub use site_compatibility::COLLECTIVES;

@@ -1,5 +1,6 @@
 //! What this machine can do, found by trying.
 
+mod command;
 mod site_profile;
 
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::process::Command;
 
 use serde::Serialize;
 
+pub use command::{DoctorRequest, DoctorResult, doctor};
 pub use site_profile::profile;
 
 use crate::base::diagnostic::quoted_list;

@@ -1,5 +1,6 @@
 //! The first files of a project. Nothing that is there is ever replaced.
 
+mod command;
 mod discover;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use include_dir::DirEntry;
 
+pub use command::{InitRequest, InitResult, init};
 pub use discover::{Choice, Discovery};
 
 use crate::base::diagnostic::Diagnostic;

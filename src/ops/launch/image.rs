@@ -9,25 +9,25 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::oci::{Form, Image, Index, Manifest, Reference, layout};
 use crate::image::Source;
-use crate::image::source::Selector;
+use crate::image::variant::Selector;
 use crate::image::{Depth, Files};
 use crate::ops::Context;
 use crate::ops::check::{self, Destination, Report};
 use crate::storage::store::Store;
 
 pub struct Runnable {
-    /// Absolute.
+    /// An absolute path.
     pub path: PathBuf,
-    /// The same for every copy. For a layout it is what Podman calls the image's id.
+    /// This is the same for every copy of the image. For a layout, it is what Podman calls the image's id.
     pub identity: Digest,
     pub files: Files,
-    /// A layout's, with the store that has its layers.
+    /// A layout's image, and the store that has its blobs.
     stored: Option<(Image, Store)>,
 }
 
 impl Runnable {
-    /// A SIF or a squashfs. It needs no store, which a compute node may lack.
-    pub fn of_file(path: &Path) -> Result<Self> {
+    /// Opens a SIF or a squashfs. That needs no store, which a compute node may lack.
+    pub fn from_file(path: &Path) -> Result<Self> {
         let open = || {
             let files = Files::at(path, Depth::Glance)?;
             ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
@@ -38,8 +38,8 @@ impl Runnable {
         open().with_context(|| format!("cannot run `{}`", path.display()))
     }
 
-    /// A layout whose layers are in the store. Ranks write nothing there.
-    pub fn of_stored_layout(store: &Path, path: &Path) -> Result<Self> {
+    /// Opens a layout whose blobs are in the store already, and writes nothing there.
+    pub fn from_stored_layout(store: &Path, path: &Path) -> Result<Self> {
         let [entry] = &Index::entries_of(Some(&fs_err::read(path.join(layout::INDEX))?))?[..]
         else {
             bail!("it holds several images")
@@ -47,19 +47,19 @@ impl Runnable {
         let manifest = fs_err::read(path.join(layout::blob(entry.digest)))?;
         let config =
             fs_err::read(path.join(layout::blob(Manifest::parse(&manifest)?.config.digest)))?;
-        Self::of_image(Image::parse(manifest, config)?, store, path)
+        Self::from_image(Image::parse(manifest, config)?, store, path)
     }
 
-    /// Any layout. Its layers go into the store.
-    pub fn import(context: &Context<'_>, path: &Path) -> Result<Self> {
+    /// Opens any layout, by bringing its blobs into the store.
+    pub fn import_layout(context: &Context<'_>, path: &Path) -> Result<Self> {
         let reference = Reference::Local { form: Form::Layout, path: path.into(), tag: None };
-        let medium = Source::open(&context.fetcher, &reference, None)?;
-        let image = medium.choose(&Selector::exactly(None))?.1.into_image()?;
-        medium.import(&image.blobs())?;
-        Self::of_image(image, &context.config.store, path)
+        let source = Source::open(&context.fetcher, &reference, None)?;
+        let image = source.select_image(&Selector::Only)?;
+        source.import(&image.blobs())?;
+        Self::from_image(image, &context.config.store, path)
     }
 
-    fn of_image(image: Image, store: &Path, path: &Path) -> Result<Self> {
+    fn from_image(image: Image, store: &Path, path: &Path) -> Result<Self> {
         let store = Store::for_reading(store);
         Ok(Self {
             path: std::path::absolute(path)?,
@@ -69,11 +69,13 @@ impl Runnable {
         })
     }
 
-    /// This reads every file.
-    pub fn check(&self, on: Destination<'_>) -> Result<Report> {
+    /// Checks the image in full, which reads every file.
+    pub fn check(&self, destination: Destination<'_>) -> Result<Report> {
         match &self.stored {
-            Some((image, store)) => check::judge(&Files::of_image(store, image, Depth::Whole)?, on),
-            None => check::path(&self.path, on),
+            Some((image, store)) => {
+                check::judge(&Files::of_image(store, image, Depth::Whole)?, destination)
+            }
+            None => check::path(&self.path, destination),
         }
     }
 
@@ -81,7 +83,7 @@ impl Runnable {
         self.path.file_stem().unwrap_or_default().to_string_lossy().into()
     }
 
-    /// Its name in podman-hpc's storage.
+    /// The image's name in podman-hpc's storage.
     pub fn tag(&self) -> String {
         format!("localhost/imgbuild:{}", self.identity.short())
     }

@@ -54,6 +54,7 @@ pub struct Request {
 }
 
 /// Where `pip install` puts packages.
+#[derive(Clone)]
 pub enum WritableEnv {
     None,
     /// In a folder of the user's that belongs to this image.

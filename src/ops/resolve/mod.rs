@@ -19,8 +19,8 @@ pub use expand::Probe;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
-use crate::base::target::Target;
 use crate::image::base_image::{BaseImage, Pin};
+use crate::image::outputs::file_stem;
 use crate::net::fetch::Needs;
 use crate::ops::Context;
 use crate::packages::pypi::metadata::Metadata;
@@ -56,11 +56,6 @@ pub struct LockedVariant {
     pub base: Option<BaseImage>,
     /// What its image carries in [`provenance::FOLDER`].
     pub record: FileSet,
-}
-
-/// `NAME-TARGET`, as a variant's files are called.
-pub fn file_stem(name: &str, target: Option<&Target>) -> String {
-    target.map_or(name.into(), |target| format!("{name}-{}", target.slug()))
 }
 
 pub struct Resolved {

@@ -20,7 +20,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
 fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     let diagnostic = error.downcast_ref::<Diagnostic>();
     let mut group = Group::with_title(Level::ERROR.primary_title(format!("{error:#}")));
-    if let Some(place) = diagnostic.and_then(|it| it.place.as_ref()) {
+    if let Some(place) = diagnostic.and_then(|diagnostic| diagnostic.place.as_ref()) {
         let marked = AnnotationKind::Primary.span(place.span.clone());
         group = group.element(
             Snippet::source(without_passwords(&place.text)).path(&*place.file).annotation(marked),
@@ -28,10 +28,10 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     }
     let mut lines = vec![renderer.render(&[group])];
 
-    let quote = diagnostic.and_then(|it| it.quote.as_deref()).unwrap_or_default();
+    let quote = diagnostic.and_then(|diagnostic| diagnostic.quote.as_deref()).unwrap_or_default();
     lines.extend(quote.lines().map(|line| format!("  | {line}").trim_end().to_owned()));
-    let mut hints = diagnostic.map(|it| it.hints.clone()).unwrap_or_default();
-    // From inside the sandbox, only the words arrive.
+    let mut hints = diagnostic.map(|diagnostic| diagnostic.hints.clone()).unwrap_or_default();
+    // A full disk is often met by a program in the sandbox, so only the system's message tells of it.
     let said = format!("{error:#}{quote}");
     if ["No space left", "Disk quota exceeded"].iter().any(|words| said.contains(words)) {
         hints.push("free some space, or move `IMGBUILD_STORE`, `IMGBUILD_SCRATCH` or `-o` to a larger disk".into());
@@ -42,25 +42,19 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     lines.join("\n")
 }
 
-/// Stars out what stands between `://` and `@` on a line. The length stays, so that spans still fit.
+/// Replaces the credentials of each address with stars. The length stays, so that spans still fit.
 fn without_passwords(text: &str) -> String {
-    let mask = |piece: &str| {
+    let mut pieces: Vec<String> = text.split("://").map(String::from).collect();
+    for piece in &mut pieces[1..] {
         let word = piece.split(['\n', ' ']).next().unwrap_or_default();
         let host = word.split('/').next().unwrap_or_default();
         // A password may hold a slash. After a plain host, an `@` starts a revision.
         let has_password =
             host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
-        match if has_password { word } else { host }.rfind('@') {
-            Some(end) => "*".repeat(end) + &piece[end..],
-            None => piece.to_owned(),
+        let authority = if has_password { word } else { host };
+        if let Some(end) = authority.rfind('@') {
+            piece.replace_range(..end, &"*".repeat(end));
         }
-    };
-    let mut pieces = text.split("://");
-    pieces
-        .next()
-        .map(String::from)
-        .into_iter()
-        .chain(pieces.map(mask))
-        .collect::<Vec<_>>()
-        .join("://")
+    }
+    pieces.join("://")
 }

@@ -1,0 +1,39 @@
+//! `doctor`: examines this machine, and may write a site profile for it.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{Symptom, examine, profile};
+use crate::ops::init;
+use crate::ops::request::find_site;
+use crate::system::config::Config;
+use crate::system::project::SITES;
+
+pub struct DoctorRequest {
+    /// The site whose runtime and libraries to look for.
+    pub site: Option<String>,
+    /// The name under which to write a profile of this machine.
+    pub write_site: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct DoctorResult {
+    pub symptoms: Vec<Symptom>,
+    /// The path of the profile that was written.
+    pub written: Option<String>,
+}
+
+impl DoctorResult {
+    pub fn can_build(&self) -> bool {
+        self.symptoms.iter().all(|symptom| !symptom.is_essential || symptom.remedy.is_none())
+    }
+}
+
+pub fn doctor(request: &DoctorRequest) -> Result<DoctorResult> {
+    let written = request.write_site.as_ref().map(|name| format!("{SITES}/{name}.toml"));
+    if let Some(path) = &written {
+        init::write_all([(path.into(), profile()?.into())].into())?;
+    }
+    let site = find_site(request.site.as_deref().or(written.as_deref()))?.unwrap_or_default();
+    Ok(DoctorResult { symptoms: examine(&Config::load()?, &site), written })
+}

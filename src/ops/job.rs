@@ -1,0 +1,99 @@
+//! `job`: writes a batch script that starts an image at a site, once it is known to run there.
+
+use std::num::NonZero;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::GlobalContext;
+use super::launch::{self, WritableEnv};
+use super::run::{Pulling, RunRequest, find_image};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::activity;
+use crate::recipe::spec::{File, Location};
+use crate::system::slurm::Allocation;
+
+pub struct JobRequest {
+    /// What each task of the job runs.
+    pub run: RunRequest,
+    /// The default is the image's name.
+    pub name: Option<String>,
+    pub nodes: NonZero<usize>,
+    /// The default is one task for each GPU.
+    pub tasks_per_node: Option<NonZero<usize>>,
+    pub allocation: Allocation,
+}
+
+#[derive(Serialize)]
+pub struct JobResult {
+    pub script: String,
+}
+
+pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult> {
+    let settings = request.run.resolve()?;
+    let site = &settings.site;
+    ensure!(
+        site.file.is_some(),
+        Diagnostic::bad_input("a job needs a site").hint(
+            "give `--site`; `imgbuild list` shows them, and `imgbuild doctor --write-site` writes one"
+        )
+    );
+    // A login node's own GPU says nothing of the compute nodes.
+    let device = settings.gpu.clone().or(site.target.clone());
+    let image =
+        find_image(global, &request.run, settings.runtime, device.as_slice(), Pulling::Refused)?;
+
+    let default_name = || image.name().replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
+    let tasks_per_node = request.tasks_per_node.map(NonZero::get).or(site.gpus_per_node);
+    // The script names imgbuild by its path, since a job may have another `PATH`.
+    let program = std::env::current_exe()?.display().to_string();
+    let job = launch::Job {
+        image: &image,
+        request: &settings,
+        allocation: &request.allocation,
+        name: request.name.clone().unwrap_or_else(default_name),
+        nodes: request.nodes,
+        tasks_per_node: tasks_per_node.unwrap_or(1).max(1),
+        run: (program, run_options(&settings)?),
+    };
+    let script = job.script()?;
+    if !settings.skips_check {
+        activity(global.observer, "check", || job.check())?;
+    }
+    Ok(JobResult { script })
+}
+
+/// The options that give `imgbuild run` these settings from any folder.
+fn run_options(settings: &launch::Request) -> Result<Vec<String>> {
+    let site = match settings.site.file.as_ref().map(File::location) {
+        Some(Location::Disk(path)) => std::path::absolute(path)?.display().to_string(),
+        _ => settings.site.name.clone(),
+    };
+    let mut options = vec![format!("--site={site}")];
+    if let Some(gpu) = &settings.gpu {
+        options.push(format!("--gpu={gpu}"));
+    }
+    if settings.site.runtime != Some(settings.runtime) {
+        options.push(format!("--runtime={}", settings.runtime.name()));
+    }
+    options
+        .extend(settings.runtime_options.iter().map(|option| format!("--runtime-option={option}")));
+    options.extend(settings.binds.iter().map(|bind| format!("--bind={bind}")));
+    // A variable with no value gets none here, so that a token stays out of the script.
+    options.extend(settings.env.iter().map(|(name, value)| match value {
+        Some(value) => format!("--env={name}={value}"),
+        None => format!("--env={name}"),
+    }));
+    for checkout in &settings.checkouts {
+        options.push(format!("--dev={}={}", checkout.package, checkout.root.display()));
+    }
+    match &settings.writable_env {
+        WritableEnv::None => {}
+        WritableEnv::OfImage => options.push("--writable-env".into()),
+        WritableEnv::At(folder) => options.push(format!("--writable-env={}", folder.display())),
+    }
+    if settings.skips_check {
+        options.push("--no-check".into());
+    }
+    Ok(options)
+}

@@ -1,0 +1,98 @@
+//! Finds the file or the layout that `run` and `job` start, in the format that the runtime takes.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail};
+
+use super::RunRequest;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
+use crate::base::target::Target;
+use crate::format::oci::{Form, Reference};
+use crate::image::outputs::{Format, Outputs};
+use crate::image::variant::Selector;
+use crate::image::{Location, NameOrLocation};
+use crate::ops::launch::Runnable;
+use crate::ops::pull::{Destination, pull_to};
+use crate::ops::request::RuntimeLimits;
+use crate::ops::{GlobalContext, export};
+use crate::recipe::spec::Runtime;
+use crate::system::config::Config;
+
+/// Whether a reference may be turned into a SIF in the scratch space.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pulling {
+    Allowed,
+    /// A job's nodes do not share this machine's scratch space.
+    Refused,
+}
+
+/// Opens the variant for the first of `devices` that the image has one for.
+pub fn find_image(
+    global: &GlobalContext<'_>,
+    request: &RunRequest,
+    runtime: Runtime,
+    devices: &[Target],
+    pulling: Pulling,
+) -> Result<Runnable> {
+    let format = Format::for_runtime(runtime);
+    let location = match request.image.parse()? {
+        NameOrLocation::Location(location) => location,
+        NameOrLocation::Name(name) => {
+            let outputs = Outputs { folder: &request.out, name: &name };
+            return open(global, &outputs.find_for_devices(devices, format)?);
+        }
+    };
+    match (location, format) {
+        (Location::File(path), Format::Sif | Format::Sqsh) => Runnable::from_file(&path),
+        (
+            Location::Reference(Reference::Local { form: Form::Layout, path, tag: None }),
+            Format::Oci,
+        ) => open(global, &path),
+        (Location::Reference(reference), Format::Sif) if pulling == Pulling::Allowed => {
+            let path = pull_into_scratch(global, &request.image, &reference, devices)
+                .with_context(|| format!("cannot pull `{}`", request.image))?;
+            Runnable::from_file(path.as_ref())
+        }
+        _ => bail!(
+            Diagnostic::bad_input(format!(
+                "{} needs a `.{}` here, and `{}` is none",
+                runtime.name(),
+                format.extension(),
+                request.image
+            ))
+            .hint(
+                "`imgbuild make --format` writes each form, and `imgbuild pull` a SIF or a \
+                 squashfs of any image"
+            )
+        ),
+    }
+}
+
+fn open(global: &GlobalContext<'_>, path: &Path) -> Result<Runnable> {
+    if !path.is_dir() {
+        return Runnable::from_file(path);
+    }
+    // Ranks should write nothing to the store, so the layout is imported only if it has to be.
+    Runnable::from_stored_layout(&Config::load()?.store, path).or_else(|_| {
+        let limits = RuntimeLimits { jobs: None, offline: true };
+        global.with_store(limits, |context| Runnable::import_layout(context, path))
+    })
+}
+
+/// Returns the SIF's path, which is the same for each run of `written` from this folder.
+fn pull_into_scratch(
+    global: &GlobalContext<'_>,
+    written: &str,
+    reference: &Reference,
+    devices: &[Target],
+) -> Result<String> {
+    global.with_store(RuntimeLimits::default(), |context| {
+        let identity = Digest::of_value(&(written, std::env::current_dir()?));
+        let _exclusive = context.store.lock(identity, || ());
+        let path = context.scratch()?.image_path(identity);
+        let selector = Selector::Detected(&|| devices.to_vec());
+        let destination = Destination::File(&path);
+        Ok(pull_to(context, reference, &selector, None, export::Form::Sif, destination)?.path)
+    })
+}

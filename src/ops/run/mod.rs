@@ -1,0 +1,65 @@
+//! `run`: works out the command that starts an image with the right GPU, libraries and rank.
+
+mod find_image;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+pub(super) use find_image::{Pulling, find_image};
+
+use super::GlobalContext;
+use super::launch::{self, Bind, Checkout, Gpus, Invocation, WritableEnv, installed_runtime};
+use super::request::TargetRequest;
+use crate::recipe::spec::Runtime;
+
+pub struct RunRequest {
+    /// A spec that was made, a SIF, or an image reference.
+    pub image: String,
+    pub target: TargetRequest,
+    /// Where `make` put a spec's images.
+    pub out: PathBuf,
+    /// The default is the site's runtime, or else the first that is installed.
+    pub runtime: Option<Runtime>,
+    pub runtime_options: Vec<String>,
+    pub binds: Vec<Bind>,
+    /// A variable with no value is passed on from the shell.
+    pub env: Vec<(String, Option<String>)>,
+    pub checkouts: Vec<Checkout>,
+    pub writable_env: WritableEnv,
+    pub skips_check: bool,
+    /// If this is empty, the image's own command runs.
+    pub command: Vec<String>,
+}
+
+/// The caller starts the command, or prints it.
+pub fn run(global: &GlobalContext<'_>, request: &RunRequest) -> Result<Invocation> {
+    let settings = request.resolve()?;
+    let gpus = Gpus::find(&settings);
+    let image = find_image(global, request, settings.runtime, &gpus.kinds, Pulling::Allowed)?;
+    launch::prepare(&image, &settings, &gpus, global.observer)
+}
+
+impl RunRequest {
+    /// Reads the site's profile, and chooses the runtime.
+    pub(super) fn resolve(&self) -> Result<launch::Request> {
+        let (site, _) = self.target.resolve()?;
+        let mut site = site.unwrap_or_default();
+        let runtime = self.runtime.or(site.runtime).or_else(installed_runtime);
+        if self.runtime.is_some() && self.runtime != site.runtime {
+            site = site.without_runtime();
+        }
+        Ok(launch::Request {
+            site,
+            runtime: runtime.unwrap_or(Runtime::Apptainer),
+            runtime_options: self.runtime_options.clone(),
+            gpu: self.target.gpu.clone(),
+            skips_check: self.skips_check,
+            binds: self.binds.clone(),
+            env: self.env.clone(),
+            checkouts: self.checkouts.clone(),
+            writable_env: self.writable_env.clone(),
+            command: self.command.clone(),
+        })
+    }
+}
