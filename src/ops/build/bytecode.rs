@@ -1,5 +1,5 @@
-//! Each step ships valid `.pyc` files for the Python sources that it adds. An image is read-only, so
-//! a stale one would be compiled again on every import.
+//! Compiles `.pyc` files for the Python sources that a step adds. An image is read-only, so a stale
+//! `.pyc` file would be compiled again on every import.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -15,91 +15,73 @@ use serde::{Deserialize, Serialize};
 use super::copied_bytecode;
 use crate::base::digest::Digest;
 use crate::base::image_path::split;
-use crate::format::tree::{EPOCH, Kind, Tree};
+use crate::format::tree::{EPOCH, Entry, Kind, Tree};
 use crate::packages::run;
 use crate::storage::scratch::{Scan, at};
+use crate::system::host;
 
-/// Bytecode depends on what its process compiled before, so the batches must not follow the cores.
+/// Bytecode depends on what its process compiled before, so the batches must not depend on the cores.
 const BATCH_SIZE: usize = 200;
 const CONDA_PYTHON: &str = "/opt/env/bin/python3";
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 
+/// The Python sources of one step that need bytecode.
 #[derive(Serialize, Deserialize)]
-pub struct Work {
+pub struct Compilation {
     sources: Vec<BString>,
-    /// Bytecode that is known to belong to one of them.
+    /// The `.pyc` files that were copied together with their source, and so are still valid.
     copied: BTreeSet<BString>,
-    /// Whether they came in packages, with bytecode that their makers compiled.
+    /// Whether the sources came in packages, whose own bytecode can be trusted.
     packaged: bool,
 }
 
-impl Work {
-    /// The sources in `upper` that `before` lacks or has otherwise, if there are any.
+impl Compilation {
+    /// Finds the sources in `upper` that are new or changed since `before`, if there are any.
     pub fn find(upper: &Path, before: &Tree, packaged: bool) -> Result<Option<Self>> {
         let scan = Scan::of(upper)?;
         let mut sources = Vec::new();
-        let mut caches = Vec::new();
+        let mut pyc_files = Vec::new();
         for entry in scan.entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. })) {
             if entry.path.ends_with(b".pyc") && !packaged {
-                caches.push(&entry.path);
+                pyc_files.push(&entry.path);
+            } else if entry.path.ends_with(b".py") && !is_unchanged(entry, upper, before)? {
+                sources.push(&entry.path);
             }
-            if !entry.path.ends_with(b".py") {
-                continue;
-            }
-            if let Some(old) =
-                before.get(&entry.path).filter(|old| old.meta.mode == entry.meta.mode)
-            {
-                let (digest, size) =
-                    Digest::of_reader(fs_err::File::open(at(upper, &entry.path))?)?;
-                if old.kind == (Kind::File { size, digest }) {
-                    continue;
-                }
-            }
-            sources.push(&entry.path);
         }
+        if sources.is_empty() {
+            return Ok(None);
+        }
+        let copied = copied_bytecode::find(upper, before, &pyc_files, &sources)?;
         let absolute = |path: &BString| BString::from([b"/", path.as_slice()].concat());
-        let copied = copied_bytecode::find(upper, before, &caches, &sources)?;
-        let copied = copied.into_iter().map(absolute).collect();
-        let sources = Vec::from_iter(sources.into_iter().map(absolute));
-        Ok((!sources.is_empty()).then_some(Self { sources, copied, packaged }))
+        Ok(Some(Self {
+            sources: sources.into_iter().map(absolute).collect(),
+            copied: copied.into_iter().map(absolute).collect(),
+            packaged,
+        }))
     }
 
-    /// Runs inside the sandbox.
+    /// Compiles the sources. It runs inside the sandbox.
     pub fn run(&self) -> Result<()> {
         self.remove_outdated()?;
-        let default = crate::system::host::on_path("python3");
+        let default_python = host::on_path("python3");
         let mut by_python: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for source in &self.sources {
-            let python = if matches!(split(split(source).0).1.as_bytes(), b"bin" | b"sbin") {
-                None
-            } else if source.starts_with(b"/opt/env/") {
-                Some(Path::new(CONDA_PYTHON))
-            } else if source.contains_str("/dist-packages/")
-                || source.starts_with(b"/usr/") && !source.starts_with(b"/usr/local/")
-            {
-                Some(Path::new(SYSTEM_PYTHON))
-            } else {
-                default.as_deref()
-            };
-            by_python.entry(python).or_default().push(OsStr::from_bytes(source));
+            if let Some(python) = python_for(source, default_python.as_deref()) {
+                by_python.entry(python).or_default().push(OsStr::from_bytes(source));
+            }
         }
-        let batches = by_python
-            .iter()
-            .filter_map(|(python, sources)| Some((python.filter(|it| it.exists())?, sources)));
-        let batches = batches
-            .flat_map(|(python, sources)| sources.chunks(BATCH_SIZE).map(move |it| (python, it)));
-        batches.par_bridge().try_for_each(|(python, sources)| {
-            let mut command = Command::new(python);
-            command.env_remove("PYTHONPATH").env_remove("PYTHONPYCACHEPREFIX").current_dir("/");
-            command.args([
-                "-BS",
-                "-Wignore",
-                "-c",
-                include_str!("bytecode.py"),
-                &EPOCH.to_string(),
-            ]);
-            run(command.arg(if self.packaged { "packaged" } else { "scripted" }).args(sources))
-        })
+        by_python.retain(|python, _| python.exists());
+        let batches = by_python.iter().flat_map(|(python, sources)| {
+            sources.chunks(BATCH_SIZE).map(move |batch| (python, batch))
+        });
+        batches.par_bridge().try_for_each(|(python, batch)| self.compile(python, batch))
+    }
+
+    fn compile(&self, python: &Path, sources: &[&OsStr]) -> Result<()> {
+        let mut command = Command::new(python);
+        command.env_remove("PYTHONPATH").env_remove("PYTHONPYCACHEPREFIX").current_dir("/");
+        command.args(["-BS", "-Wignore", "-c", include_str!("bytecode.py"), &EPOCH.to_string()]);
+        run(command.arg(if self.packaged { "packaged" } else { "scripted" }).args(sources))
     }
 
     /// Removes the bytecode that lower layers have for these sources, whichever Python made it. With the
@@ -111,20 +93,48 @@ impl Work {
         }
         for (folder, modules) in modules {
             let cache = at(Path::new("/"), folder).join("__pycache__");
-            for name in crate::system::host::list(&cache).unwrap_or_default() {
+            for name in host::list(&cache).unwrap_or_default() {
                 let file = cache.join(&name);
                 let name = name.as_bytes();
                 // Both a module's name and a tag may hold dots.
-                let is_theirs = name.find_iter(".").any(|dot| modules.contains(&name[..dot]));
+                let is_for_source = name.find_iter(".").any(|dot| modules.contains(&name[..dot]));
                 let is_copied = self.copied.contains(file.as_os_str().as_bytes().as_bstr());
-                let is_ours = || {
-                    std::fs::read(&file).is_ok_and(|it| it.get(8..12) == Some(&EPOCH.to_le_bytes()))
-                };
-                if is_theirs && !is_copied && is_ours() {
+                if is_for_source && !is_copied && records_fixed_time(&file) {
                     fs_err::remove_file(file)?;
                 }
             }
         }
         Ok(())
     }
+}
+
+/// Whether the file `entry` in `upper` has the same mode and content in `before`.
+fn is_unchanged(entry: &Entry, upper: &Path, before: &Tree) -> Result<bool> {
+    let Some(old) = before.get(&entry.path).filter(|old| old.meta.mode == entry.meta.mode) else {
+        return Ok(false);
+    };
+    let (digest, size) = Digest::of_reader(fs_err::File::open(at(upper, &entry.path))?)?;
+    Ok(old.kind == Kind::File { size, digest })
+}
+
+/// The Python that will import `source`. Programs in `bin` and `sbin` are not imported.
+fn python_for<'a>(source: &[u8], default: Option<&'a Path>) -> Option<&'a Path> {
+    let (folder, _) = split(source);
+    let (_, folder_name) = split(folder);
+    if matches!(folder_name.as_bytes(), b"bin" | b"sbin") {
+        None
+    } else if source.starts_with(b"/opt/env/") {
+        Some(Path::new(CONDA_PYTHON))
+    } else if source.contains_str("/dist-packages/")
+        || source.starts_with(b"/usr/") && !source.starts_with(b"/usr/local/")
+    {
+        Some(Path::new(SYSTEM_PYTHON))
+    } else {
+        default
+    }
+}
+
+/// Whether the header of the `.pyc` file gives the image's fixed time as the time of its source.
+fn records_fixed_time(pyc: &Path) -> bool {
+    std::fs::read(pyc).is_ok_and(|bytes| bytes.get(8..12) == Some(&EPOCH.to_le_bytes()))
 }

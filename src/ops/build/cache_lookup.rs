@@ -1,49 +1,54 @@
-//! Finds out which steps have a result already, here or in a cache, and which of those are needed.
+//! Finds out which steps have a result already, in the store or in a shared cache, and which are needed.
 //!
-//! A key takes only digests, so a step that is not shipped, and that nothing has to run on, stays
-//! wherever it is. A colleague's compiler is never downloaded.
+//! A key is made of digests alone. So a step's files are fetched only if the image ships them or another
+//! step has to run on them, and a colleague's compiler is never downloaded.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
 use super::Build;
-use super::schedule::{Done, Progress};
+use super::progress::{Progress, StepResult};
+use super::shared_cache::SharedCache;
 use crate::base::event::activity;
 use crate::base::parallel::side_by_side;
+use crate::image::base_image::BaseImage;
 use crate::recipe::plan::{Action, Definition, Key, StepId};
 use crate::storage::store::Output;
 
 pub struct CacheLookup {
     pub progress: Progress,
-    /// The steps that must have a result, and whose files must be here.
+    /// The steps that must have a result, and whose files must be in the store.
     pub needed: BTreeSet<StepId>,
 }
 
 impl Build<'_> {
-    /// A step's key, if all that it sees is done.
+    /// A step's key, if every step that it sees has a result.
     pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<Key> {
         let step = &self.plan.steps[id];
-        step.sees.iter().try_for_each(|&seen| progress.get(seen).map(drop))?;
+        if step.sees.iter().any(|&seen| progress.get(seen).is_none()) {
+            return None;
+        }
         let contents: Vec<_> = progress.seen_by(step).map(|output| output.content()).collect();
-        Some(Definition::of(step).key(&contents))
+        Some(Definition::new(step).key(&contents))
     }
 
-    /// The images' layers and their tests.
+    /// The steps that the images ship, and the images' tests.
     pub(super) fn goals(&self) -> BTreeSet<StepId> {
         let is_test = |id: &StepId| matches!(self.plan.steps[*id].action, Action::Test { .. });
         let stacks = self.plan.images.iter().flat_map(|image| image.stack.iter().copied());
         stacks.chain((0..self.plan.steps.len()).filter(is_test)).collect()
     }
 
-    pub(super) fn lookup(&self, goals: &BTreeSet<StepId>) -> Result<CacheLookup> {
-        // Results that are known, needed, and not to be had. Their steps run again.
+    /// Finds the known results and the steps that `goals` need. It fetches no blob.
+    pub(super) fn look_up(&self, goals: &BTreeSet<StepId>) -> Result<CacheLookup> {
+        // These steps have a result whose files are needed and cannot be fetched, so they run again.
         let mut lost = BTreeSet::<StepId>::new();
         loop {
             let progress = Progress::new(self.plan.steps.len());
             for id in (0..self.plan.steps.len()).filter(|id| !lost.contains(id)) {
-                if let Some(output) = self.look_up(id, &progress)? {
-                    progress.set(id, Done { output, ran: false });
+                if let Some(output) = self.cached_output(id, &progress)? {
+                    progress.set(id, StepResult { output, ran: false });
                 }
             }
             let mut needed = goals.clone();
@@ -52,43 +57,39 @@ impl Build<'_> {
                     needed.extend(&step.sees);
                 }
             }
-            let count = lost.len();
+            let lost_before = lost.len();
             lost.extend(
                 needed
                     .iter()
-                    .filter(|&&id| self.is_away(id, &progress) && !self.is_offered(id, &progress)),
+                    .filter(|&&id| self.is_remote(id, &progress) && !self.can_fetch(id, &progress)),
             );
-            if lost.len() == count {
+            if lost.len() == lost_before {
                 return Ok(CacheLookup { progress, needed });
             }
         }
     }
 
-    /// Surveys, and brings here the files of every needed step that has a result.
-    pub(super) fn gather(&self, goals: &BTreeSet<StepId>) -> Result<CacheLookup> {
+    /// Looks the steps up, and fetches the files of every needed step that has a result.
+    pub(super) fn look_up_and_fetch(&self, goals: &BTreeSet<StepId>) -> Result<CacheLookup> {
         loop {
-            let lookup = self.lookup(goals)?;
-            let away: Vec<_> =
-                lookup.needed.iter().filter(|&&id| self.is_away(id, &lookup.progress)).collect();
-            if away.is_empty() {
+            let lookup = self.look_up(goals)?;
+            let remote: Vec<_> =
+                lookup.needed.iter().filter(|&&id| self.is_remote(id, &lookup.progress)).collect();
+            if remote.is_empty() {
                 return Ok(lookup);
             }
-            // A cache that fails here offers nothing in the next round.
-            side_by_side(away.len(), self.context.jobs.get(), |number| {
-                self.bring(*away[number], &lookup.progress)
+            // A cache that fails here offers nothing in the next round, so the loop ends.
+            side_by_side(remote.len(), self.context.jobs.get(), |index| {
+                self.fetch_output(*remote[index], &lookup.progress)
             })?;
         }
     }
 
-    fn look_up(&self, id: StepId, progress: &Progress) -> Result<Option<Output>> {
+    fn cached_output(&self, id: StepId, progress: &Progress) -> Result<Option<Output>> {
         let step = &self.plan.steps[id];
         let store = self.context.store;
         if matches!(step.action, Action::Image(_)) {
-            return Ok(self
-                .variant_of(step)
-                .base
-                .as_ref()
-                .map(crate::image::base_image::BaseImage::output));
+            return Ok(self.variant_of(step).base.as_ref().map(BaseImage::output));
         }
         let Some(key) = self.key(id, progress) else { return Ok(None) };
         if let Some(output) = store.result(key) {
@@ -101,52 +102,51 @@ impl Build<'_> {
     }
 
     fn resumed_result(&self, key: Key) -> Option<Output> {
-        self.context.store.whole_result(key.resumed()).filter(|_| self.options.resumes)
+        if self.options.resumes { self.context.store.whole_result(key.resumed()) } else { None }
     }
 
     /// Whether the step has a result whose files are not in the store.
-    pub(super) fn is_away(&self, id: StepId, progress: &Progress) -> bool {
-        progress.get(id).is_some_and(|done| !self.context.store.has_output(&done.output))
+    pub(super) fn is_remote(&self, id: StepId, progress: &Progress) -> bool {
+        progress.get(id).is_some_and(|result| !self.context.store.has_output(&result.output))
     }
 
-    fn is_offered(&self, id: StepId, progress: &Progress) -> bool {
+    fn can_fetch(&self, id: StepId, progress: &Progress) -> bool {
         matches!(self.plan.steps[id].action, Action::Image(_))
-            || self.cache_with(id, progress).is_some()
+            || self.cache_with_output(id, progress).is_some()
     }
 
-    fn cache_with(
-        &self,
-        id: StepId,
-        progress: &Progress,
-    ) -> Option<&super::shared_cache::Cache<'_>> {
+    fn cache_with_output(&self, id: StepId, progress: &Progress) -> Option<&SharedCache<'_>> {
         let key = self.key(id, progress)?;
         self.caches.iter().find(|cache| cache.result(key).as_ref() == Some(progress.output(id)))
     }
 
-    pub(super) fn bring(&self, id: StepId, progress: &Progress) -> Result<()> {
+    /// Fetches the files of a step's result into the store. A shared cache that fails is no error.
+    pub(super) fn fetch_output(&self, id: StepId, progress: &Progress) -> Result<()> {
         let step = &self.plan.steps[id];
         activity(self.context.observer, &format!("fetch {}", self.plan.label(id)), || {
             if matches!(step.action, Action::Image(_)) {
-                self.variant_of(step)
-                    .base
-                    .as_ref()
-                    .context("no base")?
-                    .import(&self.context.fetcher)?;
-            } else if let Some(cache) = self.cache_with(id, progress) {
+                let base = self.variant_of(step).base.as_ref().context("no base")?;
+                base.import(&self.context.fetcher)?;
+            } else if let Some(cache) = self.cache_with_output(id, progress) {
                 cache.fetch(progress.output(id));
             }
             Ok(())
         })
     }
 
-    /// A result with its files, for a key that was not known when the build began.
-    pub(super) fn finished_elsewhere(&self, key: Key) -> Result<Option<Output>> {
+    /// Finds a result and fetches its files, for a key that was not known when the build began.
+    pub(super) fn fetch_result(&self, key: Key) -> Result<Option<Output>> {
         let store = self.context.store;
         if let Some(output) = store.whole_result(key).or_else(|| self.resumed_result(key)) {
             return Ok(Some(output));
         }
-        let fetched =
-            self.caches.iter().find_map(|cache| cache.result(key).filter(|it| cache.fetch(it)));
-        fetched.map(|output| store.set_result(key, &output)).transpose()
+        for cache in &self.caches {
+            if let Some(output) = cache.result(key)
+                && cache.fetch(&output)
+            {
+                return store.set_result(key, &output).map(Some);
+            }
+        }
+        Ok(None)
     }
 }

@@ -1,5 +1,5 @@
-//! What conda's `activate.d` scripts set. A runtime sources no script, so the finish step does, and the
-//! variables go into the image's config.
+//! Records the variables that conda's `activate.d` scripts set. A container runtime sources no script, so
+//! the finish step does, and the variables go into the image's config.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,13 +8,15 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 
 use super::{Build, Progress};
-use crate::recipe::plan::{Action, Step, StepId};
+use crate::recipe::plan::{Action, StepId};
 use crate::recipe::spec::CONDA_PREFIX;
 
-/// Where the finish step leaves them.
-const PATH: &str = "/usr/share/imgbuild/activated.json";
-/// The shell's own, and what scripts keep in order to undo their work.
-const UNWANTED: [&str; 6] = ["_", "CONDA_BACKUP_", "OLDPWD", "PWD", "SHLVL", "HOME"];
+/// The file in which the finish step leaves the variables.
+const RECORD_PATH: &str = "/usr/share/imgbuild/activated.json";
+/// The shell sets these itself.
+const SHELL_VARIABLES: [&str; 4] = ["HOME", "OLDPWD", "PWD", "SHLVL"];
+/// Scripts keep old values under these prefixes, in order to undo their work.
+const PRIVATE_PREFIXES: [&str; 2] = ["_", "CONDA_BACKUP_"];
 
 type Env = BTreeMap<String, String>;
 
@@ -23,6 +25,7 @@ pub fn shell() -> &'static str {
     if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }
 }
 
+/// Shell code that sources the activation scripts.
 pub fn script() -> String {
     format!(
         r#"if [ -d {CONDA_PREFIX} ]; then
@@ -34,7 +37,7 @@ fi
     )
 }
 
-/// Runs inside the sandbox. `env` is the image's.
+/// Records how activation changes the image's variables `env`. It runs inside the sandbox.
 pub fn record(env: &Env) -> Result<()> {
     let mut command = Command::new(shell());
     command.args(["-c", &format!("{{ {} }} >&2; exec cat /proc/self/environ", script())]);
@@ -43,37 +46,38 @@ pub fn record(env: &Env) -> Result<()> {
         output.status.success(),
         "a script in `{CONDA_PREFIX}/etc/conda/activate.d` ended the shell"
     );
-    let all = String::from_utf8_lossy(&output.stdout);
-    let is_unwanted = |name: &str| {
-        UNWANTED.iter().any(|unwanted| {
-            name == *unwanted || unwanted.ends_with('_') && name.starts_with(unwanted)
-        })
-    };
-    let pairs = all.split('\0').filter_map(|entry| entry.split_once('='));
-    let changed = pairs.filter(|(name, value)| {
-        !is_unwanted(name) && env.get(*name).is_none_or(|old| old != value)
-    });
-    fs_err::create_dir_all(Path::new(PATH).with_file_name(""))?;
-    Ok(fs_err::write(PATH, serde_json::to_vec_pretty(&changed.collect::<BTreeMap<_, _>>())?)?)
+    let environ = String::from_utf8_lossy(&output.stdout);
+    let changed: BTreeMap<_, _> = environ
+        .split('\0')
+        .filter_map(|entry| entry.split_once('='))
+        .filter(|(name, value)| !is_private(name) && env.get(*name).is_none_or(|old| old != value))
+        .collect();
+    fs_err::create_dir_all(Path::new(RECORD_PATH).with_file_name(""))?;
+    Ok(fs_err::write(RECORD_PATH, serde_json::to_vec_pretty(&changed)?)?)
+}
+
+fn is_private(name: &str) -> bool {
+    SHELL_VARIABLES.contains(&name)
+        || PRIVATE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 impl Build<'_> {
-    /// `env` with what activation changes in the image whose steps are `stack`. A layer's own value wins.
-    pub(super) fn activated(
+    /// Returns `env` as activation changes it in the image whose steps are `stack`. A layer's own value wins.
+    pub(super) fn activated_env(
         &self,
         env: &Env,
         stack: &[StepId],
         progress: &Progress,
     ) -> Result<Env> {
         let mut env = env.clone();
-        let finish = stack.last().map(|&id| (id, &self.plan.steps[id]));
-        let Some((id, step @ Step { action: Action::Finish { activates: true, .. }, .. })) = finish
-        else {
+        let Some(&top) = stack.last() else { return Ok(env) };
+        let step = &self.plan.steps[top];
+        if !matches!(step.action, Action::Finish { activates: true, .. }) {
             return Ok(env);
-        };
-        let json = self.context.store.stack(&progress.output(id).blobs)?.read(PATH)?;
-        let changed: Env =
-            json.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default();
+        }
+        let files = self.context.store.stack(&progress.output(top).blobs)?;
+        let Some(json) = files.read(RECORD_PATH)? else { return Ok(env) };
+        let changed: Env = serde_json::from_slice(&json)?;
         let variant = &self.variant_of(step).variant;
         env.extend(changed.into_iter().filter(|(name, _)| !variant.sets(name)));
         Ok(env)

@@ -9,113 +9,139 @@ use super::cache_lookup::CacheLookup;
 use super::{Build, Progress};
 use crate::base::diagnostic::quoted_list;
 use crate::base::digest::Digest;
-use crate::recipe::plan::{Definition, Step, StepId};
+use crate::recipe::plan::{Action, Definition, Step, StepId};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub enum Explanation {
     Cached,
-    /// Its result is known, and its files will be fetched.
+    /// The step's result is known, and its files will be fetched.
     Fetched,
+    /// The step will run, for these reasons.
     Runs(Vec<String>),
-    /// Nothing of its own changed. It runs if one of these steps gives a new output.
+    /// The step itself has not changed. It runs if one of these steps gives a new output.
     Follows(Vec<StepId>),
 }
 
 /// A step as it was last built.
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Record {
+struct StepRecord {
     definition: Definition,
-    /// The names and contents of what it saw.
+    /// The name and the output's content of each step that it saw.
     saw: Vec<(String, Digest)>,
+    /// The version of imgbuild that wrote this record. It is empty for 0.1.0.
+    #[serde(default)]
+    written_by: String,
 }
 
-/// By step name. A layer's debs can be on several chains, so one name can have several records.
-type History = BTreeMap<String, Vec<Record>>;
+/// The records by step name. A layer's debs can be on several chains, so one name can have several.
+type History = BTreeMap<String, Vec<StepRecord>>;
 
 impl Build<'_> {
-    fn history_subject(&self, variant: usize) -> impl Serialize {
+    fn history_key(&self, variant: usize) -> impl Serialize {
         ("history", &self.naming.identity, &self.variants[variant].variant.target)
     }
 
-    fn history(&self, variant: usize) -> History {
-        self.context.store.note(&self.history_subject(variant)).unwrap_or_default()
+    fn read_history(&self, variant: usize) -> History {
+        self.context.store.note(&self.history_key(variant)).unwrap_or_default()
     }
 
-    fn saw(&self, step: &Step, progress: &Progress) -> Vec<(String, Digest)> {
-        let seen = |&id: &StepId| {
+    /// The name and the output's content of each finished step that `step` sees.
+    fn seen_contents(&self, step: &Step, progress: &Progress) -> Vec<(String, Digest)> {
+        let name_and_content = |&id: &StepId| {
             Some((self.plan.steps[id].name.clone(), progress.get(id)?.output.content()))
         };
-        step.sees.iter().filter_map(seen).collect()
+        step.sees.iter().filter_map(name_and_content).collect()
     }
 
     pub(super) fn record_history(&self, progress: &Progress) -> Result<()> {
         for variant in 0..self.variants.len() {
-            let mut done = History::new();
+            let mut finished = History::new();
             for (id, step) in self.plan.steps.iter().enumerate() {
                 if step.variants.contains_key(&variant)
-                    && progress.get(id).is_some_and(|it| !it.output.is_resumed)
+                    && progress.get(id).is_some_and(|result| !result.output.is_resumed)
                 {
-                    let record =
-                        Record { definition: Definition::of(step), saw: self.saw(step, progress) };
-                    done.entry(step.name.clone()).or_default().push(record);
+                    finished.entry(step.name.clone()).or_default().push(StepRecord {
+                        definition: Definition::new(step),
+                        saw: self.seen_contents(step, progress),
+                        written_by: VERSION.into(),
+                    });
                 }
             }
-            let mut history = self.history(variant);
-            history.extend(done);
-            self.context.store.set_note(&self.history_subject(variant), &history)?;
+            let mut history = self.read_history(variant);
+            history.extend(finished);
+            self.context.store.set_note(&self.history_key(variant), &history)?;
         }
         Ok(())
     }
 
-    /// One for each step.
+    /// Returns one explanation for each step of the plan.
     pub fn explain(&self) -> Result<Vec<Explanation>> {
-        let CacheLookup { progress: cached, needed } = self.lookup(&self.goals())?;
+        let CacheLookup { progress: cached, needed } = self.look_up(&self.goals())?;
         let histories: Vec<_> =
-            (0..self.variants.len()).map(|variant| self.history(variant)).collect();
+            (0..self.variants.len()).map(|variant| self.read_history(variant)).collect();
         let explain = |(id, step): (StepId, &Step)| {
-            if needed.contains(&id) && self.is_away(id, &cached) {
-                return Explanation::Fetched;
+            if needed.contains(&id) && self.is_remote(id, &cached) {
+                Explanation::Fetched
             } else if cached.get(id).is_some() {
-                return Explanation::Cached;
-            }
-            let records =
-                step.variants.keys().filter_map(|&it| histories[it].get(&step.name)).flatten();
-            let Some(changes) =
-                records.map(|it| self.changes(step, it, &cached)).min_by_key(Vec::len)
-            else {
-                return Explanation::Runs(vec!["it has not been built".into()]);
-            };
-            let pending: Vec<_> =
-                step.sees.iter().copied().filter(|&it| cached.get(it).is_none()).collect();
-            match (changes.is_empty(), pending.is_empty()) {
-                (false, _) => Explanation::Runs(changes),
-                (true, false) => Explanation::Follows(pending),
-                (true, true) => Explanation::Runs(vec!["its result has left the store".into()]),
+                Explanation::Cached
+            } else {
+                self.explain_miss(step, &histories, &cached)
             }
         };
         Ok(self.plan.steps.iter().enumerate().map(explain).collect())
     }
 
-    fn changes(&self, step: &Step, old: &Record, cached: &Progress) -> Vec<String> {
+    /// Compares a step that has no result with the most similar record of it.
+    fn explain_miss(&self, step: &Step, histories: &[History], cached: &Progress) -> Explanation {
+        let fewest_changes = step
+            .variants
+            .keys()
+            .filter_map(|&variant| histories[variant].get(&step.name))
+            .flatten()
+            .map(|record| self.changes_since(step, record, cached))
+            .min_by_key(Vec::len);
+        let Some(changes) = fewest_changes else {
+            return Explanation::Runs(vec!["it has not been built".into()]);
+        };
+        if !changes.is_empty() {
+            return Explanation::Runs(changes);
+        }
+        let pending: Vec<_> =
+            step.sees.iter().copied().filter(|&seen| cached.get(seen).is_none()).collect();
+        if pending.is_empty() {
+            Explanation::Runs(vec!["its result has left the store".into()])
+        } else {
+            Explanation::Follows(pending)
+        }
+    }
+
+    fn changes_since(&self, step: &Step, old: &StepRecord, cached: &Progress) -> Vec<String> {
+        // The bill of materials names the version, so its digest no longer tells whether a recipe changed.
+        if matches!(step.action, Action::Finish { .. }) && old.written_by != VERSION {
+            return vec!["it records imgbuild's version, which has changed".into()];
+        }
         let names: Vec<_> = step.sees.iter().map(|&id| &self.plan.steps[id].name).collect();
-        let was_seen = |name: &String| old.saw.iter().any(|(seen, _)| seen == name);
-        let now = self.saw(step, cached);
-        let changed =
-            now.iter().filter(|it| was_seen(&it.0) && !old.saw.contains(it)).map(|it| &it.0);
-        let lists = [
-            ("it now sees", quoted_list(names.iter().filter(|name| !was_seen(name)))),
-            (
-                "it no longer sees",
-                quoted_list(old.saw.iter().map(|it| &it.0).filter(|it| !names.contains(it))),
-            ),
-            ("it sees a new output of", quoted_list(changed)),
-        ];
-        let mut changes = Definition::of(step).changes_since(&old.definition);
-        changes.extend(
-            lists
-                .iter()
-                .filter(|it| !it.1.is_empty())
-                .map(|(what, names)| format!("{what} {names}")),
-        );
+        let old_names: Vec<_> = old.saw.iter().map(|(name, _)| name).collect();
+        let added = names.iter().filter(|name| !old_names.contains(name));
+        let removed = old_names.iter().filter(|name| !names.contains(name));
+        let contents = self.seen_contents(step, cached);
+        let rebuilt = contents
+            .iter()
+            .filter(|seen| !old.saw.contains(seen))
+            .map(|(name, _)| name)
+            .filter(|name| old_names.contains(name));
+
+        let mut changes = Definition::new(step).changes_since(&old.definition);
+        for (what, list) in [
+            ("it now sees", quoted_list(added)),
+            ("it no longer sees", quoted_list(removed)),
+            ("it sees a new output of", quoted_list(rebuilt)),
+        ] {
+            if !list.is_empty() {
+                changes.push(format!("{what} {list}"));
+            }
+        }
         changes
     }
 }

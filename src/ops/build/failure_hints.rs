@@ -3,15 +3,18 @@
 use std::path::Path;
 
 use super::Build;
-use super::sources::PATCH_FAULT;
+use super::unpack_sources::PATCH_ERROR;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::quote_if_needed;
-use crate::recipe::plan::{Action, StepId};
+use crate::recipe::plan::{Action, Step, StepId};
 use crate::recipe::spec::SourceBuild;
+use crate::system::host;
 
+/// A file system with less free space than this counts as full.
+const MIN_FREE_SPACE: u64 = 1 << 20;
 const OUT_OF_MEMORY: &str = "it was killed, most likely out of memory; raise `memory_per_job` under `[build]`, or pass fewer `--jobs`";
 
-/// What programs say, and what that means here.
+/// Phrases that programs write to the log, and the hint for each group of them.
 const SYMPTOMS: [(&[&str], &str); 3] = [
     (
         &[
@@ -34,18 +37,18 @@ const SYMPTOMS: [(&[&str], &str); 3] = [
 ];
 
 pub fn source_failure(label: &str, tail: &str) -> Diagnostic {
-    let remedy = if !tail.contains(PATCH_FAULT) {
+    let hint = if !tail.contains(PATCH_ERROR) {
         "check that the file is whole, and is what its name says"
     } else if tail.contains("already") {
         "this version of the source needs no such patch; remove it from `patches`"
     } else {
         "make it anew against this version of the source, with `git diff` or `diff -ru a b`, or remove it from `patches`"
     };
-    Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(remedy)
+    Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(hint)
 }
 
-/// The lines of a spec that change the build of a package.
-fn wheel_advice(build: &SourceBuild, tail: &str) -> String {
+/// Shows the lines to add to a spec in order to change how a Python package is built.
+fn wheel_build_hint(build: &SourceBuild, tail: &str) -> String {
     let table = format!("[override.{}]", build.layer);
     if tail.contains("imgbuild-left-this-module-out")
         || build.editable && tail.contains("No such file")
@@ -60,7 +63,16 @@ fn wheel_advice(build: &SourceBuild, tail: &str) -> String {
     )
 }
 
-const AS_GOOD_AS_FULL: u64 = 1 << 20;
+/// The hint for a cause that the exit status or the end of the log reveals.
+fn likely_cause(status: i32, tail: &str) -> Option<&'static str> {
+    if status == 128 + libc::SIGKILL {
+        return Some(OUT_OF_MEMORY);
+    }
+    SYMPTOMS
+        .iter()
+        .find(|(phrases, _)| phrases.iter().any(|phrase| tail.contains(phrase)))
+        .map(|&(_, hint)| hint)
+}
 
 impl Build<'_> {
     pub(super) fn script_failure(
@@ -71,39 +83,47 @@ impl Build<'_> {
         log: &Path,
     ) -> Diagnostic {
         let step = &self.plan.steps[id];
-        let mut shell = format!("imgbuild shell {}", self.naming.shell_arguments);
-        if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
-            shell = format!("{shell} {}", step.layer);
-        }
-        if let Some(target) = &self.variant_of(step).variant.target {
-            shell = format!("{shell} --gpu {}", quote_if_needed(&target.to_string()));
-        }
         let mut problem = format!("`{}` failed with exit status {status}", self.plan.label(id));
         // Many programs say nothing when a write fails.
         let scratch = &self.context.config.scratch;
-        if crate::system::host::free_space(scratch).is_some_and(|free| free < AS_GOOD_AS_FULL) {
+        if host::free_space(scratch).is_some_and(|free| free < MIN_FREE_SPACE) {
             problem = format!("{problem}. No space left in `{}`", scratch.display());
         }
-        let symptom = SYMPTOMS.iter().find(|(words, _)| words.iter().any(|it| tail.contains(it)));
-        let cause = if status == 128 + libc::SIGKILL {
-            Some(OUT_OF_MEMORY)
-        } else {
-            symptom.map(|it| it.1)
-        };
-        let is_long = matches!(step.action, Action::Script { demand, .. } if demand.cost.is_some());
-        let resume = is_long.then_some("`--resume` goes on from what was compiled");
-        let mut hints = Vec::from_iter(cause.into_iter().chain(resume).map(String::from));
-        let build = self.variant_of(step).variant.built_by(&step.layer);
-        if let Some(build) = build.filter(|_| matches!(step.action, Action::Script { .. })) {
-            problem = format!(
-                "cannot build the Python package `{}` from `{}`: {problem}",
-                build.name, build.source
-            );
-            hints = if cause == Some(OUT_OF_MEMORY) { hints } else { Vec::new() };
-            hints.push(wheel_advice(build, tail));
+
+        let cause = likely_cause(status, tail);
+        let mut hints: Vec<_> = cause.into_iter().map(String::from).collect();
+        if let Action::Script { resources, .. } = step.action {
+            if resources.cost.is_some() {
+                hints.push("`--resume` goes on from what was compiled".into());
+            }
+            if let Some(build) = self.variant_of(step).variant.built_by(&step.layer) {
+                problem = format!(
+                    "cannot build the Python package `{}` from `{}`: {problem}",
+                    build.name, build.source
+                );
+                // The other hints are about a recipe, and the user wrote none for this build.
+                if cause != Some(OUT_OF_MEMORY) {
+                    hints.clear();
+                }
+                hints.push(wheel_build_hint(build, tail));
+            }
         }
         hints.push(format!("the whole log is at {}", log.display()));
-        hints.extend((!self.options.is_transient).then(|| format!("to look around, run: {shell}")));
+        if !self.options.is_transient {
+            hints.push(format!("to look around, run: {}", self.shell_command(step)));
+        }
         hints.into_iter().fold(Diagnostic::failure(problem).quote(tail), Diagnostic::hint)
+    }
+
+    /// The command that opens a shell in the failed `step`.
+    fn shell_command(&self, step: &Step) -> String {
+        let mut command = format!("imgbuild shell {}", self.naming.shell_arguments);
+        if !matches!(step.action, Action::Test { .. } | Action::Finish { .. }) {
+            command = format!("{command} {}", step.layer);
+        }
+        if let Some(target) = &self.variant_of(step).variant.target {
+            command = format!("{command} --gpu {}", quote_if_needed(&target.to_string()));
+        }
+        command
     }
 }

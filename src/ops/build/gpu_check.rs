@@ -15,7 +15,7 @@ use crate::storage::store::Output;
 const WAIVER_HINT: &str = "if a finding is no fault, say so in a layer: `[[waive]]` with its `check`, its `path` and a `reason`";
 
 impl Build<'_> {
-    /// Finds out that a compiler ignored its target before anything is built on its output.
+    /// Fails if a per-GPU script ignored its target, before anything is built on its output.
     pub(super) fn check_gpu_code(&self, id: StepId, output: &Output) -> Result<()> {
         let step = &self.plan.steps[id];
         if self.options.skips_check
@@ -28,27 +28,29 @@ impl Build<'_> {
         let waivers = variant.layers.iter().flat_map(|layer| layer.waivers.clone()).collect();
         let report =
             check::compiled_for(self.context.store, &output.blobs, &step.name, target, waivers)?;
-        refuse_failed(&report, &format!("`{}` made code that does not serve {target}", step.name))
+        ensure_passed(&report, &format!("`{}` made code that does not serve {target}", step.name))
     }
 
-    fn check_requirements(&self, number: usize, image: &Image, name: &str) -> Result<()> {
-        let locked = &self.variants[number];
-        if !locked.variant.has_python_packages()
-            && locked
-                .variant
+    fn check_requirements(&self, index: usize, image: &Image, name: &str) -> Result<()> {
+        let locked = &self.variants[index];
+        let variant = &locked.variant;
+        let may_have_python_packages = variant.has_python_packages()
+            || variant
                 .layers
                 .iter()
-                .all(|layer| layer.script.is_none() && layer.supplies.is_empty())
-        {
+                .any(|layer| layer.script.is_some() || !layer.supplies.is_empty());
+        if !may_have_python_packages {
             return Ok(());
         }
         let store = self.context.store;
-        let subject = ("requirements", image.digest());
-        let findings: Vec<Finding> = if let Some(known) = store.note(&subject) {
-            known
+        let note_key = ("requirements", image.digest());
+        let findings: Vec<Finding> = if let Some(cached) = store.note(&note_key) {
+            cached
         } else {
-            let findings = pip_check::judge(&store.stack(&image.blobs())?, image, locked)?;
-            store.set_note(&subject, &findings).map(|()| findings)?
+            let files = store.stack(&image.blobs())?;
+            let findings = pip_check::check(&files, image, locked, &self.plan, index)?;
+            store.set_note(&note_key, &findings)?;
+            findings
         };
         let (errors, warnings): (Vec<_>, Vec<_>) =
             findings.iter().partition(|finding| finding.level == Level::Error);
@@ -64,24 +66,24 @@ impl Build<'_> {
         Ok(())
     }
 
-    /// Checks the image of variant number `number`. One for another GPU than the site's is checked for no site.
-    pub fn check(&self, number: usize, image: &Image, site: Option<&Site>) -> Result<Report> {
+    /// Checks the image of the variant at `index`. The site is ignored if the image is for another GPU.
+    pub fn check(&self, index: usize, image: &Image, site: Option<&Site>) -> Result<Report> {
         let target = image.target();
         let site = site.filter(|site| site.is_served_by(target.as_ref()));
         let name = file_stem(&self.naming.title, target.as_ref());
-        self.check_requirements(number, image, &name)?;
+        self.check_requirements(index, image, &name)?;
         let report =
             check::image(self.context, image, Destination { target: target.as_ref(), site })?;
-        refuse_failed(&report, &format!("`{name}` would not run"))?;
+        ensure_passed(&report, &format!("`{name}` would not run"))?;
         if let Some(summary) = report.doubts() {
-            let advice = format!("`{name}` has {summary}, which `imgbuild check` lists");
-            self.context.observer.notify(Event::Warning(&advice));
+            let warning = format!("`{name}` has {summary}, which `imgbuild check` lists");
+            self.context.observer.notify(Event::Warning(&warning));
         }
         Ok(report)
     }
 }
 
-fn refuse_failed(report: &Report, problem: &str) -> Result<()> {
+fn ensure_passed(report: &Report, problem: &str) -> Result<()> {
     ensure!(
         report.verdict != Verdict::Failed,
         Diagnostic::failure(problem).quote(&check::describe(report.errors())).hint(WAIVER_HINT)

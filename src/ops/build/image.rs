@@ -6,16 +6,16 @@ use super::{Build, Naming, Progress};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::{Blob, Config, History, Image, RootFs, Runtime, label};
 use crate::format::tree::EPOCH;
-use crate::ops::resolve::LockedVariant;
+use crate::recipe::spec::Variant;
 
-/// What container runtimes can mount.
-const MAX_LAYERS: usize = 127;
+/// Container runtimes cannot mount more blobs than this.
+const MAX_BLOBS: usize = 127;
 
 impl Build<'_> {
-    /// The image of variant number `number`.
-    pub fn image(&self, number: usize, progress: &Progress) -> Result<Image> {
-        let locked = &self.variants[number];
-        let planned = &self.plan.images[number];
+    /// Assembles the image of the variant at position `index`.
+    pub fn image(&self, index: usize, progress: &Progress) -> Result<Image> {
+        let locked = &self.variants[index];
+        let planned = &self.plan.images[index];
         let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();
         let created = Some(jiff::Timestamp::from_second(EPOCH.into())?.to_string());
 
@@ -29,51 +29,58 @@ impl Build<'_> {
             }
             let output = output.for_target(locked.variant.target.as_ref());
             blobs.extend_from_slice(&output.blobs);
-            let created_by =
-                format!("{}{}", History::OURS, self.plan.steps[id].variants[&number].name);
-            history.extend(output.blobs.iter().filter(|_| !output.is_whole).map(|_| History {
-                created: created.clone(),
-                created_by: created_by.clone(),
-                empty_layer: false,
-            }));
+            // A base image brings its own history.
+            if !output.is_whole {
+                let step_name = &self.plan.steps[id].variants[&index].name;
+                let entry = History {
+                    created: created.clone(),
+                    created_by: created_by(step_name),
+                    empty_layer: false,
+                };
+                history.extend(std::iter::repeat_n(entry, output.blobs.len()));
+            }
         }
         ensure!(
-            blobs.len() <= MAX_LAYERS,
+            blobs.len() <= MAX_BLOBS,
             Diagnostic::failure(format!(
-                "the image has {} layers, and runtimes allow {MAX_LAYERS}",
+                "the image has {} layers, and runtimes allow {MAX_BLOBS}",
                 blobs.len()
             ))
             .hint("merge some small layers into one")
         );
 
-        let mut runtime = runtime(locked, base.runtime, &self.naming)?;
+        let mut runtime = runtime_config(&locked.variant, base.runtime, &self.naming)?;
         runtime.env = self
-            .activated(&planned.env, &planned.stack, progress)?
+            .activated_env(&planned.env, &planned.stack, progress)?
             .iter()
             .map(|(name, value)| format!("{name}={value}"))
             .collect();
         if planned.stack.iter().any(|&id| progress.output(id).is_resumed) {
             runtime.labels.insert(label::RESUMED.into(), "true".into());
         }
-        let rootfs =
-            RootFs { kind: "layers".into(), diff_ids: blobs.iter().map(|it| it.diff_id).collect() };
+        let rootfs = RootFs {
+            kind: "layers".into(),
+            diff_ids: blobs.iter().map(|blob| blob.diff_id).collect(),
+        };
         let config = Config { created, runtime, rootfs, history, ..Config::default() };
         Image::new(config, blobs.iter().map(|blob| blob.descriptor.clone()).collect())
     }
 
-    /// The bytes of other GPUs' kernel files that variant number `number` is spared.
-    pub fn left_out(&self, number: usize, progress: &Progress) -> u64 {
-        let target = self.variants[number].variant.target.as_ref();
-        let outputs = self.plan.images[number].stack.iter().map(|&id| progress.output(id));
+    /// The size in bytes of the other GPUs' kernel files, which the variant at `index` does not ship.
+    pub fn left_out(&self, index: usize, progress: &Progress) -> u64 {
+        let target = self.variants[index].variant.target.as_ref();
+        let outputs = self.plan.images[index].stack.iter().map(|&id| progress.output(id));
         outputs.map(|output| output.size() - output.for_target(target).size()).sum()
     }
 }
 
-fn runtime(
-    LockedVariant { variant, .. }: &LockedVariant,
-    mut runtime: Runtime,
-    naming: &Naming,
-) -> Result<Runtime> {
+/// How an image's history names the step that made a blob.
+pub fn created_by(step_name: &str) -> String {
+    format!("{}{step_name}", History::OURS)
+}
+
+/// Applies the variant's start-up settings and labels to the base image's `runtime`.
+fn runtime_config(variant: &Variant, mut runtime: Runtime, naming: &Naming) -> Result<Runtime> {
     let startup = variant.startup()?;
     runtime.entrypoint = startup.entrypoint.unwrap_or(runtime.entrypoint);
     runtime.cmd = startup.cmd.unwrap_or(runtime.cmd);
@@ -83,8 +90,12 @@ fn runtime(
     let mut waivers = runtime.waivers()?;
     waivers.extend(variant.shipped().iter().flat_map(|layer| layer.waivers.clone()));
     let mut rebuild = naming.rebuild_arguments.clone();
-    rebuild.extend(variant.target.iter().flat_map(|target| ["--gpu".into(), target.to_string()]));
-    let own = [
+    if let Some(target) = &variant.target {
+        rebuild.extend(["--gpu".into(), target.to_string()]);
+        runtime.labels.insert(label::TARGET.into(), target.to_string());
+    }
+    // These replace the base image's labels, even where this image has no value.
+    let labels = [
         (label::TITLE, Some(naming.title.clone())),
         (label::RECIPE, Some(serde_json::to_string(&rebuild)?)),
         (label::DESCRIPTION, variant.description.clone()),
@@ -92,13 +103,12 @@ fn runtime(
         (label::WAIVERS, (!waivers.is_empty()).then_some(serde_json::to_string(&waivers)?)),
         (label::VERSION, Some(env!("CARGO_PKG_VERSION").into())),
     ];
-    for (label, value) in own {
-        runtime.labels.remove(label);
-        runtime.labels.extend(value.map(|value| (label.into(), value)));
+    for (label, value) in labels {
+        match value {
+            Some(value) => runtime.labels.insert(label.into(), value),
+            None => runtime.labels.remove(label),
+        };
     }
-    runtime
-        .labels
-        .extend(variant.target.as_ref().map(|target| (label::TARGET.into(), target.to_string())));
     runtime.labels.extend(startup.labels);
     Ok(runtime)
 }

@@ -1,4 +1,4 @@
-//! The files that a step needs: what to download, and how they reach its sandbox.
+//! Downloads the files that a step needs, and puts them into the step's sandbox.
 
 use std::collections::BTreeSet;
 
@@ -6,37 +6,27 @@ use anyhow::{Result, ensure};
 
 use super::Build;
 use super::sandbox_task::Task;
-use super::sources::{Archive, INCOMING, Patch, Sources};
+use super::unpack_sources::{Archive, INCOMING, Patch, Sources};
 use crate::base::diagnostic::Diagnostic;
 use crate::net::fetch::{Download, Needs};
-use crate::ops::resolve::LockedVariant;
 use crate::packages::pypi::index::file_name;
 use crate::packages::pypi::uv;
 use crate::recipe::lock::{BUILT, Package, SUPPLIED};
-use crate::recipe::plan::{Action, Input, Step};
+use crate::recipe::plan::{Action, SourceInput, Step};
 use crate::recipe::spec::{SourceAddress, patched_by};
 use crate::sources::path::PathSource;
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
 
-const PATCH_ENDINGS: [&[u8]; 2] = [b".patch", b".diff"];
+const PATCH_EXTENSIONS: [&[u8]; 2] = [b".patch", b".diff"];
 
 impl Build<'_> {
-    /// The first variant that uses a step. Any of them has all that the step needs.
-    pub(super) fn variant_of(&self, step: &Step) -> &LockedVariant {
-        &self.variants[*step.variants.keys().next().expect("every step is some variant's")]
-    }
-
     pub(super) fn downloads(&self, step: &Step) -> Result<Vec<Download>> {
         let wanted: Vec<_> = match &step.action {
-            Action::Deb(packages) | Action::Conda(packages) => {
-                packages.iter().map(|it| it.digest).collect()
+            Action::Deb(packages) | Action::Conda(packages) | Action::Pypi(packages) => {
+                let packages = packages.iter().map(|package| package.digest);
+                packages.chain(step.tools.values().copied()).collect()
             }
-            Action::Pypi(wheels) => wheels
-                .iter()
-                .map(|it| it.digest)
-                .chain(uv::installer().map(|it| it.digest))
-                .collect(),
             Action::Script { sources, .. } => sources.values().map(|input| input.digest).collect(),
             Action::Image(_) | Action::Finish { .. } | Action::Test { .. } => return Ok(Vec::new()),
         };
@@ -45,95 +35,103 @@ impl Build<'_> {
         Ok(downloads)
     }
 
-    /// An hour of compiling should not end at a source that was never within reach.
+    /// Fails if a host that `steps` download from is unreachable. A build should not find that out
+    /// after an hour of compiling.
     pub(super) fn require_hosts<'s>(&self, steps: impl Iterator<Item = &'s Step>) -> Result<()> {
         let fetcher = &self.context.fetcher;
         let mut missing = BTreeSet::new();
-        let mut needs = Needs::new();
         for step in steps {
-            let absent = self
-                .downloads(step)?
-                .into_iter()
-                .filter(|it| !fetcher.store.has_blob(it.digest, it.size));
-            missing.extend(absent.map(|download| download.digest));
+            for download in self.downloads(step)? {
+                if !fetcher.store.has_blob(download.digest, download.size) {
+                    missing.insert(download.digest);
+                }
+            }
         }
+        let mut needs = Needs::new();
         for variant in self.variants {
             variant.needs(fetcher, |digest| missing.contains(&digest), &mut needs);
         }
         fetcher.require(&needs)
     }
 
-    /// Puts a step's inputs in place, and returns what is to be done inside, one after another.
+    /// Puts a step's inputs in place, and returns the tasks to run in the sandbox, in order.
     pub(super) fn stage(&self, step: &Step, sandbox: &mut Sandbox) -> Result<Vec<Task>> {
-        let mut package = |it: &Package| {
-            sandbox.add_input(&file_name(&it.path), &self.context.store.blob_path(it.digest))
+        let mut add_package = |package: &Package| {
+            let blob = self.context.store.blob_path(package.digest);
+            sandbox.add_input(&file_name(&package.path), &blob)
         };
-        Ok(vec![match &step.action {
+        let tasks = match &step.action {
             Action::Deb(packages) => {
-                let (supplied, real): (Vec<_>, Vec<_>) =
-                    packages.iter().cloned().partition(|it| it.repo == SUPPLIED);
-                Task::Deb { files: real.iter().map(package).collect::<Result<_>>()?, supplied }
+                let (supplied, fetched): (Vec<_>, Vec<_>) =
+                    packages.iter().cloned().partition(|package| package.repo == SUPPLIED);
+                let files = fetched.iter().map(add_package).collect::<Result<_>>()?;
+                vec![Task::Deb { files, supplied }]
             }
-            Action::Conda(packages) => Task::Conda(
-                packages.iter().map(|it| Ok((it.clone(), package(it)?))).collect::<Result<_>>()?,
-            ),
-            Action::Pypi(wheels) => Task::Wheels {
-                installer: uv::installer().map(&mut package).collect::<Result<_>>()?,
-                wheels: wheels
+            Action::Conda(packages) => {
+                let files = packages
                     .iter()
-                    .filter(|wheel| wheel.repo != BUILT)
-                    .map(package)
-                    .collect::<Result<_>>()?,
-                built: wheels.iter().filter(|wheel| wheel.repo == BUILT).cloned().collect(),
-            },
+                    .map(|package| Ok((package.clone(), add_package(package)?)))
+                    .collect::<Result<_>>()?;
+                vec![Task::Conda(files)]
+            }
+            Action::Pypi(packages) => {
+                let (built, fetched): (Vec<_>, Vec<_>) =
+                    packages.iter().cloned().partition(|package| package.repo == BUILT);
+                let installer = uv::installer().map(&mut add_package).collect::<Result<_>>()?;
+                let wheels = fetched.iter().map(add_package).collect::<Result<_>>()?;
+                vec![Task::Wheels { installer, wheels, built }]
+            }
             Action::Script { run, sources, listed_as, .. } => {
                 let mut staged = Sources { listed_as: listed_as.clone(), ..Sources::default() };
                 remove_tree(&sandbox.build_folder().join(INCOMING))?;
                 for (name, input) in sources {
                     self.stage_source(name, input, sandbox, &mut staged)?;
                 }
-                return Ok(vec![Task::Sources(staged), Task::Script { run: run.clone() }]);
+                vec![Task::Sources(staged), Task::Script { run: run.clone() }]
             }
             Action::Finish { activates: true, .. } => {
-                return Ok(vec![Task::LoaderCache, Task::Activation(step.env.clone())]);
+                vec![Task::LoaderCache, Task::Activation(step.env.clone())]
             }
-            Action::Finish { .. } => Task::LoaderCache,
-            Action::Test { run } => Task::Test { run: run.clone() },
+            Action::Finish { activates: false, .. } => vec![Task::LoaderCache],
+            Action::Test { run } => vec![Task::Test { run: run.clone() }],
             Action::Image(_) => unreachable!("a base image needs no sandbox"),
-        }])
+        };
+        Ok(tasks)
     }
 
-    /// Copies a folder in. A single file is unpacked, and a patch applied, inside.
+    /// Copies a folder into the sandbox. An archive or a patch is added to `staged` instead, since it
+    /// is unpacked or applied inside the sandbox.
     fn stage_source(
         &self,
         name: &str,
-        input: &Input,
+        input: &SourceInput,
         sandbox: &mut Sandbox,
         staged: &mut Sources,
     ) -> Result<()> {
         let (file_name, file) = if let SourceAddress::Path { path, location, selection } =
             &input.source.value
         {
-            let read = PathSource::read(&input.source, location, selection)?;
+            let local = PathSource::read(&input.source, location, selection)?;
             ensure!(
-                read.digest() == input.digest,
+                local.digest() == input.digest,
                 Diagnostic::failure(format!("the source `{name}` changed during the build"))
                     .hint("run it again; if the build itself writes there, a log say, list that file in `.gitignore` or under `exclude`")
             );
             if let Some(source) = patched_by(name) {
-                let patches = patches(&read, source)?;
-                let none =
-                    || input.source.error(format!("`{path}` holds no `.patch` or `.diff` file"));
-                ensure!(!patches.is_empty(), none());
+                let patches = read_patches(&local, source)?;
+                ensure!(
+                    !patches.is_empty(),
+                    input.source.error(format!("`{path}` holds no `.patch` or `.diff` file"))
+                );
                 staged.patches.extend(patches);
                 return Ok(());
             }
-            let Some(file_name) = read.single_file() else {
-                return read.files.copy_to(&sandbox.build_folder().join(INCOMING).join(name));
+            let Some(file_name) = local.single_file() else {
+                return local.files.copy_to(&sandbox.build_folder().join(INCOMING).join(name));
             };
             let outside = sandbox.upper().with_file_name("sources").join(name);
             remove_tree(&outside)?;
-            read.files.copy_to(&outside)?;
+            local.files.copy_to(&outside)?;
             (file_name.clone(), outside.join(file_name))
         } else {
             (
@@ -147,11 +145,12 @@ impl Build<'_> {
     }
 }
 
-/// One file, or those of a folder in name order.
-fn patches(read: &PathSource, source: &str) -> Result<Vec<Patch>> {
+/// Reads a source that is one patch, or a folder's patches in name order.
+fn read_patches(local: &PathSource, source: &str) -> Result<Vec<Patch>> {
     let mut patches = Vec::new();
-    for (entry, content) in read.files.iter() {
-        if read.single_file().is_some() || PATCH_ENDINGS.iter().any(|it| entry.path.ends_with(it)) {
+    for (entry, content) in local.files.iter() {
+        let is_patch = PATCH_EXTENSIONS.iter().any(|extension| entry.path.ends_with(extension));
+        if is_patch || local.single_file().is_some() {
             let mut text = Vec::new();
             content.open()?.read_to_end(&mut text)?;
             patches.push(Patch {

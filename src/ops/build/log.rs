@@ -1,4 +1,4 @@
-//! A step's log: kept whole in a file, and watched as it grows.
+//! Writes a step's log to a file, and reports its last line as it grows.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -46,7 +46,7 @@ impl Write for Log<'_> {
     }
 }
 
-/// What a terminal would be left showing of a line.
+/// The text that a terminal would end up showing for `line`.
 fn printable(line: &[u8]) -> String {
     let line = line.trim_end().rsplit_str("\r").next().unwrap_or_default().to_str_lossy();
     console::strip_ansi_codes(&line).replace(char::is_control, " ")

@@ -14,31 +14,37 @@ mod inputs;
 mod log;
 mod package_metadata;
 mod pip_check;
-mod repeat;
+mod progress;
+mod reproducibility;
 mod resource_budget;
 mod resume;
+mod run_step;
 mod sandbox_task;
 mod schedule;
+mod script_rules;
 mod shared_cache;
 mod shell;
 mod slurm;
-mod sources;
-mod step;
+mod unpack_sources;
 
 use anyhow::Result;
 
 pub use explain::Explanation;
 pub use package_metadata::probe;
-pub use repeat::sweep_memory;
+pub use progress::Progress;
+pub use reproducibility::sweep_memory;
 pub use sandbox_task::{run_task, try_sandbox};
-pub use schedule::Progress;
 pub use shared_cache::CacheAddress;
 pub use slurm::Cluster;
 
 use crate::ops::Context;
 use crate::ops::resolve::LockedVariant;
-use crate::recipe::plan::{Base, Plan, VariantInputs};
-use shared_cache::Cache;
+use crate::packages::pypi::uv;
+use crate::recipe::plan::{BaseInputs, Plan, Step, ToolPins, VariantInputs};
+use shared_cache::SharedCache;
+
+/// The home folder in a sandbox. It is under `/build`, so that what tools leave there reaches no image.
+const HOME: &str = "/build/.home";
 
 #[derive(Clone, Copy, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
@@ -62,10 +68,11 @@ pub struct Naming {
     pub rebuild_arguments: Vec<String>,
 }
 
+/// A plan, together with all that is needed to run it.
 pub struct Build<'a> {
     context: &'a Context<'a>,
     variants: &'a [LockedVariant],
-    caches: Vec<Cache<'a>>,
+    caches: Vec<SharedCache<'a>>,
     options: Options,
     naming: Naming,
     pub plan: Plan,
@@ -79,20 +86,31 @@ impl<'a> Build<'a> {
         options: Options,
         naming: Naming,
     ) -> Result<Self> {
+        let wheel_installer: ToolPins =
+            uv::installer().map(|package| (package.name.clone(), package.digest)).collect();
         let mut plan = Plan::default();
         for LockedVariant { variant, lock, base, record } in variants {
-            let base = base.as_ref().map(|base| Base {
+            let base = base.as_ref().map(|base| BaseInputs {
                 digest: base.image.digest(),
                 env: base.image.config.runtime.variables(),
             });
-            plan.add_variant(
-                &VariantInputs { variant, lock, base: base.as_ref(), record: record.digest() },
-                !options.skips_tests,
-            )?;
-            // Layers that disagree are refused now, and not after hours of work.
+            let inputs = VariantInputs {
+                variant,
+                lock,
+                base: base.as_ref(),
+                record: record.digest(),
+                wheel_installer: &wheel_installer,
+            };
+            plan.add_variant(&inputs, !options.skips_tests)?;
+            // Layers that disagree on how the image starts are refused now, and not after hours of work.
             variant.startup()?;
         }
-        let caches = caches.into_iter().map(|address| Cache::new(context, address)).collect();
+        let caches = caches.into_iter().map(|address| SharedCache::new(context, address)).collect();
         Ok(Self { context, variants, caches, options, naming, plan })
+    }
+
+    /// The first variant that uses `step`. Any of them has all that the step needs.
+    fn variant_of(&self, step: &Step) -> &LockedVariant {
+        &self.variants[*step.variants.keys().next().expect("every step belongs to a variant")]
     }
 }

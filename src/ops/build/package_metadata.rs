@@ -1,4 +1,4 @@
-//! Runs a package's build backend only to learn what the package is. It is a step like any other, and cached.
+//! Runs a package's build backend only to learn the package's metadata. That run is cached like any step.
 
 use anyhow::{Context as _, Result};
 
@@ -8,12 +8,13 @@ use crate::ops::resolve::LockedVariant;
 use crate::recipe::plan::{Action, Step};
 use crate::recipe::spec::{BUILT_FOLDER, DESCRIBE_VARIABLE};
 
-/// The report of `layer`'s script, which is told that it has the build requirements `known`.
+/// Runs the script of `layer` and returns its JSON report. The script is told which build requirements
+/// are installed already.
 pub fn probe(
     context: &Context<'_>,
     locked: &LockedVariant,
     layer: &str,
-    known: &[String],
+    build_requirements: &[String],
 ) -> Result<Vec<u8>> {
     let options =
         Options { skips_tests: true, skips_check: true, is_transient: true, ..Options::default() };
@@ -24,12 +25,13 @@ pub fn probe(
         rebuild_arguments: Vec::new(),
     };
     let mut build = Build::new(context, std::slice::from_ref(locked), Vec::new(), options, naming)?;
-    let is_its_script =
+    let is_layer_script =
         |step: &Step| step.layer == layer && matches!(step.action, Action::Script { .. });
-    let id = build.plan.steps.iter().position(is_its_script).context("the layer has no script")?;
+    let id =
+        build.plan.steps.iter().position(is_layer_script).context("the layer has no script")?;
     let step = &mut build.plan.steps[id];
     step.name = format!("{layer}: metadata");
-    step.env.insert(DESCRIBE_VARIABLE.into(), serde_json::to_string(known)?);
+    step.env.insert(DESCRIBE_VARIABLE.into(), serde_json::to_string(build_requirements)?);
     let progress = build.run(&[id].into())?;
     let files = context.store.stack(&progress.output(id).blobs)?;
     files.read(format!("{BUILT_FOLDER}/{layer}/report.json"))?.context("the script left no report")

@@ -1,5 +1,5 @@
-//! Holds a finished image's Python packages against what they require, as `pip check` does, and against what
-//! its layers said that they supply.
+//! Checks a finished image's Python packages against their requirements, as `pip check` does, and against
+//! what the layers say that they supply.
 
 use std::collections::BTreeMap;
 
@@ -7,75 +7,90 @@ use anyhow::Result;
 use bstr::ByteSlice;
 use pep508_rs::VersionOrUrl;
 
+use super::image::created_by;
 use crate::format::blob::Stack;
-use crate::format::oci::{History, Image};
+use crate::format::oci::Image;
 use crate::ops::check::{Finding, Level};
 use crate::ops::resolve::LockedVariant;
 use crate::packages::pypi::installed::{BasePython, Distribution};
 use crate::packages::pypi::metadata::{in_force, is_met, normal_version, public_version};
+use crate::recipe::plan::{Action, Plan};
 use crate::recipe::spec::python::{PypiEntry, marker_environment};
 use crate::recipe::spec::{Check, DEFAULT_PATH, Ecosystem, PathPatterns, Variant};
 
-struct Judge<'a> {
+struct PipCheck<'a> {
     files: &'a Stack,
     python: BasePython,
     variant: &'a Variant,
-    /// The step that made each of the image's blobs. Empty for those of the base.
-    makers: Vec<String>,
+    /// For each blob of the image, the layer that made it, if it did so with wheels or a script.
+    installers: Vec<Option<&'a str>>,
 }
 
-/// The findings that no layer waives.
-pub fn judge(
+/// Returns the findings that no layer waives. `index` is the position of the variant in `plan`.
+pub fn check(
     files: &Stack,
     image: &Image,
-    LockedVariant { variant, base, .. }: &LockedVariant,
+    locked: &LockedVariant,
+    plan: &Plan,
+    index: usize,
 ) -> Result<Vec<Finding>> {
     let env = image.config.runtime.variables();
-    let Some(python) =
-        BasePython::find(files, env.get("PATH").map_or(DEFAULT_PATH, String::as_str))?
-    else {
-        return Ok(Vec::new());
-    };
-    let of_base = base.as_ref().map_or(0, |base| base.image.config.rootfs.diff_ids.len());
-    let history =
-        image.config.history_of_layers().into_iter().filter(|entry| !entry.empty_layer).enumerate();
-    let maker = |(number, entry): (usize, History)| {
-        entry
-            .created_by
-            .strip_prefix(History::OURS)
-            .filter(|_| number >= of_base)
-            .unwrap_or_default()
-            .to_owned()
-    };
-    let judge = Judge { files, python, variant, makers: history.map(maker).collect() };
-    let mut findings = judge.supplies();
-    findings.extend(judge.requirements()?);
-    findings.extend(judge.overlaps()?);
-    let waivers = image
-        .config
-        .runtime
-        .waivers()?
+    let path = env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+    let Some(python) = BasePython::find(files, path)? else { return Ok(Vec::new()) };
+    let installers = installers(image, locked, plan, index);
+    let check = PipCheck { files, python, variant: &locked.variant, installers };
+    let mut findings = check.wrong_supplies();
+    findings.extend(check.unmet_requirements()?);
+    findings.extend(check.overlapping_wheels()?);
+
+    let waivers = image.config.runtime.waivers()?;
+    let waived_paths: Vec<_> = waivers
         .into_iter()
-        .filter(|waiver| waiver.check == Check::Requirements);
-    let waived = PathPatterns::new(&waivers.map(|waiver| waiver.path).collect::<Vec<_>>())?;
+        .filter(|waiver| waiver.check == Check::Requirements)
+        .map(|waiver| waiver.path)
+        .collect();
+    let waived = PathPatterns::new(&waived_paths)?;
     findings.retain(|finding| !waived.matches(finding.path.as_bytes()));
     Ok(findings)
 }
 
-impl Judge<'_> {
-    /// The layer that installed it with a wheel or a script. What conda or a vendor left unmet is theirs.
+/// Matches the image's history with the plan's wheel and script steps. See [`PipCheck::installers`].
+fn installers<'a>(
+    image: &Image,
+    locked: &LockedVariant,
+    plan: &'a Plan,
+    index: usize,
+) -> Vec<Option<&'a str>> {
+    let mut layers = BTreeMap::new();
+    for step in plan.images[index].stack.iter().map(|&id| &plan.steps[id]) {
+        if matches!(step.action, Action::Pypi(_) | Action::Script { .. }) {
+            let usage = &step.variants[&index];
+            layers.insert(created_by(&usage.name), usage.layer.as_str());
+        }
+    }
+    let base_blobs = locked.base.as_ref().map_or(0, |base| base.image.config.rootfs.diff_ids.len());
+    let history = image.config.history_of_layers();
+    let entries = history.iter().filter(|entry| !entry.empty_layer).skip(base_blobs);
+    let mut installers = vec![None; base_blobs];
+    installers.extend(entries.map(|entry| layers.get(&entry.created_by).copied()));
+    installers
+}
+
+impl PipCheck<'_> {
+    /// The layer that installed `package` with a wheel or a script. Requirements that conda or a base
+    /// image left unmet are not the user's fault.
     fn installer(&self, package: &Distribution) -> Option<&str> {
         let node = self.files.tree.follow(&package.path)?;
         let origin = node.children.values().next().unwrap_or(node).origin;
-        let (layer, kind) = self.makers.get(origin.layer)?.split_once(": ")?;
-        matches!(kind, "pypi" | "script").then_some(layer)
+        *self.installers.get(origin.layer)?
     }
 
     fn finding(
         &self,
         level: Level,
         package: &Distribution,
-        (message, remedy): (String, String),
+        message: String,
+        remedy: String,
     ) -> Finding {
         let layer = self.installer(package).map(String::from);
         let path = format!("/{}", package.path);
@@ -91,7 +106,8 @@ impl Judge<'_> {
         }
     }
 
-    fn supplies(&self) -> Vec<Finding> {
+    /// Finds the packages that a layer `supplies`, and that are missing or have another version.
+    fn wrong_supplies(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (layer, supply) in self.variant.supplies(Ecosystem::Pypi) {
             let name = &supply.value.name;
@@ -99,16 +115,12 @@ impl Judge<'_> {
             let missing =
                 Distribution { path: self.python.path.to_string(), ..Distribution::default() };
             let (package, problem) = match self.python.distributions.get(name) {
-                // With no script, it stands in with the files of other packages.
+                // A layer with no script supplies the name with other packages' files.
                 None if layer.script.is_none() => continue,
                 None => (&missing, format!("has no {name}")),
                 Some(found) => {
                     let installed = normal_version(&found.version);
-                    let parse = |text: &str| text.parse::<pep440_rs::Version>().ok();
-                    if installed == version
-                        || parse(public_version(&installed))
-                            .is_some_and(|public| Some(public) == parse(&version))
-                    {
+                    if is_supplied_version(&installed, &version) {
                         continue;
                     }
                     (found, format!("is {name} {installed}"))
@@ -118,20 +130,17 @@ impl Judge<'_> {
                 "{problem}, and the layer `{}` says that it supplies {version}",
                 layer.name
             );
-            findings.push(self.finding(
-                Level::Error,
-                package,
-                (message, "make its script and its `supplies` agree".into()),
-            ));
+            let remedy = "make its script and its `supplies` agree".into();
+            findings.push(self.finding(Level::Error, package, message, remedy));
         }
         findings
     }
 
-    fn requirements(&self) -> Result<Vec<Finding>> {
+    fn unmet_requirements(&self) -> Result<Vec<Finding>> {
         let markers = marker_environment(&self.python.version.parse()?);
-        let asks = self.variant.layers.iter().flat_map(|layer| &layer.pypi.image);
-        let exempt: Vec<_> = asks
-            .filter_map(|ask| match PypiEntry::parse(ask) {
+        let entries = self.variant.layers.iter().flat_map(|layer| &layer.pypi.image);
+        let exempt: Vec<_> = entries
+            .filter_map(|entry| match PypiEntry::parse(entry) {
                 PypiEntry::Exclude(text) | PypiEntry::Override(text) => {
                     Some(Ecosystem::Pypi.package_in(text))
                 }
@@ -160,34 +169,32 @@ impl Judge<'_> {
                 }
                 let name = requirement.name.to_string();
                 let found = self.python.distributions.get(&name);
-                let is_ours = self.installer(package).or_else(|| self.installer(found?)).is_some();
-                let supplied = supplies
-                    .iter()
-                    .find(|(_, supply)| found.is_none() && supply.value.name == name);
-                if !is_ours
+                let involves_a_layer =
+                    self.installer(package).or_else(|| self.installer(found?)).is_some();
+                let supplied = supplies.iter().find(|(_, supply)| supply.value.name == name);
+                let version = match found {
+                    Some(found) => Some(&found.version),
+                    None => supplied.map(|(_, supply)| &supply.value.version),
+                };
+                if !involves_a_layer
                     || exempt.contains(&name)
-                    || supplied
-                        .is_some_and(|(_, supply)| is_met(&requirement, &supply.value.version))
-                    || found.is_some_and(|found| is_met(&requirement, &found.version))
+                    || version.is_some_and(|version| is_met(&requirement, version))
                 {
                     continue;
                 }
                 let state = found.map_or("which is not installed".into(), |found| {
                     format!("and {} is installed", found.version)
                 });
+                let message = format!("requires {requirement}, {state}");
                 let remedy = format!("add `{requirement}` to `pypi`");
-                findings.push(self.finding(
-                    Level::Error,
-                    package,
-                    (format!("requires {requirement}, {state}"), remedy),
-                ));
+                findings.push(self.finding(Level::Error, package, message, remedy));
             }
         }
         Ok(findings)
     }
 
-    /// Wheels that ship other content under one path.
-    fn overlaps(&self) -> Result<Vec<Finding>> {
+    /// Finds pairs of wheels that ship different code under one path.
+    fn overlapping_wheels(&self) -> Result<Vec<Finding>> {
         let mut owners: BTreeMap<Vec<u8>, (&Distribution, Vec<u8>)> = BTreeMap::new();
         let mut pairs = BTreeMap::new();
         for package in
@@ -201,8 +208,9 @@ impl Judge<'_> {
                 // Careless packages ship their tests and documents at the top. Nothing imports those.
                 let is_code =
                     path.ends_with(b".so") || path.ends_with(b".py") && !path.starts_with(b"test");
-                if let Some((first, other)) = owners.insert(path.into(), (package, hash.into()))
-                    && other != hash
+                if let Some((first, first_hash)) =
+                    owners.insert(path.into(), (package, hash.into()))
+                    && first_hash != hash
                     && is_code
                 {
                     pairs
@@ -214,8 +222,15 @@ impl Judge<'_> {
         let findings = pairs.into_iter().map(|((first, second), (package, path))| {
             let message = format!("`{first}` and `{second}` both ship `{path}`, and the one that is installed last wins");
             let remedy = format!("keep one, as with `without = [\"pypi:{first}\"]` in the spec");
-            self.finding(Level::Warning, package, (message, remedy))
+            self.finding(Level::Warning, package, message, remedy)
         });
         Ok(findings.collect())
     }
+}
+
+/// The installed version may add a local label, such as `+rocm6.3`, to the supplied one.
+fn is_supplied_version(installed: &str, supplied: &str) -> bool {
+    let parse = |text: &str| text.parse::<pep440_rs::Version>().ok();
+    installed == supplied
+        || parse(public_version(installed)).is_some_and(|public| Some(public) == parse(supplied))
 }

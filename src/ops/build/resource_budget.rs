@@ -1,15 +1,15 @@
 //! Shares the cores and the memory among the steps that run at once.
 //!
-//! A script cannot be given more jobs once it runs. So one that says what it costs or needs waits for
-//! all the jobs that it can use, and others take an equal share of what is free.
+//! A script cannot be given more jobs once it runs. So a script that states its cost or memory waits
+//! for all the jobs that it can use. Other steps take an equal share of what is free.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::base::parallel::lock;
 use crate::recipe::spec::Resources;
 
-/// What a job is taken to need if its layer does not say.
-const USUAL_MEMORY: u64 = 256 << 20;
+/// The memory that a job is assumed to need if its layer does not say.
+const DEFAULT_MEMORY_PER_JOB: u64 = 256 << 20;
 
 #[derive(Clone, Copy)]
 struct Share {
@@ -23,14 +23,15 @@ pub struct Budget {
     freed: Condvar,
 }
 
-pub struct Grant<'a> {
+/// A step's share of the budget, which is given back when it is dropped.
+pub struct Reservation<'a> {
     budget: &'a Budget,
     share: Share,
 }
 
 impl Share {
-    fn jobs_for(self, demand: Resources) -> usize {
-        let fitting = self.memory / demand.memory_per_job.unwrap_or(USUAL_MEMORY);
+    fn jobs_for(self, resources: Resources) -> usize {
+        let fitting = self.memory / resources.memory_per_job.unwrap_or(DEFAULT_MEMORY_PER_JOB);
         self.jobs.min(fitting.try_into().unwrap_or(usize::MAX))
     }
 }
@@ -41,42 +42,46 @@ impl Budget {
         Self { total, free: Mutex::new(total), freed: Condvar::new() }
     }
 
-    /// The jobs that a step gets if it has the machine to itself. One, even where that does not fit.
-    pub fn most_for(&self, demand: Resources) -> usize {
-        self.total.jobs_for(demand).max(1)
+    /// The jobs that a step gets if it has the machine to itself. It gets one even if none fits.
+    pub fn max_jobs(&self, resources: Resources) -> usize {
+        self.total.jobs_for(resources).max(1)
     }
 
-    /// `sharers` counts the steps that could run now, this one among them.
-    pub fn take(&self, demand: Resources, sharers: usize) -> Grant<'_> {
-        let most = self.most_for(demand);
-        let is_long = demand != Resources::default();
-        let (least, most) = if is_long { (most, most) } else { (1, most.div_ceil(sharers)) };
+    /// Waits for a share of the machine. `ready_steps` counts the steps that could run now, including
+    /// this one.
+    pub fn reserve(&self, resources: Resources, ready_steps: usize) -> Reservation<'_> {
+        let max_jobs = self.max_jobs(resources);
+        let (least, most) = if resources == Resources::default() {
+            (1, max_jobs.div_ceil(ready_steps))
+        } else {
+            (max_jobs, max_jobs)
+        };
         let must_wait =
-            |free: &mut Share| free.jobs < self.total.jobs && free.jobs_for(demand) < least;
+            |free: &mut Share| free.jobs < self.total.jobs && free.jobs_for(resources) < least;
         let mut free = self
             .freed
             .wait_while(lock(&self.free), must_wait)
             .unwrap_or_else(PoisonError::into_inner);
-        let jobs = free.jobs_for(demand).clamp(least, most);
-        let memory = free
-            .memory
-            .min(demand.memory_per_job.unwrap_or(USUAL_MEMORY).saturating_mul(jobs as u64));
-        *free = Share { jobs: free.jobs - jobs, memory: free.memory - memory };
-        Grant { budget: self, share: Share { jobs, memory } }
+        let jobs = free.jobs_for(resources).clamp(least, most);
+        let memory_per_job = resources.memory_per_job.unwrap_or(DEFAULT_MEMORY_PER_JOB);
+        let memory = free.memory.min(memory_per_job.saturating_mul(jobs as u64));
+        free.jobs -= jobs;
+        free.memory -= memory;
+        Reservation { budget: self, share: Share { jobs, memory } }
     }
 }
 
-impl Grant<'_> {
+impl Reservation<'_> {
     pub fn jobs(&self) -> usize {
         self.share.jobs
     }
 }
 
-impl Drop for Grant<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         let mut free = lock(&self.budget.free);
-        *free =
-            Share { jobs: free.jobs + self.share.jobs, memory: free.memory + self.share.memory };
+        free.jobs += self.share.jobs;
+        free.memory += self.share.memory;
         self.budget.freed.notify_all();
     }
 }

@@ -1,26 +1,26 @@
-//! Keeps each script's `/build`, so that `--resume` can go on in it.
+//! Keeps each script's `/build`, so that `--resume` can continue in it.
 //!
-//! It lies outside the step's work folder from the start, and so survives a kill.
+//! The folder lies outside the step's work folder from the start, and so survives a kill.
 
 use std::fs::File;
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Build, Progress};
+use super::{Build, Progress, unpack_sources};
 use crate::base::digest::Digest;
 use crate::base::event::Event;
 use crate::recipe::plan::{Action, StepId};
 use crate::storage::scratch::{make_folder, remove_tree};
 
 pub struct BuildFolder {
-    /// Whether it holds an earlier run's files.
+    /// Whether the folder holds an earlier run's files.
     pub is_resumed: bool,
     _lock: File,
 }
 
 impl Build<'_> {
-    /// Makes `build` in the sandbox's folder `work` a link to the step's lasting folder.
+    /// Makes `build` in the sandbox's folder `work` a link to the step's persistent folder.
     pub(super) fn link_build_folder(
         &self,
         id: StepId,
@@ -39,13 +39,14 @@ impl Build<'_> {
 
         // Every file in a root has the same time, so make would not notice a new compiler or header.
         let contents: Vec<_> = progress.seen_by(step).map(|output| output.content()).collect();
-        let surroundings = Digest::of_value(&(contents, &step.env)).hex();
+        let inputs_digest = Digest::of_value(&(contents, &step.env)).hex();
         let build = folder.join("build");
         let stamp = folder.join("surroundings");
-        let found = std::fs::read_to_string(&stamp).ok().filter(|_| self.options.resumes);
+        let earlier_digest =
+            if self.options.resumes { std::fs::read_to_string(&stamp).ok() } else { None };
         let is_resumed =
-            found.as_ref() == Some(&surroundings) && super::sources::are_placed(&build);
-        if found.is_some() {
+            earlier_digest.as_ref() == Some(&inputs_digest) && unpack_sources::are_unpacked(&build);
+        if earlier_digest.is_some() {
             let label = self.plan.label(id);
             let note = if is_resumed {
                 format!("Resuming `{label}`")
@@ -58,7 +59,7 @@ impl Build<'_> {
             std::fs::remove_file(&stamp).ok();
             remove_tree(&build)?;
             make_folder(&build, 0o755)?;
-            fs_err::write(&stamp, surroundings)?;
+            fs_err::write(&stamp, inputs_digest)?;
         }
         fs_err::os::unix::fs::symlink(build, work.join("build"))?;
         Ok(Some(BuildFolder { is_resumed, _lock: lock }))

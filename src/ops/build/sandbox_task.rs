@@ -1,5 +1,5 @@
-//! What runs inside the sandbox. It is imgbuild's own code, loaded before the root changes, so a
-//! base needs nothing but a shell.
+//! The tasks that run inside the sandbox. They are imgbuild's own code, loaded before the root changes,
+//! so a base needs nothing but a shell.
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -10,17 +10,15 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::sources::Sources;
-use super::{bytecode, conda_activation};
+use super::unpack_sources::Sources;
+use super::{HOME, bytecode, conda_activation};
 use crate::base::shell_quoting::STRICT_SHELL;
 use crate::packages::{conda, deb, pypi, run};
 use crate::recipe::lock::Package;
 use crate::storage::sandbox::{INPUTS, Sandbox};
 use crate::storage::scratch::Scratch;
 
-/// Under `/build`, so that what tools leave at home is in no layer.
-pub const HOME: &str = "/build/.home";
-
+/// What the sandbox's process is sent.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub threads: NonZero<usize>,
@@ -43,7 +41,7 @@ pub enum Task {
     Script {
         run: String,
     },
-    /// A script's surroundings, with a command or an interactive shell in its place.
+    /// Runs a command or an interactive shell in the environment that the script `run` would have.
     Shell {
         run: Option<String>,
         command: Vec<String>,
@@ -51,14 +49,14 @@ pub enum Task {
     Test {
         run: String,
     },
-    Bytecode(bytecode::Work),
+    Bytecode(bytecode::Compilation),
     LoaderCache,
-    /// Records what activation changes of these variables.
+    /// Records how conda's activation changes these variables.
     Activation(BTreeMap<String, String>),
 }
 
 pub fn run_task(Job { threads, task }: Job) -> Result<()> {
-    // Threads use up process ids, and a script's must not follow the number of jobs.
+    // Threads use up process ids, and a script's process ids must not depend on the number of jobs.
     if matches!(task, Task::Deb { .. } | Task::Conda(_) | Task::Bytecode(_)) {
         rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global()?;
     }
@@ -66,10 +64,14 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
     match task {
         Task::Deb { files, supplied } => deb::install(&files, &supplied),
         Task::Wheels { installer, wheels, built } => {
-            make_loader_cache().and_then(|()| pypi::install(&installer, &wheels, &built))
+            make_loader_cache()?;
+            pypi::install(&installer, &wheels, &built)
         }
-        Task::Sources(sources) => sources.place(),
-        Task::Conda(packages) => make_loader_cache().and_then(|()| conda::link(&packages)),
+        Task::Sources(sources) => sources.unpack(),
+        Task::Conda(packages) => {
+            make_loader_cache()?;
+            conda::link(&packages)
+        }
         Task::Script { run } => {
             make_loader_cache()?;
             exec_activated(&format!("exec {STRICT_SHELL} {}", write_script(&run)?), &[])
@@ -88,13 +90,13 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
         Task::Test { run } => {
             exec("/bin/sh", &format!("exec {STRICT_SHELL} {}", write_script(&run)?), &[])
         }
-        Task::Bytecode(work) => work.run(),
+        Task::Bytecode(compilation) => compilation.run(),
         Task::LoaderCache => make_loader_cache(),
         Task::Activation(env) => conda_activation::record(&env),
     }
 }
 
-/// Starts an empty sandbox, in which there is nothing to do. Says whether its root was an overlay.
+/// Starts an empty sandbox to see that it works. Returns whether its root was an overlay.
 pub fn try_sandbox(scratch: &Scratch) -> Result<bool> {
     let work = scratch.work()?;
     let job = Job { threads: NonZero::<usize>::MIN, task: Task::LoaderCache };
@@ -112,7 +114,8 @@ fn write_script(text: &str) -> Result<String> {
     Ok(script_path())
 }
 
-/// No layer holds `ld.so.cache`, since it lists every layer's libraries. musl has none.
+/// Only the finish step ships `ld.so.cache`, since it lists every layer's libraries. Other steps make
+/// their own. musl has no such cache.
 fn make_loader_cache() -> Result<()> {
     if Path::new("/sbin/ldconfig").exists() && Path::new("/etc/ld.so.conf").exists() {
         run(Command::new("/sbin/ldconfig").arg("-X"))?;

@@ -1,146 +1,104 @@
-//! Which step runs when. Each has a thread, which fetches its files, waits for what it sees, and then
-//! waits for its share of the machine.
+//! Decides when each step runs. Each step has a thread, which fetches its files, waits for the steps that
+//! it sees, and then waits for its share of the machine.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use anyhow::{Error, Result};
 
 use super::Build;
 use super::cache_lookup::CacheLookup;
+use super::progress::{Progress, StepResult};
 use super::resource_budget::Budget;
-use super::step::RunOptions;
+use super::run_step::RunOptions;
 use crate::base::event::{Event, activity};
 use crate::base::parallel::lock;
 use crate::recipe::plan::{Action, Step, StepId};
 use crate::recipe::spec::Resources;
-use crate::storage::store::Output;
-use crate::system::resource_limits;
-
-pub struct Done {
-    pub output: Output,
-    /// Whether it ran in this build.
-    pub ran: bool,
-}
-
-/// The result of each step, once it is known. `None` if the build stopped before it.
-pub struct Progress(Vec<OnceLock<Option<Done>>>);
-
-impl Progress {
-    pub(super) fn new(steps: usize) -> Self {
-        Self((0..steps).map(|_| OnceLock::new()).collect())
-    }
-
-    pub(super) fn set(&self, id: StepId, done: Done) {
-        self.0[id].get_or_init(|| Some(done));
-    }
-
-    pub fn get(&self, id: StepId) -> Option<&Done> {
-        self.0[id].get()?.as_ref()
-    }
-
-    pub fn output(&self, id: StepId) -> &Output {
-        &self.get(id).expect("it is asked for only after it is done").output
-    }
-
-    /// The outputs that form the root of `step`, lowest first.
-    pub(super) fn seen_by(&self, step: &Step) -> impl Iterator<Item = Output> {
-        let outputs = step.sees.iter().map(|&id| self.output(id).for_target(step.view.as_ref()));
-        outputs.filter(|output| !output.blobs.is_empty())
-    }
-}
-
-/// Settles a step as not done if its thread ends in any other way, so that nobody waits for ever.
-struct Settle<'a>(&'a OnceLock<Option<Done>>);
-
-impl Drop for Settle<'_> {
-    fn drop(&mut self) {
-        self.0.get_or_init(|| None);
-    }
-}
+use crate::system::{glibc, resource_limits};
 
 impl Build<'_> {
+    /// Runs every step that the images and their tests need.
     pub fn run_all(&self) -> Result<Progress> {
         let progress = self.run(&self.goals())?;
-        // Keys do not say which layers saw each other, so a cached finish proves nothing about that.
+        // Keys do not say which layers saw each other, so a cached finish step may hide a conflict.
         for finish in self.plan.images.iter().filter_map(|image| image.stack.last().copied()) {
-            if progress.get(finish).is_some_and(|done| !done.ran) {
+            if progress.get(finish).is_some_and(|result| !result.ran) {
                 self.check_conflicts(finish, &progress)?;
             }
         }
         Ok(progress)
     }
 
-    /// Brings `goals` to a result, with their files in the store.
+    /// Runs or fetches steps until each of `goals` has a result, with its files in the store.
     pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<Progress> {
-        let CacheLookup { progress, needed } = self.gather(goals)?;
+        let CacheLookup { progress, needed } = self.look_up_and_fetch(goals)?;
         for &id in &needed {
-            progress.get(id).map_or(Ok(()), |done| self.check_gpu_code(id, &done.output))?;
+            if let Some(result) = progress.get(id) {
+                self.check_gpu_code(id, &result.output)?;
+            }
         }
-        let run = Run {
+        let scheduler = Scheduler {
             build: self,
             progress,
             budget: Budget::new(self.context.jobs.get(), resource_limits::memory()),
             needed: needed.clone(),
             failure: Mutex::default(),
         };
-        self.require_hosts(run.pending().map(|(_, step)| step))?;
-        run.announce_costs();
+        self.require_hosts(scheduler.pending().map(|(_, step)| step))?;
+        scheduler.announce_costs();
         std::thread::scope(|scope| {
-            for id in needed.into_iter().filter(|&id| run.progress.get(id).is_none()) {
-                let run = &run;
-                scope.spawn(move || run.settle(id));
+            for id in needed.into_iter().filter(|&id| scheduler.progress.get(id).is_none()) {
+                let scheduler = &scheduler;
+                scope.spawn(move || scheduler.run_thread(id));
             }
         });
-        let recorded = self.record_history(&run.progress);
-        if let Some(failure) = lock(&run.failure).take() {
-            // What was finished before it is worth sharing.
-            self.publish(&run.progress).ok();
+        let recorded = self.record_history(&scheduler.progress);
+        if let Some(failure) = lock(&scheduler.failure).take() {
+            // The steps that finished before the failure are worth sharing.
+            self.publish(&scheduler.progress).ok();
             return Err(failure);
         }
         recorded?;
-        Ok(run.progress)
+        Ok(scheduler.progress)
     }
 }
 
-struct Run<'a> {
+struct Scheduler<'a> {
     build: &'a Build<'a>,
     progress: Progress,
     budget: Budget,
     needed: BTreeSet<StepId>,
-    /// The first one. Steps that are running finish, so that their work is kept. No other starts.
+    /// The first failure. Running steps then finish, so that their work is kept, and no other step starts.
     failure: Mutex<Option<Error>>,
 }
 
-impl Run<'_> {
+impl Scheduler<'_> {
     fn pending(&self) -> impl Iterator<Item = (StepId, &Step)> {
         let pending = self.needed.iter().filter(|&&id| self.progress.get(id).is_none());
         pending.map(|&id| (id, &self.build.plan.steps[id]))
     }
 
     /// How many scripts and tests could run beside step `id`, itself included.
-    fn sharers(&self, id: StepId) -> usize {
+    fn ready_steps(&self, id: StepId) -> usize {
         let mut waiting = BTreeSet::from([id]);
-        let mut sharers = 1;
+        let mut count = 1;
         for (other, step) in self.pending().filter(|&(other, _)| other != id) {
             let is_script = matches!(step.action, Action::Script { .. } | Action::Test { .. });
             let must_wait = step.sees.iter().any(|seen| waiting.contains(seen));
-            sharers += usize::from(is_script && !must_wait);
+            count += usize::from(is_script && !must_wait);
             if is_script || must_wait {
                 waiting.insert(other);
             }
         }
-        sharers
+        count
     }
 
     fn announce_costs(&self) {
         for (id, step) in self.pending() {
-            let Action::Script { demand: demand @ Resources { cost: Some(cost), .. }, .. } =
-                step.action
-            else {
-                continue;
-            };
-            let jobs = self.budget.most_for(demand);
+            let Action::Script { resources, .. } = step.action else { continue };
+            let Some(cost) = resources.cost else { continue };
+            let jobs = self.budget.max_jobs(resources);
             let minutes = (cost.as_secs() / jobs as u64).div_ceil(60);
             let time = if minutes < 120 {
                 format!("{minutes} min")
@@ -153,56 +111,61 @@ impl Run<'_> {
         }
     }
 
-    fn settle(&self, id: StepId) {
-        let result = Settle(&self.progress.0[id]);
-        // The result is stored first, so that a waiver costs no second compile.
-        let checked = |done: Done| self.build.check_gpu_code(id, &done.output).map(|()| done);
-        match self.reach(id).and_then(|done| done.map(checked).transpose()) {
-            Ok(done) => drop(result.0.set(done)),
-            Err(error) => {
-                lock(&self.failure).get_or_insert(error);
-                self.build.context.fetcher.cancel();
-            }
+    fn run_thread(&self, id: StepId) {
+        // A failure is recorded before this guard wakes the steps that wait.
+        let _guard = self.progress.end_on_drop(id);
+        if let Err(error) = self.complete(id) {
+            lock(&self.failure).get_or_insert(error);
+            self.build.context.fetcher.cancel();
         }
     }
 
-    fn reach(&self, id: StepId) -> Result<Option<Done>> {
+    fn complete(&self, id: StepId) -> Result<()> {
+        if let Some(result) = self.fetch_or_run(id)? {
+            // The result is in the store before the check, so adding a waiver costs no second compile.
+            self.build.check_gpu_code(id, &result.output)?;
+            self.progress.set(id, result);
+        }
+        Ok(())
+    }
+
+    /// Returns `None` if the step cannot start because another step has failed.
+    fn fetch_or_run(&self, id: StepId) -> Result<Option<StepResult>> {
         let build = self.build;
         let context = self.build.context;
         let step = &build.plan.steps[id];
         let label = build.plan.label(id);
-        // Its key is not known yet. If it turns out to be cached, a failed download does not matter.
-        let fetched = build.downloads(step).and_then(|it| context.fetcher.fetch_all(&it));
+        // The key is not known yet. If the step turns out to be cached, a failed download does not matter.
+        let fetched =
+            build.downloads(step).and_then(|downloads| context.fetcher.fetch_all(&downloads));
         for &seen in &step.sees {
-            self.progress.0[seen].wait();
+            self.progress.wait_for(seen);
         }
         let Some(key) = build.key(id, &self.progress) else { return Ok(None) };
         let waiting = format!("Waiting for another build of {label}");
         let _exclusive =
             context.store.lock(key.0, || context.observer.notify(Event::Note(&waiting)));
-        if let Some(output) = build.finished_elsewhere(key)? {
-            return Ok(Some(Done { output, ran: false }));
+        if let Some(output) = build.fetch_result(key)? {
+            return Ok(Some(StepResult { output, ran: false }));
         }
         fetched?;
 
-        let grant = match step.action {
-            Action::Script { demand, .. } => self.budget.take(demand, self.sharers(id)),
-            Action::Test { .. } => self.budget.take(Resources::default(), self.sharers(id)),
-            _ => self.budget.take(Resources::default(), usize::MAX),
+        let (resources, ready_steps) = match step.action {
+            Action::Script { resources, .. } => (resources, self.ready_steps(id)),
+            Action::Test { .. } => (Resources::default(), self.ready_steps(id)),
+            // Other steps reserve a single job.
+            _ => (Resources::default(), usize::MAX),
         };
+        let reservation = self.budget.reserve(resources, ready_steps);
         if lock(&self.failure).is_some() {
             return Ok(None);
         }
+        let options = RunOptions { jobs: reservation.jobs(), rerun_folder: None };
         let output = activity(context.observer, &label, || {
-            build.run_step(
-                id,
-                key,
-                &self.progress,
-                RunOptions { jobs: grant.jobs(), repeats_in: None },
-            )
+            build.run_step(id, key, &self.progress, options)
         })?;
-        crate::system::glibc::return_free_memory();
+        glibc::return_free_memory();
         let key = if output.is_resumed { key.resumed() } else { key };
-        Ok(Some(Done { output: context.store.set_result(key, &output)?, ran: true }))
+        Ok(Some(StepResult { output: context.store.set_result(key, &output)?, ran: true }))
     }
 }

@@ -1,4 +1,4 @@
-//! Other people's finished steps: in a folder, which is a store like ours, or in a registry.
+//! Shares finished steps with other people, through a registry or a folder that is laid out as a store.
 //!
 //! In a registry each result is a manifest tagged `step-KEY`. Its config is the result, and its layers
 //! are the output's blobs.
@@ -32,7 +32,7 @@ impl FromStr for CacheAddress {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        // `HOST:PORT/NAME` is a reference that lacks its scheme.
+        // `HOST:PORT/NAME` is an image reference without its scheme, and not a folder.
         if !text.split('/').next().is_some_and(|first| first.contains(':')) {
             return Ok(Self::Folder(text.into()));
         }
@@ -51,15 +51,15 @@ enum Backend<'a> {
     Registry(Repository<'a>),
 }
 
-pub struct Cache<'a> {
+pub struct SharedCache<'a> {
     context: &'a Context<'a>,
     address: CacheAddress,
     backend: Backend<'a>,
-    /// A cache that fails only makes the build slower. It is reported once, and left alone.
+    /// A cache that fails only makes the build slower. It is reported once, and not used again.
     has_failed: AtomicBool,
 }
 
-impl<'a> Cache<'a> {
+impl<'a> SharedCache<'a> {
     pub fn new(context: &'a Context<'a>, address: CacheAddress) -> Self {
         let backend = match &address {
             CacheAddress::Folder(folder) => {
@@ -69,13 +69,17 @@ impl<'a> Cache<'a> {
                 Backend::Registry(Repository::new(&context.fetcher, name, Access::Pull))
             }
         };
-        let is_out_of_reach =
+        let is_unreachable =
             matches!(backend, Backend::Registry(_)) && context.fetcher.is_offline();
-        Self { context, address, backend, has_failed: is_out_of_reach.into() }
+        Self { context, address, backend, has_failed: is_unreachable.into() }
     }
 
-    fn tolerate<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<T> {
-        let result = (!self.has_failed.load(Ordering::Relaxed)).then(work)?;
+    /// Runs `work` unless the cache has failed before, and turns an error into a warning.
+    fn unless_failed<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        if self.has_failed.load(Ordering::Relaxed) {
+            return None;
+        }
+        let result = work();
         if let Err(error) = &result
             && !self.has_failed.swap(true, Ordering::Relaxed)
         {
@@ -87,23 +91,23 @@ impl<'a> Cache<'a> {
     }
 
     pub fn result(&self, key: Key) -> Option<Output> {
-        self.tolerate(|| self.backend.result(key))?
+        self.unless_failed(|| self.backend.result(key))?
     }
 
-    /// Brings the output's blobs into the store, and says whether that worked.
+    /// Copies the output's blobs into the store, and returns whether that worked.
     pub fn fetch(&self, output: &Output) -> bool {
         let store = self.context.store;
-        let fetched = self.tolerate(|| match &self.backend {
+        let fetched = self.unless_failed(|| match &self.backend {
             Backend::Registry(repository) => repository.import(&output.blobs),
-            Backend::Folder(theirs) => output.blobs.iter().try_for_each(|blob| {
-                copy(&blob.descriptor, theirs, store)?;
+            Backend::Folder(cache_store) => output.blobs.iter().try_for_each(|blob| {
+                copy_blob(&blob.descriptor, cache_store, store)?;
                 store.layer(blob).map(drop)
             }),
         });
         fetched.is_some()
     }
 
-    /// Adds the results that it lacks, and returns how many those were.
+    /// Adds the results that the cache does not have yet, and returns their number.
     pub fn publish(&self, results: &[(Key, &Output)]) -> Result<usize> {
         let backend = match &self.address {
             CacheAddress::Folder(folder) => Backend::Folder(Store::open(folder)?),
@@ -134,37 +138,40 @@ impl Backend<'_> {
         }
     }
 
-    /// The result comes last, so that whoever finds it finds its blobs too.
+    /// The result is written last, so that whoever finds it finds its blobs too.
     fn add(&self, key: Key, output: &Output, from: &Store) -> Result<()> {
-        let mut layers: Vec<_> = output.blobs.iter().map(|blob| blob.descriptor.clone()).collect();
+        let mut blobs: Vec<_> = output.blobs.iter().map(|blob| blob.descriptor.clone()).collect();
         match self {
             Self::Folder(store) => {
-                layers.iter().try_for_each(|blob| copy(blob, from, store))?;
-                store.set_result(key, output).map(drop)
+                for blob in &blobs {
+                    copy_blob(blob, from, store)?;
+                }
+                store.set_result(key, output)?;
             }
             Self::Registry(repository) => {
                 let result = serde_json::to_vec(output)?;
                 from.add_bytes(&result)?;
                 // Some registries refuse a manifest with no layer.
-                if layers.is_empty() {
+                if blobs.is_empty() {
                     from.add_bytes(EMPTY_JSON)?;
-                    layers.push(Descriptor::of(EMPTY_TYPE, EMPTY_JSON));
+                    blobs.push(Descriptor::of(EMPTY_TYPE, EMPTY_JSON));
                 }
-                let manifest = Manifest::new(Descriptor::of(RESULT_TYPE, &result), layers);
-                let upload = |it: &Descriptor| Upload::of(it, from.blob_path(it.digest));
-                repository.upload(
-                    &manifest
-                        .layers
-                        .iter()
-                        .chain([&manifest.config])
-                        .map(upload)
-                        .collect::<Vec<_>>(),
+                let manifest = Manifest::new(Descriptor::of(RESULT_TYPE, &result), blobs);
+                let uploads: Vec<_> = manifest
+                    .layers
+                    .iter()
+                    .chain([&manifest.config])
+                    .map(|blob| Upload::of(blob, from.blob_path(blob.digest)))
+                    .collect();
+                repository.upload(&uploads)?;
+                repository.put_manifest(
+                    &tag(key),
+                    MANIFEST_TYPE,
+                    &serde_json::to_vec(&manifest)?,
                 )?;
-                repository
-                    .put_manifest(&tag(key), MANIFEST_TYPE, &serde_json::to_vec(&manifest)?)
-                    .map(drop)
             }
         }
+        Ok(())
     }
 }
 
@@ -172,21 +179,22 @@ fn tag(key: Key) -> String {
     format!("step-{}", key.0.hex())
 }
 
-fn copy(blob: &Descriptor, from: &Store, to: &Store) -> Result<()> {
+fn copy_blob(blob: &Descriptor, from: &Store, to: &Store) -> Result<()> {
     to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?))
 }
 
 impl Build<'_> {
-    /// Writes every finished step whose files are here to the first cache.
+    /// Writes every finished step whose files are in the store to the first cache.
     pub fn publish(&self, progress: &Progress) -> Result<()> {
         let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
             return Ok(());
         };
-        let is_ours = |id: &StepId| {
-            !matches!(self.plan.steps[*id].action, Action::Image(_)) && !self.is_away(*id, progress)
+        let is_publishable = |id: &StepId| {
+            !matches!(self.plan.steps[*id].action, Action::Image(_))
+                && !self.is_remote(*id, progress)
         };
-        let results = (0..self.plan.steps.len()).filter(is_ours);
-        let results: Vec<_> = results
+        let results: Vec<_> = (0..self.plan.steps.len())
+            .filter(is_publishable)
             .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
             .filter(|(_, output)| !output.is_resumed)
             .collect();

@@ -1,14 +1,14 @@
-//! A shell in a step's sandbox. Nothing that is done there is stored.
+//! Opens a shell in a step's sandbox. Nothing that is done there is stored.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bstr::ByteSlice;
 
-use super::Build;
+use super::run_step::environment;
 use super::sandbox_task::{Task, script_path};
-use super::sources::INCOMING;
-use super::step::environment;
+use super::unpack_sources::INCOMING;
+use super::{Build, Progress};
 use crate::base::event::Event;
 use crate::recipe::plan::{Action, Step, StepId};
 use crate::storage::sandbox::Sandbox;
@@ -18,41 +18,32 @@ impl Build<'_> {
     /// Enters the step of `layer` that failed, or else its script's sandbox. With no layer, it enters
     /// the first variant's finished image. Returns the command's exit status.
     pub fn shell(&self, layer: Option<&str>, command: &[String]) -> Result<i32> {
-        let cached = self.lookup(&BTreeSet::new())?.progress;
+        let cached = self.look_up(&BTreeSet::new())?.progress;
         let steps = &self.plan.steps;
-        let is_candidate = |step: &Step| match (&step.action, layer) {
-            (Action::Test { .. } | Action::Finish { .. }, layer) => layer.is_none(),
-            (_, layer) => layer == Some(&step.layer),
-        };
-        let has_failed = |id: &StepId| {
-            self.key(*id, &cached).is_some()
-                && self.failed_path(&steps[*id], &cached).is_ok_and(|it| it.exists())
+        let is_candidate = |step: &Step| match step.action {
+            Action::Test { .. } | Action::Finish { .. } => layer.is_none(),
+            _ => layer == Some(&step.layer),
         };
         let mut candidates = (0..steps.len()).filter(|&id| is_candidate(&steps[id]));
-        let failed = candidates.clone().find(has_failed).filter(|&id| cached.get(id).is_none());
+        let failed = candidates
+            .clone()
+            .find(|&id| self.has_failed_sandbox(id, &cached))
+            .filter(|&id| cached.get(id).is_none());
         let script = candidates.find(|&id| matches!(steps[id].action, Action::Script { .. }));
-        let step = failed.or(script).map_or_else(|| self.finished_image(), |id| steps[id].clone());
+        let step = match failed.or(script) {
+            Some(id) => steps[id].clone(),
+            None => self.finished_image_step(),
+        };
 
         let progress = self.run(&step.sees.iter().copied().collect())?;
         let fresh = self.context.scratch()?.work()?;
         let folder =
             if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
-        let mut sandbox = Sandbox::new(&folder, &self.lowers(&step, &progress)?)?;
-        let mut env =
-            self.activated(&environment(&step, self.context.jobs.get()), &step.sees, &progress)?;
+        let mut sandbox = Sandbox::new(&folder, &self.unpack_lower_dirs(&step, &progress)?)?;
+        let env = environment(&step, self.context.jobs.get());
+        let mut env = self.activated_env(&env, &step.sees, &progress)?;
         if failed.is_none() {
-            self.context.fetcher.fetch_all(&self.downloads(&step)?)?;
-            if let Some(sources @ Task::Sources(_)) =
-                self.stage(&step, &mut sandbox)?.into_iter().next()
-            {
-                // A patch that does not apply is a reason to come here.
-                let mut log = Vec::new();
-                if sandbox.run(&self.job(sources), &env, &mut log)? != 0 {
-                    let warning =
-                        format!("{}\nthe sources are in {INCOMING}/", log.trim().as_bstr());
-                    self.context.observer.notify(Event::Warning(&warning));
-                }
-            }
+            self.prepare_sources(&step, &mut sandbox, &env)?;
         }
 
         let run = match &step.action {
@@ -73,10 +64,39 @@ impl Build<'_> {
         sandbox.run_on_terminal(&self.job(Task::Shell { run, command: command.into() }), &env)
     }
 
-    /// A step that sees what a test sees.
-    fn finished_image(&self) -> Step {
+    /// Whether the sandbox of an earlier failure of the step is still there.
+    fn has_failed_sandbox(&self, id: StepId, cached: &Progress) -> bool {
+        self.key(id, cached).is_some()
+            && self.failed_path(&self.plan.steps[id], cached).is_ok_and(|path| path.exists())
+    }
+
+    /// Unpacks and patches the step's sources. A failure is only a warning, since a patch that does
+    /// not apply is a reason to open a shell.
+    fn prepare_sources(
+        &self,
+        step: &Step,
+        sandbox: &mut Sandbox,
+        env: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        self.context.fetcher.fetch_all(&self.downloads(step)?)?;
+        let first_task = self.stage(step, sandbox)?.into_iter().next();
+        let Some(task @ Task::Sources(_)) = first_task else { return Ok(()) };
+        let mut log = Vec::new();
+        if sandbox.run(&self.job(task), env, &mut log)? != 0 {
+            let warning = format!("{}\nthe sources are in {INCOMING}/", log.trim().as_bstr());
+            self.context.observer.notify(Event::Warning(&warning));
+        }
+        Ok(())
+    }
+
+    /// A step that sees the first variant's whole image, as a test does.
+    fn finished_image_step(&self) -> Step {
         let image = &self.plan.images[0];
         let step = Step::new("the image", "", Action::Test { run: String::new() }, &image.stack);
-        Step { env: image.env.clone(), view: self.variants[0].variant.target.clone(), ..step }
+        Step {
+            env: image.env.clone(),
+            visible_target: self.variants[0].variant.target.clone(),
+            ..step
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! Turns locked variants into a graph of steps. Pure: it reads no file and no store.
+//! Turns locked variants into a graph of steps. It reads no file and no store.
 //!
-//! A step sees only its own layer and what that needs. Equal steps are one step, whichever variants
+//! A step sees only its own layer and the layers that it needs. Equal steps are one step, whichever variants
 //! use them.
 
 mod cache_key;
@@ -10,38 +10,40 @@ mod step;
 use std::collections::BTreeMap;
 
 pub use cache_key::{Definition, Key};
-pub use step::{Action, Input, Step, StepId};
+pub use step::{Action, SourceInput, Step, StepId, ToolPins};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::recipe::lock::Lock;
 use crate::recipe::spec::Variant;
 
-/// A locked variant.
+/// Everything that decides the steps of one variant.
 pub struct VariantInputs<'a> {
     pub variant: &'a Variant,
     pub lock: &'a Lock,
-    pub base: Option<&'a Base>,
-    /// The digest of the recipes, the lock and the bill of materials that its image carries.
+    pub base: Option<&'a BaseInputs>,
+    /// The digest of the recipes, the lock and the bill of materials that the image carries.
     pub record: Digest,
+    /// The pins of uv and its libraries, which imgbuild brings to each step that installs wheels.
+    pub wheel_installer: &'a ToolPins,
 }
 
 /// What the plan needs to know of a base image.
-pub struct Base {
+pub struct BaseInputs {
     pub digest: Digest,
     pub env: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
 pub struct Plan {
-    /// Each step comes after all that it sees.
+    /// Each step comes after all the steps that it sees.
     pub steps: Vec<Step>,
-    /// One for each variant, in the order in which they were added.
+    /// There is one image for each variant, in the order in which the variants were added.
     pub images: Vec<PlannedImage>,
 }
 
 pub struct PlannedImage {
-    /// The steps whose outputs are the image's layers, lowest first. The last is the finish.
+    /// The steps whose outputs form the image, lowest first. The last is the finish step.
     pub stack: Vec<StepId>,
     pub env: BTreeMap<String, String>,
 }
@@ -49,10 +51,10 @@ pub struct PlannedImage {
 impl Plan {
     pub fn add_variant(
         &mut self,
-        subject: &VariantInputs<'_>,
+        inputs: &VariantInputs<'_>,
         with_tests: bool,
     ) -> Result<(), Diagnostic> {
-        let image = planner::plan_image(self, subject, with_tests)?;
+        let image = planner::plan_image(self, inputs, with_tests)?;
         self.images.push(image);
         Ok(())
     }
@@ -66,7 +68,7 @@ impl Plan {
         let targets: Vec<_> = step
             .variants
             .values()
-            .filter_map(|it| it.target.as_ref())
+            .filter_map(|usage| usage.target.as_ref())
             .map(ToString::to_string)
             .collect();
         format!("{} [{}]", step.name, targets.join(", "))

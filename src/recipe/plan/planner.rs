@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::step::{Action, Input, Step, StepId, Use};
+use super::step::{Action, SourceInput, Step, StepId, StepUsage, ToolPins};
 use super::{Plan, PlannedImage, VariantInputs};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -17,38 +17,55 @@ use crate::recipe::spec::{
 
 type Env = BTreeMap<String, String>;
 
+/// Whether packages are shipped in the image, or installed only for their layer's script.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Image,
+    Build,
+}
+
 pub fn plan_image(
     plan: &mut Plan,
-    &VariantInputs { variant, lock, base, record }: &VariantInputs<'_>,
+    inputs: &VariantInputs<'_>,
     with_tests: bool,
 ) -> Result<PlannedImage, Diagnostic> {
-    let base_env = base.map(|base| base.env.clone()).unwrap_or_default();
-    let (floor, own_steps) = Default::default();
-    let mut planner = Planner { plan, variant, lock, base_env, floor, own_steps };
+    let &VariantInputs { variant, lock, base, record, wheel_installer } = inputs;
+    let mut planner = Planner {
+        plan,
+        variant,
+        lock,
+        wheel_installer,
+        base_env: base.map(|base| base.env.clone()).unwrap_or_default(),
+        base_step: None,
+        layer_steps: BTreeMap::new(),
+    };
     if let Some(base) = base {
-        let image =
-            planner.add(Step::new("base image", TOP_LAYER, Action::Image(base.digest), &[]));
-        planner.floor.push(image);
+        let step = Step::new("base image", TOP_LAYER, Action::Image(base.digest), &[]);
+        planner.base_step = Some(planner.add(step));
     }
 
     let shipped = variant.shipped();
     let env = environment(&planner.base_env, &shipped)?;
     let mut stack = planner.stack(&shipped, None)?;
-    // Where nothing is split, variants with equal layers have one finish.
+    // If no output is split by GPU, variants with equal layers share one finish step.
     let is_split = shipped.iter().any(|layer| !layer.kernel_files.is_empty());
-    let view = variant.target.clone().filter(|_| is_split);
+    let visible_target = if is_split { variant.target.clone() } else { None };
     let activates = shipped.iter().any(|layer| !layer.conda.image.is_empty());
-    let finish = Step::new("finish", TOP_LAYER, Action::Finish { record, activates }, &stack);
     let finish = Step {
-        view: view.clone(),
+        visible_target: visible_target.clone(),
         env: if activates { env.clone() } else { Env::new() },
-        ..finish
+        ..Step::new("finish", TOP_LAYER, Action::Finish { record, activates }, &stack)
     };
     stack.push(planner.add(finish));
-    for test in shipped.iter().flat_map(|layer| &layer.tests).filter(|_| with_tests) {
-        let env = env.clone().into_iter().chain(test.env.clone()).collect();
-        let step = Step::new(&test.name, TOP_LAYER, Action::Test { run: test.run.clone() }, &stack);
-        planner.add(Step { env, view: view.clone(), ..step });
+    if with_tests {
+        for test in shipped.iter().flat_map(|layer| &layer.tests) {
+            let action = Action::Test { run: test.run.clone() };
+            planner.add(Step {
+                env: env.clone().into_iter().chain(test.env.clone()).collect(),
+                visible_target: visible_target.clone(),
+                ..Step::new(&test.name, TOP_LAYER, action, &stack)
+            });
+        }
     }
     Ok(PlannedImage { stack, env })
 }
@@ -57,80 +74,89 @@ struct Planner<'a> {
     plan: &'a mut Plan,
     variant: &'a Variant,
     lock: &'a Lock,
+    wheel_installer: &'a ToolPins,
     base_env: Env,
-    /// The base image's step, if there is one.
-    floor: Vec<StepId>,
-    /// Each layer's steps but those for debs.
-    own_steps: BTreeMap<&'a str, Vec<StepId>>,
+    base_step: Option<StepId>,
+    /// The conda, wheel and script steps that are planned so far, by layer.
+    layer_steps: BTreeMap<&'a str, Vec<StepId>>,
 }
 
 impl<'a> Planner<'a> {
+    /// Adds `step` to the plan, unless the plan has an equivalent step already.
     fn add(&mut self, step: Step) -> StepId {
-        let usage = Use { target: self.variant.target.clone(), name: step.name.clone() };
+        let usage = StepUsage {
+            target: self.variant.target.clone(),
+            name: step.name.clone(),
+            layer: step.layer.clone(),
+        };
         let steps = &mut self.plan.steps;
-        let id = steps.iter().position(|it| it.does_the_same_as(&step)).unwrap_or_else(|| {
-            steps.push(step);
-            steps.len() - 1
-        });
+        let id =
+            steps.iter().position(|known| known.is_equivalent_to(&step)).unwrap_or_else(|| {
+                steps.push(step);
+                steps.len() - 1
+            });
         steps[id].variants.entry(self.plan.images.len()).or_insert(usage);
         id
     }
 
-    /// The steps that add up to `layers`: the base's, then a deb chain, then the rest.
-    /// `builder` is the layer whose script will run on them, and whose build-only debs end the chain.
-    /// Of a layer that is being planned, only the steps planned so far are in it.
+    /// The steps that add up to `layers`: the base's steps, then a deb chain, then the rest.
+    ///
+    /// `builder` is the layer whose script will run on them. Its build-only debs end the chain.
+    /// A layer that is still being planned contributes only the steps that are planned so far.
     fn stack(
         &mut self,
         layers: &[&'a Layer],
         builder: Option<&'a Layer>,
     ) -> Result<Vec<StepId>, Diagnostic> {
-        let mut stack = self.floor.clone();
+        let mut stack: Vec<_> = self.base_step.into_iter().collect();
         let mut installed = BTreeSet::new();
         let (base, rest): (Vec<_>, Vec<_>) = layers
             .iter()
             .copied()
             .partition(|layer| self.variant.base_layers.contains(&layer.name));
         for group in [base, rest] {
-            let mut chain: Vec<_> = group.iter().map(|layer| (*layer, false)).collect();
+            let mut chain: Vec<_> = group.iter().map(|layer| (*layer, Purpose::Image)).collect();
             if let Some(layer) = builder
                 && group.iter().any(|member| member.name == layer.name)
             {
-                chain.push((layer, true));
+                chain.push((layer, Purpose::Build));
             }
-            for (layer, for_build) in chain {
-                let mut packages = self.packages(Ecosystem::Deb, layer, for_build);
-                packages.extend(layer.supplied(Ecosystem::Deb).map(|it| stand_in(&it.value)));
+            for (layer, purpose) in chain {
+                let mut packages = self.packages(Ecosystem::Deb, layer, purpose);
+                let supplied = layer.supplied(Ecosystem::Deb);
+                packages.extend(supplied.map(|supply| placeholder_deb(&supply.value)));
                 packages.retain(|package| installed.insert(package.digest));
                 if !packages.is_empty() {
-                    stack.push(self.add(step_of(layer, for_build, Action::Deb(packages), &stack)));
+                    stack.push(self.add(layer_step(layer, purpose, Action::Deb(packages), &stack)));
                 }
             }
             for layer in group {
-                stack.extend(self.own_steps(layer)?);
+                stack.extend(self.plan_layer(layer)?);
             }
         }
         Ok(stack)
     }
 
-    fn own_steps(&mut self, layer: &'a Layer) -> Result<Vec<StepId>, Diagnostic> {
-        if let Some(steps) = self.own_steps.get(layer.name.as_str()) {
+    /// Plans a layer's conda, wheel and script steps, or returns those that are planned already.
+    fn plan_layer(&mut self, layer: &'a Layer) -> Result<Vec<StepId>, Diagnostic> {
+        if let Some(steps) = self.layer_steps.get(layer.name.as_str()) {
             return Ok(steps.clone());
         }
         let mut steps = Vec::new();
-        self.own_steps.insert(&layer.name, steps.clone());
+        self.layer_steps.insert(&layer.name, steps.clone());
 
         let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
-            if !self.packages(ecosystem, layer, false).is_empty() {
+            if !self.packages(ecosystem, layer, Purpose::Image).is_empty() {
                 let sees = self.stack(&layers, None)?;
                 let env = environment(&self.base_env, &layers)?;
-                steps.push(self.install(ecosystem, layer, false, &sees, &env)?);
-                self.own_steps.insert(&layer.name, steps.clone());
+                steps.push(self.install_step(ecosystem, layer, Purpose::Image, &sees, &env)?);
+                self.layer_steps.insert(&layer.name, steps.clone());
             }
         }
         if let Some(script) = &layer.script {
             steps.push(self.script_step(layer, script)?);
-            self.own_steps.insert(&layer.name, steps.clone());
+            self.layer_steps.insert(&layer.name, steps.clone());
         }
         Ok(steps)
     }
@@ -140,65 +166,82 @@ impl<'a> Planner<'a> {
         let mut sees = self.stack(&layers, Some(layer))?;
         let env = script_environment(&self.base_env, &layers)?;
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
-            if !self.packages(ecosystem, layer, true).is_empty() {
-                sees.push(self.install(ecosystem, layer, true, &sees, &env)?);
+            if !self.packages(ecosystem, layer, Purpose::Build).is_empty() {
+                sees.push(self.install_step(ecosystem, layer, Purpose::Build, &sees, &env)?);
             }
         }
 
         let sources = script.sources.iter().map(|(name, source)| {
-            let locked =
-                self.lock.sources.iter().find(|it| it.layer == layer.name && it.name == *name);
-            let locked = locked.expect("a variant's lock has all its sources");
-            (name.clone(), Input::new(source, locked))
+            let locked = self
+                .lock
+                .sources
+                .iter()
+                .find(|locked| locked.layer == layer.name && locked.name == *name)
+                .expect("a variant's lock has all its sources");
+            (name.clone(), SourceInput::new(source, locked))
         });
-        let Script { run, is_per_gpu, demand, .. } = script;
+        let supplies_python_package = layer.supplied(Ecosystem::Pypi).next().is_some();
         let action = Action::Script {
-            run: run.clone(),
-            is_per_gpu: *is_per_gpu,
-            demand: *demand,
+            run: script.run.clone(),
+            is_per_gpu: script.is_per_gpu,
+            resources: script.demand,
             sources: sources.collect(),
-            listed_as: layer.supplied(Ecosystem::Pypi).next().map(|_| layer.name.clone()),
+            listed_as: supplies_python_package.then(|| layer.name.clone()),
         };
-        Ok(self.add(Step { env, ..step_of(layer, false, action, &sees) }))
+        Ok(self.add(Step { env, ..layer_step(layer, Purpose::Image, action, &sees) }))
     }
 
-    /// Wheels go to the Python that is first on `PATH`. No other variable concerns an installation.
-    fn install(
+    /// Plans the installation of a layer's conda packages or wheels.
+    fn install_step(
         &mut self,
         ecosystem: Ecosystem,
         layer: &Layer,
-        for_build: bool,
+        purpose: Purpose,
         sees: &[StepId],
         env: &Env,
     ) -> Result<StepId, Diagnostic> {
-        let packages = self.packages(ecosystem, layer, for_build);
+        let packages = self.packages(ecosystem, layer, purpose);
         if ecosystem == Ecosystem::Conda {
-            return Ok(self.add(step_of(layer, for_build, Action::Conda(packages), sees)));
+            return Ok(self.add(layer_step(layer, purpose, Action::Conda(packages), sees)));
         }
-        // The step sees each wheel that is built, and nothing of what built it.
+        // The step sees each wheel that is built, but not the tools that built it.
         let mut sees = sees.to_vec();
         for package in packages.iter().filter(|package| package.repo == BUILT) {
-            let build = self.variant.wheel_build(&package.name, &package.version);
-            let builder = build.and_then(|build| self.variant.layer(&build.layer));
-            let steps = builder.map(|builder| self.own_steps(builder)).transpose()?;
-            sees.push(steps.and_then(|mut steps| steps.pop()).ok_or_else(|| {
-                Diagnostic::bad_input(format!(
+            let Some(build_step) = self.wheel_build_step(package)? else {
+                return Err(Diagnostic::bad_input(format!(
                     "nothing can build `{}` before `{}` needs it",
                     package.name, layer.name
                 ))
-                .hint("ask for a version of it that has a wheel")
-            })?);
+                .hint("ask for a version of it that has a wheel"));
+            };
+            sees.push(build_step);
         }
-        let env = [("PATH".into(), env["PATH"].clone())].into();
-        Ok(self.add(Step { env, ..step_of(layer, for_build, Action::Pypi(packages), &sees) }))
+        Ok(self.add(Step {
+            // Wheels go to the Python that is first on `PATH`. No other variable affects the step.
+            env: [("PATH".into(), env["PATH"].clone())].into(),
+            tools: self.wheel_installer.clone(),
+            ..layer_step(layer, purpose, Action::Pypi(packages), &sees)
+        }))
     }
 
-    fn packages(&self, ecosystem: Ecosystem, layer: &Layer, for_build: bool) -> Vec<Package> {
+    /// The step whose output holds the wheel of `package`.
+    fn wheel_build_step(&mut self, package: &Package) -> Result<Option<StepId>, Diagnostic> {
+        let build = self.variant.wheel_build(&package.name, &package.version);
+        match build.and_then(|build| self.variant.layer(&build.layer)) {
+            Some(builder) => Ok(self.plan_layer(builder)?.pop()),
+            None => Ok(None),
+        }
+    }
+
+    fn packages(&self, ecosystem: Ecosystem, layer: &Layer, purpose: Purpose) -> Vec<Package> {
         let resolution = self.lock.resolutions(ecosystem).first();
-        let table = resolution.map(|it| if for_build { &it.build_installs } else { &it.installs });
-        let mut packages =
-            table.and_then(|table| table.get(&layer.name)).cloned().unwrap_or_default();
-        if ecosystem == Ecosystem::Pypi && layer.name == PROJECT_LAYER && !for_build {
+        let locked = resolution.and_then(|resolution| match purpose {
+            Purpose::Image => resolution.installs.get(&layer.name),
+            Purpose::Build => resolution.build_installs.get(&layer.name),
+        });
+        let mut packages = locked.cloned().unwrap_or_default();
+        if ecosystem == Ecosystem::Pypi && layer.name == PROJECT_LAYER && purpose == Purpose::Image
+        {
             let editable = self.variant.expansion.builds.iter().filter(|build| build.editable);
             packages.extend(editable.map(|build| Package::built(&build.name, &build.version)));
         }
@@ -206,17 +249,24 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn step_of(layer: &Layer, for_build: bool, action: Action, sees: &[StepId]) -> Step {
-    let name =
-        format!("{}: {}{}", layer.name, if for_build { "build " } else { "" }, action.kind());
-    let kernel_files = if for_build { Vec::new() } else { layer.kernel_files.clone() };
+fn layer_step(layer: &Layer, purpose: Purpose, action: Action, sees: &[StepId]) -> Step {
+    let (prefix, kernel_files) = match purpose {
+        Purpose::Image => ("", layer.kernel_files.clone()),
+        Purpose::Build => ("build ", Vec::new()),
+    };
+    let name = format!("{}: {prefix}{}", layer.name, action.kind());
     Step { kernel_files, ..Step::new(&name, &layer.name, action, sees) }
 }
 
-/// An empty package, so that dpkg and a later apt know what a layer supplies.
-fn stand_in(Supply { name, version, .. }: &Supply) -> Package {
+/// An empty package that tells dpkg, and a later apt, what a layer supplies.
+fn placeholder_deb(Supply { name, version, .. }: &Supply) -> Package {
     let path = format!("{name}_{version}");
-    let name = name.clone();
-    let version = version.clone();
-    Package { name, version, repo: SUPPLIED.into(), size: 0, digest: Digest::of(&path), path }
+    Package {
+        name: name.clone(),
+        version: version.clone(),
+        repo: SUPPLIED.into(),
+        size: 0,
+        digest: Digest::of(&path),
+        path,
+    }
 }

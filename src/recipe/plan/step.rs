@@ -1,44 +1,55 @@
-//! One unit of work, with no template or condition left in it.
+//! A step is one unit of work, with no template or condition left in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use percent_encoding::percent_decode_str;
+use url::Url;
+
 use crate::base::digest::Digest;
 use crate::base::target::Target;
-use crate::recipe::lock::{LockedSource, Package};
+use crate::recipe::lock::{LockedSource, Package, SourceOrigin};
 use crate::recipe::spec::{Resources, Source};
 
 /// A position in [`super::Plan::steps`].
 pub type StepId = usize;
 
+/// The digests of pinned tools' packages, by package name.
+pub type ToolPins = BTreeMap<String, Digest>;
+
 #[derive(Clone, Debug)]
 pub struct Step {
-    /// For people, such as `pytorch: conda`.
+    /// The name that users see, such as `pytorch: conda`.
     pub name: String,
     pub layer: String,
     pub action: Action,
-    /// What it gets on top of the sandbox's fixed environment.
+    /// The variables that the step gets on top of the sandbox's fixed environment.
     pub env: BTreeMap<String, String>,
     /// The steps whose outputs form its root, lowest first.
     pub sees: Vec<StepId>,
-    /// The target whose files alone it sees of outputs that are split. `None` sees all.
-    pub view: Option<Target>,
-    /// Patterns of the files by which its own output is split.
+    /// Of outputs that are split by GPU, the step sees only this target's files. With `None` it sees all.
+    pub visible_target: Option<Target>,
+    /// Patterns of the files by which the step's own output is split by GPU.
     pub kernel_files: Vec<String>,
-    /// The variants that use it, by position.
-    pub variants: BTreeMap<usize, Use>,
+    /// The tools that imgbuild itself brings to the step. No lock names them.
+    pub tools: ToolPins,
+    /// The variants that use the step, by position.
+    pub variants: BTreeMap<usize, StepUsage>,
 }
 
+/// How one variant uses a step.
+///
+/// Variants can reach one step through different layers. An image must not depend on which other
+/// variants were built with it, so each variant has its own name and layer for the step.
 #[derive(Clone, Debug)]
-pub struct Use {
+pub struct StepUsage {
     pub target: Option<Target>,
-    /// Variants can reach one step through different layers. An image must not depend on which
-    /// other variants were built with it, so each has its own name for the step.
     pub name: String,
+    pub layer: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Takes in the base image with this digest.
+    /// Imports the base image with this digest.
     Image(Digest),
     Deb(Vec<Package>),
     Conda(Vec<Package>),
@@ -46,18 +57,18 @@ pub enum Action {
     Script {
         run: String,
         is_per_gpu: bool,
-        demand: Resources,
-        sources: BTreeMap<String, Input>,
-        /// The name under which it lists its native sources, for `run --dev`.
+        resources: Resources,
+        sources: BTreeMap<String, SourceInput>,
+        /// The name under which the step lists its native sources, for `run --dev`.
         listed_as: Option<String>,
     },
-    /// Adds what belongs to the whole image: the loader's cache, and the record of its making.
+    /// Adds what belongs to the whole image: the loader's cache, and the provenance record.
     Finish {
         record: Digest,
-        /// Whether it also records what conda's `activate.d` sets.
+        /// Whether the step also records what conda's `activate.d` sets.
         activates: bool,
     },
-    /// Has no output. Its result records that it passed.
+    /// A test has no output. Its result records that it passed.
     Test {
         run: String,
     },
@@ -65,7 +76,7 @@ pub enum Action {
 
 /// A source, and the content that the lock expects of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Input {
+pub struct SourceInput {
     pub source: Source,
     pub digest: Digest,
     /// The name under which a download reaches the sandbox. A path's digest covers its names.
@@ -77,22 +88,27 @@ impl Step {
         // Two layers can have one step in common, and it is stacked once.
         let mut seen = BTreeSet::new();
         let sees = sees.iter().copied().filter(|id| seen.insert(*id)).collect();
-        let (env, view, kernel_files, variants) = Default::default();
         Self {
             name: name.into(),
             layer: layer.into(),
             action,
-            env,
+            env: BTreeMap::new(),
             sees,
-            view,
-            kernel_files,
-            variants,
+            visible_target: None,
+            kernel_files: Vec::new(),
+            tools: ToolPins::new(),
+            variants: BTreeMap::new(),
         }
     }
 
-    pub(super) fn does_the_same_as(&self, other: &Self) -> bool {
-        (&self.action, &self.env, &self.sees) == (&other.action, &other.env, &other.sees)
-            && (&self.view, &self.kernel_files) == (&other.view, &other.kernel_files)
+    /// Whether the two steps do the same work, whatever they are called.
+    pub(super) fn is_equivalent_to(&self, other: &Self) -> bool {
+        self.action == other.action
+            && self.env == other.env
+            && self.sees == other.sees
+            && self.visible_target == other.visible_target
+            && self.kernel_files == other.kernel_files
+            && self.tools == other.tools
     }
 }
 
@@ -110,25 +126,30 @@ impl Action {
     }
 }
 
-impl Input {
+impl SourceInput {
     pub(super) fn new(source: &Source, locked: &LockedSource) -> Self {
         let origin = &locked.origin;
-        let of_url = origin.url.as_ref().and_then(|url| {
-            let path = url::Url::parse(url).ok()?.path().to_owned();
-            Some(
-                percent_encoding::percent_decode_str(path.rsplit('/').next()?)
-                    .decode_utf8_lossy()
-                    .into(),
-            )
-        });
-        let of_file = || Some(origin.file.as_ref()?.rsplit('/').next()?.to_owned());
-        let is_name =
-            |name: &String| !matches!(&**name, "" | "." | "..") && !name.contains(['/', '\0']);
-        let name = of_url.or_else(of_file).filter(is_name).unwrap_or("download".into());
         Self {
             source: source.clone(),
             digest: locked.digest,
-            file_name: origin.remote().map(|_| name),
+            file_name: origin.remote().map(|_| download_name(origin)),
         }
     }
+}
+
+/// The last part of the source's URL or file path, if that is safe to use as a file name.
+fn download_name(origin: &SourceOrigin) -> String {
+    let from_url = origin.url.as_deref().and_then(last_url_segment);
+    let from_file = || Some(origin.file.as_ref()?.rsplit('/').next()?.to_owned());
+    let is_safe = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(['/', '\0']);
+    match from_url.or_else(from_file) {
+        Some(name) if is_safe(&name) => name,
+        _ => "download".into(),
+    }
+}
+
+fn last_url_segment(url: &str) -> Option<String> {
+    let url = Url::parse(url).ok()?;
+    let segment = url.path().rsplit('/').next()?;
+    Some(percent_decode_str(segment).decode_utf8_lossy().into())
 }

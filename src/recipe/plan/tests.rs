@@ -1,9 +1,12 @@
+//! Tests of the graph of steps, and of the steps' keys.
+
 use super::*;
 use crate::recipe::lock::{Package, Resolution};
 use crate::recipe::spec::tests::variants;
+use crate::recipe::spec::{Layer, Text};
 
-/// Each step as `label < what it sees`. Every layer with debs installs one package of its own.
-fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
+/// Resolves each request of each layer to one package of that name.
+fn resolve(variant: &Variant, requests: fn(&Layer) -> [&[Text]; 2]) -> Resolution {
     let package = |name: &str| Package {
         name: name.into(),
         version: "1".into(),
@@ -12,24 +15,90 @@ fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
         size: 1,
         digest: Digest::of(name),
     };
-    let mut plan = Plan::default();
-    for variant in variants(spec, layers) {
-        let mut debs = Resolution::default();
-        for layer in &variant.layers {
-            let packages =
-                |asks: &[crate::recipe::spec::Text]| asks.iter().map(|ask| package(ask)).collect();
-            debs.installs.insert(layer.name.clone(), packages(&layer.deb.image));
-            debs.build_installs.insert(layer.name.clone(), packages(&layer.deb.build));
-        }
-        let lock = &Lock { deb: [debs].into(), ..Lock::default() };
-        plan.add_variant(
-            &VariantInputs { variant: &variant, lock, base: None, record: Digest::of("") },
-            true,
-        )
-        .unwrap();
+    let mut resolution = Resolution::default();
+    for layer in &variant.layers {
+        let [image, build] =
+            requests(layer).map(|names| names.iter().map(|name| package(name)).collect());
+        resolution.installs.insert(layer.name.clone(), image);
+        resolution.build_installs.insert(layer.name.clone(), build);
     }
+    resolution
+}
+
+fn plan(spec: &str, layers: &[(&str, &str)], base: Option<&BaseInputs>, uv_pin: &str) -> Plan {
+    let wheel_installer = &[("uv".into(), Digest::of(uv_pin))].into();
+    let mut plan = Plan::default();
+    for variant in &variants(spec, layers) {
+        let lock = &Lock {
+            deb: [resolve(variant, |layer| [&layer.deb.image, &layer.deb.build])].into(),
+            conda: [resolve(variant, |layer| [&layer.conda.image, &layer.conda.build])].into(),
+            pypi: [resolve(variant, |layer| [&layer.pypi.image, &layer.pypi.build])].into(),
+            ..Lock::default()
+        };
+        let inputs = VariantInputs { variant, lock, base, record: Digest::of(""), wheel_installer };
+        plan.add_variant(&inputs, true).unwrap();
+    }
+    plan
+}
+
+/// Lists each step as `label < what it sees`.
+fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
+    let plan = plan(spec, layers, None, "uv 1");
     let line = |(id, step): (StepId, &Step)| format!("{id} {} < {:?}", plan.label(id), step.sees);
     plan.steps.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// A plan with a step of every kind.
+fn plan_with_every_kind(uv_pin: &str) -> Plan {
+    let layer = "deb = ['a']\nconda = ['b']\npypi = ['c']\n\
+                 build = { pypi = ['d'], run = 'make' }\ntest = [{ run = 'true' }]";
+    let base = BaseInputs { digest: Digest::of("base"), env: BTreeMap::new() };
+    plan("layers = ['app']", &[("base", ""), ("app", layer)], Some(&base), uv_pin)
+}
+
+fn key_on_fixed_root(step: &Step) -> Key {
+    Definition::new(step).key(&[Digest::of("root")])
+}
+
+/// If a key changes here, every user runs all steps of that kind again.
+#[test]
+fn the_key_of_each_kind_of_step_is_pinned() {
+    let plan = plan_with_every_kind("uv 1");
+    let line = |step: &Step| format!("{} {}", key_on_fixed_root(step).0, step.name);
+    let keys: Vec<_> = plan.steps.iter().map(line).collect();
+    insta::assert_snapshot!(keys.join("\n"));
+}
+
+#[test]
+fn a_new_tool_pin_changes_only_the_keys_of_steps_that_run_the_tool() {
+    let old_plan = plan_with_every_kind("uv 1");
+    let new_plan = plan_with_every_kind("uv 2");
+    let mut changed = Vec::new();
+    for (old, new) in old_plan.steps.iter().zip(&new_plan.steps) {
+        if key_on_fixed_root(old) != key_on_fixed_root(new) {
+            changed.push(new.name.as_str());
+            assert_eq!(
+                Definition::new(new).changes_since(&Definition::new(old)),
+                ["this imgbuild runs it with another version of `uv`"]
+            );
+        }
+    }
+    assert_eq!(changed, ["app: pypi", "app: build pypi"]);
+}
+
+#[test]
+fn a_new_behaviour_version_is_explained() {
+    let plan = plan_with_every_kind("uv 1");
+    let step = plan.steps.iter().find(|step| step.name == "app: pypi").unwrap();
+    let new = Definition::new(step);
+    // imgbuild 0.1.0 stored its own version, and no tools.
+    let mut stored = serde_json::to_value(&new).unwrap();
+    stored["imgbuild"] = "0.1.0".into();
+    stored.as_object_mut().unwrap().remove("tools").unwrap();
+    assert_eq!(
+        new.changes_since(&serde_json::from_value(stored).unwrap()),
+        ["this imgbuild runs pypi steps differently from imgbuild 0.1.0"]
+    );
 }
 
 #[test]
@@ -52,7 +121,7 @@ fn only_steps_that_are_told_the_target_are_repeated() {
 }
 
 #[test]
-fn a_base_s_script_lies_beneath_the_other_debs() {
+fn the_base_script_lies_beneath_the_other_debs() {
     let layers = [("base", "deb = ['dpkg']\nbuild.run = 'tidy'"), ("a", "deb = ['a']")];
     insta::assert_snapshot!(outline("layers = ['a']", &layers));
 }

@@ -1,7 +1,7 @@
-//! `make --slurm`: the missing steps run as Slurm's jobs, which meet in the store.
+//! Runs the missing steps as Slurm jobs that share the store, for `make --slurm`.
 //!
-//! All is downloaded first, so a job needs no network. A job is imgbuild itself, which makes the same plan
-//! and runs a part of it. What counts in the end is what the store holds, not what Slurm says.
+//! Everything is downloaded first, so a job needs no network. A job is imgbuild itself, which makes the
+//! same plan and runs a part of it. Success is decided by what the store holds, not by what Slurm says.
 
 mod batches;
 
@@ -14,23 +14,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use bstr::ByteSlice;
+use bytesize::ByteSize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::Build;
 use super::cache_lookup::CacheLookup;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::event::Event;
+use crate::base::event::{Event, Observer};
 use crate::base::shell_quoting::{quote, words};
 use crate::recipe::plan::{Definition, StepId};
 use crate::recipe::spec::Site;
 use crate::system::slurm::{self, Allocation, JobId};
-use batches::{Batch, Size, batches};
+use batches::{Batch, JobSize, batches};
 
+/// How often the wait for jobs checks whether it was interrupted.
 const TICK: Duration = Duration::from_millis(100);
-/// Slurm's controller serves a whole cluster, so it is asked less often as time goes by.
-const POLLS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
-const QUOTED_LINES: usize = 30;
+/// Slurm's controller serves a whole cluster, so it is polled less often as time goes by.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(30);
+const QUOTED_LOG_LINES: usize = 30;
 
 pub struct Cluster<'a> {
     pub site: &'a Site,
@@ -41,28 +44,39 @@ pub struct Cluster<'a> {
     pub arguments: Vec<String>,
 }
 
-struct Submitted {
+struct SubmittedJob {
     id: JobId,
     batch: Batch,
     log: PathBuf,
-    /// How much of its log has been shown.
-    shown: usize,
+    /// How much of the log has been shown.
+    shown_bytes: usize,
     state: String,
     is_alive: bool,
 }
 
 impl Build<'_> {
-    /// Equal for equal plans.
+    /// A short digest that is equal for equal plans.
     fn fingerprint(&self) -> String {
-        let steps = self.plan.steps.iter().map(|step| (Definition::of(step), &step.sees));
-        Digest::of_value(&Vec::from_iter(steps)).short()
+        let steps: Vec<_> =
+            self.plan.steps.iter().map(|step| (Definition::new(step), &step.sees)).collect();
+        Digest::of_value(&steps).short()
     }
 
-    /// Does one job's share. `part` is `FINGERPRINT:STEP,STEP`.
+    /// Writes the value of `--part`, which is `FINGERPRINT:STEP,STEP`.
+    fn format_part(&self, goals: &BTreeSet<StepId>) -> String {
+        let ids: Vec<_> = goals.iter().map(ToString::to_string).collect();
+        format!("{}:{}", self.fingerprint(), ids.join(","))
+    }
+
+    /// Reads the value of `--part`. Returns `None` if it was written for another plan.
+    fn parse_part(&self, part: &str) -> Option<BTreeSet<StepId>> {
+        let ids = part.strip_prefix(&format!("{}:", self.fingerprint()))?;
+        ids.split(',').map(|id| id.parse().ok().filter(|&id| id < self.plan.steps.len())).collect()
+    }
+
+    /// Runs the steps of one Slurm job. `part` is the value of `--part`.
     pub fn run_part(&self, part: &str) -> Result<()> {
-        let steps = part.strip_prefix(&format!("{}:", self.fingerprint()));
-        let step = |text: &str| text.parse().ok().filter(|&id: &StepId| id < self.plan.steps.len());
-        let Some(goals) = steps.and_then(|steps| steps.split(',').map(step).collect()) else {
+        let Some(goals) = self.parse_part(part) else {
             bail!(
                 Diagnostic::failure(
                     "the recipes or their sources changed while this job was in the queue"
@@ -70,50 +84,54 @@ impl Build<'_> {
                 .hint("run `imgbuild make --slurm` again; finished steps are kept")
             );
         };
-        self.run(&goals).map(drop)
+        self.run(&goals)?;
+        Ok(())
     }
 
-    /// Brings every step to a result on the cluster. Returns those that had none.
+    /// Runs on the cluster every needed step that has no result, and returns those steps.
     pub fn run_on_slurm(&self, cluster: &Cluster<'_>) -> Result<BTreeSet<StepId>> {
-        let CacheLookup { progress, mut needed } = self.gather(&self.goals())?;
+        let CacheLookup { progress, mut needed } = self.look_up_and_fetch(&self.goals())?;
         needed.retain(|&id| progress.get(id).is_none());
         if needed.is_empty() {
             return Ok(needed);
         }
-        let node = cluster.allocation.node(cluster.site)?;
+        let (node_cpus, node_memory) = cluster.allocation.node(cluster.site)?;
         let steps = || needed.iter().map(|&id| &self.plan.steps[id]);
         self.require_hosts(steps())?;
         for step in steps() {
             self.context.fetcher.fetch_all(&self.downloads(step)?)?;
         }
 
-        // A hang-up leaves the jobs running, and the same command takes them up again.
-        let is_stopped = Arc::new(AtomicBool::new(false));
-        let is_over = Arc::new(AtomicBool::new(false));
+        // A hang-up leaves the jobs running, and the same command attaches to them again.
+        let is_interrupted = Arc::new(AtomicBool::new(false));
+        let is_done_waiting = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, is_over.clone())?;
-            signal_hook::flag::register(signal, is_stopped.clone())?;
+            signal_hook::flag::register_conditional_default(signal, is_done_waiting.clone())?;
+            signal_hook::flag::register(signal, is_interrupted.clone())?;
         }
         let mut jobs = Vec::new();
-        let submitted = self.submit(batches(&self.plan, &needed), cluster, node, &mut jobs);
+        let batches = batches(&self.plan, &needed);
+        let submitted = self.submit(batches, cluster, node_cpus, node_memory, &mut jobs);
         if submitted.is_ok() {
-            self.follow(&mut jobs, &is_stopped);
+            self.wait_for_jobs(&mut jobs, &is_interrupted);
         }
-        is_over.store(true, Ordering::Relaxed);
-        if is_stopped.load(Ordering::Relaxed) {
-            slurm::cancel(&Vec::from_iter(jobs.iter().filter(|it| it.is_alive).map(|it| it.id)))?;
+        is_done_waiting.store(true, Ordering::Relaxed);
+        if is_interrupted.load(Ordering::Relaxed) {
+            let alive: Vec<_> = jobs.iter().filter(|job| job.is_alive).map(|job| job.id).collect();
+            slurm::cancel(&alive)?;
             bail!(
                 Diagnostic::failure("interrupted, and the jobs are cancelled")
                     .hint("finished steps are kept")
             );
-        } else if submitted.is_err() && !jobs.is_empty() {
+        }
+        if submitted.is_err() && !jobs.is_empty() {
             self.context.observer.notify(Event::Warning(
                 "the jobs above go on, and the same command takes them up again",
             ));
         }
         submitted?;
 
-        let CacheLookup { progress, needed: still_needed } = self.lookup(&self.goals())?;
+        let CacheLookup { progress, needed: still_needed } = self.look_up(&self.goals())?;
         let is_missing = |id: &StepId| still_needed.contains(id) && progress.get(*id).is_none();
         match jobs.iter().find(|job| job.batch.goals.iter().any(is_missing)) {
             Some(job) => bail!(job.failure()),
@@ -121,60 +139,48 @@ impl Build<'_> {
         }
     }
 
+    /// Submits a job for each batch that has none in the queue. `jobs` keeps those that were submitted
+    /// before an error.
     fn submit(
         &self,
         batches: Vec<Batch>,
         cluster: &Cluster<'_>,
-        (node_cpus, node_memory): (usize, u64),
-        jobs: &mut Vec<Submitted>,
+        node_cpus: usize,
+        node_memory: u64,
+        jobs: &mut Vec<SubmittedJob>,
     ) -> Result<()> {
         let queued = slurm::jobs()?;
-        let cpus = [Some(node_cpus), cluster.cpus, cluster.site.job.cpus_per_node]
-            .into_iter()
-            .flatten()
-            .min();
+        let cpu_limits = cluster.cpus.into_iter().chain(cluster.site.job.cpus_per_node);
+        let max_cpus = cpu_limits.fold(node_cpus, usize::min);
         for batch in batches {
-            let steps = Vec::from_iter(batch.goals.iter().map(ToString::to_string)).join(",");
-            let part = format!("{}:{steps}", self.fingerprint());
-            // Steps drop out of a batch as they finish, and its label stays.
+            // The name uses the label, which stays the same while steps finish and leave the batch.
             let identity = (&self.context.config.store, self.fingerprint(), &batch.label);
             let name = format!("imgbuild-{}", Digest::of_value(&identity).short());
             let log = self.context.store.log_path(&format!("{name}.log"));
-            let Size { cpus, memory, time } = batch.size(cpus.unwrap_or(1), node_memory);
 
-            let earlier = queued
+            let existing = queued
                 .iter()
-                .find(|(_, it)| it.name == name && it.is_alive() && it.state != "COMPLETING");
-            let (id, news) = if let Some((&id, _)) = earlier {
+                .find(|(_, job)| job.name == name && job.is_alive() && job.state != "COMPLETING");
+            let (id, status) = if let Some((&id, _)) = existing {
                 (id, "is there already".into())
             } else {
-                let mut options = vec![
-                    format!("--job-name={name}"),
-                    format!("--cpus-per-task={cpus}"),
-                    format!("--mem={}M", memory.div_ceil(1 << 20)),
-                    format!("--time={}", slurm::clock(time)),
-                ];
-                options.extend(
-                    ["--nodes=1", "--output=/dev/null", "--kill-on-invalid-dep=yes"]
-                        .map(String::from),
-                );
-                let after = batch.after.iter().map(|&it| format!(":{}", jobs[it].id));
-                options.extend(
-                    after.reduce(|a, b| a + &b).map(|ids| format!("--dependency=afterok{ids}")),
-                );
+                let size = batch.size(max_cpus, node_memory);
+                let dependencies: Vec<_> =
+                    batch.dependencies.iter().map(|&index| jobs[index].id).collect();
+                let mut options = sbatch_options(&name, &size, &dependencies);
                 options.extend(cluster.allocation.options(cluster.site));
                 fs_err::write(&log, "")?;
-                let id = slurm::submit(&options, &self.job_script(cluster, &part, &log)?)?;
-                (id, format!("asks for {cpus} cores and {}", bytesize::ByteSize(memory)))
+                let script = self.job_script(cluster, &self.format_part(&batch.goals), &log)?;
+                let id = slurm::submit(&options, &script)?;
+                (id, format!("asks for {} cores and {}", size.cpus, ByteSize(size.memory)))
             };
-            self.context
-                .observer
-                .notify(Event::Note(&format!("Job {id}, for `{}`, {news}", batch.label)));
-            jobs.push(Submitted {
+            let note = format!("Job {id}, for `{}`, {status}", batch.label);
+            self.context.observer.notify(Event::Note(&note));
+            jobs.push(SubmittedJob {
                 id,
                 batch,
                 log,
-                shown: 0,
+                shown_bytes: 0,
                 state: "PENDING".into(),
                 is_alive: true,
             });
@@ -191,47 +197,71 @@ impl Build<'_> {
             writeln!(script, "[ -d \"{scratch}\" ] && export IMGBUILD_SCRATCH=\"{scratch}\"")?;
         }
         let program = quoted(&std::env::current_exe()?);
-        Ok(script + &format!("exec {program} make {} --part {part}\n", words(&cluster.arguments)))
+        writeln!(script, "exec {program} make {} --part {part}", words(&cluster.arguments))?;
+        Ok(script)
     }
 
-    /// Shows the jobs' logs until all have ended. Those that do not wait for a failed one go on.
-    fn follow(&self, jobs: &mut [Submitted], is_stopped: &AtomicBool) {
+    /// Shows the jobs' logs until all jobs have ended. A failure ends only the jobs that depend on it.
+    fn wait_for_jobs(&self, jobs: &mut [SubmittedJob], is_interrupted: &AtomicBool) {
+        let observer = self.context.observer;
         let start = Instant::now();
-        let mut asked = Instant::now();
-        while jobs.iter().any(|job| job.is_alive) && !is_stopped.load(Ordering::Relaxed) {
+        let mut last_poll = Instant::now();
+        while jobs.iter().any(|job| job.is_alive) && !is_interrupted.load(Ordering::Relaxed) {
             std::thread::sleep(TICK);
-            if asked.elapsed() < (start.elapsed() / 20).clamp(POLLS.0, POLLS.1) {
+            let interval = (start.elapsed() / 20).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL);
+            if last_poll.elapsed() < interval {
                 continue;
             }
-            asked = Instant::now();
-            // A controller that is busy or restarting is no reason to give up hours of work.
-            let states = slurm::jobs()
-                .inspect_err(|it| self.context.observer.notify(Event::Warning(&format!("{it:#}"))));
-            let Ok(states) = states else { continue };
-            for job in jobs.iter_mut().filter(|job| job.is_alive) {
-                let state = states.get(&job.id);
-                job.is_alive = state.is_some_and(slurm::State::is_alive);
-                job.state = state.map_or("FORGOTTEN".into(), |it| it.state.clone());
-                let log = std::fs::read(&job.log).unwrap_or_default();
-                let new = log.get(job.shown..).unwrap_or_default();
-                for line in new.lines_with_terminator().filter(|line| line.ends_with(b"\n")) {
-                    job.shown += line.len();
-                    self.context.observer.notify(Event::Note(&format!(
-                        "[{}] {}",
-                        job.id,
-                        line.trim_end().as_bstr()
-                    )));
+            last_poll = Instant::now();
+            let states = match slurm::jobs() {
+                Ok(states) => states,
+                // A controller that is busy or restarting is no reason to give up hours of work.
+                Err(error) => {
+                    observer.notify(Event::Warning(&format!("{error:#}")));
+                    continue;
                 }
+            };
+            for job in jobs.iter_mut().filter(|job| job.is_alive) {
+                let listed = states.get(&job.id);
+                job.is_alive = listed.is_some_and(slurm::State::is_alive);
+                job.state = listed.map_or("FORGOTTEN".into(), |listed| listed.state.clone());
+                job.show_new_log_lines(observer);
             }
         }
     }
 }
 
-impl Submitted {
+fn sbatch_options(name: &str, size: &JobSize, dependencies: &[JobId]) -> Vec<String> {
+    let mut options = vec![
+        format!("--job-name={name}"),
+        format!("--cpus-per-task={}", size.cpus),
+        format!("--mem={}M", size.memory.div_ceil(1 << 20)),
+        format!("--time={}", slurm::clock(size.time)),
+        "--nodes=1".into(),
+        "--output=/dev/null".into(),
+        "--kill-on-invalid-dep=yes".into(),
+    ];
+    if !dependencies.is_empty() {
+        let ids: Vec<_> = dependencies.iter().map(ToString::to_string).collect();
+        options.push(format!("--dependency=afterok:{}", ids.join(":")));
+    }
+    options
+}
+
+impl SubmittedJob {
+    fn show_new_log_lines(&mut self, observer: &dyn Observer) {
+        let log = std::fs::read(&self.log).unwrap_or_default();
+        let unseen = log.get(self.shown_bytes..).unwrap_or_default();
+        for line in unseen.lines_with_terminator().filter(|line| line.ends_with(b"\n")) {
+            self.shown_bytes += line.len();
+            observer.notify(Event::Note(&format!("[{}] {}", self.id, line.trim_end().as_bstr())));
+        }
+    }
+
     fn failure(&self) -> Diagnostic {
         let log = std::fs::read_to_string(&self.log).unwrap_or_default();
-        let lines = Vec::from_iter(log.lines());
-        let remedy = match &*self.state {
+        let lines: Vec<_> = log.lines().collect();
+        let hint = match self.state.as_str() {
             "TIMEOUT" => "run the same command again, with a longer `--time` if one step needs it",
             "OUT_OF_MEMORY" => "raise the layer's `memory_per_job`",
             "COMPLETED" => "the store must lie on a file system that all nodes share",
@@ -244,7 +274,7 @@ impl Submitted {
             "job {}, for `{}`, ended as {}",
             self.id, self.batch.label, self.state
         ))
-        .quote(&lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n"))
-        .hint(remedy)
+        .quote(&lines[lines.len().saturating_sub(QUOTED_LOG_LINES)..].join("\n"))
+        .hint(hint)
     }
 }

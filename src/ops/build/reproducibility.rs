@@ -1,6 +1,6 @@
-//! Runs steps again under other conditions, and compares what they make.
+//! Runs steps again under other conditions and compares their outputs, for `verify`.
 //!
-//! Each is given what it saw the first time. So every step that differs is itself to blame, and if
+//! Each step is given what it saw the first time. So every step that differs is itself to blame, and if
 //! none does, a build from nothing gives the same image.
 
 use std::path::Path;
@@ -10,7 +10,7 @@ use anyhow::Result;
 use rustix::fs::StatVfsMountFlags;
 
 use super::resource_budget::Budget;
-use super::step::RunOptions;
+use super::run_step::{RunOptions, rerun_cores};
 use super::{Build, Progress};
 use crate::base::event::activity;
 use crate::image::{Depth, Files};
@@ -21,41 +21,44 @@ use crate::storage::scratch::{Scratch, make_folder};
 use crate::storage::store::Output;
 use crate::system::{host, resource_limits};
 
-/// A zip file's times have no finer grain.
-const CLOCK_GRAIN: Duration = Duration::from_secs(2);
-/// Another file system than the scratch space's lists a folder in another order.
-const MEMORY: &str = "/dev/shm";
-const LEAST_MEMORY: u64 = 32 << 20;
-/// Of one step, this many files are given a cause.
-const MOST_CAUSES: usize = 100;
+/// Times in a zip file have this resolution, so a second run waits this long to get other times.
+const CLOCK_RESOLUTION: Duration = Duration::from_secs(2);
+/// Light scripts run again here, since another file system lists a folder in another order.
+const TMPFS: &str = "/dev/shm";
+const MIN_TMPFS_SPACE: u64 = 32 << 20;
+/// A cause is looked for in at most this many of a step's differing files.
+const MAX_CAUSES: usize = 100;
 
-/// Removes what a `verify` that was killed has left in memory.
+/// Removes what a killed `verify` has left in `/dev/shm`.
 pub fn sweep_memory() {
-    // Opening it does that. A machine may have none.
-    Scratch::open(Path::new(MEMORY)).ok();
+    // Opening a scratch space cleans it. A machine may have no `/dev/shm`.
+    Scratch::open(Path::new(TMPFS)).ok();
 }
 
-pub(super) fn fewer_cores() -> usize {
-    (resource_limits::cpus().get() - 1).max(1)
+fn is_tmpfs_usable() -> bool {
+    host::free_space(Path::new(TMPFS)).is_some_and(|free| free > MIN_TMPFS_SPACE)
+        && rustix::fs::statvfs(TMPFS)
+            .is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 impl Build<'_> {
-    /// Brings every step to a result with its files, also those that no image ships.
+    /// Runs or fetches every step, including those that no image ships.
     pub fn run_every_step(&self) -> Result<Progress> {
         self.run(&(0..self.plan.steps.len()).collect())
     }
 
-    /// Those that make something.
+    /// The steps that make files, and so can be run again and compared.
     pub fn repeatable(&self) -> impl Iterator<Item = StepId> {
         (0..self.plan.steps.len()).filter(|&id| {
             !matches!(self.plan.steps[id].action, Action::Image(_) | Action::Test { .. })
         })
     }
 
+    /// Runs `steps` again, and returns those whose output differs from the one in `progress`.
     pub fn repeat(&self, steps: &[StepId], progress: &Progress) -> Result<Vec<Difference>> {
         self.require_hosts(steps.iter().map(|&id| &self.plan.steps[id]))?;
         if !steps.is_empty() {
-            std::thread::sleep(CLOCK_GRAIN);
+            std::thread::sleep(CLOCK_RESOLUTION);
         }
         let budget = Budget::new(self.context.jobs.get(), resource_limits::memory());
         let mut differences = Vec::new();
@@ -63,23 +66,27 @@ impl Build<'_> {
             let step = &self.plan.steps[id];
             let label = self.plan.label(id);
             self.context.fetcher.fetch_all(&self.downloads(step)?)?;
-            let demand = match step.action {
-                Action::Script { demand, .. } => Some(demand),
-                _ => None,
+            let resources = match step.action {
+                Action::Script { resources, .. } => resources,
+                _ => Resources::default(),
             };
-            let usual = budget.most_for(demand.unwrap_or_default());
-            // The first run had any number up to the usual one, and all of those if memory limits it.
-            let jobs = match demand.and_then(|it| it.memory_per_job) {
-                Some(_) => (usual - 1).max(1),
-                None => usual + 1,
+            // The second run needs another number of jobs than the first. That had at most `max_jobs`,
+            // and exactly so many if memory limits the step.
+            let max_jobs = budget.max_jobs(resources);
+            let jobs = if resources.memory_per_job.is_some() {
+                (max_jobs - 1).max(1)
+            } else {
+                max_jobs + 1
             };
+            let is_light_script =
+                matches!(step.action, Action::Script { .. }) && resources == Resources::default();
             let second = activity(self.context.observer, &format!("{label}, again"), || {
-                self.run_again(id, progress, jobs, demand == Some(Resources::default()))
+                self.run_again(id, progress, jobs, is_light_script)
             })?;
             if second.content() != progress.output(id).content() {
                 differences.push(Difference {
                     step: label,
-                    files: self.compare(id, progress, &second, jobs)?,
+                    files: self.differing_files(id, progress, &second, jobs)?,
                 });
             }
         }
@@ -91,24 +98,27 @@ impl Build<'_> {
         id: StepId,
         progress: &Progress,
         jobs: usize,
-        is_light: bool,
+        is_light_script: bool,
     ) -> Result<Output> {
         let key = self.key(id, progress).expect("every step is done");
         let run_in = |scratch: &Scratch| {
             let work = scratch.work()?;
             let folder = work.path.join("build");
             make_folder(&folder, 0o755)?;
-            self.run_step(id, key, progress, RunOptions { jobs, repeats_in: Some(&folder) })
+            self.run_step(id, key, progress, RunOptions { jobs, rerun_folder: Some(&folder) })
         };
-        let has_room = host::free_space(Path::new(MEMORY)) > Some(LEAST_MEMORY)
-            && rustix::fs::statvfs(MEMORY)
-                .is_ok_and(|it| !it.f_flag.contains(StatVfsMountFlags::NOEXEC));
-        let in_memory = (is_light && has_room).then(|| run_in(&Scratch::open(Path::new(MEMORY))?));
-        // It may have needed more room than there is.
-        in_memory.and_then(Result::ok).map_or_else(|| run_in(self.context.scratch()?), Ok)
+        // A failure in memory is ignored, since the script may have needed more room than there is.
+        if is_light_script
+            && is_tmpfs_usable()
+            && let Ok(scratch) = Scratch::open(Path::new(TMPFS))
+            && let Ok(output) = run_in(&scratch)
+        {
+            return Ok(output);
+        }
+        run_in(self.context.scratch()?)
     }
 
-    fn compare(
+    fn differing_files(
         &self,
         id: StepId,
         progress: &Progress,
@@ -117,20 +127,17 @@ impl Build<'_> {
     ) -> Result<Vec<DifferingFile>> {
         let root_with = |output: &Output| {
             let seen = progress.seen_by(&self.plan.steps[id]).chain([output.clone()]);
-            Files::of_blobs(
-                self.context.store,
-                &Vec::from_iter(seen.flat_map(|it| it.blobs)),
-                Depth::Glance,
-            )
+            let blobs: Vec<_> = seen.flat_map(|output| output.blobs).collect();
+            Files::of_blobs(self.context.store, &blobs, Depth::Glance)
         };
         let builds = [&root_with(progress.output(id))?, &root_with(second)?];
         let files = compare::files(builds[0], builds[1])?;
         let conditions = Conditions {
             time: host::now().duration_since(UNIX_EPOCH)?.as_secs(),
-            counts: [jobs, fewer_cores()],
+            counts: [jobs, rerun_cores()],
         };
         let causes =
-            files.iter().take(MOST_CAUSES).map(|it| Cause::of(it, &files, builds, conditions));
+            files.iter().take(MAX_CAUSES).map(|file| Cause::of(file, &files, builds, conditions));
         let mut causes = causes.collect::<Result<Vec<_>>>()?.into_iter();
         Ok(files.into_iter().map(|file| DifferingFile { file, cause: causes.next() }).collect())
     }

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::bytecode::Compilation;
 use super::capture::{add_finishing_files, capture};
 use super::failure_hints::source_failure;
 use super::log::Log;
-use super::sandbox_task::{HOME, Job, Task};
-use super::{Build, Progress, bytecode};
+use super::sandbox_task::{Job, Task};
+use super::{Build, HOME, Progress};
 use crate::base::digest::Digest;
 use crate::base::parallel::{both, side_by_side};
 use crate::format::tree::EPOCH;
@@ -18,16 +19,17 @@ use crate::recipe::spec::DEFAULT_PATH;
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
 use crate::storage::store::Output;
+use crate::system::resource_limits;
 
-/// Each tree's files are spread over all cores. This many hide the part of that work which cannot be.
+/// Unpacking a tree uses all cores only part of the time, so this many trees are unpacked at once.
 const TREES_AT_ONCE: usize = 4;
 
 /// How a step is run. None of it may change the output.
 #[derive(Clone, Copy)]
 pub struct RunOptions<'a> {
     pub jobs: usize,
-    /// If it is run again to be compared: an empty folder for its `/build`.
-    pub repeats_in: Option<&'a Path>,
+    /// An empty folder for `/build`, if the step is being run again to be compared.
+    pub rerun_folder: Option<&'a Path>,
 }
 
 impl Build<'_> {
@@ -36,90 +38,100 @@ impl Build<'_> {
         id: StepId,
         key: Key,
         progress: &Progress,
-        RunOptions { jobs, repeats_in }: RunOptions<'_>,
+        options: RunOptions<'_>,
     ) -> Result<Output> {
+        let RunOptions { jobs, rerun_folder } = options;
         let step = &self.plan.steps[id];
+        let is_test = matches!(step.action, Action::Test { .. });
         let label = self.plan.label(id);
-        let lowers = self.lowers(step, progress)?;
-        if !matches!(step.action, Action::Test { .. }) {
+        let lower_dirs = self.unpack_lower_dirs(step, progress)?;
+        if !is_test {
             self.check_conflicts(id, progress)?;
         }
         let failed_path = self.failed_path(step, progress)?;
         remove_tree(&failed_path)?;
         let work = self.context.scratch()?.work()?;
-        let build_folder = match repeats_in {
+        let build_folder = match rerun_folder {
             Some(folder) => {
                 fs_err::os::unix::fs::symlink(folder, work.path.join("build"))?;
                 None
             }
             None => self.link_build_folder(id, progress, &work.path)?,
         };
-        let is_resumed = build_folder.as_ref().is_some_and(|it| it.is_resumed)
+        let is_resumed = build_folder.as_ref().is_some_and(|folder| folder.is_resumed)
             || step.sees.iter().any(|&seen| progress.output(seen).is_resumed);
-        let mut sandbox = Sandbox::new(&work.path, &lowers)?;
-        // As under Apptainer.
-        sandbox.is_read_only = matches!(step.action, Action::Test { .. });
-        sandbox.unusual_cores = repeats_in.map(|_| super::repeat::fewer_cores());
+        let mut sandbox = Sandbox::new(&work.path, &lower_dirs)?;
+        // A test gets a read-only root, as it would under Apptainer.
+        sandbox.is_read_only = is_test;
+        sandbox.unusual_cores = rerun_folder.map(|_| rerun_cores());
         let tasks = self.stage(step, &mut sandbox)?;
 
         let log_path =
             self.context.store.log_path(&format!("{}-{}.log", step.layer, key.0.short()));
         let mut log =
             Log::new(self.context.store.start_log(&log_path)?, &label, self.context.observer);
-        let env = match step.action {
-            Action::Test { .. } => {
-                self.activated(&environment(step, jobs), &step.sees, progress)?
-            }
-            _ => environment(step, jobs),
-        };
+        let mut env = environment(step, jobs);
+        if is_test {
+            env = self.activated_env(&env, &step.sees, progress)?;
+        }
         let mut run = |task: Task| {
-            let is_placing = matches!(task, Task::Sources(_));
+            let is_unpacking = matches!(task, Task::Sources(_));
             let status = sandbox.run(&self.job(task), &env, &mut log)?;
             if status == 0 {
                 return anyhow::Ok(());
-            } else if is_placing {
+            }
+            if is_unpacking {
                 bail!(source_failure(&label, &log.tail()));
             }
             work.move_to(&failed_path)?;
             bail!(self.script_failure(id, status, &log.tail(), &log_path))
         };
         let run_tasks = || tasks.into_iter().try_for_each(&mut run);
-        if matches!(step.action, Action::Test { .. }) {
-            return run_tasks().map(|()| Output { is_resumed, ..Output::default() });
+        if is_test {
+            run_tasks()?;
+            return Ok(Output { is_resumed, ..Output::default() });
         }
 
         let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
         let (ran, before) = both(run_tasks, || self.context.store.hashed_stack(&blobs));
-        let before = ran.and(before)?.tree;
+        ran?;
+        let before = before?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
         if matches!(step.action, Action::Finish { .. }) {
             add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;
-        } else if let Some(sources) = bytecode::Work::find(&sandbox.upper(), &before, packaged)? {
-            run(Task::Bytecode(sources))?;
+        } else if let Some(compilation) = Compilation::find(&sandbox.upper(), &before, packaged)? {
+            run(Task::Bytecode(compilation))?;
         }
-        let layer = self.variant_of(step).variant.layers.iter().find(|it| it.name == step.layer);
-        let output = capture(self.context, step, layer, &sandbox.upper(), &before);
-        Ok(Output { is_resumed, ..output.with_context(|| format!("in `{label}`"))? })
+        let layers = &self.variant_of(step).variant.layers;
+        let layer = layers.iter().find(|layer| layer.name == step.layer);
+        let output = capture(self.context, step, layer, &sandbox.upper(), &before)
+            .with_context(|| format!("in `{label}`"))?;
+        Ok(Output { is_resumed, ..output })
     }
 
-    /// The folders that form the root of `step`, lowest first. They are unpacked if need be.
-    pub(super) fn lowers(&self, step: &Step, progress: &Progress) -> Result<Vec<PathBuf>> {
-        let mut parts = Vec::from_iter(progress.seen_by(step).flat_map(|output| output.parts()));
+    /// Returns the folders that form the root of `step`, lowest first, and unpacks those that are missing.
+    pub(super) fn unpack_lower_dirs(
+        &self,
+        step: &Step,
+        progress: &Progress,
+    ) -> Result<Vec<PathBuf>> {
+        let mut parts: Vec<_> = progress.seen_by(step).flat_map(|output| output.parts()).collect();
         let scratch = self.context.scratch()?;
-        let mut lowers = Vec::new();
+        let mut lower_dirs = Vec::new();
         for tree in parts.iter().map(|part| scratch.tree_path(part)) {
             // Overlayfs takes a folder once, and only its highest place matters.
-            lowers.retain(|lower| *lower != tree);
-            lowers.push(tree);
+            lower_dirs.retain(|lower| *lower != tree);
+            lower_dirs.push(tree);
         }
         parts.sort_by_key(|part| std::cmp::Reverse(part.size()));
-        side_by_side(parts.len(), self.context.jobs.get().min(TREES_AT_ONCE), |number| {
-            scratch.unpack(self.context.store, &parts[number], None)
+        side_by_side(parts.len(), self.context.jobs.get().min(TREES_AT_ONCE), |index| {
+            scratch.unpack(self.context.store, &parts[index], None)
         })?;
-        Ok(lowers)
+        Ok(lower_dirs)
     }
 
-    /// Where a failure of `step` is kept. The script is no part of the name: it is about to be edited.
+    /// Where the sandbox of `step` is kept if it fails. The path does not depend on the script, which the
+    /// user is about to edit.
     pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> Result<PathBuf> {
         let contents: Vec<_> =
             step.sees.iter().map(|&seen| progress.output(seen).content()).collect();
@@ -130,6 +142,11 @@ impl Build<'_> {
     pub(super) fn job(&self, task: Task) -> Job {
         Job { threads: self.context.jobs, task }
     }
+}
+
+/// The number of cores that a step sees when it is run again. It differs from the first run's if it can.
+pub fn rerun_cores() -> usize {
+    (resource_limits::cpus().get() - 1).max(1)
 }
 
 /// All of a step's variables. Nothing comes from the host.
