@@ -27,7 +27,7 @@ const WEEK: u64 = 7 * 86_400;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
-    BuildRequest,
+    Order,
     Time,
     ProcessId,
     Path,
@@ -48,7 +48,7 @@ impl Cause {
     /// What it is, and what to do about it.
     pub fn advice(self) -> (&'static str, &'static str) {
         match self {
-            Self::BuildRequest => ("an order", "sort what `find`, a glob or parallel jobs give"),
+            Self::Order => ("an order", "sort what `find`, a glob or parallel jobs give"),
             Self::Time => (
                 "a time",
                 "use `$SOURCE_DATE_EPOCH`, as `date -d @…`, `gzip -n` and `tar --mtime` can",
@@ -115,7 +115,7 @@ fn guess(first: &[u8], second: &[u8], conditions: Conditions) -> Cause {
         &bytes[same_start.saturating_sub(MARGIN)..bytes.len() - same_end.saturating_sub(MARGIN)]
     });
     if first != second && is_shuffled(first, second, is_text) {
-        return Cause::BuildRequest;
+        return Cause::Order;
     } else if holds_binary_time(first, second, conditions.time) {
         return Cause::Time;
     }
@@ -233,7 +233,7 @@ mod tests {
             ),
             (b"\0/tmp/tmp.xYzQrs/a.c\0", b"\0/tmp/tmp.kLmNoP/a.c\0", Cause::Path),
             (b"make -j4", b"make -j3", Cause::Cores),
-            (b"a\nb\n", b"b\na\n", Cause::BuildRequest),
+            (b"a\nb\n", b"b\na\n", Cause::Order),
             (b"key 9f86d081884c7d65", b"key 60303ae22b998861", Cause::Randomness),
             (b"\0\x014\x02", b"\0\x033\x04", Cause::Randomness),
         ];
