@@ -1,51 +1,57 @@
-//! The environment of what has no OCI config to state it.
+//! Works out the environment variables of a folder or an image that has no OCI config to state them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use bstr::ByteSlice;
 
+use super::Files;
 use crate::base::image_path::join;
 use crate::base::shell_quoting::is_identifier;
-use crate::image::Files;
 use crate::recipe::spec::DEFAULT_PATH;
 use crate::system::host;
 
 type Env = BTreeMap<String, String>;
 
 const APPTAINER_SCRIPTS: &str = ".singularity.d/env";
-/// From here on they are Apptainer's own, and full of conditions.
-const FIRST_OF_APPTAINER: &str = "94";
+/// The scripts from this number on are Apptainer's own, and are full of conditions.
+const FIRST_BUILT_IN_SCRIPT: &str = "94";
 /// A value that doubles on every line would otherwise fill the memory.
-const LONGEST_VALUE: usize = 1 << 16;
+const MAX_VALUE_LENGTH: usize = 1 << 16;
 
-/// This user's, with `folder` activated.
-pub fn on_host(folder: &Path) -> Env {
-    let variables = ["CC", "LD_LIBRARY_PATH", "PATH"].into_iter();
-    let mut env: Env =
-        variables.filter_map(|it| Some((it.into(), host::text_variable(it)?))).collect();
+/// This user's environment, with the `bin` of `folder` first on `PATH`.
+pub fn from_host(folder: &Path) -> Env {
+    let mut env: Env = ["CC", "LD_LIBRARY_PATH", "PATH"]
+        .into_iter()
+        .filter_map(|name| Some((name.into(), host::text_variable(name)?)))
+        .collect();
     let path = env.entry("PATH".into()).or_default();
     *path = format!("{}:{path}", folder.join("bin").display());
     env
 }
 
-/// What the plain assignments in enroot's and Apptainer's start-up files give. Nothing is run.
-pub fn of_scripts(subject: &Files) -> Env {
-    let names =
-        subject.tree.follow(APPTAINER_SCRIPTS).into_iter().flat_map(|it| it.children.keys());
-    let scripts = names.filter(|name| name.ends_with(b".sh") && **name < FIRST_OF_APPTAINER);
-    let mut scripts: Vec<_> =
-        scripts.map(|name| join(APPTAINER_SCRIPTS.as_bytes(), name)).collect();
+/// The environment that the plain assignments in enroot's and Apptainer's start-up scripts give.
+/// Nothing is run.
+pub fn from_startup_scripts(files: &Files) -> Env {
+    let folder = APPTAINER_SCRIPTS.as_bytes();
+    let mut scripts: Vec<_> = files
+        .names_in(folder)
+        .filter(|name| name.ends_with(b".sh") && **name < FIRST_BUILT_IN_SCRIPT)
+        .map(|name| join(folder, name))
+        .collect();
     if scripts.is_empty() {
         scripts.push("etc/environment".into());
     }
     let mut env = Env::from([("PATH".into(), DEFAULT_PATH.into())]);
     for script in scripts {
-        subject.text(script).to_str_lossy().lines().for_each(|line| assign(&mut env, line));
+        for line in files.text(script).to_str_lossy().lines() {
+            assign(&mut env, line);
+        }
     }
     env
 }
 
+/// Applies `line` if it is an assignment, and expands `$NAME`, `${NAME}` and `${NAME:-DEFAULT}` in it.
 fn assign(env: &mut Env, line: &str) {
     let line = line.trim().trim_start_matches("export ");
     let Some((name, value)) = line.split_once('=').filter(|(name, _)| is_identifier(name)) else {
@@ -62,7 +68,7 @@ fn assign(env: &mut Env, line: &str) {
         };
         let (variable, default) = reference.split_once(":-").unwrap_or((reference, ""));
         expanded.extend([env.get(variable).map_or(default, String::as_str), rest]);
-        if expanded.len() > LONGEST_VALUE {
+        if expanded.len() > MAX_VALUE_LENGTH {
             return;
         }
     }

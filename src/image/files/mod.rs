@@ -1,14 +1,16 @@
-//! What is checked, in one form whatever it came as: a tree, and the facts of each binary in it.
+//! The files of an image, a SIF or a folder in one form: a tree, and what is known of each binary in it.
 
+mod contents;
+mod created_by;
 mod environment;
 mod open;
 mod package_owners;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -20,225 +22,194 @@ use crate::base::digest::{Digest, Hashing};
 use crate::base::image_path::{join, split};
 use crate::base::target::Target;
 use crate::format::binary::Facts;
-use crate::format::blob::{self, FILES_PER_TASK, IndexedBlob};
-use crate::format::squashfs;
-use crate::format::tree::{Kind, Node, Origin, Tree};
+use crate::format::blob::FILES_PER_TASK;
+use crate::format::tree::{Node, Origin, Tree};
 use crate::recipe::spec::Waiver;
 use crate::storage::scratch::at;
-use package_owners::Owners;
+use contents::{Contents, FileLocation, read_from_disk};
+use created_by::CreatedBy;
+use package_owners::PackageOwners;
 
-/// Of a package list or a script.
-const MAX_TEXT: u64 = 64 << 20;
+/// No more than this is read of a package list or a script.
+const MAX_TEXT_SIZE: u64 = 64 << 20;
 
 pub struct Files {
     pub tree: Tree,
-    /// By real path. Empty at [`Depth::Glance`].
+    /// The binaries by their real paths. The map is empty if files are read lazily.
     pub binaries: BTreeMap<BString, Arc<Facts>>,
     pub env: BTreeMap<String, String>,
-    /// The one that it was built for.
+    /// The target that the image was built for.
     pub target: Option<Target>,
     pub waivers: Vec<Waiver>,
     /// Whether the tree is a part of this machine, whose libraries it then uses.
     pub is_on_host: bool,
     /// Whether the user named just one file.
     pub is_one_file: bool,
-    depth: Depth,
-    /// What this user may not read.
-    pub closed: Vec<BString>,
+    /// The paths that this user may not read.
+    pub unreadable: Vec<BString>,
+    scan_mode: Depth,
     contents: Contents,
-    /// What made each layer.
-    makers: Vec<String>,
-    /// The layers of a SIF's nodes, whose own origins do not tell.
-    layers: Option<BTreeMap<Origin, usize>>,
-    owners: OnceCell<Owners>,
+    /// What created each blob, by the blob's number.
+    history: Vec<CreatedBy>,
+    /// The number of the blob that each node of a SIF came from, which its origin does not tell.
+    sif_blob_numbers: Option<BTreeMap<Origin, usize>>,
+    owners: OnceCell<PackageOwners>,
 }
 
+/// When the binaries are parsed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
-    /// Every file is read.
+    /// Every file is read when the image is opened.
     Whole,
-    /// A file is read when it is asked for. Thousands of ranks can afford that.
+    /// A file is read when it is needed. Thousands of ranks can afford that.
     Glance,
-}
-
-enum Contents {
-    Layers(Vec<Arc<IndexedBlob>>),
-    Squashfs {
-        file: fs_err::File,
-        place: (u64, u64),
-        contents: squashfs::Contents,
-    },
-    /// By entry.
-    Disk(Vec<PathBuf>),
-}
-
-impl Contents {
-    /// Calls `read` with each of `files`, which are given with their sizes and lie in one layer.
-    fn each<T>(
-        &self,
-        files: &[(Origin, u64)],
-        read: impl Fn(ByteRange<'_>) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let entries = files.iter().map(|&(origin, size)| (origin.entry, size));
-        match self {
-            Self::Layers(layers) => {
-                let reader = RefCell::new(blob::Reader::open(&layers[files[0].0.layer])?);
-                let file = |entry| blob::Reader::file(&reader, entry);
-                entries.map(|(entry, size)| read(ByteRange::new(&file(entry), size))).collect()
-            }
-            Self::Squashfs { file, place: (offset, size), contents } => {
-                let reader = contents.reader(ByteRange::new(file, u64::MAX).part(*offset, *size)?);
-                entries
-                    .map(|(entry, size)| read(ByteRange::new(&reader.file(entry), size)))
-                    .collect()
-            }
-            Self::Disk(paths) => entries.map(|(entry, _)| on_disk(&paths[entry], &read)).collect(),
-        }
-    }
-
-    /// Files of a squashfs share blocks, so they are best read in this order.
-    fn position(&self, file: Origin) -> Option<u64> {
-        let Self::Squashfs { contents, .. } = self else { return None };
-        contents.position(file.entry)
-    }
-
-    fn scan(&self, files: &[(Origin, u64)]) -> Result<Vec<(Origin, Facts)>> {
-        let scan = |run: &[(Origin, u64)]| {
-            let found = run.iter().zip(self.each(run, Facts::of)?);
-            Ok(found.filter_map(|(file, facts)| Some((file.0, facts?))).collect())
-        };
-        let runs: Result<Vec<Vec<_>>> = files.par_chunks(FILES_PER_TASK).map(scan).collect();
-        Ok(runs?.into_iter().flatten().collect())
-    }
-}
-
-/// A file that this user may not read counts as empty here, and is reported as closed.
-fn on_disk<T>(path: &Path, read: impl FnOnce(ByteRange<'_>) -> Result<T>) -> Result<T> {
-    match fs_err::File::open(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-            read(ByteRange::new(&Vec::new(), 0))
-        }
-        file => {
-            let file = file?;
-            read(ByteRange::new(&file, file.metadata()?.len()))
-        }
-    }
-}
-
-fn digest_of(file: ByteRange<'_>) -> Result<Digest> {
-    const PIECE: usize = 1 << 20;
-    let mut hashing = Hashing::new(std::io::sink());
-    for offset in (0..file.len).step_by(PIECE) {
-        hashing.write_all(&file.after(offset)?.head(PIECE as u64)?)?;
-    }
-    Ok(hashing.digest_and_size().0)
-}
-
-fn located(node: &Node) -> Option<(Origin, u64)> {
-    let Kind::File { size, .. } = node.kind else { return None };
-    Some((node.origin, size))
 }
 
 impl Files {
     /// The real path of the file at `path`, if there is one.
     pub fn find_file(&self, path: &[u8]) -> Option<BString> {
         if self.is_on_host {
-            let real = at(Path::new("/"), path).canonicalize().ok().filter(|it| it.is_file())?;
+            let real =
+                at(Path::new("/"), path).canonicalize().ok().filter(|real| real.is_file())?;
             return Some(real.into_os_string().into_vec()[1..].into());
         }
-        self.tree.follow(path).and_then(located)?;
+        self.locate(path)?;
         self.tree.real_path(path).ok()
     }
 
+    fn locate(&self, path: &[u8]) -> Option<FileLocation> {
+        FileLocation::from_node(self.tree.follow(path)?)
+    }
+
+    /// What is known of the binary at `real_path`. A binary that was not scanned is parsed now.
     pub fn facts(&self, real_path: &BStr) -> Option<Arc<Facts>> {
-        let is_unread = self.is_on_host || self.depth == Depth::Glance;
-        let read = || is_unread.then(|| self.with_file(real_path, Facts::of))?.ok()??.map(Arc::new);
-        self.binaries.get(real_path).cloned().or_else(read)
+        if let Some(facts) = self.binaries.get(real_path) {
+            return Some(facts.clone());
+        }
+        if !self.is_on_host && self.scan_mode == Depth::Whole {
+            return None;
+        }
+        let Ok(Some(facts)) = self.with_file(real_path, Facts::of) else { return None };
+        facts.map(Arc::new)
     }
 
-    /// The first path whose last name starts with one of `names`.
-    pub fn find_named(&self, names: &[&str]) -> Option<BString> {
-        let mut paths = self.tree.walk().map(|(path, _)| path);
-        paths.find(|path| names.iter().any(|name| split(path).1.starts_with(name.as_bytes())))
+    /// The first path whose file name starts with one of `prefixes`.
+    pub fn find_named(&self, prefixes: &[&str]) -> Option<BString> {
+        self.tree.walk().map(|(path, _)| path).find(|path| {
+            let (_, name) = split(path);
+            prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        })
     }
 
-    /// `None` if there is no file at `path`.
+    /// Calls `read` with the content of the file at `path`. Returns `None` if there is no such file.
     pub fn with_file<T>(
         &self,
         path: &[u8],
         read: impl Fn(ByteRange<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
         if self.is_on_host {
-            let real = self.find_file(path);
-            return real.map(|real| on_disk(&at(Path::new("/"), &real), read)).transpose();
+            let Some(real) = self.find_file(path) else { return Ok(None) };
+            return read_from_disk(&at(Path::new("/"), &real), read).map(Some);
         }
-        let Some(file) = self.tree.follow(path).and_then(located) else { return Ok(None) };
-        Ok(self.contents.each(&[file], read)?.pop())
+        let Some(file) = self.locate(path) else { return Ok(None) };
+        Ok(self.contents.read_each(&[file], read)?.pop())
     }
 
-    /// What tells a file's content without reading it: its layer, and its place there.
-    pub fn place_in_layer(&self, origin: Origin) -> Option<(Digest, usize)> {
-        let Contents::Layers(layers) = &self.contents else { return None };
-        Some((layers[origin.layer].index.blob, origin.entry))
+    /// The digest of a file's blob and its entry's number there, which identify its content without
+    /// reading it.
+    pub fn blob_entry(&self, origin: Origin) -> Option<(Digest, usize)> {
+        let Contents::Blobs(blobs) = &self.contents else { return None };
+        Some((blobs[origin.layer].index.blob, origin.entry))
     }
 
-    /// Hashes `files`, on all cores.
+    /// Hashes the regular files among `nodes`, on all cores.
     pub fn digests<'n>(
         &self,
-        files: impl Iterator<Item = &'n Node>,
+        nodes: impl Iterator<Item = &'n Node>,
     ) -> Result<BTreeMap<Origin, Digest>> {
         let contents = &self.contents;
-        let mut files = Vec::from_iter(files.filter_map(located));
-        files.sort_by_key(|&(origin, _)| (contents.position(origin), origin));
-        let by_layer = files.chunk_by(|a, b| a.0.layer == b.0.layer);
-        let runs = Vec::from_iter(by_layer.flat_map(|files| files.chunks(FILES_PER_TASK)));
-        let hashed: Result<Vec<_>> =
-            runs.par_iter().map(|run| contents.each(run, digest_of)).collect();
-        Ok(files.iter().map(|it| it.0).zip(hashed?.into_iter().flatten()).collect())
+        let mut files: Vec<_> = nodes.filter_map(FileLocation::from_node).collect();
+        files.sort_by_key(|file| (contents.position(file.origin), file.origin));
+        let batches: Vec<_> = files
+            .chunk_by(|a, b| a.origin.layer == b.origin.layer)
+            .flat_map(|in_one_blob| in_one_blob.chunks(FILES_PER_TASK))
+            .collect();
+        let digests: Result<Vec<_>> =
+            batches.par_iter().map(|batch| contents.read_each(batch, hash_file)).collect();
+        Ok(files.iter().map(|file| file.origin).zip(digests?.into_iter().flatten()).collect())
     }
 
-    /// A list or a script. It is empty if it is missing or cannot be read.
+    /// Reads a list or a script. The result is empty if the file is missing or cannot be read.
     pub fn text(&self, path: impl AsRef<[u8]>) -> Vec<u8> {
-        let text = self.with_file(path.as_ref(), |file| file.head(MAX_TEXT));
+        let text = self.with_file(path.as_ref(), |file| file.head(MAX_TEXT_SIZE));
         text.ok().flatten().unwrap_or_default()
     }
 
-    /// The folders of a search path in its environment.
+    /// The real paths of the folders in a variable such as `PATH`.
     pub fn folders_in(&self, variable: &str) -> Vec<BString> {
-        let folders = self.env.get(variable).into_iter().flat_map(|value| value.split(':'));
-        let real = |folder: &str| self.tree.real_path(folder).ok();
-        folders.filter(|it| it.starts_with('/')).filter_map(real).collect()
+        let Some(value) = self.env.get(variable) else { return Vec::new() };
+        value
+            .split(':')
+            .filter(|folder| folder.starts_with('/'))
+            .filter_map(|folder| self.tree.real_path(folder).ok())
+            .collect()
     }
 
+    /// The names in the folder at `path`, in order. There are none if the folder is missing.
+    pub fn names_in<'a>(&'a self, path: &[u8]) -> impl Iterator<Item = &'a BString> + use<'a> {
+        self.tree.follow(path).into_iter().flat_map(|folder| folder.children.keys())
+    }
+
+    /// The real path of the program that a shell would run for `name`.
     pub fn find_program(&self, name: &str) -> Option<BString> {
         if name.starts_with('/') {
             return self.find_file(name.as_bytes());
         }
-        self.folders_in("PATH").iter().find_map(|it| self.find_file(&join(it, name.as_bytes())))
+        let folders = self.folders_in("PATH");
+        folders.iter().find_map(|folder| self.find_file(&join(folder, name.as_bytes())))
     }
 
+    /// The step or the command that created `path`, as text to show.
     pub fn maker(&self, path: &[u8]) -> Option<&String> {
+        Some(&self.history_entry(path)?.text)
+    }
+
+    fn history_entry(&self, path: &[u8]) -> Option<&CreatedBy> {
         let origin = self.tree.get(path)?.origin;
-        let layer = self.layers.as_ref().map_or(Some(&origin.layer), |it| it.get(&origin))?;
-        self.makers.get(*layer)
+        let blob_number = match &self.sif_blob_numbers {
+            Some(numbers) => *numbers.get(&origin)?,
+            None => origin.layer,
+        };
+        self.history.get(blob_number)
     }
 
-    /// Whether a layer's script made it, so that the image's author can mend it.
-    pub fn is_scripted(&self, path: &[u8]) -> bool {
-        self.scripted_by(path).is_some()
+    /// Whether a layer's script created `path`, so that the image's author can fix it.
+    pub fn is_from_script(&self, path: &[u8]) -> bool {
+        self.script_layer(path).is_some()
     }
 
-    /// The layer whose script made it.
-    pub fn scripted_by(&self, path: &[u8]) -> Option<&str> {
-        self.maker(path)?.strip_suffix(": script")
+    /// The name of the layer whose script created `path`.
+    pub fn script_layer(&self, path: &[u8]) -> Option<&str> {
+        self.history_entry(path)?.script_layer()
     }
 
+    /// The package that installed `path`, as text to show.
     pub fn package(&self, path: &[u8]) -> Option<&str> {
-        self.owners.get_or_init(|| Owners::of(self)).of_file(path)
+        self.owners.get_or_init(|| PackageOwners::new(self)).owner(path)
     }
 
-    /// Whether it is as a package's makers shipped it.
+    /// Whether `path` is as the authors of a package shipped it.
     pub fn is_from_vendor(&self, path: &[u8]) -> bool {
-        !self.is_scripted(path) && self.package(path).is_some()
+        !self.is_from_script(path) && self.package(path).is_some()
     }
+}
+
+fn hash_file(file: ByteRange<'_>) -> Result<Digest> {
+    const CHUNK_SIZE: usize = 1 << 20;
+    let mut hashing = Hashing::new(std::io::sink());
+    for offset in (0..file.len).step_by(CHUNK_SIZE) {
+        hashing.write_all(&file.after(offset)?.head(CHUNK_SIZE as u64)?)?;
+    }
+    let (digest, _) = hashing.digest_and_size();
+    Ok(digest)
 }

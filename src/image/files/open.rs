@@ -1,4 +1,4 @@
-//! Makes a subject of an image, a SIF, a folder or a file.
+//! Opens the files of an image, a SIF, a squashfs, a folder or a single file.
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 use bstr::{BString, ByteSlice};
 use rustix::fs::Access;
 
-use super::{Contents, located};
+use super::contents::{Contents, FileLocation};
+use super::created_by::CreatedBy;
+use super::{Depth, Files, environment};
 use crate::base::byte_range::ByteRange;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::join;
@@ -18,40 +20,41 @@ use crate::format::binary::{FACTS_VERSION, Facts};
 use crate::format::oci::{Blob, Image, Runtime, label};
 use crate::format::tree::{Entry, Kind, Origin, Tree};
 use crate::format::{sif, squashfs};
-use crate::image::files::environment;
-use crate::image::{Depth, Files};
 use crate::recipe::spec::{DEFAULT_PATH, Waiver};
 use crate::storage::store::Store;
 use crate::system::host;
 
 /// A folder with one of these is a root file system, and uses nothing of the host's.
 const ROOT_MARKS: [&str; 3] = ["etc/os-release", "usr/lib/os-release", ".singularity.d"];
-const LONGEST_MAKER: usize = 100;
+/// The kernel's file systems are mounted on these, and are not listed.
+const MOUNT_POINTS: [&str; 3] = ["dev", "proc", "sys"];
 
 impl Files {
-    pub fn of_image(store: &Store, image: &Image, depth: Depth) -> Result<Self> {
-        let mut subject = Self::of_blobs(store, &image.blobs(), depth)?;
-        subject.makers = makers(image);
-        subject.configure(&image.config.runtime)?;
-        Ok(subject)
+    /// Opens an image whose blobs are in the store.
+    pub fn of_image(store: &Store, image: &Image, scan_mode: Depth) -> Result<Self> {
+        let mut files = Self::of_blobs(store, &image.blobs(), scan_mode)?;
+        files.history = CreatedBy::from_history(image);
+        files.apply_config(&image.config.runtime)?;
+        Ok(files)
     }
 
-    pub fn of_output(
+    /// Opens the blobs that the step called `step_name` created.
+    pub fn from_step_output(
         store: &Store,
         blobs: &[Blob],
-        maker: &str,
+        step_name: &str,
         waivers: Vec<Waiver>,
     ) -> Result<Self> {
         Ok(Self {
-            makers: vec![maker.into(); blobs.len()],
+            history: vec![CreatedBy::new(step_name.into()); blobs.len()],
             waivers,
             ..Self::of_blobs(store, blobs, Depth::Whole)?
         })
     }
 
-    /// This machine, for a program with this `LD_LIBRARY_PATH`.
-    pub fn of_host(library_path: String) -> Self {
-        let tree = Tree::of([]).expect("there is no layer to be wrong");
+    /// Opens this machine, as a program with this `LD_LIBRARY_PATH` sees it.
+    pub fn from_host(library_path: String) -> Self {
+        let tree = Tree::of([]).expect("an empty tree is valid");
         Self {
             env: [("LD_LIBRARY_PATH".into(), library_path)].into(),
             is_on_host: true,
@@ -59,43 +62,48 @@ impl Files {
         }
     }
 
-    pub fn at(path: &Path, depth: Depth) -> Result<Self> {
+    /// Opens a SIF, a squashfs, a folder or a single binary.
+    pub fn at(path: &Path, scan_mode: Depth) -> Result<Self> {
         if path.is_dir() {
-            return Self::on_disk(path);
+            return Self::from_disk(path);
         }
         let mut file = fs_err::File::open(path)?;
         let size = file.metadata()?.len();
         let head = ByteRange::new(&file, size).head(64)?;
         if head.starts_with(b"hsqs") {
-            let mut subject = Self::of_squashfs(file, (0, size), depth)?;
-            subject.env = environment::of_scripts(&subject);
-            return Ok(subject);
-        } else if !sif::is_sif(&head) {
-            return Self::on_disk(path);
+            let mut files = Self::from_squashfs(file, 0, size, scan_mode)?;
+            files.env = environment::from_startup_scripts(&files);
+            return Ok(files);
+        }
+        if !sif::is_sif(&head) {
+            return Self::from_disk(path);
         }
         let sif = sif::describe(&mut file)?;
-        let place = sif.squashfs.with_context(|| {
+        let (offset, size) = sif.squashfs.with_context(|| {
             Diagnostic::bad_input("its root file system is not a plain squashfs")
                 .hint("unpack it with `apptainer build --sandbox`, and name the folder")
         })?;
-        let mut subject = Self::of_squashfs(file, place, depth)?;
-        subject.configure(&sif.runtime)?;
+        let mut files = Self::from_squashfs(file, offset, size, scan_mode)?;
+        files.apply_config(&sif.runtime)?;
         if let Some(image) = &sif.image {
-            let layers =
-                sif.layer_runs.iter().flat_map(|&(it, count)| std::iter::repeat_n(it, count));
-            subject.layers = Some(subject.tree.walk().map(|it| it.1.origin).zip(layers).collect());
-            subject.makers = makers(image);
+            let origins = files.tree.walk().map(|(_, node)| node.origin);
+            let blob_numbers =
+                sif.layer_runs.iter().flat_map(|&(blob, count)| std::iter::repeat_n(blob, count));
+            files.sif_blob_numbers = Some(origins.zip(blob_numbers).collect());
+            files.history = CreatedBy::from_history(image);
         } else {
-            subject.env = environment::of_scripts(&subject);
+            files.env = environment::from_startup_scripts(&files);
         }
-        Ok(subject)
+        Ok(files)
     }
 
     fn new(tree: Tree, contents: Contents, facts: Vec<(Origin, Facts)>) -> Self {
-        let facts: BTreeMap<_, _> = facts.into_iter().map(|(at, it)| (at, Arc::new(it))).collect();
-        let binaries = tree
-            .walk()
-            .filter_map(|(path, node)| Some((path, facts.get(&located(node)?.0)?.clone())));
+        let by_origin: BTreeMap<_, _> =
+            facts.into_iter().map(|(origin, facts)| (origin, Arc::new(facts))).collect();
+        let binaries = tree.walk().filter_map(|(path, node)| {
+            let file = FileLocation::from_node(node)?;
+            Some((path, by_origin.get(&file.origin)?.clone()))
+        });
         Self {
             binaries: binaries.collect(),
             tree,
@@ -104,130 +112,131 @@ impl Files {
             waivers: Vec::new(),
             is_on_host: false,
             is_one_file: false,
-            depth: Depth::Whole,
-            closed: Vec::new(),
+            unreadable: Vec::new(),
+            scan_mode: Depth::Whole,
             contents,
-            makers: Vec::new(),
-            layers: None,
+            history: Vec::new(),
+            sif_blob_numbers: None,
             owners: std::cell::OnceCell::new(),
         }
     }
 
-    fn configure(&mut self, runtime: &Runtime) -> Result<()> {
+    fn apply_config(&mut self, runtime: &Runtime) -> Result<()> {
         self.env.extend(runtime.variables());
-        self.target = runtime.labels.get(label::TARGET).and_then(|it| it.parse().ok());
+        self.target = runtime.labels.get(label::TARGET).and_then(|target| target.parse().ok());
         self.waivers = runtime.waivers()?;
         Ok(())
     }
 
-    /// The store keeps each layer's facts, so only a new layer is read.
-    pub fn of_blobs(store: &Store, blobs: &[Blob], depth: Depth) -> Result<Self> {
+    /// Opens a stack of blobs. The store caches the scan of each blob, so only a new one is read.
+    pub fn of_blobs(store: &Store, blobs: &[Blob], scan_mode: Depth) -> Result<Self> {
         let stack = store.stack(blobs)?;
-        let contents = Contents::Layers(stack.layers.clone());
-        let mut facts = Vec::new();
-        for (number, layer) in stack.layers.iter().enumerate().filter(|_| depth == Depth::Whole) {
-            let origin = |entry| Origin { layer: number, entry };
-            let by_entry: Vec<(usize, Facts)> =
-                store.derived(layer, ("facts", FACTS_VERSION), || {
-                    let sizes = layer.index.entries.iter().map(Entry::size).enumerate();
-                    let files: Vec<_> =
-                        sizes.filter(|it| it.1 > 0).map(|it| (origin(it.0), it.1)).collect();
-                    Ok(contents.scan(&files)?.into_iter().map(|(at, it)| (at.entry, it)).collect())
-                })?;
-            facts.extend(by_entry.into_iter().map(|(entry, it)| (origin(entry), it)));
+        let contents = Contents::Blobs(stack.layers.clone());
+        let mut binaries = Vec::new();
+        if scan_mode == Depth::Whole {
+            for (number, blob) in stack.layers.iter().enumerate() {
+                let origin = |entry| Origin { layer: number, entry };
+                let scan = || {
+                    let sizes = blob.index.entries.iter().map(Entry::size).enumerate();
+                    let files: Vec<_> = sizes
+                        .filter(|&(_, size)| size > 0)
+                        .map(|(entry, size)| FileLocation { origin: origin(entry), size })
+                        .collect();
+                    let scanned = contents.scan_binaries(&files)?;
+                    Ok(scanned.into_iter().map(|(origin, facts)| (origin.entry, facts)).collect())
+                };
+                let by_entry: Vec<(usize, Facts)> =
+                    store.derived(blob, ("facts", FACTS_VERSION), scan)?;
+                binaries.extend(by_entry.into_iter().map(|(entry, facts)| (origin(entry), facts)));
+            }
         }
-        Ok(Self { depth, ..Self::new(stack.tree, contents, facts) })
+        Ok(Self { scan_mode, ..Self::new(stack.tree, contents, binaries) })
     }
 
-    fn of_squashfs(file: fs_err::File, place: (u64, u64), depth: Depth) -> Result<Self> {
-        let image = ByteRange::new(&file, file.metadata()?.len()).part(place.0, place.1)?;
+    fn from_squashfs(file: fs_err::File, offset: u64, size: u64, scan_mode: Depth) -> Result<Self> {
+        let image = ByteRange::new(&file, file.metadata()?.len()).part(offset, size)?;
         let squashfs::Listing { entries, contents } = squashfs::Listing::of(image)?;
         let tree = Tree::of([&entries[..]])?;
-        let mut files = if depth == Depth::Whole { files_of(&tree) } else { Vec::new() };
-        let contents = Contents::Squashfs { file, place, contents };
-        files.sort_by_key(|&(origin, _)| contents.position(origin));
-        let facts = contents.scan(&files)?;
-        Ok(Self { depth, ..Self::new(tree, contents, facts) })
+        let mut files = if scan_mode == Depth::Whole { regular_files(&tree) } else { Vec::new() };
+        let contents = Contents::Squashfs { file, offset, size, contents };
+        files.sort_by_key(|file| contents.position(file.origin));
+        let binaries = contents.scan_binaries(&files)?;
+        Ok(Self { scan_mode, ..Self::new(tree, contents, binaries) })
     }
 
-    fn on_disk(path: &Path) -> Result<Self> {
+    fn from_disk(path: &Path) -> Result<Self> {
         let path = fs_err::canonicalize(path)?;
         let is_root = ROOT_MARKS.iter().any(|mark| path.join(mark).symlink_metadata().is_ok());
-        let top: BString =
-            if is_root { "".into() } else { path.as_os_str().as_bytes()[1..].into() };
-        let (entries, paths) = list(&path, &top)?;
-        let closed = entries.iter().zip(&paths).filter(|(entry, place)| is_closed(entry, place));
-        let closed = closed.map(|(entry, _)| entry.path.clone()).collect();
+        let tree_path = if is_root { &[] } else { &path.as_os_str().as_bytes()[1..] };
+        let (entries, disk_paths) = list_recursively(&path, tree_path)?;
+        let unreadable = entries
+            .iter()
+            .zip(&disk_paths)
+            .filter(|(entry, disk_path)| !is_readable(&entry.kind, disk_path))
+            .map(|(entry, _)| entry.path.clone())
+            .collect();
         let tree = Tree::of([&entries[..]])?;
-        let contents = Contents::Disk(paths);
-        let facts = contents.scan(&files_of(&tree))?;
-        let mut subject = Self {
-            closed,
+        let contents = Contents::Disk(disk_paths);
+        let binaries = contents.scan_binaries(&regular_files(&tree))?;
+        let mut files = Self {
+            unreadable,
             is_on_host: !is_root,
             is_one_file: !path.is_dir(),
-            ..Self::new(tree, contents, facts)
+            ..Self::new(tree, contents, binaries)
         };
         ensure!(
-            path.is_dir() || !subject.binaries.is_empty(),
+            path.is_dir() || !files.binaries.is_empty(),
             Diagnostic::bad_input(
                 "it is no image, no dynamically linked x86-64 file and no GPU code"
             )
             .hint("for an archive of an image, put `oci-archive:` or `docker-archive:` in front")
         );
-        subject.env =
-            if is_root { environment::of_scripts(&subject) } else { environment::on_host(&path) };
-        Ok(subject)
+        files.env = if is_root {
+            environment::from_startup_scripts(&files)
+        } else {
+            environment::from_host(&path)
+        };
+        Ok(files)
     }
 }
 
-fn is_closed(entry: &Entry, place: &Path) -> bool {
-    match entry.kind {
-        Kind::Directory => rustix::fs::access(place, Access::READ_OK | Access::EXEC_OK).is_err(),
-        Kind::File { .. } => rustix::fs::access(place, Access::READ_OK).is_err(),
-        _ => false,
+fn is_readable(kind: &Kind, path: &Path) -> bool {
+    match kind {
+        Kind::Directory => rustix::fs::access(path, Access::READ_OK | Access::EXEC_OK).is_ok(),
+        Kind::File { .. } => rustix::fs::access(path, Access::READ_OK).is_ok(),
+        _ => true,
     }
 }
 
-fn files_of(tree: &Tree) -> Vec<(Origin, u64)> {
-    tree.walk().filter_map(|(_, node)| located(node)).collect()
+fn regular_files(tree: &Tree) -> Vec<FileLocation> {
+    tree.walk().filter_map(|(_, node)| FileLocation::from_node(node)).collect()
 }
 
-/// Everything at and under `place`, which is called `path` in the tree, with where it lies.
-fn list(place: &Path, path: &[u8]) -> Result<(Vec<Entry>, Vec<PathBuf>)> {
+/// Lists everything at and under `top`, which is called `top_in_tree` in the tree. Returns the
+/// entries, and the path of each on the disk.
+fn list_recursively(top: &Path, top_in_tree: &[u8]) -> Result<(Vec<Entry>, Vec<PathBuf>)> {
     let mut entries = Vec::new();
-    let mut places = Vec::new();
-    let mut pending = vec![(place.to_owned(), BString::from(path))];
-    while let Some((place, path)) = pending.pop() {
-        let found = fs_err::symlink_metadata(&place)?;
-        let kind = if found.is_dir() {
-            let is_mounted = ["dev", "proc", "sys"].iter().any(|it| path == *it);
-            let is_open = !is_mounted
-                && rustix::fs::access(&place, Access::READ_OK | Access::EXEC_OK).is_ok();
-            for name in is_open.then(|| host::list(&place)).transpose()?.unwrap_or_default() {
-                pending.push((place.join(&name), join(&path, name.as_bytes())));
+    let mut disk_paths = Vec::new();
+    let mut pending = vec![(top.to_owned(), BString::from(top_in_tree))];
+    while let Some((disk_path, tree_path)) = pending.pop() {
+        let metadata = fs_err::symlink_metadata(&disk_path)?;
+        let kind = if metadata.is_dir() {
+            let is_mount_point = MOUNT_POINTS.iter().any(|folder| tree_path == *folder);
+            if !is_mount_point && is_readable(&Kind::Directory, &disk_path) {
+                for name in host::list(&disk_path)? {
+                    pending.push((disk_path.join(&name), join(&tree_path, name.as_bytes())));
+                }
             }
             Kind::Directory
-        } else if found.is_symlink() {
-            Kind::Symlink(fs_err::read_link(&place)?.as_os_str().as_bytes().into())
-        } else if found.is_file() {
-            Kind::unhashed_file(found.len())
+        } else if metadata.is_symlink() {
+            Kind::Symlink(fs_err::read_link(&disk_path)?.as_os_str().as_bytes().into())
+        } else if metadata.is_file() {
+            Kind::unhashed_file(metadata.len())
         } else {
             continue;
         };
-        entries.push(Entry::new(path.as_bstr(), found.mode(), kind));
-        places.push(place);
+        entries.push(Entry::new(tree_path.as_bstr(), metadata.mode(), kind));
+        disk_paths.push(disk_path);
     }
-    Ok((entries, places))
-}
-
-/// Our step's name, or the start of another builder's command, or else the layer's digest.
-fn makers(image: &Image) -> Vec<String> {
-    let layers = image.config.history_of_layers().into_iter().zip(&image.manifest.layers);
-    let maker = layers.map(|(history, layer)| {
-        match history.created_by.trim_start_matches(crate::format::oci::History::OURS) {
-            "" => layer.digest.short(),
-            command => command.replace('\n', " ").chars().take(LONGEST_MAKER).collect(),
-        }
-    });
-    maker.collect()
+    Ok((entries, disk_paths))
 }

@@ -6,15 +6,16 @@ use std::hash::{DefaultHasher, Hasher};
 use bstr::ByteSlice;
 use serde::Deserialize;
 
+use super::Files;
 use crate::base::image_path::{join, normalize, split};
-use crate::image::Files;
 
 #[derive(Default)]
-pub struct Owners {
-    /// Such as "wheel `torch`".
+pub struct PackageOwners {
+    /// The description of each package, such as "wheel `torch`".
     packages: Vec<String>,
-    /// By the hash of the path: the paths themselves would take ten times the memory.
-    files: BTreeMap<u64, usize>,
+    /// The index of each file's package. The key is the hash of the path, since the paths themselves
+    /// would take ten times the memory.
+    by_path_hash: BTreeMap<u64, usize>,
 }
 
 #[derive(Deserialize)]
@@ -23,56 +24,53 @@ struct CondaRecord {
     files: Vec<String>,
 }
 
-impl Owners {
-    pub fn of(subject: &Files) -> Self {
+impl PackageOwners {
+    pub fn new(files: &Files) -> Self {
         let mut owners = Self::default();
-        for (path, _) in subject.tree.walk() {
+        for (path, _) in files.tree.walk() {
             let (folder, name) = split(&path);
             let (parent, folder_name) = split(folder);
-            if let Some(package) =
-                name.strip_suffix(b".list").filter(|_| folder == "var/lib/dpkg/info")
+            if folder == "var/lib/dpkg/info"
+                && let Some(stem) = name.strip_suffix(b".list")
             {
-                let package = package.split_str(":").next().unwrap_or_default();
-                owners.add("Debian package", package, b"", subject.text(&path).lines());
+                let package = stem.split_str(":").next().unwrap_or_default();
+                owners.add("Debian package", package, b"", files.text(&path).lines());
             } else if folder_name == "conda-meta" && name.ends_with(b".json") {
-                if let Ok(CondaRecord { name, files }) =
-                    serde_json::from_slice(&subject.text(&path))
-                {
-                    owners.add(
-                        "conda package",
-                        name.as_bytes(),
-                        parent,
-                        files.iter().map(String::as_bytes),
-                    );
+                if let Ok(record) = serde_json::from_slice::<CondaRecord>(&files.text(&path)) {
+                    let paths = record.files.iter().map(String::as_bytes);
+                    owners.add("conda package", record.name.as_bytes(), parent, paths);
                 }
             } else if name == "RECORD" && folder_name.ends_with(b".dist-info") {
-                let package = folder_name.split_str("-").next();
-                let record = subject.text(&path);
-                let files = record.lines().filter_map(|line| line.rsplitn_str(3, ",").nth(2));
-                owners.add("wheel", package.unwrap_or_default(), parent, files);
+                let package = folder_name.split_str("-").next().unwrap_or_default();
+                let record = files.text(&path);
+                let paths = record.lines().filter_map(|line| line.rsplitn_str(3, ",").nth(2));
+                owners.add("wheel", package, parent, paths);
             }
         }
         owners
     }
 
-    /// conda's record comes before the wheel's that lies in its package, and so it stands.
+    /// Adds a package whose `paths` are relative to `folder`. The first owner of a file wins, so a conda
+    /// package beats the wheel inside it, whose record comes later in the tree.
     fn add<'a>(
         &mut self,
         kind: &str,
         name: &[u8],
         folder: &[u8],
-        files: impl Iterator<Item = &'a [u8]>,
+        paths: impl Iterator<Item = &'a [u8]>,
     ) {
-        for file in files {
-            self.files.entry(hash(&normalize(&join(folder, file)))).or_insert(self.packages.len());
+        let index = self.packages.len();
+        for path in paths {
+            self.by_path_hash.entry(hash(&normalize(&join(folder, path)))).or_insert(index);
         }
         self.packages.push(format!("{kind} `{}`", name.as_bstr()));
     }
 
-    pub fn of_file(&self, path: &[u8]) -> Option<&str> {
+    pub fn owner(&self, path: &[u8]) -> Option<&str> {
+        let look_up = |path| self.by_path_hash.get(&hash(path));
         // Older packages list `/lib` and `/bin`, which are links into `/usr`.
-        let unmerged = || self.files.get(&hash(path.strip_prefix(b"usr/")?));
-        Some(&self.packages[*self.files.get(&hash(path)).or_else(unmerged)?])
+        let index = look_up(path).or_else(|| look_up(path.strip_prefix(b"usr/")?))?;
+        Some(&self.packages[*index])
     }
 }
 

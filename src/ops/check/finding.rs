@@ -1,16 +1,19 @@
-//! One thing that `check` has to say about one file.
+//! A problem that `check` found in one file, and how such problems are printed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Write};
 
+use bstr::BStr;
 use serde::{Deserialize, Serialize};
 
+use crate::base::image_path::join;
+use crate::image::Files;
 use crate::recipe::spec::Check;
 
-/// Of each level and check. One cause can give hundreds.
-const SHOWN: usize = 10;
+/// How many findings of each level and check are printed. One cause can give hundreds.
+const MAX_SHOWN: usize = 10;
 
-/// The gravest first.
+/// The severity of a finding. The most severe comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Level {
@@ -25,19 +28,46 @@ pub struct Finding {
     pub level: Level,
     pub check: Check,
     pub path: String,
-    /// It goes on from the path: "needs `libfoo.so.1`".
+    /// The rest of a sentence that starts with the path, such as "needs `libfoo.so.1`".
     pub message: String,
     pub remedy: String,
     pub layer: Option<String>,
     pub package: Option<String>,
-    /// The reason that a layer gave.
+    /// The reason, if a layer waived this finding.
     pub waived: Option<String>,
 }
 
 impl Finding {
-    pub(super) fn says(self, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { message: message.into(), remedy: remedy.into(), ..self }
+    /// Creates a finding about `path`, and looks up the step and the package that it came from.
+    pub(super) fn new(
+        files: &Files,
+        level: Level,
+        check: Check,
+        path: &BStr,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            level,
+            check,
+            path: format!("/{path}"),
+            message: message.into(),
+            remedy: remedy.into(),
+            layer: files.maker(path).cloned(),
+            package: owning_package(files, path).map(String::from),
+            waived: None,
+        }
     }
+}
+
+/// A folder counts as belonging to the package of its first child that has one. The root has no package.
+fn owning_package<'a>(files: &'a Files, path: &BStr) -> Option<&'a str> {
+    if path.is_empty() {
+        return None;
+    }
+    let node = files.tree.get(path);
+    node.and_then(|node| node.children.keys().find_map(|name| files.package(&join(path, name))))
+        .or_else(|| files.package(path))
 }
 
 impl Display for Finding {
@@ -50,12 +80,13 @@ impl Display for Finding {
             Level::Note => "note",
         };
         writeln!(f, "{level}[{}]: {} {}", self.check, self.path, self.message)?;
-        let package = self.package.iter().map(|package| format!("the {package}"));
-        let layer = self.layer.iter().map(|layer| format!("the layer `{layer}`"));
-        if let Some(origin) =
-            package.chain(layer).reduce(|inner, outer| format!("{inner}, in {outer}"))
-        {
-            writeln!(f, "  from:   {origin}")?;
+        match (&self.package, &self.layer) {
+            (Some(package), Some(layer)) => {
+                writeln!(f, "  from:   the {package}, in the layer `{layer}`")?;
+            }
+            (Some(package), None) => writeln!(f, "  from:   the {package}")?,
+            (None, Some(layer)) => writeln!(f, "  from:   the layer `{layer}`")?,
+            (None, None) => {}
         }
         match &self.waived {
             Some(reason) => writeln!(f, "  reason: {reason}"),
@@ -64,7 +95,7 @@ impl Display for Finding {
     }
 }
 
-/// The findings for people to read, with no more than a few of each kind.
+/// Formats the findings for people to read, with no more than a few of each kind.
 pub fn describe<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     let mut kinds: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for finding in findings {
@@ -75,19 +106,19 @@ pub fn describe<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     }
     let mut text = String::new();
     for ((.., check), mut findings) in kinds {
-        if findings.len() > SHOWN {
-            // The one that names the cause must not be cut off by many that are alike.
+        if findings.len() > MAX_SHOWN {
+            // The finding that names the cause must not be crowded out by many that are alike.
             let mut remedies = BTreeSet::new();
             let (firsts, repeats): (Vec<_>, Vec<_>) =
                 findings.into_iter().partition(|finding| remedies.insert(&finding.remedy));
             findings = [firsts, repeats].concat();
         }
-        text.extend(findings.iter().take(SHOWN).map(ToString::to_string));
-        if let more @ 1.. = findings.len().saturating_sub(SHOWN) {
+        text.extend(findings.iter().take(MAX_SHOWN).map(ToString::to_string));
+        if let more @ 1.. = findings.len().saturating_sub(MAX_SHOWN) {
             writeln!(text, "and {more} more of `{check}`, which `imgbuild check --json` lists")
                 .ok();
         }
     }
-    // A file's names are anyone's text, and must not drive the terminal.
+    // File names are untrusted, so their control characters must not reach the terminal.
     text.replace(|c: char| c.is_control() && c != '\n', " ")
 }

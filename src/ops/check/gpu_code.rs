@@ -1,14 +1,15 @@
-//! Whether the GPU code in programs and libraries serves a target.
+//! Checks whether the GPU code in programs and libraries runs on a target.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BStr, ByteSlice};
 
 use super::finding::{Finding, Level};
+use super::gpu_coverage::{Coverage, GpuSupport, best_fit, is_one_of, join_codes};
 use super::kernel_folders::KernelFolders;
 use crate::base::image_path::split;
 use crate::base::target::{Code, Fit, Target, Vendor};
-use crate::format::binary::{Facts, Unit};
+use crate::format::binary::Facts;
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
@@ -23,205 +24,180 @@ const OPTIONAL_LIBRARIES: [&str; 7] = [
     "librocshmem",
 ];
 
-/// NVIDIA's libraries that choose their kernels by the GPU that they find. Most units of one may be
-/// for other GPUs, even of those that were built for several.
-const DISPATCHING_LIBRARIES: [&str; 5] =
-    ["libcublas", "libcudnn", "libcufft", "libcusolver", "libcusparse"];
-
-/// All GPU code of a subject.
-pub struct Inventory<'a> {
-    subject: &'a Files,
-    /// What is needed whole, unlike a kernel file, which is one of several choices.
-    programs: Vec<(&'a BStr, &'a Facts)>,
-    folders: KernelFolders<'a>,
+/// All GPU code of an image.
+pub struct GpuCode<'a> {
+    files: &'a Files,
+    /// The binaries that are needed whole, unlike kernel files, of which a library picks some.
+    binaries: Vec<(&'a BStr, &'a Facts)>,
+    kernel_folders: KernelFolders<'a>,
 }
 
-/// How a file's units fare on one GPU.
-struct Coverage {
-    /// The way in which most of those that run do so.
-    fit: Fit,
-    unserved: usize,
-    all: usize,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Strictness {
+    /// An image may hold optional code for other GPUs.
+    WholeImage,
+    /// A layer compiled the code for the target, so every unit must run on it.
+    JustCompiled,
 }
 
-impl Coverage {
-    fn of(path: &BStr, facts: &Facts, target: &Target) -> Self {
-        let tally = |units: &mut dyn Iterator<Item = (&Unit, &usize)>| {
-            let mut counts = BTreeMap::<Fit, usize>::new();
-            for (unit, count) in units {
-                *counts.entry(best_fit(unit, target)).or_default() += count;
-            }
-            (counts.remove(&Fit::No).unwrap_or_default(), counts)
-        };
-        let (unserved, served) = tally(&mut facts.units.iter());
-        let all = unserved + served.values().sum::<usize>();
-        if served.contains_key(&Fit::Native) && is_one_of(&DISPATCHING_LIBRARIES, path) {
-            return Self { fit: Fit::Native, unserved: 0, all };
-        }
-        // Vendors add units that are tuned for one GPU each. Those built for many show what a library
-        // is meant for, and a few strays with PTX do not make up for them.
-        let (lacking, having) = tally(&mut facts.units.iter().filter(|(unit, _)| is_general(unit)));
-        let commonest = having.iter().max_by_key(|(_, count)| **count);
-        let fit = match commonest.or(served.last_key_value()) {
-            Some((fit, _)) if lacking <= having.values().sum() => *fit,
-            _ => Fit::No,
-        };
-        Self { fit, unserved, all }
+impl<'a> GpuCode<'a> {
+    pub fn new(files: &'a Files) -> Self {
+        let kernel_folders = KernelFolders::new(files);
+        let binaries = files
+            .binaries
+            .iter()
+            .map(|(path, facts)| (path.as_bstr(), &**facts))
+            .filter(|(path, facts)| !facts.listed.is_empty() && !kernel_folders.contains(path))
+            .collect();
+        Self { files, binaries, kernel_folders }
     }
-}
 
-pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a Code>, target: &Target) -> Fit {
-    codes.into_iter().map(|code| code.fit(target)).max().unwrap_or(Fit::No)
+    /// Checks a whole image. With no target, only code of an unknown kind is reported.
+    pub fn check(&self, target: Option<&Target>) -> Vec<Finding> {
+        let mut findings = match target {
+            Some(target) => self.check_coverage(target, Strictness::WholeImage),
+            None => Vec::new(),
+        };
+        findings.extend(self.unchecked_code(target));
+        findings
+    }
+
+    /// Checks the code that a layer has just compiled for `target`.
+    pub fn check_just_compiled(&self, target: &Target) -> Vec<Finding> {
+        self.check_coverage(target, Strictness::JustCompiled)
+    }
+
+    fn check_coverage(&self, target: &Target, strictness: Strictness) -> Vec<Finding> {
+        let is_strict = strictness == Strictness::JustCompiled;
+        let any_code_runs = self.required_fits(target).any(|fit| fit > Fit::Unknown);
+        let mut findings = Vec::new();
+        for &(path, facts) in &self.binaries {
+            let codes = facts.codes();
+            if codes.is_empty() {
+                continue;
+            }
+            let coverage = Coverage::new(path, facts, target);
+            // An image for one vendor often holds another's optional back end, but it has just one torch.
+            let is_other_back_end = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
+                && !is_one_of(&["libtorch_"], path);
+            let is_unneeded = any_code_runs && (is_other_back_end || is_optional(path));
+            let level = match coverage.fit {
+                Fit::No if !is_strict && self.has_working_sibling(path, target) => Level::Note,
+                Fit::No if !is_strict && is_unneeded => Level::Warning,
+                Fit::No => Level::Error,
+                _ if coverage.uncovered > 0 && is_strict => Level::Error,
+                _ if coverage.uncovered > 0 && !self.files.is_from_vendor(path) => Level::Warning,
+                Fit::Unusual => Level::Warning,
+                Fit::Jit | Fit::Generic => Level::Note,
+                Fit::Native | Fit::Unknown => continue,
+            };
+            let (message, remedy) = explain(&coverage, level, &join_codes(codes), target);
+            findings.push(Finding::new(self.files, level, Check::GpuCode, path, message, remedy));
+        }
+        findings.extend(self.kernel_folders.check(target));
+        findings
+    }
+
+    /// Whether the library at `path` is one of several builds among which its package chooses, and
+    /// one of them runs on `target`.
+    fn has_working_sibling(&self, path: &BStr, target: &Target) -> bool {
+        let Some(prefix) = before_toolkit_version(path) else { return false };
+        self.binaries
+            .iter()
+            .filter(|(other, _)| before_toolkit_version(other) == Some(prefix))
+            .any(|(other, facts)| Coverage::new(other, facts, target).fit > Fit::Unknown)
+    }
+
+    /// Reports the code for which imgbuild has no rules, if `target` would depend on it.
+    fn unchecked_code(&self, target: Option<&Target>) -> Vec<Finding> {
+        let not_checked = |path: &BStr, message: String| {
+            let remedy = "try it on the GPU";
+            Finding::new(self.files, Level::NotChecked, Check::GpuCode, path, message, remedy)
+        };
+        let mut findings = Vec::new();
+        for (path, facts) in &self.files.binaries {
+            let unknown = facts
+                .units
+                .keys()
+                .filter(|unit| target.is_none_or(|target| best_fit(*unit, target) == Fit::Unknown))
+                .flatten()
+                .find(|code| code.vendor().is_none());
+            if let Some(code) = unknown {
+                let message = format!("holds {code}, which imgbuild cannot judge");
+                findings.push(not_checked(path.as_bstr(), message));
+            }
+        }
+        if let Some(target) = target
+            && target.vendor() == Vendor::Xpu
+        {
+            let message =
+                format!("was not checked for {target}: imgbuild has no rules for Intel's GPUs");
+            findings.push(not_checked("".into(), message));
+        }
+        findings
+    }
+
+    /// How each binary and kernel folder that is not optional fits `target`.
+    fn required_fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
+        self.binaries
+            .iter()
+            .filter(|(path, _)| !is_optional(path) || self.binaries.len() == 1)
+            .map(|(path, facts)| Coverage::new(path, facts, target).fit)
+            .chain(self.kernel_folders.required_fits(target))
+    }
+
+    /// The known GPUs for which neither this check nor `other_checks` finds an error.
+    pub fn supported_gpus(
+        &self,
+        other_checks: impl Fn(&Target) -> Vec<Finding>,
+    ) -> BTreeMap<String, GpuSupport> {
+        // Names such as `sm_90a` stand for a kind of code, and not for another GPU.
+        let is_gpu = |name: &&str| !name.starts_with("sm_") || !name.ends_with(['a', 'f']);
+        let supported = Target::processors().filter(is_gpu).filter_map(|name| {
+            let target = name.parse().ok()?;
+            let worst_fit = self.required_fits(&target).filter(|fit| *fit > Fit::Unknown).min()?;
+            let mut findings = self.check_coverage(&target, Strictness::WholeImage);
+            findings.extend(other_checks(&target));
+            if findings.iter().any(|finding| finding.level == Level::Error) {
+                return None;
+            }
+            Some((name.into(), GpuSupport::from_fit(worst_fit)?))
+        });
+        supported.collect()
+    }
+
+    /// The names of the GPU code in each binary and each kernel folder, by absolute path.
+    pub fn codes_by_path(&self) -> BTreeMap<String, BTreeSet<String>> {
+        self.binaries
+            .iter()
+            .map(|(path, facts)| (*path, facts.listed.iter().collect()))
+            .chain(self.kernel_folders.codes_by_path())
+            .map(|(path, codes): (_, BTreeSet<&Code>)| {
+                (format!("/{path}"), codes.iter().map(ToString::to_string).collect())
+            })
+            .collect()
+    }
 }
 
 fn is_optional(path: &BStr) -> bool {
     is_one_of(&OPTIONAL_LIBRARIES, path)
 }
 
-fn is_one_of(libraries: &[&str], path: &BStr) -> bool {
-    libraries.iter().any(|name| split(path).1.starts_with(name.as_bytes()))
+/// The path up to the toolkit's name and version, in a name such as `libbitsandbytes_cuda118.so`.
+fn before_toolkit_version(path: &BStr) -> Option<&[u8]> {
+    let (_, name) = split(path);
+    let in_name = ["_cuda", "_rocm"].iter().find_map(|toolkit| name.find(toolkit))?;
+    let end = path.len() - name.len() + in_name;
+    let has_version = path.get(end + "_cuda".len()).is_some_and(u8::is_ascii_digit);
+    has_version.then(|| &path.as_bytes()[..end])
 }
 
-/// The path up to the toolkit's release, in a name such as `libbitsandbytes_cuda118.so`.
-fn family_of(path: &BStr) -> Option<&[u8]> {
-    let name = path.len() - split(path).1.len();
-    let at = ["_cuda", "_rocm"].iter().find_map(|label| path[name..].find(label))? + name;
-    path.get(at + "_cuda".len()).is_some_and(u8::is_ascii_digit).then(|| &path.as_bytes()[..at])
-}
-
-fn is_general(unit: &Unit) -> bool {
-    let generation = |code: &Code| match code {
-        Code::Cubin(sm) | Code::Ptx(sm) => (sm.number / 10).to_string(),
-        other => other.to_string().split(':').take(1).collect(),
-    };
-    unit.iter().map(generation).collect::<BTreeSet<_>>().len() > 2
-}
-
-pub fn listed<'a>(codes: impl IntoIterator<Item = &'a Code>) -> String {
-    Vec::from_iter(codes.into_iter().map(ToString::to_string)).join(", ")
-}
-
-impl<'a> Inventory<'a> {
-    pub fn of(subject: &'a Files) -> Self {
-        let folders = KernelFolders::of(subject);
-        let with_code = subject.binaries.iter().filter(|(_, facts)| !facts.listed.is_empty());
-        let programs = with_code.map(|(path, facts)| (path.as_bstr(), &**facts));
-        Self { subject, programs: programs.filter(|it| !folders.holds(it.0)).collect(), folders }
-    }
-
-    pub fn judge(&self, target: &Target) -> Vec<Finding> {
-        let mut findings = self.findings(target, false);
-        findings.extend(self.unjudged(Some(target)));
-        findings
-    }
-
-    /// For code that a layer compiled for `target`: every unit must serve it.
-    pub fn judge_compiled(&self, target: &Target) -> Vec<Finding> {
-        self.findings(target, true)
-    }
-
-    fn findings(&self, target: &Target, is_compiled: bool) -> Vec<Finding> {
-        let is_served = self.fits(target).any(|fit| fit > Fit::Unknown);
-        let judge = |&(path, facts): &(&BStr, &Facts)| {
-            let coverage = Coverage::of(path, facts, target);
-            let codes = facts.codes();
-            codes.first()?;
-            // An image for one vendor often holds another's optional back end. It has just one torch.
-            let is_stray = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
-                && is_served
-                && !split(path).1.starts_with(b"libtorch_");
-            let is_spare = is_served && is_optional(path);
-            let level = match coverage.fit {
-                Fit::No if !is_compiled && self.has_served_sibling(path, target) => Level::Note,
-                Fit::No if (is_stray || is_spare) && !is_compiled => Level::Warning,
-                Fit::No => Level::Error,
-                _ if coverage.unserved > 0 && is_compiled => Level::Error,
-                _ if coverage.unserved > 0 && !self.subject.is_from_vendor(path) => Level::Warning,
-                Fit::Unusual => Level::Warning,
-                Fit::Jit | Fit::Generic => Level::Note,
-                Fit::Native | Fit::Unknown => return None,
-            };
-            let (message, remedy) = explain(&coverage, level, &listed(codes), target);
-            Some(self.subject.finding(level, Check::GpuCode, path).says(message, remedy))
-        };
-        self.programs.iter().filter_map(judge).chain(self.folders.judge(target)).collect()
-    }
-
-    /// Whether the library at `path` is one of several builds among which its package chooses, and another serves.
-    fn has_served_sibling(&self, path: &BStr, target: &Target) -> bool {
-        let family = family_of(path);
-        let mut siblings = self
-            .programs
-            .iter()
-            .filter(|(other, _)| family.is_some() && family_of(other) == family);
-        siblings.any(|(other, facts)| Coverage::of(other, facts, target).fit > Fit::Unknown)
-    }
-
-    /// The code that has no rules here, and that `target`, if there is one, would depend on.
-    pub fn unjudged(&self, target: Option<&Target>) -> Vec<Finding> {
-        let finding = |path| self.subject.finding(Level::NotChecked, Check::GpuCode, path);
-        let files = self.subject.binaries.iter().filter_map(|(path, facts)| {
-            let is_relied_on =
-                |unit: &&Unit| target.is_none_or(|it| best_fit(*unit, it) == Fit::Unknown);
-            let mut codes = facts.units.keys().filter(is_relied_on).flatten();
-            let unknown = codes.find(|code| code.vendor().is_none())?;
-            let message = format!("holds {unknown}, which imgbuild cannot judge");
-            Some(finding(path.as_bstr()).says(message, "try it on the GPU"))
-        });
-        let whole = target.filter(|it| it.vendor() == Vendor::Xpu).map(|target| {
-            let message =
-                format!("was not checked for {target}: imgbuild has no rules for Intel's GPUs");
-            finding("".into()).says(message, "try it on the GPU")
-        });
-        files.chain(whole).collect()
-    }
-
-    fn fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
-        let needed =
-            self.programs.iter().filter(|(path, _)| !is_optional(path) || self.programs.len() == 1);
-        let programs = needed.map(|(path, facts)| Coverage::of(path, facts, target).fit);
-        programs.chain(self.folders.fits(target))
-    }
-
-    /// `other_faults` gives what else speaks against a target.
-    pub fn served(
-        &self,
-        other_faults: impl Fn(&Target) -> Vec<Finding>,
-    ) -> BTreeMap<String, String> {
-        let chips =
-            Target::processors().filter(|it| !it.starts_with("sm_") || !it.ends_with(['a', 'f']));
-        let served = chips.filter_map(|chip| {
-            let target = chip.parse().ok()?;
-            let way = match self.fits(&target).filter(|fit| *fit > Fit::Unknown).min()? {
-                Fit::Unusual => "unusual-features",
-                Fit::Jit => "jit",
-                Fit::Generic => "generic",
-                _ => "native",
-            };
-            let mut findings =
-                self.findings(&target, false).into_iter().chain(other_faults(&target));
-            let is_sound = findings.all(|finding| finding.level != Level::Error);
-            is_sound.then(|| (chip.into(), way.into()))
-        });
-        served.collect()
-    }
-
-    pub fn listing(&self) -> BTreeMap<String, BTreeSet<String>> {
-        let programs =
-            self.programs.iter().map(|(path, facts)| (*path, facts.listed.iter().collect()));
-        let all = programs.chain(self.folders.listing());
-        all.map(|(path, codes)| {
-            (format!("/{path}"), codes.iter().map(ToString::to_string).collect())
-        })
-        .collect()
-    }
-}
-
+/// Returns the message and the remedy of a finding.
 fn explain(coverage: &Coverage, level: Level, codes: &str, target: &Target) -> (String, String) {
-    let Coverage { fit, unserved, all } = coverage;
+    let Coverage { fit, uncovered, total } = coverage;
     let rebuild = format!("build it for {target}, or take a build that is for {target}");
     match fit {
-        Fit::No if unserved == all => {
+        Fit::No if uncovered == total => {
             (format!("has no code for {target}, only for {codes}"), rebuild)
         }
         Fit::Jit if level == Level::Note => (
@@ -232,13 +208,13 @@ fn explain(coverage: &Coverage, level: Level, codes: &str, target: &Target) -> (
             format!("runs on {target} through generic code"),
             "use ROCm 6.4 or later, since older runtimes do not load it".into(),
         ),
-        Fit::Unusual if *unserved == 0 => (
+        Fit::Unusual if *uncovered == 0 => (
             format!("runs on {target} only with xnack on or sramecc off; it has code for {codes}"),
             format!("for xnack set `HSA_XNACK=1`, or build it for plain {}", target.processor()),
         ),
         _ => (
             format!(
-                "has no code for {target} in {unserved} of its {all} units; it has code for {codes}"
+                "has no code for {target} in {uncovered} of its {total} units; it has code for {codes}"
             ),
             format!("compile every source file for {target}"),
         ),

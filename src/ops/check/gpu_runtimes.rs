@@ -1,4 +1,4 @@
-//! What GPU runtimes need around them: no rival copy, and for Triton a C compiler.
+//! Checks what GPU runtimes need around them: no second copy, and for Triton a C compiler.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,51 +12,71 @@ use crate::recipe::spec::Check;
 const RUNTIMES: [&str; 6] =
     ["libamdhip64", "libcudart", "libhsa-runtime64", "libnccl", "librccl", "libze_loader"];
 
-/// `loaded` gives for each library the first thing that loads it.
-pub fn copies(subject: &Files, loaded: &BTreeMap<BString, &BStr>) -> Vec<Finding> {
-    let finding = |runtime: &str| {
-        // Wheels put a hash into the name: `libcudart-d0da41ae.so.12`, and not `libnccl-net.so`.
-        let is_copy = |path: &&BString| {
-            let rest = split(path).1.strip_prefix(runtime.as_bytes());
-            let tag = rest.and_then(|it| it.split_once_str(".so")).map(|it| it.0);
-            tag.is_some_and(|tag| tag.iter().skip(1).all(u8::is_ascii_hexdigit))
-        };
-        let mut files = BTreeSet::new();
-        let mut copies: Vec<_> = loaded.iter().filter(|(path, _)| is_copy(path)).collect();
-        // CUDA's runtime is made to be linked into each library, so a wheel's private copy is no rival.
-        copies.retain(|(path, _)| runtime != "libcudart" || !split(path).0.ends_with(b".libs"));
-        copies.sort_by_key(|(path, user)| path == user);
-        copies.retain(|(path, _)| subject.tree.get(path).is_some_and(|it| files.insert(it.origin)));
-        let described = copies.iter().map(|(path, user)| {
+/// `first_users` maps each library to the first binary that loads it.
+pub fn check_copies(files: &Files, first_users: &BTreeMap<BString, &BStr>) -> Vec<Finding> {
+    RUNTIMES.into_iter().filter_map(|runtime| check_runtime(files, first_users, runtime)).collect()
+}
+
+fn check_runtime(
+    files: &Files,
+    first_users: &BTreeMap<BString, &BStr>,
+    runtime: &str,
+) -> Option<Finding> {
+    let mut copies: Vec<_> =
+        first_users.iter().filter(|(path, _)| is_copy(path, runtime)).collect();
+    // The copies that something loads come first. Hard links to one file count once.
+    copies.sort_by_key(|(path, user)| path == user);
+    let mut seen = BTreeSet::new();
+    copies.retain(|(path, _)| files.tree.get(path).is_some_and(|node| seen.insert(node.origin)));
+    let (second_copy, _) = copies.get(1)?;
+    let uses: Vec<_> = copies
+        .iter()
+        .map(|(path, user)| {
             if path == user {
                 format!("nothing loads `/{path}`")
             } else {
                 format!("`/{user}` loads `/{path}`")
             }
-        });
-        let message = format!(
-            "is one of {} copies of {runtime}: {}",
-            copies.len(),
-            Vec::from_iter(described).join("; ")
-        );
-        let remedy = "keep one, or make the others links to it; a process that loads two may crash";
-        Some(
-            subject
-                .finding(Level::Warning, Check::RuntimeCopies, copies.get(1)?.0.as_bstr())
-                .says(message, remedy),
-        )
-    };
-    RUNTIMES.into_iter().filter_map(finding).collect()
+        })
+        .collect();
+    Some(Finding::new(
+        files,
+        Level::Warning,
+        Check::RuntimeCopies,
+        second_copy.as_bstr(),
+        format!("is one of {} copies of {runtime}: {}", copies.len(), uses.join("; ")),
+        "keep one, or make the others links to it; a process that loads two may crash",
+    ))
 }
 
-pub fn triton_without_compiler(subject: &Files) -> Option<Finding> {
-    let triton = subject.binaries.keys().find(|path| path.contains_str("/triton/_C/libtriton"))?;
-    let named = subject.env.get("CC").map(String::as_str);
-    let mut compilers = named.map_or(vec!["gcc", "clang"], |it| vec![it]).into_iter();
-    compilers.all(|name| subject.find_program(name).is_none()).then(|| {
-        subject.finding(Level::Warning, Check::NoCompiler, triton.as_bstr()).says(
-            "is Triton, which needs a C compiler when it runs, and there is none",
-            "add `gcc` and `libc6-dev` to `deb`, or `torch.compile` and Triton's kernels will fail",
-        )
-    })
+fn is_copy(path: &[u8], runtime: &str) -> bool {
+    let (folder, name) = split(path);
+    // CUDA's runtime is made to be linked into each library, so a wheel's private copy does no harm.
+    if runtime == "libcudart" && folder.ends_with(b".libs") {
+        return false;
+    }
+    // Wheels put a hash into the name: `libcudart-d0da41ae.so.12` is a copy, and `libnccl-net.so` is not.
+    name.strip_prefix(runtime.as_bytes())
+        .and_then(|rest| rest.split_once_str(".so"))
+        .is_some_and(|(tag, _)| tag.iter().skip(1).all(u8::is_ascii_hexdigit))
+}
+
+pub fn check_triton_compiler(files: &Files) -> Option<Finding> {
+    let triton = files.binaries.keys().find(|path| path.contains_str("/triton/_C/libtriton"))?;
+    let is_installed = |program: &str| files.find_program(program).is_some();
+    let has_compiler = match files.env.get("CC") {
+        Some(compiler) => is_installed(compiler),
+        None => is_installed("gcc") || is_installed("clang"),
+    };
+    if has_compiler {
+        return None;
+    }
+    Some(Finding::new(
+        files,
+        Level::Warning,
+        Check::NoCompiler,
+        triton.as_bstr(),
+        "is Triton, which needs a C compiler when it runs, and there is none",
+        "add `gcc` and `libc6-dev` to `deb`, or `torch.compile` and Triton's kernels will fail",
+    ))
 }

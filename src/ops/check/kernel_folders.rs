@@ -1,192 +1,230 @@
-//! Folders of kernel files, of which a library loads those for the GPU that it finds.
+//! Checks folders of kernel files, from which a library loads those for the GPU that it finds.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use bstr::{BStr, BString, ByteSlice};
 
 use super::finding::{Finding, Level};
-use super::gpu_code::{best_fit, listed};
+use super::gpu_coverage::{best_fit, join_codes};
 use crate::base::image_path::{is_inside, split};
 use crate::base::target::{Code, Fit, Target, gpus_named_in};
-use crate::format::binary::Facts;
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
+/// A library that is known to keep its kernels in a folder.
 struct Library {
     name: &'static str,
-    /// A folder that is somewhere in its folder's path, and its folder's own name.
-    folder: (&'static str, &'static str),
-    /// Whether it needs Tensile's index for a GPU to find that GPU's kernels.
+    /// A part of the path of that folder.
+    path_contains: &'static str,
+    folder_name: &'static str,
+    /// Whether the library needs Tensile's index for a GPU to find that GPU's kernels.
     has_index: bool,
-    /// How grave it is to have no files for a GPU, and what happens then.
-    lack: (Level, &'static str),
+    /// How severe it is to have no files for a GPU.
+    level_if_missing: Level,
+    effect_if_missing: &'static str,
 }
 
 const LIBRARIES: [Library; 4] = [
     Library {
         name: "rocBLAS",
-        folder: ("/rocblas/", "library"),
+        path_contains: "/rocblas/",
+        folder_name: "library",
         has_index: true,
-        lack: (Level::Error, "so the first matrix product aborts the program"),
+        level_if_missing: Level::Error,
+        effect_if_missing: "so the first matrix product aborts the program",
     },
     Library {
         name: "hipBLASLt",
-        folder: ("/hipblaslt/", "library"),
+        path_contains: "/hipblaslt/",
+        folder_name: "library",
         has_index: true,
-        lack: (Level::Warning, "so its callers fail, or fall back on rocBLAS"),
+        level_if_missing: Level::Warning,
+        effect_if_missing: "so its callers fail, or fall back on rocBLAS",
     },
     Library {
         name: "aotriton",
-        folder: ("/", "aotriton.images"),
+        path_contains: "/",
+        folder_name: "aotriton.images",
         has_index: false,
-        lack: (Level::Warning, "so torch has no flash attention"),
+        level_if_missing: Level::Warning,
+        effect_if_missing: "so torch has no flash attention",
     },
     Library {
         name: "MIOpen",
-        folder: ("/miopen/", "db"),
+        path_contains: "/miopen/",
+        folder_name: "db",
         has_index: false,
-        lack: (Level::Note, "so it searches and compiles on first use"),
+        level_if_missing: Level::Note,
+        effect_if_missing: "so it searches and compiles on first use",
     },
 ];
 
 #[derive(Default)]
 struct Folder {
-    /// Its binaries, unless it is a known library's.
-    files: Vec<BString>,
+    /// The binaries in the folder. They are not listed for a known library.
+    binaries: Vec<BString>,
     library: Option<&'static Library>,
     codes: BTreeSet<Code>,
-    /// The GPUs that have an index. `None` if the library needs none, or one serves all.
+    /// The GPUs that have an index. It is `None` if the library needs no index, or if one index is for all.
     indexed: Option<BTreeSet<Code>>,
 }
 
+/// What the files of a group have in common, once the names of GPUs are taken out.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum GroupKey {
+    /// Bare kernel files are grouped by their folder.
+    KernelFiles(Vec<u8>),
+    /// Shared libraries are grouped only if their paths differ in nothing but the GPU.
+    Libraries(Vec<u8>),
+}
+
 pub struct KernelFolders<'a> {
-    subject: &'a Files,
+    files: &'a Files,
     folders: BTreeMap<BString, Folder>,
-    files: BTreeSet<&'a BStr>,
+    /// The binaries that are checked as part of a folder, and not one by one.
+    kernel_files: BTreeSet<&'a BStr>,
 }
 
 impl<'a> KernelFolders<'a> {
-    pub fn of(subject: &'a Files) -> Self {
-        let mut folders = BTreeMap::new();
-        let mut open: Option<BString> = None;
-        for (path, node) in subject.tree.walk() {
-            if let Some(folder) =
-                open.as_ref().filter(|it| is_inside(&path, it)).and_then(|it| folders.get_mut(it))
-            {
-                Folder::add_named(folder, subject, &path);
-            } else if let Some(library) =
-                LIBRARIES.iter().find(|it| node.is_directory() && it.owns(&path))
-            {
-                let indexed = library.has_index.then(BTreeSet::new);
-                folders.insert(
-                    path.clone(),
-                    Folder { library: Some(library), indexed, ..Folder::default() },
-                );
-                open = Some(path);
-            }
+    pub fn new(files: &'a Files) -> Self {
+        let mut found =
+            Self { files, folders: known_library_folders(files), kernel_files: BTreeSet::new() };
+        if !files.is_one_file {
+            found.group_binaries();
         }
+        found
+    }
 
-        let (mut files, mut choices) = (BTreeSet::new(), BTreeMap::<_, Vec<_>>::new());
-        let has_choices =
-            |(_, facts): &(_, &Arc<Facts>)| !facts.units.is_empty() && !subject.is_one_file;
-        for (path, facts) in subject.binaries.iter().filter(has_choices) {
+    /// Groups the binaries that are builds of the same thing for different GPUs.
+    fn group_binaries(&mut self) {
+        let binaries = &self.files.binaries;
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (path, facts) in binaries.iter().filter(|(_, facts)| !facts.units.is_empty()) {
             if facts.linkage.is_some() {
-                choices.entry((true, without_gpus(path))).or_default().push(path);
-            } else if folders.keys().any(|folder| is_inside(path, folder)) {
-                files.insert(path.as_bstr());
+                groups.entry(GroupKey::Libraries(without_gpu_names(path))).or_default().push(path);
+            } else if self.folders.keys().any(|folder| is_inside(path, folder)) {
+                self.kernel_files.insert(path.as_bstr());
             } else {
-                choices.entry((false, without_gpus(split(path).0))).or_default().push(path);
+                let (folder, _) = split(path);
+                groups
+                    .entry(GroupKey::KernelFiles(without_gpu_names(folder)))
+                    .or_default()
+                    .push(path);
             }
         }
-        // Libraries are choices only if their paths differ in nothing but the GPU.
-        for ((are_libraries, _), paths) in
-            choices.into_iter().filter(|((it, _), paths)| !it || paths.len() > 1)
-        {
-            let name = if are_libraries { paths[0].as_bstr() } else { split(paths[0]).0 };
-            let codes =
-                paths.iter().flat_map(|path| subject.binaries[*path].codes()).cloned().collect();
-            files.extend(paths.iter().map(|path| path.as_bstr()));
-            folders.insert(
-                name.into(),
-                Folder { files: paths.into_iter().cloned().collect(), codes, ..Folder::default() },
-            );
+        for (key, paths) in groups {
+            let name = match key {
+                GroupKey::KernelFiles(_) => split(paths[0]).0,
+                GroupKey::Libraries(_) if paths.len() > 1 => paths[0].as_bstr(),
+                GroupKey::Libraries(_) => continue,
+            };
+            let codes = paths.iter().flat_map(|path| binaries[*path].codes()).cloned().collect();
+            self.kernel_files.extend(paths.iter().map(|path| path.as_bstr()));
+            let binaries = paths.into_iter().cloned().collect();
+            self.folders.insert(name.into(), Folder { binaries, codes, ..Folder::default() });
         }
-        Self { subject, folders, files }
     }
 
-    pub fn holds(&self, path: &BStr) -> bool {
-        self.files.contains(path)
+    pub fn contains(&self, path: &BStr) -> bool {
+        self.kernel_files.contains(path)
     }
 
-    pub fn fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
-        // A tuning database is not code.
-        let needed =
-            self.folders.values().filter(|it| it.library.is_none_or(|it| it.lack.0 != Level::Note));
-        needed.map(|folder| folder.fit(target))
+    /// How each folder of code fits `target`. MIOpen's tuning database is not code, and is left out.
+    pub fn required_fits(&self, target: &Target) -> impl Iterator<Item = Fit> {
+        self.folders
+            .values()
+            .filter(|folder| {
+                folder.library.is_none_or(|library| library.level_if_missing != Level::Note)
+            })
+            .map(|folder| folder.fit(target))
     }
 
-    pub fn listing(&self) -> impl Iterator<Item = (&BStr, BTreeSet<&Code>)> {
+    pub fn codes_by_path(&self) -> impl Iterator<Item = (&BStr, BTreeSet<&Code>)> {
         self.folders.iter().map(|(path, folder)| (path.as_bstr(), folder.codes.iter().collect()))
     }
 
-    pub fn judge(&self, target: &Target) -> impl Iterator<Item = Finding> {
-        let lacking = self.folders.iter().filter(|(_, folder)| folder.fit(target) == Fit::No);
-        lacking.map(move |(path, folder)| {
-            let others = folder.codes.iter().filter(|code| code.fit(target) == Fit::No);
-            let only = Some(listed(others)).filter(|it| !it.is_empty());
-            let only = only.map(|codes| format!(", only for {codes}")).unwrap_or_default();
-            let (level, message) =
-                if let Some(Library { name, lack: (level, effect), .. }) = folder.library {
-                    (
-                        *level,
-                        format!(
-                            "lacks {name}'s kernel files for {target}, {effect}{}",
-                            only.replace(", only", "; it has them")
-                        ),
-                    )
-                } else {
-                    let is_from_vendor =
-                        folder.files.iter().all(|file| self.subject.is_from_vendor(file));
-                    let level = if is_from_vendor { Level::Warning } else { Level::Error };
-                    (
-                        level,
-                        format!(
-                            "offers nothing for {target}{only}, in `/{}` and its like",
-                            folder.files[0]
-                        ),
-                    )
-                };
-            let remedy =
-                format!("take a build that is for {target}, or choose a target that it has");
-            self.subject.finding(level, Check::KernelFiles, path.as_bstr()).says(message, remedy)
-        })
+    pub fn check(&self, target: &Target) -> impl Iterator<Item = Finding> {
+        self.folders
+            .iter()
+            .filter(|(_, folder)| folder.fit(target) == Fit::No)
+            .map(|(path, folder)| self.missing_kernels(path.as_bstr(), folder, target))
     }
+
+    fn missing_kernels(&self, path: &BStr, folder: &Folder, target: &Target) -> Finding {
+        let others = join_codes(folder.codes.iter().filter(|code| code.fit(target) == Fit::No));
+        let list_others =
+            |lead_in| if others.is_empty() { String::new() } else { format!("{lead_in} {others}") };
+        let (level, message) = if let Some(library) = folder.library {
+            let Library { name, effect_if_missing: effect, .. } = library;
+            let others = list_others("; it has them for");
+            (
+                library.level_if_missing,
+                format!("lacks {name}'s kernel files for {target}, {effect}{others}"),
+            )
+        } else {
+            let is_from_vendor = folder.binaries.iter().all(|path| self.files.is_from_vendor(path));
+            let level = if is_from_vendor { Level::Warning } else { Level::Error };
+            let others = list_others(", only for");
+            let example = &folder.binaries[0];
+            (level, format!("offers nothing for {target}{others}, in `/{example}` and its like"))
+        };
+        let remedy = format!("take a build that is for {target}, or choose a target that it has");
+        Finding::new(self.files, level, Check::KernelFiles, path, message, remedy)
+    }
+}
+
+fn known_library_folders(files: &Files) -> BTreeMap<BString, Folder> {
+    let mut folders = BTreeMap::<BString, Folder>::new();
+    // The walk lists all that is inside a folder right after the folder itself.
+    let mut current: Option<BString> = None;
+    for (path, node) in files.tree.walk() {
+        if let Some(current) = &current
+            && is_inside(&path, current)
+            && let Some(folder) = folders.get_mut(current)
+        {
+            folder.add_file(files, &path);
+        } else if node.is_directory()
+            && let Some(library) = LIBRARIES.iter().find(|library| library.owns(&path))
+        {
+            let indexed = library.has_index.then(BTreeSet::new);
+            folders.insert(
+                path.clone(),
+                Folder { library: Some(library), indexed, ..Folder::default() },
+            );
+            current = Some(path);
+        }
+    }
+    folders
 }
 
 impl Library {
     fn owns(&self, path: &[u8]) -> bool {
-        let (above, name) = self.folder;
-        split(path).1 == name && [b"/", path].concat().contains_str(above)
+        let (_, name) = split(path);
+        name == self.folder_name && [b"/", path].concat().contains_str(self.path_contains)
     }
 }
 
 impl Folder {
-    /// A library opens files by their names. Where one can be read, its content counts in the name's place.
-    fn add_named(&mut self, subject: &Files, path: &BString) {
-        let name = split(path).1;
+    /// A library opens files by their names, so the GPUs in a file's name count. If the file can be
+    /// parsed, the code in it counts instead.
+    fn add_file(&mut self, files: &Files, path: &BString) {
+        let (_, name) = split(path);
         let named: Vec<_> = gpus_named_in(name).into_iter().map(|(_, code)| code).collect();
-        let is_index =
-            [".dat", ".yaml", ".zlib"].iter().any(|ending| name.ends_with(ending.as_bytes()));
-        let is_main = |rest: &[u8]| rest.starts_with(b"_lazy_") || rest.starts_with(b"_gfx");
-        match (name.strip_prefix(b"TensileLibrary").filter(|_| is_index), &mut self.indexed) {
-            (Some([b'.', ..]), _) => self.indexed = None,
-            (Some(rest), Some(indexed)) if is_main(rest) => indexed.extend(named),
-            (Some(_), _) => {}
-            (None, _) => match subject.binaries.get(path).filter(|_| !named.is_empty()) {
+        let has_index_suffix =
+            [".dat", ".yaml", ".zlib"].iter().any(|suffix| name.ends_with(suffix.as_bytes()));
+        if has_index_suffix && let Some(rest) = name.strip_prefix(b"TensileLibrary") {
+            let is_for_all_gpus = rest.starts_with(b".");
+            let is_main_index = rest.starts_with(b"_lazy_") || rest.starts_with(b"_gfx");
+            if is_for_all_gpus {
+                self.indexed = None;
+            } else if is_main_index && let Some(indexed) = &mut self.indexed {
+                indexed.extend(named);
+            }
+        } else if !named.is_empty() {
+            match files.binaries.get(path) {
                 Some(facts) => self.codes.extend(facts.codes().into_iter().cloned()),
                 None => self.codes.extend(named),
-            },
+            }
         }
     }
 
@@ -196,8 +234,8 @@ impl Folder {
     }
 }
 
-fn without_gpus(path: &[u8]) -> Vec<u8> {
+fn without_gpu_names(path: &[u8]) -> Vec<u8> {
     let named = gpus_named_in(path);
-    let is_in_a_name = |at: &usize| named.iter().any(|(place, _)| place.contains(at));
-    (0..path.len()).filter(|at| !is_in_a_name(at)).map(|at| path[at]).collect()
+    let is_in_a_name = |index: &usize| named.iter().any(|(range, _)| range.contains(index));
+    (0..path.len()).filter(|index| !is_in_a_name(index)).map(|index| path[index]).collect()
 }

@@ -16,13 +16,13 @@ const SYSTEM_FOLDERS: [&str; 6] =
     ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu", "lib64", "usr/lib64", "lib", "usr/lib"];
 const MUSL_LOADER: &[u8] = b"lib/ld-musl-x86_64.so.1";
 const CACHE_MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
-const CACHE_X86_64: u64 = 0x303;
-/// NVIDIA's driver, which `--nv` brings from the host.
+const CACHE_FLAGS_X86_64: u64 = 0x303;
+/// The libraries of NVIDIA's driver, which `--nv` brings from the host.
 const DRIVER_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvcuvid.so", "libnvidia-", "libnvoptix.so"];
 
 /// A program or a library.
 pub struct Object {
-    /// Its real path.
+    /// The real path, with all links resolved.
     pub path: BString,
     facts: Arc<Facts>,
     rpath: Vec<BString>,
@@ -35,58 +35,80 @@ impl Object {
     }
 }
 
+#[derive(Clone)]
+pub struct LoadedObject {
+    pub object: Rc<Object>,
+    /// The index of the object that caused it to be loaded.
+    parent: usize,
+}
+
+#[derive(Clone)]
+pub struct MissingLibrary {
+    pub name: BString,
+    /// The index of the object that needs it.
+    pub needed_by: usize,
+}
+
+/// What a simulated process has loaded so far.
 #[derive(Clone, Default)]
 pub struct Process {
-    /// Each object, with the position of the one that brought it in.
-    pub objects: Vec<(Rc<Object>, usize)>,
-    /// By the names under which they were asked for, and by their own.
-    names: BTreeMap<BString, usize>,
-    /// The position of an object, and the library that it needs in vain.
-    pub missing: Vec<(usize, BString)>,
+    /// The objects, in the order in which they were loaded.
+    pub loaded: Vec<LoadedObject>,
+    /// The index of each object, by its soname and by the names under which it was needed.
+    by_name: BTreeMap<BString, usize>,
+    pub missing: Vec<MissingLibrary>,
 }
 
 impl Process {
-    pub fn named(&self, name: &BString) -> Option<&Object> {
-        Some(&self.objects[*self.names.get(name)?].0)
+    /// The loaded library that goes by `name`.
+    pub fn library(&self, name: &BString) -> Option<&Rc<Object>> {
+        Some(&self.loaded[*self.by_name.get(name)?].object)
     }
 
-    pub fn shared(&self, name: &BString) -> Option<Rc<Object>> {
-        Some(self.objects[*self.names.get(name)?].0.clone())
+    /// The loaded objects from index `first` on.
+    pub fn objects_from(&self, first: usize) -> impl Iterator<Item = &Object> {
+        self.loaded[first..].iter().map(|loaded| &*loaded.object)
     }
 
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.objects_from(0)
+    }
+
+    /// Adds `object` unless it is loaded already, and returns its index.
     fn add(&mut self, object: Rc<Object>, parent: usize) -> usize {
-        if let Some(known) = self.objects.iter().position(|(it, _)| it.path == object.path) {
-            return known;
+        if let Some(index) = self.objects().position(|loaded| loaded.path == object.path) {
+            return index;
         }
+        let index = self.loaded.len();
         if let Some(soname) = &object.linkage().soname {
-            self.names.entry(soname.clone()).or_insert(self.objects.len());
+            self.by_name.entry(soname.clone()).or_insert(index);
         }
-        self.objects.push((object, parent));
-        self.objects.len() - 1
+        self.loaded.push(LoadedObject { object, parent });
+        index
     }
 }
 
 pub struct Loader<'a> {
-    subject: &'a Files,
+    files: &'a Files,
     library_path: Vec<BString>,
-    cache: BTreeMap<BString, BString>,
+    ld_so_cache: BTreeMap<BString, BString>,
     system_folders: Vec<BString>,
     opened: RefCell<BTreeMap<BString, Option<Rc<Object>>>>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(subject: &'a Files) -> Self {
+    pub fn new(files: &'a Files) -> Self {
         let mut system_folders = Vec::from(SYSTEM_FOLDERS.map(BString::from));
-        if subject.find_file(MUSL_LOADER).is_some() {
-            let listed = subject.text("etc/ld-musl-x86_64.path");
+        if files.find_file(MUSL_LOADER).is_some() {
+            let listed = files.text("etc/ld-musl-x86_64.path");
             system_folders
-                .extend(listed.lines().flat_map(|it| it.split_str(":")).map(BString::from));
+                .extend(listed.lines().flat_map(|line| line.split_str(":")).map(BString::from));
             system_folders.push("usr/local/lib".into());
         }
         Self {
-            subject,
-            library_path: subject.folders_in("LD_LIBRARY_PATH"),
-            cache: read_cache(&subject.text("etc/ld.so.cache")).unwrap_or_default(),
+            files,
+            library_path: files.folders_in("LD_LIBRARY_PATH"),
+            ld_so_cache: parse_ld_so_cache(&files.text("etc/ld.so.cache")).unwrap_or_default(),
             system_folders,
             opened: RefCell::default(),
         }
@@ -102,96 +124,121 @@ impl<'a> Loader<'a> {
     }
 
     fn read(&self, path: &[u8]) -> Option<Object> {
-        let real = self.subject.find_file(path)?;
-        let facts = self.subject.facts(real.as_bstr())?;
-        let origin = [b"/", split(path).0.as_bytes()].concat();
-        let folders = |list: &BString| {
-            let list = list.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
-            list.split_str(":").filter(|it| it.starts_with(b"/")).map(BString::from).collect()
-        };
+        let real = self.files.find_file(path)?;
+        let facts = self.files.facts(real.as_bstr())?;
         let linkage = facts.linkage.as_ref()?;
-        let runpath: Option<Vec<_>> = linkage.runpath.as_ref().map(folders);
-        let rpath = linkage.rpath.as_ref().filter(|_| runpath.is_none()).map(folders);
-        Some(Object { path: real, rpath: rpath.unwrap_or_default(), runpath, facts })
+        let (folder, _) = split(path);
+        let origin = [b"/", folder.as_bytes()].concat();
+        let expand = |list: &BString| -> Vec<BString> {
+            let list = list.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);
+            list.split_str(":").filter(|entry| entry.starts_with(b"/")).map(BString::from).collect()
+        };
+        let runpath = linkage.runpath.as_ref().map(expand);
+        // The loader ignores the RPATH of an object that has a RUNPATH.
+        let rpath = match (&linkage.rpath, &runpath) {
+            (Some(list), None) => expand(list),
+            _ => Vec::new(),
+        };
+        Some(Object { path: real, facts, rpath, runpath })
     }
 
-    /// Loads `object` and all that it needs. `otherwise` is asked for what the search does not find.
+    /// Loads `object` and all that it needs. `fallback` may give the path of a library that the
+    /// search does not find.
     pub fn load(
         &self,
         process: &mut Process,
         object: Rc<Object>,
-        otherwise: impl Fn(&BStr) -> Option<BString>,
+        fallback: impl Fn(&BStr) -> Option<BString>,
     ) {
-        let mut next = process.objects.len();
+        let mut next = process.loaded.len();
         process.add(object, 0);
-        while let Some((object, _)) = process.objects.get(next).cloned() {
+        while let Some(LoadedObject { object, .. }) = process.loaded.get(next).cloned() {
             for name in &object.linkage().needed {
-                if process.names.contains_key(name) || is_of_driver(name) {
+                if process.by_name.contains_key(name) || is_driver_library(name) {
                     continue;
                 }
                 let found = self.search(process, next, name);
-                match found.or_else(|| self.open(&otherwise(name.as_bstr())?)) {
+                match found.or_else(|| self.open(&fallback(name.as_bstr())?)) {
                     Some(library) => {
-                        let position = process.add(library, next);
-                        process.names.insert(name.clone(), position);
+                        let index = process.add(library, next);
+                        process.by_name.insert(name.clone(), index);
                     }
-                    None => process.missing.push((next, name.clone())),
+                    None => {
+                        process
+                            .missing
+                            .push(MissingLibrary { name: name.clone(), needed_by: next });
+                    }
                 }
             }
             next += 1;
         }
     }
 
-    fn search(&self, process: &Process, asker: usize, name: &[u8]) -> Option<Rc<Object>> {
-        let object = &process.objects[asker].0;
+    fn search(&self, process: &Process, needed_by: usize, name: &[u8]) -> Option<Rc<Object>> {
+        let object = &process.loaded[needed_by].object;
         if name.contains(&b'/') {
-            return self.open(&name.replace("$ORIGIN", split(&object.path).0));
+            let (origin, _) = split(&object.path);
+            return self.open(&name.replace("$ORIGIN", origin));
         }
-        self.by_rpath(process, asker, name)
-            .or_else(|| self.find_with(object.runpath.as_deref(), name))
+        self.find_by_rpath(process, needed_by, name)
+            .or_else(|| self.find_with_runpath(object.runpath.as_deref(), name))
     }
 
-    /// What the object at position `asker` gets before `LD_LIBRARY_PATH` has a say.
-    pub fn by_rpath(&self, process: &Process, asker: usize, name: &[u8]) -> Option<Rc<Object>> {
-        // An RPATH holds for all that its object brings in, unless the asker has a RUNPATH.
-        let askers =
-            std::iter::successors(Some(asker), |&it| (it > 0).then(|| process.objects[it].1));
-        let has_runpath = process.objects[asker].0.runpath.is_some();
-        let mut rpath = askers.flat_map(|it| &process.objects[it].0.rpath).filter(|_| !has_runpath);
-        rpath.find_map(|folder| self.open(&join(folder, name)))
+    /// Finds the library that the object at index `needed_by` gets before `LD_LIBRARY_PATH` is searched.
+    pub fn find_by_rpath(
+        &self,
+        process: &Process,
+        needed_by: usize,
+        name: &[u8],
+    ) -> Option<Rc<Object>> {
+        // An RPATH also applies to all that its object loads, except to objects with a RUNPATH.
+        if process.loaded[needed_by].object.runpath.is_some() {
+            return None;
+        }
+        let parent = |&index: &usize| (index > 0).then(|| process.loaded[index].parent);
+        std::iter::successors(Some(needed_by), parent)
+            .flat_map(|index| &process.loaded[index].object.rpath)
+            .find_map(|folder| self.open(&join(folder, name)))
     }
 
-    /// What a program with no search path of its own gets.
+    /// Finds the library that a program with no search path of its own gets.
     pub fn find(&self, name: &[u8]) -> Option<Rc<Object>> {
-        if name.starts_with(b"/") { self.open(name) } else { self.find_with(None, name) }
+        if name.starts_with(b"/") { self.open(name) } else { self.find_with_runpath(None, name) }
     }
 
-    fn find_with(&self, runpath: Option<&[BString]>, name: &[u8]) -> Option<Rc<Object>> {
+    fn find_with_runpath(&self, runpath: Option<&[BString]>, name: &[u8]) -> Option<Rc<Object>> {
         let in_folder = |folder: &BString| self.open(&join(folder, name));
-        (self.library_path.iter().chain(runpath.unwrap_or_default()).find_map(in_folder))
-            .or_else(|| self.open(self.cache.get(name)?))
+        self.library_path
+            .iter()
+            .chain(runpath.unwrap_or_default())
+            .find_map(in_folder)
+            .or_else(|| self.open(self.ld_so_cache.get(name)?))
             .or_else(|| self.system_folders.iter().find_map(in_folder))
     }
 
-    /// The minor version.
-    pub fn glibc(&self) -> Option<u32> {
-        glibc_minor(&self.subject.text(&self.find(b"libc.so.6")?.path))
+    /// The minor version of the glibc that programs get.
+    pub fn glibc_minor(&self) -> Option<u32> {
+        glibc_minor(&self.files.text(&self.find(b"libc.so.6")?.path))
     }
 }
 
-pub fn is_of_driver(name: &[u8]) -> bool {
-    DRIVER_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
+pub fn is_driver_library(name: &[u8]) -> bool {
+    DRIVER_LIBRARIES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
-/// From each library's name to its path. An older table may stand before the one that is read.
-fn read_cache(file: &[u8]) -> Option<BTreeMap<BString, BString>> {
+/// Maps each library's name to its path. A table in an older format may come first, and is skipped.
+fn parse_ld_so_cache(file: &[u8]) -> Option<BTreeMap<BString, BString>> {
     let cache = &file[file.find(CACHE_MAGIC)?..];
-    let text = |offset: &[u8]| {
+    let string_at = |offset: &[u8]| {
         let rest = cache.get(usize::try_from(number(offset)).ok()?..)?;
-        Some(BString::from(&rest[..rest[..rest.len().min(4096)].find_byte(0)?]))
+        let length = rest[..rest.len().min(4096)].find_byte(0)?;
+        Some(BString::from(&rest[..length]))
     };
     let count = usize::try_from(number(cache.get(20..24)?)).ok()?.min(1 << 16);
+    // The entries are reversed so that the first one of each name wins.
     let entries = cache.get(48..)?.chunks_exact(24).take(count).rev();
-    let ours = entries.filter(|entry| number(&entry[..4]) == CACHE_X86_64);
-    ours.map(|entry| text(&entry[4..8]).zip(text(&entry[8..12]))).collect()
+    entries
+        .filter(|entry| number(&entry[..4]) == CACHE_FLAGS_X86_64)
+        .map(|entry| string_at(&entry[4..8]).zip(string_at(&entry[8..12])))
+        .collect()
 }

@@ -1,6 +1,8 @@
-//! Whether an image can take a site's MPI and fabric, and so use its network.
+//! Checks that an image can use a site's MPI and fabric, and so its fast network.
 
-use bstr::{BStr, BString, ByteSlice};
+use std::collections::BTreeSet;
+
+use bstr::{BStr, ByteSlice};
 
 use super::finding::{Finding, Level};
 use super::loader::{Loader, Process};
@@ -10,9 +12,9 @@ use crate::base::target::Vendor;
 use crate::image::Files;
 use crate::recipe::spec::{Check, Site};
 
-pub const COLLECTIVES: [&str; 2] = ["libnccl.so", "librccl.so"];
-const MPIS: [&str; 2] = ["libmpi.so.", "libmpich.so."];
-/// Of what Apptainer's `--rocm` binds up to version 1.3, the parts of ROCm itself.
+pub const COLLECTIVE_LIBRARIES: [&str; 2] = ["libnccl.so", "librccl.so"];
+const MPI_LIBRARIES: [&str; 2] = ["libmpi.so.", "libmpich.so."];
+/// The libraries of ROCm itself that Apptainer's `--rocm` binds from the host, up to version 1.3.
 const BOUND_BY_ROCM_FLAG: [&str; 9] = [
     "libMIOpen.so",
     "libamd_comgr.so",
@@ -25,31 +27,40 @@ const BOUND_BY_ROCM_FLAG: [&str; 9] = [
     "librocrand.so",
 ];
 
-pub struct Judge<'a> {
-    pub subject: &'a Files,
+pub struct SiteChecker<'a> {
+    pub files: &'a Files,
     pub loader: &'a Loader<'a>,
     pub site: &'a Site,
 }
 
-impl Judge<'_> {
-    pub fn whole_image(&self) -> impl Iterator<Item = Finding> + use<> {
-        [self.glibc(), self.mpi(), self.plugin(), self.rocm_flag()].into_iter().flatten()
+impl SiteChecker<'_> {
+    /// Runs the checks that concern the image as a whole.
+    pub fn check_image(&self) -> Vec<Finding> {
+        let findings = [
+            self.check_glibc(),
+            self.check_mpi(),
+            self.check_network_plugin(),
+            self.check_rocm_flag(),
+        ];
+        findings.into_iter().flatten().collect()
     }
 
-    /// The objects from position `first` on whose RPATH leads past a library of the host's.
-    pub fn bypasses(&self, process: &Process, first: usize, level: Level) -> Vec<Finding> {
+    /// Finds the objects from index `first` on whose RPATH bypasses a library of the host.
+    pub fn check_rpaths(&self, process: &Process, first: usize, level: Level) -> Vec<Finding> {
         let mut findings = Vec::new();
-        for (position, (object, _)) in process.objects.iter().enumerate().skip(first) {
+        for (index, object) in process.objects().enumerate().skip(first) {
             let linkage = object.linkage();
-            // The image's MPI goes away, with all that it would have loaded.
-            if linkage.soname.as_ref().is_some_and(|name| self.is_hosts(name)) {
+            // The host's MPI replaces the image's, so what the image's would load does not matter.
+            if linkage.soname.as_ref().is_some_and(|name| self.is_host_library(name)) {
                 continue;
             }
-            for name in linkage.needed.iter().filter(|name| self.is_hosts(name)) {
-                let Some(own) = self.loader.by_rpath(process, position, name) else { continue };
-                let finding =
-                    self.subject.finding(level, Check::HostLibrary, object.path.as_bstr());
-                findings.push(finding.says(
+            for name in linkage.needed.iter().filter(|name| self.is_host_library(name)) {
+                let Some(own) = self.loader.find_by_rpath(process, index, name) else { continue };
+                findings.push(Finding::new(
+                    self.files,
+                    level,
+                    Check::HostLibrary,
+                    object.path.as_bstr(),
                     format!(
                         "finds `/{}` through an RPATH, so {}'s `{name}` cannot stand in for it",
                         own.path, self.site.name
@@ -61,75 +72,107 @@ impl Judge<'_> {
         findings
     }
 
-    fn is_hosts(&self, name: &BString) -> bool {
-        self.site.host_libraries().any(|it| it == name)
+    fn is_host_library(&self, name: &[u8]) -> bool {
+        self.site.host_libraries().any(|library| library.as_bytes() == name)
     }
 
-    fn error(&self, check: Check, path: &BStr) -> Finding {
-        self.subject.finding(Level::Error, check, path)
+    fn error(&self, check: Check, path: &BStr, message: String, remedy: &str) -> Finding {
+        Finding::new(self.files, Level::Error, check, path, message, remedy)
     }
 
-    fn glibc(&self) -> Option<Finding> {
-        let (own, hosts) = self.loader.glibc().zip(self.site.glibc()).filter(|(a, b)| a < b)?;
-        let replaced = Vec::from_iter(self.site.host_libraries().map(String::as_str));
-        if self.site.libraries.is_empty() {
-            self.subject.find_named(&replaced)?;
+    fn check_glibc(&self) -> Option<Finding> {
+        let in_image = self.loader.glibc_minor()?;
+        let on_host = self.site.glibc()?;
+        if in_image >= on_host {
+            return None;
         }
-        Some(self.error(Check::HostGlibc, self.loader.find(b"libc.so.6")?.path.as_bstr()).says(
-            format!("is glibc 2.{own}, and {}'s libraries are built on 2.{hosts}", self.site.name),
+        // An older glibc does no harm if no library of the host would be bound.
+        let replaced: Vec<_> = self.site.host_libraries().map(String::as_str).collect();
+        if self.site.libraries.is_empty() && self.files.find_named(&replaced).is_none() {
+            return None;
+        }
+        let libc = self.loader.find(b"libc.so.6")?;
+        Some(self.error(
+            Check::HostGlibc,
+            libc.path.as_bstr(),
+            format!(
+                "is glibc 2.{in_image}, and {}'s libraries are built on 2.{on_host}",
+                self.site.name
+            ),
             "use a newer base",
         ))
     }
 
-    fn mpi(&self) -> Option<Finding> {
+    fn check_mpi(&self) -> Option<Finding> {
         let wanted = self.site.mpi.libraries.first()?;
-        let other = self.subject.find_named(&MPIS)?;
-        self.subject.find_named(&[wanted]).is_none().then(|| {
-            self.error(Check::HostMpi, other.as_bstr()).says(
-                format!("is not `{wanted}`, so {}'s MPI cannot stand in for it", self.site.name),
-                "build against an MPI of that name, such as the `mpich` layer's",
-            )
-        })
+        let installed = self.files.find_named(&MPI_LIBRARIES)?;
+        if self.files.find_named(&[wanted]).is_some() {
+            return None;
+        }
+        Some(self.error(
+            Check::HostMpi,
+            installed.as_bstr(),
+            format!("is not `{wanted}`, so {}'s MPI cannot stand in for it", self.site.name),
+            "build against an MPI of that name, such as the `mpich` layer's",
+        ))
     }
 
-    fn plugin(&self) -> Option<Finding> {
-        let name = self.site.fabric.plugin.as_deref().filter(|it| !self.is_hosts(&(*it).into()))?;
-        let user = self.subject.find_named(&COLLECTIVES)?;
+    fn check_network_plugin(&self) -> Option<Finding> {
+        let name = self.site.fabric.plugin.as_deref()?;
+        if self.is_host_library(name.as_bytes()) {
+            return None;
+        }
+        let collectives = self.files.find_named(&COLLECTIVE_LIBRARIES)?;
         let Some(plugin) = self.loader.find(name.as_bytes()) else {
-            let remedy = match self.subject.find_named(&[name]) {
+            let remedy = match self.files.find_named(&[name]) {
                 Some(path) => format!("it lies in `/{}`: add that to `ld.so.conf`", split(&path).0),
                 None => "add a layer that builds it, such as `aws-ofi-nccl`".into(),
             };
             let message = format!("will not find `{name}`, and would fall back to sockets");
-            return Some(self.error(Check::NetworkPlugin, user.as_bstr()).says(message, remedy));
+            return Some(self.error(Check::NetworkPlugin, collectives.as_bstr(), message, &remedy));
         };
-        // It is opened by a process that has the GPU's runtime already.
+        // The plugin is opened by a process that has loaded the GPU's runtime already.
         let mut process = Process::default();
-        self.loader
-            .open(&user)
-            .into_iter()
-            .for_each(|it| self.loader.load(&mut process, it, |_| None));
-        let known = process.missing.len();
+        if let Some(object) = self.loader.open(&collectives) {
+            self.loader.load(&mut process, object, |_| None);
+        }
+        let missing_before = process.missing.len();
         self.loader.load(&mut process, plugin.clone(), |_| None);
-        let missing = process.missing[known..].iter().map(|(_, name)| name);
-        let missing = quoted_list(missing.filter(|name| !self.is_hosts(name)));
-        (!missing.is_empty()).then(|| {
-            self.error(Check::NetworkPlugin, plugin.path.as_bstr()).says(
-                format!("cannot load without {missing}, so sockets would be used"),
-                "install the packages that have them",
-            )
-        })
+        let missing: Vec<_> = process.missing[missing_before..]
+            .iter()
+            .map(|library| &library.name)
+            .filter(|name| !self.is_host_library(name))
+            .collect();
+        if missing.is_empty() {
+            return None;
+        }
+        Some(self.error(
+            Check::NetworkPlugin,
+            plugin.path.as_bstr(),
+            format!("cannot load without {}, so sockets would be used", quoted_list(missing)),
+            "install the packages that have them",
+        ))
     }
 
-    fn rocm_flag(&self) -> Option<Finding> {
-        self.site.target.as_ref().filter(|it| it.vendor() == Vendor::Rocm)?;
-        let sonames =
-            self.subject.binaries.values().filter_map(|it| it.linkage.as_ref()?.soname.as_ref());
-        let is_bound =
-            |name: &&BString| BOUND_BY_ROCM_FLAG.iter().any(|it| name.starts_with(it.as_bytes()));
-        let shadowed: std::collections::BTreeSet<_> = sonames.filter(is_bound).collect();
+    fn check_rocm_flag(&self) -> Option<Finding> {
+        if self.site.target.as_ref()?.vendor() != Vendor::Rocm {
+            return None;
+        }
+        let shadowed: BTreeSet<_> = self
+            .files
+            .binaries
+            .values()
+            .filter_map(|facts| facts.linkage.as_ref()?.soname.as_ref())
+            .filter(|name| {
+                BOUND_BY_ROCM_FLAG.iter().any(|bound| name.starts_with(bound.as_bytes()))
+            })
+            .collect();
         let first = shadowed.iter().find_map(|name| self.loader.find(name))?;
-        Some(self.subject.finding(Level::Note, Check::RocmFlag, first.path.as_bstr()).says(
+        Some(Finding::new(
+            self.files,
+            Level::Note,
+            Check::RocmFlag,
+            first.path.as_bstr(),
             format!(
                 "would lose to the host's under `--rocm`, up to Apptainer 1.3; at stake are {}",
                 quoted_list(&shadowed)

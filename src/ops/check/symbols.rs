@@ -1,4 +1,4 @@
-//! Whether what a process has loaded fits together: symbol versions, and the symbols themselves.
+//! Checks that what a process has loaded fits together: symbol versions, and the symbols themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,6 +7,7 @@ use bstr::{BString, ByteSlice};
 
 use super::finding::{Finding, Level};
 use super::loader::{Object, Process};
+use super::torch::is_torch_library;
 use crate::format::binary::{Import, imported_names};
 use crate::image::Files;
 use crate::recipe::spec::Check;
@@ -16,166 +17,185 @@ const TORCH_NAMESPACES: [&str; 4] = ["3c10", "2at", "5torch", "6caffe2"];
 
 /// Where a symbol that nothing in the process defines could still come from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
-    /// Nowhere: it is a program.
+pub enum SymbolScope {
+    /// The object is a program, so the symbol can come from nowhere else.
     Process,
-    /// Any library of the image, which Python may have opened before.
+    /// The symbol can come from any library of the image, which Python may have opened before.
     Image,
-    /// An unknown host program, unless its version ties it to a library.
-    Versioned,
+    /// The symbol can come from an unknown host program, unless its version ties it to a library.
+    UnknownHost,
 }
 
-pub struct Symbols<'a> {
-    subject: &'a Files,
-    /// Objects with no fault, each with the libraries that it got.
-    sound: BTreeSet<(BString, Vec<BString>, Reach)>,
+pub struct SymbolChecker<'a> {
+    files: &'a Files,
+    /// The objects that passed already, each with the libraries that it got and its scope.
+    passed: BTreeSet<(BString, Vec<BString>, SymbolScope)>,
 }
 
-impl<'a> Symbols<'a> {
-    pub fn new(subject: &'a Files) -> Self {
-        Self { subject, sound: BTreeSet::new() }
+impl<'a> SymbolChecker<'a> {
+    pub fn new(files: &'a Files) -> Self {
+        Self { files, passed: BTreeSet::new() }
     }
 
-    /// Judges the objects from position `first` on.
-    pub fn judge(
+    /// Checks the objects of `process` from index `first` on.
+    pub fn check(
         &mut self,
         process: &Process,
         first: usize,
         level: Level,
-        reach: Reach,
+        scope: SymbolScope,
     ) -> Result<Vec<Finding>> {
+        let is_complete = process.missing.is_empty();
         let mut findings = Vec::new();
-        for (object, _) in &process.objects[first..] {
-            let libraries = object.linkage().needed.iter().filter_map(|name| process.named(name));
-            let setting =
-                (object.path.clone(), libraries.map(|it| it.path.clone()).collect(), reach);
-            if self.sound.contains(&setting) {
+        for object in process.objects_from(first) {
+            let needed = object.linkage().needed.iter();
+            let libraries = needed.filter_map(|name| Some(process.library(name)?.path.clone()));
+            let key = (object.path.clone(), libraries.collect(), scope);
+            if self.passed.contains(&key) {
                 continue;
             }
-            let mut faults = self.versions(process, object, level);
+            let mut problems = self.missing_versions(process, object, level);
             // A missing library or version explains every symbol that it would have brought.
-            if faults.is_empty() {
-                let reach = if process.missing.is_empty() { reach } else { Reach::Versioned };
-                faults.extend(self.undefined(process, object, level, reach)?);
+            if problems.is_empty() {
+                let scope = if is_complete { scope } else { SymbolScope::UnknownHost };
+                problems.extend(self.undefined_symbols(process, object, level, scope)?);
             }
-            if faults.is_empty() && process.missing.is_empty() {
-                self.sound.insert(setting);
+            if problems.is_empty() && is_complete {
+                self.passed.insert(key);
             }
-            findings.extend(faults);
+            findings.extend(problems);
         }
         Ok(findings)
     }
 
-    fn versions(&self, process: &Process, object: &Object, level: Level) -> Vec<Finding> {
-        let mut lacking: BTreeMap<_, (_, Vec<_>)> = BTreeMap::new();
+    fn missing_versions(&self, process: &Process, object: &Object, level: Level) -> Vec<Finding> {
+        let mut missing = BTreeMap::new();
         for (name, version) in object.linkage().needed_versions.values() {
+            let Some(library) = process.library(name) else { continue };
+            let defined = &library.linkage().defined_versions;
             // A library with no versions at all satisfies the loader.
-            let lacks = |it: &&Object| {
-                let defined = &it.linkage().defined_versions;
-                !defined.is_empty() && !defined.contains(version)
-            };
-            if let Some(library) = process.named(name).filter(lacks) {
-                lacking.entry(name).or_insert((library, Vec::new())).1.push(version.to_string());
+            if !defined.is_empty() && !defined.contains(version) {
+                let (_, versions) = missing.entry(name).or_insert((library, Vec::new()));
+                versions.push(version.to_string());
             }
         }
-        let finding = |(name, (library, versions)): (_, (&Object, Vec<String>))| {
-            self.subject.finding(level, Check::SymbolVersion, object.path.as_bstr()).says(
-                format!(
-                    "needs {} of `{name}`, and `/{}` lacks that",
-                    versions.join(", "),
-                    library.path
-                ),
+        let findings = missing.into_iter().map(|(name, (library, versions))| {
+            let versions = versions.join(", ");
+            Finding::new(
+                self.files,
+                level,
+                Check::SymbolVersion,
+                object.path.as_bstr(),
+                format!("needs {versions} of `{name}`, and `/{}` lacks that", library.path),
                 format!("use a newer `{name}`, or build it against this one"),
             )
-        };
-        lacking.into_iter().map(finding).collect()
+        });
+        findings.collect()
     }
 
-    fn undefined(
+    fn undefined_symbols(
         &self,
         process: &Process,
         object: &Object,
         level: Level,
-        reach: Reach,
+        scope: SymbolScope,
     ) -> Result<Option<Finding>> {
         let linkage = object.linkage();
-        let library_of =
-            |import: &Import| process.named(&linkage.needed_versions.get(&import.version)?.0);
-        let has_torch = process.named(&"libc10.so".into()).is_some()
-            && process
-                .missing
-                .iter()
-                .all(|(_, name)| !name.starts_with(b"libtorch") && !name.starts_with(b"libc10"));
+        // The version of a symbol names the library that must define it.
+        let library_for = |import: &Import| {
+            let (name, _) = linkage.needed_versions.get(&import.version)?;
+            process.library(name)
+        };
+        let has_torch = has_complete_torch(process);
         let is_undefined = |import: &&Import| {
-            (reach != Reach::Versioned || has_torch || library_of(import).is_some())
-                && !library_of(import)
-                    .into_iter()
-                    .chain(process.objects.iter().map(|it| &*it.0))
-                    .any(|it| it.linkage().exports(**import))
+            let library = library_for(import);
+            let can_tell = scope != SymbolScope::UnknownHost || has_torch || library.is_some();
+            let defines = |other: &Object| other.linkage().exports(**import);
+            can_tell
+                && !library.is_some_and(|library| defines(library))
+                && !process.objects().any(defines)
         };
         let undefined: Vec<_> = linkage.imports.iter().filter(is_undefined).collect();
         if undefined.is_empty() {
             return Ok(None);
         }
+        // Only the hashes of symbols are kept, so their names must be read from the file.
         let hashes = undefined.iter().map(|import| import.hash).collect();
         let names = self
-            .subject
+            .files
             .with_file(&object.path, |file| imported_names(file, &hashes))?
             .unwrap_or_default();
-        let named =
-            undefined.into_iter().filter_map(|import| Some((import, names.get(&import.hash)?)));
-        let (of_torch, others): (Vec<_>, Vec<_>) = named.partition(|(_, name)| is_of_torch(name));
+        let (from_torch, others): (Vec<_>, Vec<_>) = undefined
+            .into_iter()
+            .filter_map(|import| Some((import, names.get(&import.hash)?)))
+            .partition(|(_, name)| is_torch_symbol(name));
 
-        let finding = |level, check| self.subject.finding(level, check, object.path.as_bstr());
-        if let Some((_, name)) = of_torch.first().filter(|_| has_torch) {
+        let path = object.path.as_bstr();
+        if has_torch && let Some((_, name)) = from_torch.first() {
             let is_about_strings =
-                of_torch.iter().all(|(_, it)| it.contains("cxx11") || it.contains("Ss"));
+                from_torch.iter().all(|(_, name)| name.contains("cxx11") || name.contains("Ss"));
             let cause =
                 if is_about_strings { "another `_GLIBCXX_USE_CXX11_ABI`" } else { "another torch" };
-            return Ok(Some(finding(Level::Error, Check::TorchAbi).says(
-                format!("was built for {cause}: this torch lacks `{name}`{}", and_more(of_torch.len())),
+            let more = and_more(from_torch.len());
+            return Ok(Some(Finding::new(
+                self.files,
+                Level::Error,
+                Check::TorchAbi,
+                path,
+                format!("was built for {cause}: this torch lacks `{name}`{more}"),
                 "build it against this torch, with `pip install --no-build-isolation`, or take a wheel for it",
             )));
         }
-        let is_lost = |(import, name): &(&Import, &String)| match reach {
-            _ if library_of(import).is_some() => true,
-            _ if is_given(name) => false,
-            Reach::Process => true,
-            Reach::Image => !self.is_defined_anywhere(**import),
-            Reach::Versioned => false,
+        let is_missing = |(import, name): &(&Import, &String)| match scope {
+            _ if library_for(import).is_some() => true,
+            _ if is_provided_at_run_time(name) => false,
+            SymbolScope::Process => true,
+            SymbolScope::Image => !self.is_defined_anywhere(**import),
+            SymbolScope::UnknownHost => false,
         };
-        let lost: Vec<_> = others.into_iter().filter(is_lost).collect();
-        Ok(lost.first().map(|(import, name)| {
-            let place = library_of(import)
-                .map_or("no library defines".into(), |it| format!("`/{}` lacks", it.path));
-            finding(level, Check::MissingSymbol).says(
-                format!("needs `{name}`{}, which {place}", and_more(lost.len())),
-                "use the versions of its libraries that it was built against",
-            )
-        }))
+        let missing: Vec<_> = others.into_iter().filter(is_missing).collect();
+        let Some((import, name)) = missing.first() else { return Ok(None) };
+        let problem = match library_for(import) {
+            Some(library) => format!("`/{}` lacks", library.path),
+            None => "no library defines".into(),
+        };
+        Ok(Some(Finding::new(
+            self.files,
+            level,
+            Check::MissingSymbol,
+            path,
+            format!("needs `{name}`{}, which {problem}", and_more(missing.len())),
+            "use the versions of its libraries that it was built against",
+        )))
     }
 
     fn is_defined_anywhere(&self, import: Import) -> bool {
-        self.subject
+        self.files
             .binaries
             .values()
-            .filter_map(|it| it.linkage.as_ref())
-            .any(|it| it.exports(import))
+            .filter_map(|facts| facts.linkage.as_ref())
+            .any(|linkage| linkage.exports(import))
     }
 }
 
-/// Python's own symbols and the driver's, whose files may not be there to ask.
-fn is_given(symbol: &str) -> bool {
-    let is_of_driver = |prefix| {
-        symbol.strip_prefix(prefix).is_some_and(|it: &str| it.starts_with(char::is_uppercase))
-    };
-    symbol.trim_start_matches('_').starts_with("Py") || ["cu", "nvml"].into_iter().any(is_of_driver)
+/// Whether `process` has loaded torch, and none of torch's libraries is missing.
+fn has_complete_torch(process: &Process) -> bool {
+    process.library(&"libc10.so".into()).is_some()
+        && !process.missing.iter().any(|library| is_torch_library(&library.name))
 }
 
-fn is_of_torch(symbol: &str) -> bool {
-    let name = symbol.strip_prefix("_Z").map(|it| it.trim_start_matches(char::is_uppercase));
-    name.is_some_and(|name| TORCH_NAMESPACES.iter().any(|namespace| name.starts_with(namespace)))
-        || symbol.starts_with("aoti_torch_")
+/// Whether `symbol` belongs to Python or to the driver, whose files may not be in the image.
+fn is_provided_at_run_time(symbol: &str) -> bool {
+    let is_from_driver = ["cu", "nvml"].into_iter().any(|prefix| {
+        symbol.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    });
+    is_from_driver || symbol.trim_start_matches('_').starts_with("Py")
+}
+
+fn is_torch_symbol(symbol: &str) -> bool {
+    let Some(mangled) = symbol.strip_prefix("_Z") else { return symbol.starts_with("aoti_torch_") };
+    let name = mangled.trim_start_matches(char::is_uppercase);
+    TORCH_NAMESPACES.iter().any(|namespace| name.starts_with(namespace))
 }
 
 fn and_more(count: usize) -> String {

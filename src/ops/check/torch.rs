@@ -1,5 +1,5 @@
-//! Whether torch was built for the target's vendor. One for the CPU imports without a fault, and has
-//! no GPU code that could be found wanting.
+//! Checks that torch was built for the target's vendor. No other check would notice a torch for the
+//! CPU: it imports without an error, and has no GPU code to inspect.
 
 use bstr::{BStr, BString, ByteSlice};
 
@@ -10,7 +10,7 @@ use crate::base::target::{Code, Target, Vendor};
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
-/// How the name of each back end's library starts.
+/// The prefix of the name of each back end's library.
 const BACK_ENDS: [(&str, Vendor); 3] = [
     ("libtorch_cuda", Vendor::Cuda),
     ("libtorch_hip", Vendor::Rocm),
@@ -20,85 +20,97 @@ const BACK_ENDS: [(&str, Vendor); 3] = [
 const INTEL_EXTENSION: &str = "libintel-ext-pt-gpu";
 
 pub struct Torch {
-    /// Its module `_C`.
+    /// The path of its module `_C`.
     module: BString,
     /// The vendors for which it has a back end.
     vendors: Vec<Vendor>,
     /// Whether its libraries were all read, and none has any GPU code.
-    lacks_kernels: bool,
+    has_no_kernels: bool,
     /// Whether it belongs to the first Python on `PATH`.
     is_default: bool,
 }
 
 impl Torch {
-    /// `process` has imported `module`.
-    pub fn new(subject: &Files, module: &BStr, process: &Process) -> Self {
-        let folder = join(split(module).0, b"lib");
-        let own = subject.tree.follow(&folder).into_iter().flat_map(|node| node.children.keys());
-        let own = own.map(|name| join(&folder, name));
+    /// Describes the torch whose `module` has been imported by `process`.
+    pub fn new(files: &Files, module: &BStr, process: &Process) -> Self {
+        let (package, _) = split(module);
+        let folder = join(package, b"lib");
+        let own = files.names_in(&folder).map(|name| join(&folder, name));
         // conda and Debian keep the libraries outside the package.
-        let loaded = process.objects.iter().map(|(object, _)| object.path.clone());
-        let missing = process.missing.iter().map(|(_, name)| name.clone());
+        let loaded = process.objects().map(|object| object.path.clone());
+        let missing = process.missing.iter().map(|library| library.name.clone());
 
         let mut vendors = Vec::new();
-        let mut lacks_kernels = true;
+        let mut has_no_kernels = true;
         for path in own.chain(loaded).chain(missing) {
-            let name = split(&path).1;
+            let (_, name) = split(&path);
             if !name.starts_with(b"libtorch") || !name.contains_str(".so") {
                 continue;
             }
-            let back_end = BACK_ENDS.iter().find(|(start, _)| name.starts_with(start.as_bytes()));
+            let back_end = BACK_ENDS.iter().find(|(prefix, _)| name.starts_with(prefix.as_bytes()));
             vendors.extend(back_end.map(|(_, vendor)| *vendor));
-            let facts = subject.find_file(&path).and_then(|real| subject.facts(real.as_bstr()));
-            let codes = facts.iter().flat_map(|facts| facts.codes());
-            vendors.extend(codes.filter_map(Code::vendor));
-            lacks_kernels &= facts.is_some_and(|facts| {
-                facts.units.is_empty() && facts.damage.is_none() && !facts.is_opaque
-            });
+            let facts = files.find_file(&path).and_then(|real| files.facts(real.as_bstr()));
+            let Some(facts) = facts else {
+                has_no_kernels = false;
+                continue;
+            };
+            vendors.extend(facts.codes().into_iter().filter_map(Code::vendor));
+            has_no_kernels &= facts.units.is_empty() && facts.damage.is_none() && !facts.is_opaque;
         }
         let is_intel_extension =
             |path: &BString| split(path).1.starts_with(INTEL_EXTENSION.as_bytes());
-        if subject.binaries.keys().any(is_intel_extension) {
+        if files.binaries.keys().any(is_intel_extension) {
             vendors.push(Vendor::Xpu);
         }
-        let is_default = python_prefix(subject).is_some_and(|prefix| is_inside(module, &prefix));
-        Self { module: module.into(), vendors, lacks_kernels, is_default }
+        let is_default = python_prefix(files).is_some_and(|prefix| is_inside(module, &prefix));
+        Self { module: module.into(), vendors, has_no_kernels, is_default }
     }
 
-    /// What keeps it off `target`. Whether its kernels are for that very GPU is judged with all others.
-    fn fault(&self, target: &Target) -> Option<String> {
+    /// Says why this torch cannot use `target`. Whether its kernels are for that very GPU is checked
+    /// along with all other GPU code.
+    fn problem(&self, target: &Target) -> Option<String> {
         let vendor = target.vendor();
-        if self.vendors.contains(&vendor) {
-            // Intel's code has forms that imgbuild does not see.
-            return (self.lacks_kernels && vendor != Vendor::Xpu)
-                .then(|| format!("is a torch with no GPU code, so it cannot use {target}"));
+        if !self.vendors.contains(&vendor) {
+            let built_for =
+                self.vendors.first().map_or("the CPU only", |other| describe_gpus(*other));
+            return Some(format!("is a torch for {built_for}, so it cannot use {target}"));
         }
-        let built_for = self.vendors.first().map_or("the CPU only", |other| gpus_of(*other));
-        Some(format!("is a torch for {built_for}, so it cannot use {target}"))
+        // Intel's code has forms that imgbuild does not recognise.
+        if self.has_no_kernels && vendor != Vendor::Xpu {
+            return Some(format!("is a torch with no GPU code, so it cannot use {target}"));
+        }
+        None
     }
 }
 
-pub fn judge(subject: &Files, torches: &[Torch], target: &Target) -> Vec<Finding> {
-    let is_served = torches.iter().any(|torch| torch.fault(target).is_none());
-    let finding = |torch: &Torch| {
-        let message = torch.fault(target)?;
-        // A base may have a torch in an environment that the image has left behind.
-        let level = if is_served && !torch.is_default { Level::Warning } else { Level::Error };
-        let finding = subject.finding(level, Check::GpuCode, torch.module.as_bstr());
-        let path = format!("/{}", split(&torch.module).0);
-        Some(Finding { path, ..finding }.says(message, remedy(target.vendor())))
-    };
-    torches.iter().filter_map(finding).collect()
+pub fn is_torch_library(name: &[u8]) -> bool {
+    name.starts_with(b"libtorch") || name.starts_with(b"libc10")
+}
+
+pub fn check(files: &Files, torches: &[Torch], target: &Target) -> Vec<Finding> {
+    let any_works = torches.iter().any(|torch| torch.problem(target).is_none());
+    let mut findings = Vec::new();
+    for torch in torches {
+        let Some(message) = torch.problem(target) else { continue };
+        // A base image may have a torch in an environment that is no longer used.
+        let level = if any_works && !torch.is_default { Level::Warning } else { Level::Error };
+        let module = torch.module.as_bstr();
+        let (package, _) = split(module);
+        let finding =
+            Finding::new(files, level, Check::GpuCode, module, message, remedy(target.vendor()));
+        findings.push(Finding { path: format!("/{package}"), ..finding });
+    }
+    findings
 }
 
 /// The folder above the first one on `PATH` that has a Python.
-fn python_prefix(subject: &Files) -> Option<BString> {
-    let has_python = |folder: &BString| subject.find_file(&join(folder, b"python3")).is_some();
-    let folder = subject.folders_in("PATH").into_iter().find(has_python)?;
+fn python_prefix(files: &Files) -> Option<BString> {
+    let has_python = |folder: &BString| files.find_file(&join(folder, b"python3")).is_some();
+    let folder = files.folders_in("PATH").into_iter().find(has_python)?;
     Some(split(&folder).0.into())
 }
 
-fn gpus_of(vendor: Vendor) -> &'static str {
+fn describe_gpus(vendor: Vendor) -> &'static str {
     match vendor {
         Vendor::Cuda => "NVIDIA's GPUs",
         Vendor::Rocm => "AMD's GPUs",

@@ -1,4 +1,4 @@
-//! How two images differ, in their packages and their files, and why two builds of one might.
+//! Compares the packages and the files of two images, and guesses why two builds of one differ.
 
 mod cause;
 mod files;
@@ -10,7 +10,7 @@ pub use cause::{Cause, Conditions};
 pub use files::{FileChange, files};
 pub use packages::packages;
 
-/// What one step made otherwise.
+/// The files that one step made differently in two builds.
 #[derive(Serialize)]
 pub struct Difference {
     pub step: String,

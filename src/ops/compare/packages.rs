@@ -1,4 +1,5 @@
-//! The packages of an image, by the records of dpkg, conda and pip, so that any tool's image will do.
+//! Compares the packages of two images. It reads the records of dpkg, conda and pip, so the images may
+//! come from any tool.
 
 use bstr::ByteSlice;
 use deb822_fast::Deb822;
@@ -14,21 +15,21 @@ pub fn packages(old: &Files, new: &Files) -> Vec<Change> {
     installed(new).changes_since(&installed(old))
 }
 
-fn installed(subject: &Files) -> Versions {
+fn installed(files: &Files) -> Versions {
     let mut versions = Versions::default();
-    if let Ok(status) = Deb822::from_reader(subject.text(STATUS_PATH).as_slice()) {
+    if let Ok(status) = Deb822::from_reader(files.text(STATUS_PATH).as_slice()) {
         for (name, version) in deb::installed(&status) {
             versions.add(Ecosystem::Deb.name(), &name, version, String::new());
         }
     }
-    for (path, _) in subject.tree.walk() {
+    for (path, _) in files.tree.walk() {
         let (folder, name) = split(&path);
         let name = name.to_str_lossy();
         if let Some((name, version)) = distribution_at(&path) {
             versions.add(Ecosystem::Pypi.name(), &name, version, String::new());
         } else if split(folder).1 == "conda-meta"
             && let Some(stem) = name.strip_suffix(".json")
-            && let [build, version, name] = Vec::from_iter(stem.rsplitn(3, '-'))[..]
+            && let [build, version, name] = stem.rsplitn(3, '-').collect::<Vec<_>>()[..]
         {
             let file = format!("{version}-{build}");
             versions.add(Ecosystem::Conda.name(), name, version.into(), file);

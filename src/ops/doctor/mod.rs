@@ -1,4 +1,4 @@
-//! What this machine can do, found by trying.
+//! Finds out by trying whether this machine can build and run images.
 
 mod site_profile;
 
@@ -17,110 +17,123 @@ use crate::recipe::spec::{Runtime, Site};
 use crate::storage::scratch::Scratch;
 use crate::storage::store::Store;
 use crate::system::config::Config;
-use crate::system::gpus;
+use crate::system::{gpus, host};
 
-/// Less than a small stack takes.
-const LITTLE_ROOM: u64 = 5_000_000_000;
+/// Even a small stack takes more bytes than this.
+const MIN_FREE_SPACE: u64 = 5_000_000_000;
 
+/// The result of probing one thing that imgbuild needs.
 #[derive(Serialize)]
 pub struct Symptom {
     pub name: String,
     pub found: String,
-    /// `None` if nothing lacks.
+    /// What to do about it, if the probe failed.
     pub remedy: Option<String>,
-    /// Whether nothing can be built while it lacks.
+    /// Whether nothing can be built while the probe fails.
     pub is_essential: bool,
 }
 
-fn symptom(name: &str, found: Result<String, String>, remedy: &str) -> Symptom {
-    let remedy = found.is_err().then(|| remedy.into());
-    Symptom {
-        name: name.into(),
-        found: found.unwrap_or_else(|lack| lack),
-        remedy,
-        is_essential: false,
+/// What a probe found, in words, whether it passed or failed.
+type Outcome = Result<String, String>;
+
+impl Symptom {
+    fn new(name: &str, outcome: Outcome, remedy: &str) -> Self {
+        let (found, remedy) = match outcome {
+            Ok(found) => (found, None),
+            Err(problem) => (problem, Some(remedy.into())),
+        };
+        Self { name: name.into(), found, remedy, is_essential: false }
+    }
+
+    fn essential(name: &str, outcome: Outcome, remedy: &str) -> Self {
+        Self { is_essential: true, ..Self::new(name, outcome, remedy) }
     }
 }
 
 pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
-    let mut symptoms = Vec::from(for_building(config));
-    for (name, place) in [("store's room", &config.store), ("scratch's room", &config.scratch)] {
-        symptoms.extend(
-            room(place).map(|it| symptom(name, it, "free some space, or move it to a larger disk")),
-        );
+    let mut probes = Vec::from(probe_building(config));
+    for (name, folder) in [("store's room", &config.store), ("scratch's room", &config.scratch)] {
+        if let Some(outcome) = probe_free_space(folder) {
+            probes.push(Symptom::new(
+                name,
+                outcome,
+                "free some space, or move it to a larger disk",
+            ));
+        }
     }
-    let found = gpus::devices();
-    let gpu = found.first().map(|_| format!("{}: {}", found.len(), quoted_list(gpus::detect())));
-    let runtime = site.runtime.or_else(launch::installed_runtime).unwrap_or(Runtime::Apptainer);
-    // pyxis is a plug-in of srun, and enroot does its work.
-    let (program, flag) = if runtime == Runtime::Pyxis {
-        ("enroot", "version")
-    } else {
-        (runtime.name(), "--version")
+    let gpus = match gpus::devices().len() {
+        0 => Err("none found".into()),
+        count => Ok(format!("{count}: {}", quoted_list(gpus::detect()))),
     };
-    symptoms.extend([
-        symptom(
-            "GPU",
-            gpu.ok_or("none found".into()),
-            "building needs none; give `pull` a `--gpu` or a `--site`",
-        ),
-        symptom(
+    let runtime = site.runtime.or_else(launch::installed_runtime).unwrap_or(Runtime::Apptainer);
+    let runtime_version = match runtime {
+        // pyxis is a plugin of srun, and enroot does its work.
+        Runtime::Pyxis => probe_version("enroot", "version"),
+        _ => probe_version(runtime.name(), "--version"),
+    };
+    probes.extend([
+        Symptom::new("GPU", gpus, "building needs none; give `pull` a `--gpu` or a `--site`"),
+        Symptom::new(
             "runtime",
-            version(program, flag),
+            runtime_version,
             "load the cluster's module for it, or install Apptainer",
         ),
-        symptom("git", version("git", "--version"), "install it, or bring git sources in a bundle"),
+        Symptom::new(
+            "git",
+            probe_version("git", "--version"),
+            "install it, or bring git sources in a bundle",
+        ),
     ]);
     if matches!(runtime, Runtime::Apptainer | Runtime::Singularity) {
         let fuse = fs_err::OpenOptions::new().write(true).open("/dev/fuse");
-        symptoms.push(symptom(
+        probes.push(Symptom::new(
             "FUSE",
             fuse.map(|_| "allowed".into()).map_err(|error| error.to_string()),
             "unless the runtime is set-uid, give `run` the flag `--runtime-option=--unsquash`",
         ));
     }
-
-    let machine = Files::of_host(launch::search_path(site));
-    let loader = Loader::new(&machine);
-    let remedy = launch::remedy_for_missing(site);
-    for name in site.host_libraries().filter(|_| runtime != Runtime::PodmanHpc) {
-        let path = loader.find(name.as_bytes()).map(|it| format!("/{}", it.path));
-        symptoms.push(symptom(name, path.ok_or("not found".into()), &remedy));
+    // podman-hpc brings the site's libraries itself.
+    if runtime != Runtime::PodmanHpc {
+        let host_files = Files::from_host(launch::search_path(site));
+        let loader = Loader::new(&host_files);
+        let remedy = launch::missing_library_remedy(site);
+        for name in site.host_libraries() {
+            let path = loader.find(name.as_bytes()).map(|library| format!("/{}", library.path));
+            probes.push(Symptom::new(name, path.ok_or("not found".into()), &remedy));
+        }
     }
-    symptoms
+    probes
 }
 
-fn for_building(config: &Config) -> [Symptom; 4] {
-    let said = |error: anyhow::Error| format!("{error:#}");
-    let store = Store::open(&config.store).and_then(|it| it.draft()).map_err(said);
-    let scratch = Scratch::open(&config.scratch).map_err(said);
+fn probe_building(config: &Config) -> [Symptom; 4] {
+    let describe = |error: anyhow::Error| format!("{error:#}");
+    let store = Store::open(&config.store).and_then(|store| store.draft()).map_err(describe);
+    let scratch = Scratch::open(&config.scratch).map_err(describe);
     let untried = || Err("not tried".to_owned());
     let (namespaces, overlay) = match scratch.as_ref().map(build::try_sandbox) {
         Ok(Ok(true)) => (Ok("allowed".into()), Ok("works".into())),
         Ok(Ok(false)) => (Ok("allowed".into()), Err("each step copies its files".into())),
-        Ok(Err(error)) => (Err(said(error)), untried()),
+        Ok(Err(error)) => (Err(describe(error)), untried()),
         Err(_) => (untried(), untried()),
     };
     let shown = |path: &Path| path.display().to_string();
-    let essential =
-        |name, found, remedy| Symptom { is_essential: true, ..symptom(name, found, remedy) };
     [
-        essential(
+        Symptom::essential(
             "store",
             store.map(|_| shown(&config.store)),
             "set `IMGBUILD_STORE` to a folder that you can write to",
         ),
-        essential(
+        Symptom::essential(
             "scratch",
             scratch.map(|_| shown(&config.scratch)),
             "set `IMGBUILD_SCRATCH` to a folder on a local disk",
         ),
-        essential(
+        Symptom::essential(
             "namespaces",
             namespaces,
             "ask for unprivileged user namespaces, or build elsewhere and `pull` here",
         ),
-        symptom(
+        Symptom::new(
             "overlay",
             overlay,
             "builds are faster with Linux 5.11, and `IMGBUILD_SCRATCH` on a local ext4 or XFS",
@@ -128,17 +141,19 @@ fn for_building(config: &Config) -> [Symptom; 4] {
     ]
 }
 
-fn room(place: &Path) -> Option<Result<String, String>> {
-    let free = crate::system::host::free_space(place)?;
-    let said = format!("{} free", bytesize::ByteSize(free).display().si());
-    Some(if free < LITTLE_ROOM { Err(said) } else { Ok(said) })
+fn probe_free_space(folder: &Path) -> Option<Outcome> {
+    let free = host::free_space(folder)?;
+    let found = format!("{} free", bytesize::ByteSize(free).display().si());
+    Some(if free < MIN_FREE_SPACE { Err(found) } else { Ok(found) })
 }
 
-fn version(program: &str, flag: &str) -> Result<String, String> {
+fn probe_version(program: &str, flag: &str) -> Outcome {
     let output = Command::new(program)
         .arg(flag)
         .output()
         .map_err(|_| format!("no `{program}` on `PATH`"))?;
-    let first = String::from_utf8_lossy(&output.stdout).lines().next().map(String::from);
-    first.filter(|_| output.status.success()).ok_or_else(|| format!("`{program} {flag}` fails"))
+    match String::from_utf8_lossy(&output.stdout).lines().next() {
+        Some(line) if output.status.success() => Ok(line.into()),
+        _ => Err(format!("`{program} {flag}` fails")),
+    }
 }

@@ -6,21 +6,22 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 
-pub struct Direct<'f> {
+pub struct DirectWriter<'f> {
     file: &'f File,
     offset: u64,
 }
 
-impl<'f> Direct<'f> {
-    /// Only for a local disk: over a network, each write would wait for its answer.
-    pub fn to(file: &'f File) -> Self {
-        let local = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC];
-        let direct = Self { file, offset: 0 };
-        direct.bypass_cache(fstatfs(file).is_ok_and(|it| local.contains(&it.f_type)));
-        direct
+impl<'f> DirectWriter<'f> {
+    /// The cache is bypassed only on a local disk: over a network, each write would wait for its answer.
+    pub fn new(file: &'f File) -> Self {
+        let local_types = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC];
+        let is_local = fstatfs(file).is_ok_and(|status| local_types.contains(&status.f_type));
+        let writer = Self { file, offset: 0 };
+        writer.bypass_cache(is_local);
+        writer
     }
 
-    /// From the first bytes whose address or length is not aligned to a page, it writes in the usual way.
+    /// Falls back to ordinary writes once the address or the length of `bytes` is not aligned to a page.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         match self.file.write_all_at(bytes, self.offset) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
@@ -33,15 +34,15 @@ impl<'f> Direct<'f> {
         Ok(())
     }
 
-    fn bypass_cache(&self, is_wanted: bool) {
+    fn bypass_cache(&self, enabled: bool) {
         if let Ok(mut flags) = fcntl_getfl(self.file) {
-            flags.set(OFlags::DIRECT, is_wanted);
+            flags.set(OFlags::DIRECT, enabled);
             fcntl_setfl(self.file, flags).ok();
         }
     }
 }
 
-impl Drop for Direct<'_> {
+impl Drop for DirectWriter<'_> {
     fn drop(&mut self) {
         self.bypass_cache(false);
     }

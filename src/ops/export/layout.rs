@@ -15,7 +15,7 @@ use crate::storage::store::Store;
 use crate::system::atomic_file::{self, AtomicFile};
 use crate::system::host;
 
-/// Makes `folder` a layout that holds `image` alone. Until its index is replaced, it holds the old one.
+/// Makes `folder` a layout that holds `image` alone. The old image stays valid until the index is replaced.
 pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
     ensure!(
         is_replaceable(folder)?,
@@ -33,44 +33,50 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
         atomic_file::write(&path, json)?;
         wanted.insert(path);
     }
-    for layer in &image.manifest.layers {
-        let path = folder.join(layout::blob(layer.digest));
-        link_or_copy(&store.blob_path(layer.digest), &path)?;
+    for blob in &image.manifest.layers {
+        let path = folder.join(layout::blob(blob.digest));
+        link_or_copy(&store.blob_path(blob.digest), &path)?;
         wanted.insert(path);
     }
     let blobs = folder.join(layout::BLOBS);
     atomic_file::sync_folder(&blobs)?;
     atomic_file::write(&folder.join(layout::INDEX), &layout::index_for(image)?)?;
 
-    [folder, &blobs].into_iter().try_for_each(atomic_file::sweep)?;
-    let present = atomic_file::list_finished(&blobs)?.into_iter().map(|name| blobs.join(name));
-    Ok(present
-        .filter(|path| !wanted.contains(path))
-        .try_for_each(|it| host::remove_if_present(&it))?)
+    atomic_file::sweep(folder)?;
+    atomic_file::sweep(&blobs)?;
+    for name in atomic_file::list_finished(&blobs)? {
+        let path = blobs.join(name);
+        if !wanted.contains(&path) {
+            host::remove_if_present(&path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether `folder` is missing, empty, or a layout of just one image that imgbuild built.
 fn is_replaceable(folder: &Path) -> Result<bool> {
-    // In this order: another builder may be starting the same layout.
+    // The listing must come before the test for the marker: another builder may be starting the same layout.
     let is_empty = !folder.is_file() && atomic_file::list_finished(folder)?.is_empty();
-    if !folder.join(layout::MARKER.0).is_file() {
+    let (marker, _) = layout::MARKER;
+    if !folder.join(marker).is_file() {
         return Ok(is_empty);
     }
+    let index = host::read_if_present(&folder.join(layout::INDEX))?;
+    Ok(match &Index::entries_of(index.as_deref())?[..] {
+        [] => true,
+        [only] => !is_from_other_tool(folder, only.digest),
+        _ => false,
+    })
+}
+
+/// An image whose manifest is missing does not count as another tool's, since nothing is lost with it.
+fn is_from_other_tool(folder: &Path, manifest_digest: Digest) -> bool {
     let read = |digest| std::fs::read(folder.join(layout::blob(digest))).ok();
-    let is_foreign = |digest| {
-        let manifest = Manifest::parse(&read(digest)?).ok();
-        let config =
-            manifest.and_then(|it| serde_json::from_slice::<Config>(&read(it.config.digest)?).ok());
-        Some(config.is_none_or(|config| !config.runtime.labels.contains_key(label::VERSION)))
-    };
-    Ok(
-        match &Index::entries_of(host::read_if_present(&folder.join(layout::INDEX))?.as_deref())?[..]
-        {
-            [] => true,
-            [only] => is_foreign(only.digest) != Some(true),
-            _ => false,
-        },
-    )
+    let Some(manifest) = read(manifest_digest) else { return false };
+    let config: Option<Config> = Manifest::parse(&manifest)
+        .ok()
+        .and_then(|manifest| serde_json::from_slice(&read(manifest.config.digest)?).ok());
+    config.is_none_or(|config| !config.runtime.labels.contains_key(label::VERSION))
 }
 
 /// Blobs are read-only and never change, so the store and a layout can share one file.
@@ -84,11 +90,12 @@ fn link_or_copy(blob: &Path, path: &Path) -> Result<()> {
     // The store may have replaced a damaged blob, which an old link would keep.
     if let Ok(link) = atomic_file::link_as_draft(blob, atomic_file::folder_of(path)) {
         return Ok(fs_err::rename(&link, path)?);
-    } else if present.is_some_and(|file| file.len() == stored.len()) {
+    }
+    if present.is_some_and(|file| file.len() == stored.len()) {
         return Ok(());
     }
-    let draft = AtomicFile::new(atomic_file::folder_of(path), atomic_file::READ_ONLY)?;
-    io::copy(&mut fs_err::File::open(blob)?.file(), &mut draft.file())
+    let copy = AtomicFile::new(atomic_file::folder_of(path), atomic_file::READ_ONLY)?;
+    io::copy(&mut fs_err::File::open(blob)?.file(), &mut copy.file())
         .with_context(|| format!("cannot write `{}`", path.display()))?;
-    draft.commit(path)
+    copy.commit(path)
 }

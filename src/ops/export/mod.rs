@@ -1,9 +1,9 @@
 //! Writes an image from the store to the disk: as a SIF, a squashfs, an archive or a layout.
 
 mod direct_io;
-mod file;
+mod hashing_writer;
 mod layout;
-mod tee;
+mod single_file;
 
-pub use file::{Form, write_file};
 pub use layout::write_layout;
+pub use single_file::{Form, write_file};

@@ -6,11 +6,13 @@ use anyhow::{Result, bail, ensure};
 use globset::{Glob, GlobSetBuilder};
 
 use crate::base::diagnostic::{Diagnostic, quoted_list};
+use crate::base::shell_quoting::quote_if_needed;
 use crate::recipe::spec::python::Pyproject;
 use crate::recipe::spec::{File, Location};
+use crate::system::host;
 
-/// Where people keep such files.
-const FOLDERS: [&str; 13] = [
+/// The folders in which people keep requirements and environment files.
+const SEARCHED_FOLDERS: [&str; 13] = [
     "",
     "ci",
     "conda",
@@ -25,9 +27,9 @@ const FOLDERS: [&str; 13] = [
     "requirements",
     "setup",
 ];
-const REQUIREMENTS: [&str; 4] =
+const REQUIREMENTS_PATTERNS: [&str; 4] =
     ["*requirements*.{txt,in}", "reqs*.txt", "{requirements,reqs,deps}/*.{txt,in}", "*/reqs*.txt"];
-/// From the likeliest to be all that the project needs.
+/// The file that is likeliest to list all that the project needs comes first.
 const USUAL_REQUIREMENTS: [&str; 8] = [
     "requirements.txt",
     "requirements/requirements.txt",
@@ -38,8 +40,9 @@ const USUAL_REQUIREMENTS: [&str; 8] = [
     "requirements/main.txt",
     "requirements.in",
 ];
-/// A file with one of these in its name is not for running the project.
-const SIDE_WORDS: [&str; 10] =
+const USUAL_ENVIRONMENTS: [&str; 2] = ["environment.yml", "environment.yaml"];
+/// A file with one of these words in its path is not for running the project.
+const DEVELOPMENT_WORDS: [&str; 10] =
     ["build", "ci", "constraints", "dev", "doc", "docs", "lint", "optional", "test", "tests"];
 
 /// What the user chose on the command line.
@@ -51,156 +54,196 @@ pub struct Choice<'a> {
     pub groups: &'a [String],
 }
 
-#[derive(Default)]
+/// What `init` found in the current folder.
 pub struct Discovery {
     /// Whether the folder holds a Python project.
     pub is_project: bool,
     pub requirements: Vec<String>,
     pub environment: Option<String>,
-    /// Whether those that list packages list none.
+    /// Whether none of the files that the spec will read lists anything.
     pub is_blank: bool,
     /// Every file that the spec will read.
     pub took: Vec<String>,
-    /// What it will not, each with the flag that takes it.
+    /// The files, extras and groups that the spec will not use, each as the option that would add it.
     pub left: Vec<String>,
 }
 
-fn read(path: &str) -> Result<Option<File>> {
-    let bytes = crate::system::host::read_if_present(Path::new(path))?;
-    Ok(bytes.map(|bytes| File::new(Location::Disk(path.into()), &bytes)).transpose()?)
+/// The files that could list the project's packages.
+#[derive(Default)]
+struct Candidates {
+    requirements: Vec<String>,
+    environments: Vec<String>,
 }
 
-/// The files of requirements, and the environment files.
-fn candidates() -> Result<(Vec<String>, Vec<String>)> {
-    let mut patterns = GlobSetBuilder::new();
-    for pattern in REQUIREMENTS {
-        patterns.add(Glob::new(pattern)?);
-    }
-    let patterns = patterns.build()?;
-    let mut requirements = Vec::new();
-    let mut environments = Vec::new();
-    for folder in FOLDERS.into_iter().filter(|folder| Path::new(".").join(folder).is_dir()) {
-        let names = crate::system::host::list(&Path::new(".").join(folder))?.into_iter();
-        let paths =
-            names.filter_map(|name| Some(Path::new(folder).join(name).to_str()?.to_owned()));
-        for path in paths.filter(|path| Path::new(path).is_file()) {
-            let lower = path.to_lowercase();
-            let is_yaml = Path::new(&lower)
-                .extension()
-                .is_some_and(|ending| ending == "yml" || ending == "yaml");
-            let lists_packages =
-                |file: File| file.text().lines().any(|line| line.starts_with("dependencies:"));
-            if patterns.is_match(&lower) {
-                requirements.push(path);
-            } else if is_yaml && read(&path).ok().flatten().is_some_and(lists_packages) {
-                environments.push(path);
-            }
-        }
-    }
-    Ok((requirements, environments))
-}
-
-fn is_side_file(path: &str) -> bool {
-    path.to_lowercase().split(|c: char| !c.is_alphanumeric()).any(|word| SIDE_WORDS.contains(&word))
-}
-
-/// The first of `usual` that is there, or else the only one that is for running the project.
-fn choose(found: &[String], usual: &[&str], flag: &str) -> Result<Option<String>> {
-    let usual =
-        usual.iter().find_map(|name| found.iter().find(|path| path.eq_ignore_ascii_case(name)));
-    let main: Vec<_> = found.iter().filter(|path| !is_side_file(path)).collect();
-    match (usual, &main[..]) {
-        (Some(path), _) | (None, &[path]) => Ok(Some(path.clone())),
-        (None, []) => Ok(None),
-        (None, [first, ..]) => bail!(
-            Diagnostic::bad_input(format!(
-                "several files could list this project's packages: {}",
-                quoted_list(found)
-            ))
-            .hint(format!(
-                "choose, as with `{flag} {}`",
-                crate::base::shell_quoting::quote_if_needed(first)
-            ))
-        ),
-    }
-}
-
-pub fn discover(choice: &Choice<'_>) -> Result<Discovery> {
-    for path in choice.requirements.iter().map(String::as_str).chain(choice.environment) {
+pub fn discover(options: &Choice<'_>) -> Result<Discovery> {
+    for path in options.requirements.iter().map(String::as_str).chain(options.environment) {
         ensure!(
-            Path::new(path).is_file(),
+            is_file(path),
             Diagnostic::bad_input(format!("there is no file at `{path}`"))
                 .hint("the path counts from the current folder")
         );
     }
-    let (requirements, environments) = candidates()?;
-    let pyproject =
-        read("pyproject.toml")?.as_ref().map(Pyproject::parse).transpose()?.unwrap_or_default();
-    let is_there = |name: &&str| Path::new(name).is_file();
-    let lock = ["uv.lock", "poetry.lock"].into_iter().find(is_there);
-    let has_setup = is_there(&"setup.py")
-        || read("setup.cfg")?.is_some_and(|file| file.text().contains("[options"));
-    let mut found = Discovery {
-        requirements: choice.requirements.into(),
-        environment: choice.environment.map(String::from),
-        ..Discovery::default()
+    let candidates = Candidates::find()?;
+    let pyproject = match read("pyproject.toml")? {
+        Some(file) => Pyproject::parse(&file)?,
+        None => Pyproject::default(),
     };
+    let lock = ["uv.lock", "poetry.lock"].into_iter().find(|name| is_file(name));
+    let has_setup = is_file("setup.py")
+        || read("setup.cfg")?.is_some_and(|file| file.text().contains("[options"));
 
-    if found.requirements.is_empty() && found.environment.is_none() && lock.is_none() {
-        let usual = ["environment.yml", "environment.yaml"];
-        let has_usual = |names: &[&str], paths: &[String]| {
-            names.iter().any(|name| paths.iter().any(|path| path.eq_ignore_ascii_case(name)))
-        };
-        if has_usual(&usual, &environments)
-            || !pyproject.has_dependencies() && !has_usual(&USUAL_REQUIREMENTS, &requirements)
-        {
-            found.environment = choose(&environments, &usual, "--environment")?;
+    let mut requirements = options.requirements.to_vec();
+    let mut environment = options.environment.map(String::from);
+    if requirements.is_empty() && environment.is_none() && lock.is_none() {
+        let has_usual_environment =
+            find_usual(&candidates.environments, &USUAL_ENVIRONMENTS).is_some();
+        let has_usual_requirements =
+            find_usual(&candidates.requirements, &USUAL_REQUIREMENTS).is_some();
+        if has_usual_environment || !pyproject.has_dependencies() && !has_usual_requirements {
+            environment = choose(&candidates.environments, &USUAL_ENVIRONMENTS, "--environment")?;
         }
-        if found.environment.is_none() && !pyproject.has_dependencies() {
-            found.requirements.extend(choose(
-                &requirements,
+        if environment.is_none() && !pyproject.has_dependencies() {
+            requirements.extend(choose(
+                &candidates.requirements,
                 &USUAL_REQUIREMENTS,
                 "--requirements",
             )?);
         }
     }
 
-    let own = [
-        ("pyproject.toml", pyproject.is_project()),
-        ("setup.py", has_setup),
-        ("setup.cfg", has_setup),
-    ];
-    let own = own.into_iter().filter(|(_, counts)| *counts).map(|(name, _)| name).chain(lock);
-    let version = found.environment.is_none().then_some(".python-version");
-    found.took = own.chain(version).filter(is_there).map(String::from).collect();
-    found.took.extend(found.requirements.iter().chain(&found.environment).cloned());
-    let has_code = crate::system::host::list(Path::new("."))?
-        .iter()
-        .any(|name| name.as_encoded_bytes().ends_with(b".py"));
-    found.is_project = has_code || !found.took.is_empty();
-
-    let texts: Vec<_> = found.took.iter().filter_map(|path| read(path).ok().flatten()).collect();
-    let mut lines = texts
-        .iter()
-        .filter(|file| !file.location().path().ends_with(".python-version"))
-        .flat_map(|file| file.text().lines());
-    found.is_blank = lines.all(|line| line.trim().is_empty() || line.trim().starts_with('#'));
-    let is_included = |path: &str| {
-        texts.iter().any(|file| file.text().contains(path.rsplit('/').next().unwrap_or(path)))
-    };
-    for (paths, flag) in [(requirements, "--requirements"), (environments, "--environment")] {
-        let left = paths.into_iter().filter(|path| !found.took.contains(path));
-        found.left.extend(left.map(|path| {
-            let doubt = if is_included(&path) { ", unless another file reads it" } else { "" };
-            format!("{flag} {path}{doubt}")
-        }));
+    let mut project_files = Vec::new();
+    if pyproject.is_project() {
+        project_files.push("pyproject.toml");
     }
-    let extras = pyproject.extras().into_iter().filter(|extra| !choice.extras.contains(extra));
-    found.left.extend(extras.map(|extra| format!("--extra {extra}")));
-    let groups = pyproject
-        .groups()
-        .into_iter()
-        .filter(|group| choice.groups.iter().all(|chosen| chosen != group));
-    found.left.extend(groups.map(|group| format!("--group {group}")));
-    Ok(found)
+    if has_setup {
+        project_files.extend(["setup.py", "setup.cfg"]);
+    }
+    project_files.extend(lock);
+    if environment.is_none() {
+        project_files.push(".python-version");
+    }
+    let mut used_paths: Vec<_> =
+        project_files.into_iter().filter(|name| is_file(name)).map(String::from).collect();
+    used_paths.extend(requirements.iter().chain(&environment).cloned());
+    let used_files: Vec<_> =
+        used_paths.iter().filter_map(|path| read(path).ok().flatten()).collect();
+
+    let mut unused = candidates.unused(&used_paths, &used_files);
+    for extra in pyproject.extras() {
+        if !options.extras.contains(extra) {
+            unused.push(format!("--extra {extra}"));
+        }
+    }
+    for group in pyproject.groups() {
+        if options.groups.iter().all(|chosen| *chosen != group) {
+            unused.push(format!("--group {group}"));
+        }
+    }
+    let has_code =
+        host::list(Path::new("."))?.iter().any(|name| name.as_encoded_bytes().ends_with(b".py"));
+    Ok(Discovery {
+        is_project: has_code || !used_paths.is_empty(),
+        requirements,
+        environment,
+        is_blank: used_files.iter().all(lists_nothing),
+        took: used_paths,
+        left: unused,
+    })
+}
+
+impl Candidates {
+    fn find() -> Result<Self> {
+        let mut patterns = GlobSetBuilder::new();
+        for pattern in REQUIREMENTS_PATTERNS {
+            patterns.add(Glob::new(pattern)?);
+        }
+        let patterns = patterns.build()?;
+        let mut candidates = Self::default();
+        for folder in SEARCHED_FOLDERS {
+            let listed = Path::new(".").join(folder);
+            if !listed.is_dir() {
+                continue;
+            }
+            for name in host::list(&listed)? {
+                let path = Path::new(folder).join(name);
+                let Some(path) = path.to_str().filter(|path| is_file(path)) else { continue };
+                if patterns.is_match(path.to_lowercase()) {
+                    candidates.requirements.push(path.into());
+                } else if is_conda_environment(path) {
+                    candidates.environments.push(path.into());
+                }
+            }
+        }
+        Ok(candidates)
+    }
+
+    /// Returns the option that would add each candidate that is not used.
+    fn unused(&self, used_paths: &[String], used_files: &[File]) -> Vec<String> {
+        let mut options = Vec::new();
+        for (paths, flag) in
+            [(&self.requirements, "--requirements"), (&self.environments, "--environment")]
+        {
+            for path in paths.iter().filter(|path| !used_paths.contains(path)) {
+                let name = path.rsplit('/').next().unwrap_or(path);
+                let is_mentioned = used_files.iter().any(|file| file.text().contains(name));
+                let caveat = if is_mentioned { ", unless another file reads it" } else { "" };
+                options.push(format!("{flag} {path}{caveat}"));
+            }
+        }
+        options
+    }
+}
+
+/// Chooses the first of `usual` that exists, or else the only candidate that is for running the project.
+fn choose(candidates: &[String], usual: &[&str], flag: &str) -> Result<Option<String>> {
+    if let Some(path) = find_usual(candidates, usual) {
+        return Ok(Some(path.clone()));
+    }
+    let for_running: Vec<_> = candidates.iter().filter(|path| !is_for_development(path)).collect();
+    match for_running[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(only.clone())),
+        [first, ..] => bail!(
+            Diagnostic::bad_input(format!(
+                "several files could list this project's packages: {}",
+                quoted_list(candidates)
+            ))
+            .hint(format!("choose, as with `{flag} {}`", quote_if_needed(first)))
+        ),
+    }
+}
+
+fn find_usual<'a>(candidates: &'a [String], usual: &[&str]) -> Option<&'a String> {
+    usual.iter().find_map(|name| candidates.iter().find(|path| path.eq_ignore_ascii_case(name)))
+}
+
+fn is_for_development(path: &str) -> bool {
+    path.to_lowercase()
+        .split(|c: char| !c.is_alphanumeric())
+        .any(|word| DEVELOPMENT_WORDS.contains(&word))
+}
+
+fn is_conda_environment(path: &str) -> bool {
+    let is_yaml = Path::new(path).extension().is_some_and(|extension| {
+        extension.eq_ignore_ascii_case("yml") || extension.eq_ignore_ascii_case("yaml")
+    });
+    is_yaml
+        && read(path)
+            .ok()
+            .flatten()
+            .is_some_and(|file| file.text().lines().any(|line| line.starts_with("dependencies:")))
+}
+
+fn lists_nothing(file: &File) -> bool {
+    file.location().path().ends_with(".python-version")
+        || file.text().lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#'))
+}
+
+fn is_file(path: &str) -> bool {
+    Path::new(path).is_file()
+}
+
+fn read(path: &str) -> Result<Option<File>> {
+    let Some(bytes) = host::read_if_present(Path::new(path))? else { return Ok(None) };
+    Ok(Some(File::new(Location::Disk(path.into()), &bytes)?))
 }

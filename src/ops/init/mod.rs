@@ -1,5 +1,6 @@
-//! The first files of a project. Nothing that is there is ever replaced.
+//! Writes the first files of a project. An existing file is never replaced.
 
+mod catalogue_copy;
 mod discover;
 
 use std::collections::BTreeMap;
@@ -7,158 +8,135 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use include_dir::DirEntry;
 
+pub use catalogue_copy::{copy_layer, copy_site};
 pub use discover::{Choice, Discovery};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
-use crate::recipe::spec::{File, Location, Recipe};
 use crate::system::atomic_file;
-use crate::system::project::{self, FoundSpec, LAYERS, Project, SITES, SPECS};
+use crate::system::project::{FoundSpec, SPECS};
 
+/// A blank line separates the template's default settings from its comments.
 const TEMPLATE: &str = include_str!("spec.toml");
 
+/// What a new spec builds on.
 pub enum Start<'a> {
+    /// The new spec extends this one.
     Spec(&'a str),
-    /// The template's, if none is named.
+    /// The new spec starts from this base image, or from the template's if none is named.
     Base(Option<&'a str>),
 }
 
 pub struct NewSpec {
     pub name: String,
-    /// Those that were written.
+    /// The files that were written.
     pub files: Vec<PathBuf>,
     pub found: Discovery,
 }
 
+/// Writes a spec for the project in the current folder.
 pub fn write_spec(
     name: Option<&str>,
-    start: &Start<'_>,
+    parent: &Start<'_>,
     targets: &[Target],
-    choice: &Choice<'_>,
+    options: &Choice<'_>,
 ) -> Result<NewSpec> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let name = spec_name(name)?;
+    let discovery = discover::discover(options)?;
+    let text = spec_text(parent, targets, options, &discovery)?;
+    let path = Path::new(SPECS).join(format!("{name}.toml"));
+    let mut files = BTreeMap::from([(path, text.into_bytes())]);
+    if !Path::new(".gitignore").exists() {
+        files.insert(".gitignore".into(), b"/out/\n".into());
+    }
+    Ok(NewSpec { name, files: write_all(files)?, found: discovery })
+}
+
+/// Validates the name that was given, or else derives one from the current folder.
+fn spec_name(given: Option<&str>) -> Result<String> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let folder = std::env::current_dir()?
         .file_name()
         .unwrap_or_default()
         .to_string_lossy()
-        .replace(|c| !is_plain(c), "-");
-    let name = name.unwrap_or(folder.trim_start_matches(['-', '_', '.']));
+        .replace(|c| !is_allowed(c), "-");
+    let name = given.unwrap_or(folder.trim_start_matches(['-', '_', '.']));
     ensure!(
-        name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain),
+        name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_allowed),
         Diagnostic::bad_input(format!("`{name}` cannot name a spec"))
             .hint("use letters, digits and `-_.`")
     );
-    let quoted = |text: &str| toml::Value::from(text).to_string();
-    let (default_start, advice) = TEMPLATE.split_once("\n\n").expect("the template has two parts");
-    let found = discover::discover(choice)?;
-    let mut text = match start {
-        Start::Spec(parent) => {
-            format!("extends = {}\n", quoted(&FoundSpec::find(parent).map(|_| from_specs(parent))?))
+    Ok(name.into())
+}
+
+fn spec_text(
+    parent: &Start<'_>,
+    targets: &[Target],
+    options: &Choice<'_>,
+    discovery: &Discovery,
+) -> Result<String> {
+    let (defaults, comments) = TEMPLATE.split_once("\n\n").expect("the template has two parts");
+    let mut text = String::new();
+    match parent {
+        Start::Spec(spec) => {
+            FoundSpec::find(spec)?;
+            write_key(&mut text, "extends", reference_from_specs_folder(spec))?;
         }
-        Start::Base(Some(base)) => format!("base = {}\n", quoted(&from_specs(base))),
-        // A project brings its own Python.
-        Start::Base(None) => default_start
-            .lines()
-            .take(if found.is_project { 1 } else { 2 })
-            .flat_map(|it| [it, "\n"])
-            .collect(),
-    };
+        Start::Base(Some(base)) => write_key(&mut text, "base", reference_from_specs_folder(base))?,
+        // A project brings its own Python, so it takes the default base without the default layers.
+        Start::Base(None) => {
+            for line in defaults.lines().take(if discovery.is_project { 1 } else { 2 }) {
+                writeln!(text, "{line}")?;
+            }
+        }
+    }
     if !targets.is_empty() {
-        writeln!(
-            text,
-            "gpus = {}",
-            toml::Value::from(Vec::from_iter(targets.iter().map(ToString::to_string)))
-        )?;
+        let names: Vec<_> = targets.iter().map(ToString::to_string).collect();
+        write_key(&mut text, "gpus", names)?;
     }
-    if found.is_project {
-        writeln!(text, "project = \"..\"")?;
+    if discovery.is_project {
+        write_key(&mut text, "project", "..")?;
     }
-    let path = |path: &String| {
-        if Path::new(path).is_absolute() { path.clone() } else { format!("../{path}") }
-    };
-    match &found.requirements[..] {
+    let requirements: Vec<_> =
+        discovery.requirements.iter().map(|path| path_from_specs_folder(path)).collect();
+    match &requirements[..] {
         [] => {}
-        [one] => writeln!(text, "requirements = {}", quoted(&path(one)))?,
-        several => writeln!(
-            text,
-            "requirements = {}",
-            toml::Value::from(several.iter().map(path).collect::<Vec<_>>())
-        )?,
+        [only] => write_key(&mut text, "requirements", only.as_str())?,
+        _ => write_key(&mut text, "requirements", requirements)?,
     }
-    if let Some(file) = &found.environment {
-        writeln!(text, "environment = {}", quoted(&path(file)))?;
+    if let Some(path) = &discovery.environment {
+        write_key(&mut text, "environment", path_from_specs_folder(path))?;
     }
-    for (key, names) in [("extras", choice.extras), ("groups", choice.groups)] {
+    for (key, names) in [("extras", options.extras), ("groups", options.groups)] {
         if !names.is_empty() {
-            writeln!(text, "{key} = {}", toml::Value::from(names.to_vec()))?;
+            write_key(&mut text, key, names.to_vec())?;
         }
     }
-    let mut files = BTreeMap::from([(
-        Path::new(SPECS).join(format!("{name}.toml")),
-        format!("{text}\n{advice}").into_bytes(),
-    )]);
-    if !Path::new(".gitignore").exists() {
-        files.insert(".gitignore".into(), b"/out/\n".into());
-    }
-    Ok(NewSpec { name: name.into(), files: write_all(files)?, found })
+    Ok(format!("{text}\n{comments}"))
 }
 
-/// A path or a local reference that counts from the project, as it must be written in `specs/`.
-fn from_specs(written: &str) -> String {
+fn write_key(text: &mut String, key: &str, value: impl Into<toml::Value>) -> std::fmt::Result {
+    writeln!(text, "{key} = {}", value.into())
+}
+
+/// Rewrites a path that is relative to the project, so that it is relative to `specs/`.
+fn path_from_specs_folder(path: &str) -> String {
+    if Path::new(path).is_absolute() { path.into() } else { format!("../{path}") }
+}
+
+/// Makes the name of a spec or a base relative to `specs/`, if it is a path or a local image reference.
+fn reference_from_specs_folder(written: &str) -> String {
     match written.split_once(':') {
-        Some((form, path)) if !path.starts_with('/') => format!("{form}:../{path}"),
-        None if written.contains(['/', '.'])
-            && Path::new(written).is_relative()
-            && Path::new(written).exists() =>
-        {
-            format!("../{written}")
+        Some((transport, path)) => format!("{transport}:{}", path_from_specs_folder(path)),
+        None if written.contains(['/', '.']) && Path::new(written).exists() => {
+            path_from_specs_folder(written)
         }
-        _ => written.into(),
+        None => written.into(),
     }
 }
 
-fn of_catalogue(what: &str, folder: &str, name: &str) -> Result<(PathBuf, Vec<u8>)> {
-    let path = Path::new(folder).join(format!("{name}.toml"));
-    match project::read(&Location::Catalogue(path.clone()))? {
-        Some(bytes) => Ok((path, bytes)),
-        None => bail!(Diagnostic::unknown(
-            &format!("{what} of the catalogue"),
-            name,
-            Project::current().names(folder)?
-        )),
-    }
-}
-
-pub fn copy_site(name: &str) -> Result<Vec<PathBuf>> {
-    write_all([of_catalogue("site", SITES, name)?].into())
-}
-
-/// Copies a layer of the catalogue, with the files that it names.
-pub fn copy_layer(name: &str) -> Result<Vec<PathBuf>> {
-    let (path, bytes) = of_catalogue("layer", LAYERS, name)?;
-    let recipe = Recipe::parse_layer(&File::new(Location::Catalogue(path.clone()), &bytes)?)?;
-    let mut files = BTreeMap::new();
-    for location in recipe.named_files() {
-        let Location::Catalogue(path) = location else { continue };
-        if let Some(entry) = project::in_catalogue(&path) {
-            collect(entry, &path, &mut files);
-        }
-    }
-    // Layers share keys, and one that is there already serves.
-    files.retain(|path, bytes| std::fs::read(path).ok().as_ref() != Some(bytes));
-    files.insert(path, bytes);
-    write_all(files)
-}
-
-fn collect(entry: &DirEntry<'static>, path: &Path, files: &mut BTreeMap<PathBuf, Vec<u8>>) {
-    files.extend(entry.as_file().map(|file| (path.into(), file.contents().into())));
-    for child in entry.children() {
-        collect(child, &path.join(child.path().file_name().unwrap_or_default()), files);
-    }
-}
-
+/// Writes all `files`, or none if one of them exists. Returns their paths.
 pub fn write_all(files: BTreeMap<PathBuf, Vec<u8>>) -> Result<Vec<PathBuf>> {
     if let Some(path) = files.keys().find(|path| path.symlink_metadata().is_ok()) {
         bail!(
@@ -166,6 +144,8 @@ pub fn write_all(files: BTreeMap<PathBuf, Vec<u8>>) -> Result<Vec<PathBuf>> {
                 .hint("edit it, or move it away first")
         );
     }
-    files.iter().try_for_each(|(path, bytes)| atomic_file::write(path, bytes))?;
+    for (path, bytes) in &files {
+        atomic_file::write(path, bytes)?;
+    }
     Ok(files.into_keys().collect())
 }

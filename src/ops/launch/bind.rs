@@ -1,4 +1,4 @@
-//! A file or folder of the host's that a container sees.
+//! Bind mounts: the files and folders of the host that a container sees.
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
@@ -16,20 +16,21 @@ pub struct Bind {
 }
 
 impl Bind {
+    /// Binds `path` at the same path in the container.
     pub fn in_place(path: impl Into<PathBuf>) -> Self {
         let source = path.into();
         Self { target: source.clone(), source, is_read_only: false }
     }
 
-    /// Those that this node has. A login node lacks some.
-    pub fn of_site(site: &Site) -> Vec<Self> {
+    /// The site's binds that exist on this node. A login node may not have them all.
+    pub fn from_site(site: &Site) -> Vec<Self> {
         site.binds.iter().filter_map(|bind| host::expand(bind)?.parse().ok()).collect()
     }
 
     /// The value of `--mount`. Unlike `--bind` it is CSV, and so can hold commas and colons.
     pub fn as_mount(&self) -> Result<String, Diagnostic> {
         let field = |key: &str, path: &Path| {
-            let field = format!("{key}={}", text_of(path, &['\n', '\r'])?);
+            let field = format!("{key}={}", path_as_str(path, &['\n', '\r'])?);
             let is_plain = !field.contains([',', '"']);
             Ok(if is_plain { field } else { format!("\"{}\"", field.replace('"', "\"\"")) })
         };
@@ -42,9 +43,9 @@ impl Bind {
     }
 }
 
-/// `path` for a program that takes UTF-8 only, and gives a meaning of its own to the `unfit` characters.
-pub fn text_of<'a>(path: &'a Path, unfit: &[char]) -> Result<&'a str, Diagnostic> {
-    let refusal = |what: &str| {
+/// Converts `path` for a program that takes only UTF-8, and gives the `reserved` characters a meaning.
+pub fn path_as_str<'a>(path: &'a Path, reserved: &[char]) -> Result<&'a str, Diagnostic> {
+    let error = |what: &str| {
         let shown = path.display().to_string();
         Diagnostic::bad_input(format!(
             "the runtime cannot take `{}`, which {what}",
@@ -52,9 +53,9 @@ pub fn text_of<'a>(path: &'a Path, unfit: &[char]) -> Result<&'a str, Diagnostic
         ))
         .hint("rename it, or reach it through a link with a plain name")
     };
-    let text = path.to_str().ok_or_else(|| refusal("is not UTF-8"))?;
-    match text.chars().find(|it| unfit.contains(it)) {
-        Some(found) => Err(refusal(&format!("has `{}` in it", found.escape_debug()))),
+    let text = path.to_str().ok_or_else(|| error("is not UTF-8"))?;
+    match text.chars().find(|c| reserved.contains(c)) {
+        Some(found) => Err(error(&format!("has `{}` in it", found.escape_debug()))),
         None => Ok(text),
     }
 }
@@ -69,18 +70,19 @@ impl Display for Bind {
     }
 }
 
-/// `SOURCE[:TARGET[:ro|rw]]`. A path that exists is taken whole, whatever is in it.
+/// Parses `SOURCE[:TARGET[:ro|rw]]`. A path that exists is taken whole, whatever is in it.
 impl FromStr for Bind {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
         let read_only = text.strip_suffix(":ro");
         let paths = read_only.or(text.strip_suffix(":rw")).unwrap_or(text);
-        let splits =
-            paths.match_indices(":/").map(|(at, _)| (&paths[..at], Some(&paths[at + 1..])));
-        let mut readings = [(paths, None)].into_iter().chain(splits);
-        let found = readings.find_map(|(source, target)| {
-            Some((std::path::absolute(source).ok().filter(|it| it.exists())?, target))
+        let splits = paths
+            .match_indices(":/")
+            .map(|(colon, _)| (&paths[..colon], Some(&paths[colon + 1..])));
+        let found = std::iter::once((paths, None)).chain(splits).find_map(|(source, target)| {
+            let source = std::path::absolute(source).ok()?;
+            source.exists().then_some((source, target))
         });
         let (source, target) = found.ok_or_else(|| {
             Diagnostic::bad_input(format!("there is nothing to bind at `{}`", text.escape_debug()))

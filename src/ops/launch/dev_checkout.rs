@@ -1,4 +1,4 @@
-//! `--dev`: a checkout's Python over the compiled and generated files of the image's copy.
+//! Implements `--dev`, which lays a checkout's Python over the compiled and generated files of the image's copy.
 //!
 //! The two are merged in a tree of links on the node's disk. An edit takes effect with no new tree, and
 //! code that looks beside its own `__file__` finds what the build put there.
@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use bstr::{BString, ByteSlice};
 
-use super::bind::text_of;
+use super::bind::path_as_str;
 use super::{Bind, Container, Runnable};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
@@ -24,49 +24,52 @@ use crate::ops::resolve::provenance::NATIVE_SOURCES;
 use crate::storage::scratch::at;
 use crate::system::host;
 
-/// `python -m` would otherwise import the bare checkout, when it is run there.
-const FINDER: &str = include_str!("sitecustomize.py");
-/// Where projects keep their packages.
-const LAYOUTS: [&str; 3] = ["", "src", "python"];
-const SHOWN: usize = 3;
+/// Without this import hook, `python -m` would import the bare checkout when it is run there.
+const IMPORT_HOOK: &str = include_str!("sitecustomize.py");
+/// The folders in which projects keep their packages.
+const PACKAGE_PARENTS: [&str; 3] = ["", "src", "python"];
+/// A warning names no more changed files than this.
+const MAX_SHOWN: usize = 3;
 
 #[derive(Clone)]
 pub struct Checkout {
-    /// As it is imported.
+    /// The name under which the package is imported.
     pub package: String,
     pub root: PathBuf,
-    /// The package's own folder in it.
+    /// The package's own folder in the checkout.
     folder: PathBuf,
 }
 
-/// From a link's path to its target.
+/// Maps the path of each link to its target.
 type Links = BTreeMap<PathBuf, PathBuf>;
 
-/// `PACKAGE=DIR`
+/// Parses `PACKAGE=DIR`. `DIR` is the checkout, or the package's folder in it.
 impl FromStr for Checkout {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        let parts = text.split_once('=').map(|(name, folder)| (name.replace('-', "_"), folder));
-        let (package, written) =
-            parts.filter(|(name, _)| !name.is_empty() && is_identifier(name)).ok_or_else(|| {
-                Diagnostic::bad_input(format!("`--dev {text}` names no package"))
-                    .hint("write `--dev deepspeed=./DeepSpeed`")
-            })?;
-        // A shell leaves a tilde after `=` alone.
+        let (name, written) = text.split_once('=').unwrap_or_default();
+        let package = name.replace('-', "_");
+        if package.is_empty() || !is_identifier(&package) {
+            return Err(Diagnostic::bad_input(format!("`--dev {text}` names no package"))
+                .hint("write `--dev deepspeed=./DeepSpeed`"));
+        }
+        // A shell does not expand a tilde after `=`.
         let in_home = written
             .strip_prefix("~/")
             .and_then(|rest| Some(host::path_variable("HOME")?.join(rest)));
-        let named = in_home.unwrap_or(written.into()).canonicalize().unwrap_or_default();
-        let roots = named.ancestors().take(if named.ends_with(&package) { 2 } else { 1 });
-        let mut candidates =
-            roots.flat_map(|root| LAYOUTS.map(|it| (root, root.join(it).join(&package))));
-        let (root, folder) =
-            candidates.find(|(root, it)| root.is_absolute() && it.is_dir()).ok_or_else(|| {
-                Diagnostic::bad_input(format!("there is no package `{package}` in `{written}`"))
-                .hint("name the package as it is imported, and the checkout that holds its folder")
-            })?;
-        Ok(Self { root: root.into(), folder, package })
+        if let Ok(named) = in_home.unwrap_or(written.into()).canonicalize() {
+            for root in named.ancestors().take(if named.ends_with(&package) { 2 } else { 1 }) {
+                for parent in PACKAGE_PARENTS {
+                    let folder = root.join(parent).join(&package);
+                    if folder.is_dir() {
+                        return Ok(Self { package, root: root.into(), folder });
+                    }
+                }
+            }
+        }
+        Err(Diagnostic::bad_input(format!("there is no package `{package}` in `{written}`"))
+            .hint("name the package as it is imported, and the checkout that holds its folder"))
     }
 }
 
@@ -77,138 +80,166 @@ impl Checkout {
         image: &Runnable,
         caches: &Path,
     ) -> Result<()> {
-        let (installed, node) = self.installed(image)?;
-        let mut merger = Merger { ignored: self.ignored(), links: Links::new() };
-        merger.merge(
-            Path::new(&self.package),
-            &self.folder,
-            &at(Path::new("/"), &installed),
-            node,
-        )?;
-        let mut links = merger.links;
-        // A wheel's extensions find their libraries at `../NAME.libs`.
-        let packages = split(&installed).0;
-        let siblings =
-            image.files.tree.follow(packages).into_iter().flat_map(|it| it.children.keys());
-        for name in siblings.filter(|name| name.ends_with(b".libs")) {
-            links.insert(OsStr::from_bytes(name).into(), at(Path::new("/"), &join(packages, name)));
-        }
-
-        let as_bytes = Vec::from_iter(links.iter().map(|(a, b)| (a.as_os_str(), b.as_os_str())));
-        let tree = caches.join(format!("dev-{}", Digest::of_value(&(as_bytes, FINDER)).short()));
-        if !tree.exists() {
-            let draft = tempfile::tempdir_in(caches)?;
-            for (link, target) in &links {
-                fs_err::create_dir_all(draft.path().join(link).with_file_name(""))?;
-                fs_err::os::unix::fs::symlink(target, draft.path().join(link))?;
-            }
-            fs_err::write(draft.path().join("sitecustomize.py"), FINDER)?;
-            // Another rank may have been first.
-            fs_err::rename(draft.path(), &tree)
-                .or_else(|error| tree.exists().then_some(()).ok_or(error))?;
-        }
-        let tree = text_of(&tree, &[':'])?;
+        let tree = create_link_tree(&self.plan_links(image)?, caches)?;
+        let tree = path_as_str(&tree, &[':'])?;
         container.env.prepend("PYTHONPATH", tree);
         container.env.prepend("IMGBUILD_DEV", &format!("{tree}/{}", self.package));
         container.binds.push(Bind::in_place(&self.root));
         Ok(())
     }
 
-    /// What git ignores in the package's folder. Nothing, if it is no repository.
-    fn ignored(&self) -> BTreeSet<PathBuf> {
-        let mut git = Command::new("git");
-        git.args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]);
-        let listing =
-            git.current_dir(&self.folder).output().map(|it| it.stdout).unwrap_or_default();
+    fn plan_links(&self, image: &Runnable) -> Result<Links> {
+        let root = Path::new("/");
+        let (installed, node) = self.find_in_image(image)?;
+        let mut planner = LinkPlanner { git_ignored: self.git_ignored(), links: Links::new() };
+        planner.add_folder(Path::new(&self.package), &self.folder, &at(root, &installed), node)?;
+        let mut links = planner.links;
+        // A wheel's extensions find their libraries at `../NAME.libs`.
+        let (packages, _) = split(&installed);
+        for name in image.files.names_in(packages).filter(|name| name.ends_with(b".libs")) {
+            links.insert(OsStr::from_bytes(name).into(), at(root, &join(packages, name)));
+        }
+        Ok(links)
+    }
+
+    /// The paths that git ignores in the package's folder. There are none outside a repository.
+    fn git_ignored(&self) -> BTreeSet<PathBuf> {
+        let listing = Command::new("git")
+            .args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
+            .current_dir(&self.folder)
+            .output()
+            .map(|output| output.stdout)
+            .unwrap_or_default();
         listing.split_str("\0").map(|path| at(&self.folder, path)).collect()
     }
 
-    /// The package's folder in the image: on its `PYTHONPATH`, or else nearest to its Python.
-    fn installed<'a>(&self, image: &'a Runnable) -> Result<(BString, &'a Node)> {
+    /// Finds the package's folder in the image: on its `PYTHONPATH`, or else nearest to its Python.
+    fn find_in_image<'a>(&self, image: &'a Runnable) -> Result<(BString, &'a Node)> {
         let files = &image.files;
         let python = files.find_program("python3").unwrap_or_default();
-        let prefix = split(split(&python).0).0;
-        let of_packages =
-            files.tree.walk().map(|it| it.0).filter(|path| path.ends_with(b"-packages"));
-        let mut of_packages = Vec::from_iter(of_packages);
-        of_packages.sort_by_key(|folder| (!is_inside(folder, prefix), folder.len()));
-        let candidates = files.folders_in("PYTHONPATH").into_iter().chain(of_packages);
-        let mut found =
-            candidates.map(|folder| join(&folder, self.package.as_bytes())).filter_map(|path| {
-                let node = files.tree.follow(&path).filter(|node| node.is_directory())?;
-                Some((path, node))
-            });
-        found.next().with_context(|| {
+        let (bin, _) = split(&python);
+        let (prefix, _) = split(bin);
+        let mut package_folders: Vec<_> = files
+            .tree
+            .walk()
+            .map(|(path, _)| path)
+            .filter(|path| path.ends_with(b"-packages"))
+            .collect();
+        package_folders.sort_by_key(|folder| (!is_inside(folder, prefix), folder.len()));
+        for folder in files.folders_in("PYTHONPATH").into_iter().chain(package_folders) {
+            let path = join(&folder, self.package.as_bytes());
+            if let Some(node) = files.tree.follow(&path)
+                && node.is_directory()
+            {
+                return Ok((path, node));
+            }
+        }
+        bail!(
             Diagnostic::bad_input(format!("the image has no package `{}`", self.package))
                 .hint("for code that is not in the image, give `--bind DIR --env PYTHONPATH=DIR`")
-        })
+        )
     }
 
-    /// Why the image's compiled code may not fit this checkout.
-    pub(super) fn doubt(&self, image: &Runnable) -> Result<Option<String>> {
-        let (installed, _) = self.installed(image)?;
-        let mut paths = image.files.tree.walk().map(|it| it.0);
-        let Some(library) =
-            paths.find(|it| is_inside(it, &installed) && it.ends_with(b".so")).or_else(|| {
-                Some(join(&installed, b"__init__.py")).filter(|it| image.files.is_scripted(it))
-            })
-        else {
-            return Ok(None);
+    /// Says why the image's compiled code may not fit this checkout.
+    pub(super) fn mismatch_warning(&self, image: &Runnable) -> Result<Option<String>> {
+        let Self { package, root, .. } = self;
+        let files = &image.files;
+        let (installed, _) = self.find_in_image(image)?;
+        let mut paths = files.tree.walk().map(|(path, _)| path);
+        let extension = paths.find(|path| is_inside(path, &installed) && path.ends_with(b".so"));
+        let has_extension = extension.is_some();
+        let built_file = extension.unwrap_or_else(|| join(&installed, b"__init__.py"));
+        let checksums = match files.script_layer(&built_file) {
+            Some(layer) => files.text(format!("{NATIVE_SOURCES}/{layer}")),
+            None => Vec::new(),
         };
-        let layer = image.files.scripted_by(&library);
-        let list =
-            layer.map(|it| image.files.text(format!("{NATIVE_SOURCES}/{it}"))).unwrap_or_default();
-        if list.is_empty() {
-            return Ok(library.ends_with(b".so").then(|| {
-                format!("the image does not say what `{}` was compiled from; it may not fit the checkout", self.package)
+        if checksums.is_empty() {
+            return Ok(has_extension.then(|| {
+                format!("the image does not say what `{package}` was compiled from; it may not fit the checkout")
             }));
         }
-        // A file that the checkout lacks may be generated, or lie in a submodule that was not fetched.
-        let has_changed = |(hash, path): &(&str, &str)| {
-            std::fs::read(self.root.join(path))
-                .is_ok_and(|content| Digest::of(content).hex() != *hash)
-        };
-        let lines = list.to_str()?.lines().filter_map(|line| line.split_once("  "));
-        let changed = Vec::from_iter(lines.filter(has_changed).map(|(_, path)| path));
-        let more = match changed.len().saturating_sub(SHOWN) {
+        // A file that the checkout lacks may be generated, or be in a submodule that was not fetched.
+        let changed: Vec<_> = checksums
+            .to_str()?
+            .lines()
+            .filter_map(|line| line.split_once("  "))
+            .filter(|(hash, path)| {
+                std::fs::read(root.join(path))
+                    .is_ok_and(|content| Digest::of(content).hex() != *hash)
+            })
+            .map(|(_, path)| path)
+            .collect();
+        if changed.is_empty() {
+            return Ok(None);
+        }
+        let shown = quoted_list(changed.iter().take(MAX_SHOWN));
+        let more = match changed.len().saturating_sub(MAX_SHOWN) {
             0 => String::new(),
             count => format!(" and {count} more"),
         };
-        Ok((!changed.is_empty()).then(|| {
-            format!(
-                "`{}` was compiled from other sources than the checkout's: {}{more}; make the image again to use those",
-                self.package,
-                quoted_list(changed.iter().take(SHOWN))
-            )
-        }))
+        Ok(Some(format!(
+            "`{package}` was compiled from other sources than the checkout's: {shown}{more}; make the image again to use those"
+        )))
     }
 }
 
-struct Merger {
-    ignored: BTreeSet<PathBuf>,
+/// Creates `links` in a folder of `caches` that is named after them, unless it exists. Returns its path.
+fn create_link_tree(links: &Links, caches: &Path) -> Result<PathBuf> {
+    let pairs: Vec<_> =
+        links.iter().map(|(link, target)| (link.as_os_str(), target.as_os_str())).collect();
+    let tree = caches.join(format!("dev-{}", Digest::of_value(&(pairs, IMPORT_HOOK)).short()));
+    if tree.exists() {
+        return Ok(tree);
+    }
+    let temporary = tempfile::tempdir_in(caches)?;
+    for (link, target) in links {
+        let link = temporary.path().join(link);
+        fs_err::create_dir_all(link.with_file_name(""))?;
+        fs_err::os::unix::fs::symlink(target, link)?;
+    }
+    fs_err::write(temporary.path().join("sitecustomize.py"), IMPORT_HOOK)?;
+    // The rename fails harmlessly if another rank was first.
+    if let Err(error) = fs_err::rename(temporary.path(), &tree)
+        && !tree.exists()
+    {
+        return Err(error.into());
+    }
+    Ok(tree)
+}
+
+/// Decides for each file of a package whether it is linked to the checkout or to the image.
+struct LinkPlanner {
+    git_ignored: BTreeSet<PathBuf>,
     links: Links,
 }
 
-impl Merger {
-    /// The checkout's files win, but for those that a build on the host has left there.
-    fn merge(&mut self, path: &Path, checkout: &Path, installed: &Path, node: &Node) -> Result<()> {
-        let of_image = node.children.keys().map(|name| OsStr::from_bytes(name).to_owned());
-        let names: BTreeSet<_> = of_image.chain(host::list(checkout)?).collect();
+impl LinkPlanner {
+    /// The checkout's files win, except for those that a build on the host has left there.
+    fn add_folder(
+        &mut self,
+        path: &Path,
+        checkout: &Path,
+        installed: &Path,
+        node: &Node,
+    ) -> Result<()> {
+        let installed_names = node.children.keys().map(|name| OsStr::from_bytes(name).to_owned());
+        let names: BTreeSet<_> = installed_names.chain(host::list(checkout)?).collect();
         for name in names.into_iter().filter(|name| name != "__pycache__") {
-            let path = path.join(&name);
-            let theirs = checkout.join(&name);
-            let ours = installed.join(&name);
-            let is_usable = theirs.exists() && theirs.extension().is_none_or(|it| it != "so");
+            let link = path.join(&name);
+            let in_checkout = checkout.join(&name);
+            let in_image = installed.join(&name);
+            let is_usable = in_checkout.exists()
+                && in_checkout.extension().is_none_or(|extension| extension != "so");
             let target = match node.children.get(name.as_bytes()) {
-                Some(child) if child.is_directory() && theirs.is_dir() => {
-                    self.merge(&path, &theirs, &ours, child)?;
+                Some(child) if child.is_directory() && in_checkout.is_dir() => {
+                    self.add_folder(&link, &in_checkout, &in_image, child)?;
                     continue;
                 }
-                Some(_) if !is_usable || self.ignored.contains(&theirs) => ours,
-                _ if is_usable => theirs,
+                Some(_) if !is_usable || self.git_ignored.contains(&in_checkout) => in_image,
+                _ if is_usable => in_checkout,
                 _ => continue,
             };
-            self.links.insert(path, target);
+            self.links.insert(link, target);
         }
         Ok(())
     }

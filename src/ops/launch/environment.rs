@@ -1,7 +1,7 @@
-//! A container's variables, and the folders that they point at.
+//! Sets a container's environment variables, and creates the folders that they point at.
 //!
-//! The host's variables reach it, since the scheduler and MPI speak through them. Those that would lead
-//! a program to the host's own software do not.
+//! The host's variables are passed on, since the scheduler and MPI speak through them. Those that would lead
+//! a program to the host's own software are not.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
 
-use super::bind::text_of;
+use super::bind::path_as_str;
 use super::{Bind, Container, Request, Runnable, ranks};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::split;
@@ -17,8 +17,8 @@ use crate::recipe::spec::Site;
 use crate::storage::scratch;
 use crate::system::host;
 
-/// A `*` stands for any rest.
-const OF_THE_HOST: &str = "
+/// The variables that a container must not inherit. A `*` at the end matches any suffix.
+const HOST_ONLY_VARIABLES: &str = "
     PYTHONHOME PYTHONPATH PYTHONSTARTUP PYTHONUSERBASE VIRTUAL_ENV CONDA_* JUPYTER_PATH
     AR AS CC CPP CXX F77 F90 FC LD CUDACXX CUDAHOSTCXX HIPCXX MPICC MPICH_CC MPICH_CXX NVCC_*
     CFLAGS CPPFLAGS CXXFLAGS FFLAGS LDFLAGS GCC_EXEC_PREFIX COMPILER_PATH
@@ -26,8 +26,8 @@ const OF_THE_HOST: &str = "
     CUDA_HOME CUDA_PATH HIP_PATH HIP_LIB_PATH ROCM_HOME ROCM_PATH CCL_ROOT
     BASH_ENV ENV BASH_FUNC_*";
 
-/// Where compilers that work at run time keep their results, each with the name of its folder.
-pub const CACHES: [(&str, &str); 9] = [
+/// The variables that tell run-time compilers where to cache, each with the name of its folder.
+pub const CACHE_VARIABLES: [(&str, &str); 9] = [
     ("AMD_COMGR_CACHE_DIR", "comgr"),
     ("CUDA_CACHE_PATH", "cuda"),
     ("MIOPEN_CUSTOM_CACHE_DIR", "miopen"),
@@ -38,41 +38,43 @@ pub const CACHES: [(&str, &str); 9] = [
     ("TORCH_EXTENSIONS_DIR", "torch-extensions"),
     ("TRITON_CACHE_DIR", "triton"),
 ];
-/// What Apptainer and Singularity take for `--env`.
-const INJECTED: [&str; 2] = ["SINGULARITYENV_", "APPTAINERENV_"];
+/// Apptainer and Singularity treat a variable with one of these prefixes like `--env`.
+const RUNTIME_PREFIXES: [&str; 2] = ["SINGULARITYENV_", "APPTAINERENV_"];
 
 pub struct Environment {
-    of_image: BTreeMap<String, String>,
-    /// These beat the image's and the host's.
-    pub set: BTreeMap<String, String>,
-    /// Variables of the host's that are kept out.
+    from_image: BTreeMap<String, String>,
+    /// These values override the image's and the host's.
+    pub overrides: BTreeMap<String, String>,
+    /// The host's variables that are kept out.
     pub hidden: BTreeSet<String>,
 }
 
 pub fn host_variables() -> impl Iterator<Item = (String, String)> {
-    let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-    host::variables().map(move |(name, value)| (text(name), text(value)))
+    host::variables().map(|(name, value)| {
+        (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned())
+    })
 }
 
-pub fn is_among(name: &str, patterns: &str) -> bool {
-    let matches =
-        |it: &str| it.strip_suffix('*').map_or(name == it, |start| name.starts_with(start));
-    patterns.split_whitespace().any(matches)
+/// Whether `name` matches one of `patterns`, which are separated by white space.
+pub fn matches_any(name: &str, patterns: &str) -> bool {
+    patterns.split_whitespace().any(|pattern| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == pattern,
+    })
 }
 
-/// The patterns of what a container must not inherit.
-pub fn of_the_host() -> impl Iterator<Item = &'static str> {
-    OF_THE_HOST.split_whitespace()
+pub fn host_only_patterns() -> impl Iterator<Item = &'static str> {
+    HOST_ONLY_VARIABLES.split_whitespace()
 }
 
 impl Environment {
     pub fn new(image: &Runnable, request: &Request) -> Result<Self> {
-        let mut set = BTreeMap::new();
+        let mut overrides = BTreeMap::new();
         let mut hidden = BTreeSet::new();
-        for prefix in INJECTED {
+        for prefix in RUNTIME_PREFIXES {
             for (name, value) in host_variables() {
                 if let Some(inner) = name.strip_prefix(prefix) {
-                    set.insert(inner.into(), value);
+                    overrides.insert(inner.into(), value);
                     hidden.insert(name);
                 }
             }
@@ -82,69 +84,82 @@ impl Environment {
                 Diagnostic::bad_input(format!("`--env {name}` sets no variable"))
                     .hint("export it, or write `NAME=VALUE`")
             })?;
-            set.insert(name.clone(), value);
+            overrides.insert(name.clone(), value);
         }
-        hidden.extend(host_variables().map(|it| it.0).filter(|name| is_among(name, OF_THE_HOST)));
-        Ok(Self { of_image: image.files.env.clone(), set, hidden })
+        let names = host_variables().map(|(name, _)| name);
+        hidden.extend(names.filter(|name| matches_any(name, HOST_ONLY_VARIABLES)));
+        Ok(Self { from_image: image.files.env.clone(), overrides, hidden })
     }
 
-    /// Sets a variable, unless the user has, with `--env` or in the shell. An empty one switches it off.
-    pub fn suggest(&mut self, name: &str, value: &str) {
-        let exported = host_variables().find(|it| it.0 == name).map(|it| it.1);
+    /// Sets a variable, unless the user has set it with `--env` or in the shell. If the user exported an
+    /// empty value, the variable is left unset.
+    pub fn set_default(&mut self, name: &str, value: &str) {
+        let exported = host_variables().find(|(other, _)| other == name).map(|(_, value)| value);
         if exported.as_deref() == Some("") {
             self.hidden.insert(name.into());
         } else {
-            self.set.entry(name.into()).or_insert(exported.unwrap_or(value.into()));
+            self.overrides.entry(name.into()).or_insert(exported.unwrap_or(value.into()));
         }
     }
 
-    pub fn suggest_all(&mut self, all: impl IntoIterator<Item = (impl ToString, impl AsRef<str>)>) {
-        for (name, value) in all {
-            self.suggest(&name.to_string(), value.as_ref());
+    pub fn set_defaults(
+        &mut self,
+        variables: impl IntoIterator<Item = (impl ToString, impl AsRef<str>)>,
+    ) {
+        for (name, value) in variables {
+            self.set_default(&name.to_string(), value.as_ref());
         }
     }
 
+    /// Puts `first` at the front of a list such as `PATH`.
     pub fn prepend(&mut self, name: &str, first: &str) {
-        let rest = self.set.get(name).or(self.of_image.get(name)).filter(|it| !it.is_empty());
-        self.set.insert(name.into(), rest.map_or(first.into(), |rest| format!("{first}:{rest}")));
+        let value = match self.overrides.get(name).or(self.from_image.get(name)) {
+            Some(rest) if !rest.is_empty() => format!("{first}:{rest}"),
+            _ => first.into(),
+        };
+        self.overrides.insert(name.into(), value);
     }
 }
 
 impl Container {
-    /// Ranks that share a home folder corrupt each other's caches there. Returns the folder of them all.
+    /// Moves the caches of run-time compilers to the node's disk, since ranks that share a home folder
+    /// corrupt each other's caches there. Returns the folder that holds them all.
     pub fn add_caches(&mut self, image: &Runnable, site: &Site) -> Result<PathBuf> {
-        let of_site = site.scratch.as_ref().and_then(|it| host::expand(it)).map(PathBuf::from);
-        // Not `TMPDIR`, which clusters often point at a shared disk.
-        let disk = of_site.filter(|it| it.is_dir()).unwrap_or("/tmp".into());
+        let site_scratch =
+            site.scratch.as_ref().and_then(|path| host::expand(path)).map(PathBuf::from);
+        // `TMPDIR` is not used, because clusters often point it at a shared disk.
+        let disk = site_scratch.filter(|path| path.is_dir()).unwrap_or("/tmp".into());
         let job = ranks::job_id().map_or("no-job".into(), |id| format!("job-{id}"));
-        let folder =
+        let caches =
             scratch::private_folder(&disk)?.join("caches").join(job).join(image.identity.short());
-        for (name, own) in CACHES {
-            fs_err::create_dir_all(folder.join(own))?;
-            self.env.suggest(name, text_of(&folder.join(own), &[])?);
+        for (variable, folder_name) in CACHE_VARIABLES {
+            let folder = caches.join(folder_name);
+            fs_err::create_dir_all(&folder)?;
+            self.env.set_default(variable, path_as_str(&folder, &[])?);
         }
-        self.binds.push(Bind::in_place(&folder));
-        Ok(folder)
+        self.binds.push(Bind::in_place(&caches));
+        Ok(caches)
     }
 
-    /// It is Python's folder for a user's packages, so pip counts the image's as installed.
+    /// Makes `folder` Python's user base, so that pip counts the image's packages as installed.
     pub fn add_writable_env(&mut self, image: &Runnable, folder: &Path) -> Result<()> {
         let python = image.files.find_program("python3").with_context(|| {
             Diagnostic::bad_input("the image has no `python3` on its `PATH`")
                 .hint("leave `--writable-env` out")
         })?;
         let folder = std::path::absolute(folder)?;
+        let (_, python_name) = split(&python);
         // A notebook's kernel looks only in the folders that were there when it started.
         fs_err::create_dir_all(
-            folder.join("lib").join(split(&python).1.to_path()?).join("site-packages"),
+            folder.join("lib").join(python_name.to_path()?).join("site-packages"),
         )?;
-        let text = text_of(&folder, &[':'])?;
-        self.env.set.insert("PYTHONUSERBASE".into(), text.into());
-        self.env
-            .hidden
-            .extend(host::variable("PYTHONNOUSERSITE").map(|_| "PYTHONNOUSERSITE".into()));
-        self.env.suggest_all([("PIP_USER", "1"), ("PIP_BREAK_SYSTEM_PACKAGES", "1")]);
-        self.env.prepend("PATH", &format!("{text}/bin"));
+        let user_base = path_as_str(&folder, &[':'])?;
+        self.env.overrides.insert("PYTHONUSERBASE".into(), user_base.into());
+        if host::variable("PYTHONNOUSERSITE").is_some() {
+            self.env.hidden.insert("PYTHONNOUSERSITE".into());
+        }
+        self.env.set_defaults([("PIP_USER", "1"), ("PIP_BREAK_SYSTEM_PACKAGES", "1")]);
+        self.env.prepend("PATH", &format!("{user_base}/bin"));
         self.binds.push(Bind::in_place(folder));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A batch script for people to read and edit.
+//! Writes a batch script for people to read and edit.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,10 +6,10 @@ use std::num::NonZero;
 
 use anyhow::{Result, bail, ensure};
 
-use super::bind::text_of;
-use super::environment::{CACHES, is_among, of_the_host};
+use super::bind::path_as_str;
+use super::environment::{CACHE_VARIABLES, host_only_patterns, matches_any};
 use super::host_libraries::HostLibraries;
-use super::{BREAK, Bind, Request, Runnable, WritableEnv};
+use super::{Bind, LINE_CONTINUATION, Request, Runnable, WritableEnv};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::{quote_if_needed, words};
 use crate::ops::check::{self, Destination};
@@ -23,7 +23,7 @@ pub struct Job<'a> {
     pub name: String,
     pub nodes: NonZero<usize>,
     pub tasks_per_node: usize,
-    /// The words of `imgbuild run` and its options, less the image and the command.
+    /// The path of imgbuild, and the options to give to `imgbuild run`.
     pub run: (String, Vec<String>),
 }
 
@@ -32,25 +32,28 @@ impl Job<'_> {
     pub fn check(&self) -> Result<()> {
         let Request { site, gpu, runtime, .. } = self.request;
         if !matches!(runtime, Runtime::PodmanHpc | Runtime::Pyxis) {
-            HostLibraries::try_ahead(self.image, site)?;
+            HostLibraries::check_present(self.image, site)?;
         }
-        let own = self.image.files.target.as_ref();
+        let built_for = self.image.files.target.as_ref();
         let device = gpu.as_ref().or(site.target.as_ref());
-        let is_relative =
-            own.zip(device).is_some_and(|(own, device)| own.override_for(device).is_some());
-        let target = if is_relative { own } else { device };
+        // With `HSA_OVERRIDE_GFX_VERSION`, the device runs the code of the image's own target.
+        let target = match (built_for, device) {
+            (Some(target), Some(device)) if target.override_for(device).is_some() => built_for,
+            _ => device,
+        };
         let report = self.image.check(Destination { target, site: Some(site) })?;
-        let faults =
-            report.errors().filter(|it| it.check != Check::NetworkPlugin || self.nodes.get() > 1);
-        let faults = check::describe(faults);
+        let uses_network = self.nodes.get() > 1;
+        let errors = check::describe(
+            report.errors().filter(|error| uses_network || error.check != Check::NetworkPlugin),
+        );
         ensure!(
-            faults.is_empty(),
+            errors.is_empty(),
             Diagnostic::failure(format!(
                 "`{}` would not run at `{}`",
                 self.image.name(),
                 site.name
             ))
-            .quote(&faults)
+            .quote(&errors)
             .hint("`--no-check` writes the script all the same")
         );
         Ok(())
@@ -66,36 +69,44 @@ impl Job<'_> {
         };
         let mut script = String::new();
         let launcher = match scheduler {
-            Scheduler::Slurm => self.slurm(&mut script)?,
-            Scheduler::Pbs => self.pbs(&mut script)?,
+            Scheduler::Slurm => self.write_slurm_header(&mut script)?,
+            Scheduler::Pbs => self.write_pbs_header(&mut script)?,
         };
         if !site.modules.is_empty() {
             writeln!(script, "\nmodule load {}", words(&site.modules))?;
         }
-        self.place_image(&mut script, scheduler)?;
+        self.write_image_staging(&mut script, scheduler)?;
         if self.nodes.get() > 1 && !site.fabric.env.is_empty() {
             writeln!(
                 script,
                 "\n# For more than one node only. To switch one off, leave its value empty."
             )?;
-            suggest(&mut script, &site.fabric.env)?;
+            export_defaults(&mut script, &site.fabric.env)?;
         }
         let launcher = [launcher, words(&site.job.launch_options)].join(" ");
         let launcher = launcher.trim_end();
         let command = words(&self.request.command);
         if self.request.runtime == Runtime::Pyxis {
-            let start = self.pyxis(&mut script)?;
-            writeln!(script, "\n{launcher}{BREAK}{start}{BREAK}{command}")?;
+            let start = self.write_pyxis_setup(&mut script)?;
+            writeln!(script, "\n{launcher}{LINE_CONTINUATION}{start}{LINE_CONTINUATION}{command}")?;
         } else {
-            let program = quote_if_needed(&self.run.0);
-            let options = words(&self.run.1);
-            let command = if command.is_empty() { command } else { format!(" --{BREAK}{command}") };
-            writeln!(script, "\n{launcher}{BREAK}{program} run \"$image\" {options}{command}")?;
+            let (program, options) = &self.run;
+            let program = quote_if_needed(program);
+            let options = words(options);
+            let command = if command.is_empty() {
+                command
+            } else {
+                format!(" --{LINE_CONTINUATION}{command}")
+            };
+            writeln!(
+                script,
+                "\n{launcher}{LINE_CONTINUATION}{program} run \"$image\" {options}{command}"
+            )?;
         }
         Ok(script)
     }
 
-    fn heading(&self, script: &mut String, submit: &str) -> Result<()> {
+    fn write_preamble(&self, script: &mut String, submit: &str) -> Result<()> {
         let site = &self.request.site;
         let date = site.date.as_ref().map(|date| format!(", as of {date}")).unwrap_or_default();
         let about = format!("For the site `{}`{date}. Submit it with `{submit}`.", site.name);
@@ -107,7 +118,7 @@ impl Job<'_> {
     }
 
     /// Writes the start of the script, and returns the command that starts the ranks.
-    fn slurm(&self, script: &mut String) -> Result<String> {
+    fn write_slurm_header(&self, script: &mut String) -> Result<String> {
         let site = &self.request.site;
         let mut options = vec![
             format!("--job-name={}", self.name),
@@ -120,21 +131,23 @@ impl Job<'_> {
         options.extend(self.allocation.options(site));
         writeln!(script, "#!/bin/bash")?;
         for option in options {
-            let option = directive(&option)?;
+            let option = check_directive(&option)?;
             match option.split_once('=').filter(|(_, value)| value.contains([' ', '#', '\''])) {
                 Some((name, value)) => writeln!(script, "#SBATCH {name}=\"{value}\"")?,
                 None => writeln!(script, "#SBATCH {option}")?,
             }
         }
-        self.heading(script, "sbatch")?;
-        // srun does not take this from the job.
-        Ok(self
-            .cpus_per_task()
-            .map_or("srun", |_| r#"srun --cpus-per-task="$SLURM_CPUS_PER_TASK""#)
-            .into())
+        self.write_preamble(script, "sbatch")?;
+        // srun does not inherit this option from the job.
+        let launcher = match self.cpus_per_task() {
+            Some(_) => r#"srun --cpus-per-task="$SLURM_CPUS_PER_TASK""#,
+            None => "srun",
+        };
+        Ok(launcher.into())
     }
 
-    fn pbs(&self, script: &mut String) -> Result<String> {
+    /// Writes the start of the script, and returns the command that starts the ranks.
+    fn write_pbs_header(&self, script: &mut String) -> Result<String> {
         let Allocation { account, time, options, .. } = self.allocation;
         let site = &self.request.site;
         let known = [
@@ -145,12 +158,12 @@ impl Job<'_> {
             ("-l walltime=", time.clone()),
         ];
         let known = known.into_iter().filter_map(|(flag, value)| Some(format!("{flag}{}", value?)));
-        // PBS passes on none of the user's environment, and so no `module`.
+        // PBS passes on none of the user's environment, so only a login shell has `module`.
         writeln!(script, "#!/bin/bash -l")?;
         for option in known.chain(site.job.options.iter().chain(options).cloned()) {
-            writeln!(script, "#PBS {}", directive(&option)?)?;
+            writeln!(script, "#PBS {}", check_directive(&option)?)?;
         }
-        self.heading(script, "qsub")?;
+        self.write_preamble(script, "qsub")?;
         writeln!(
             script,
             r#"cd "$PBS_O_WORKDIR"
@@ -162,11 +175,11 @@ export MASTER_ADDR=$HOSTNAME MASTER_PORT=29500 WORLD_SIZE=$((nodes * ranks_per_n
         Ok(r#"mpiexec -n "$WORLD_SIZE" --ppn "$ranks_per_node""#.into())
     }
 
-    /// Leaves in `$image` what the ranks are to start.
-    fn place_image(&self, script: &mut String, scheduler: Scheduler) -> Result<()> {
+    /// Writes the lines that bring the image to the nodes, and leave its path in `$image`.
+    fn write_image_staging(&self, script: &mut String, scheduler: Scheduler) -> Result<()> {
         let Request { runtime, site, .. } = self.request;
-        let path = quote_if_needed(text_of(&self.image.path, &[])?);
-        if runtime.format() == "oci" {
+        let path = quote_if_needed(path_as_str(&self.image.path, &[])?);
+        if matches!(runtime, Runtime::Podman | Runtime::PodmanHpc) {
             writeln!(script, "\nimage={path}")?;
         }
         if *runtime == Runtime::PodmanHpc {
@@ -194,17 +207,18 @@ fi"#
                     r#"on_each_node cp "$original" "$image""#,
                 ),
             };
-            let or_tmp = |scratch| format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp");
-            let scratch = site.scratch.as_deref().filter(|it| *it != "/tmp");
-            let disk = scratch.map_or("/tmp".into(), or_tmp);
-            let ending = runtime.format();
+            let disk = match site.scratch.as_deref() {
+                None | Some("/tmp") => "/tmp".into(),
+                Some(scratch) => format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp"),
+            };
+            let extension = runtime.format();
             writeln!(
                 script,
                 r#"
 # Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
 original={path}
 disk={disk}
-image="$disk/imgbuild-{job}.{ending}"
+image="$disk/imgbuild-{job}.{extension}"
 on_each_node() {{ {each_node} "$@"; }}
 trap 'on_each_node rm -f "$image"' EXIT
 {copy}
@@ -216,7 +230,7 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
     }
 
     /// Does in the script what `imgbuild run` would, and returns srun's words up to the command.
-    fn pyxis(&self, script: &mut String) -> Result<String> {
+    fn write_pyxis_setup(&self, script: &mut String) -> Result<String> {
         let Request { site, binds, env, checkouts, writable_env, command, runtime_options, .. } =
             self.request;
         ensure!(
@@ -228,28 +242,32 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
             )
             .hint("give `--runtime apptainer`, if the cluster has it")
         );
-        let hidden = of_the_host().filter(|it| !env.iter().any(|(name, _)| is_among(name, it)));
-        let hidden =
-            hidden.map(|it| it.strip_suffix('*').map_or(it.into(), |it| format!("${{!{it}@}}")));
+        let hidden: Vec<_> = host_only_patterns()
+            .filter(|pattern| !env.iter().any(|(name, _)| matches_any(name, pattern)))
+            .map(|pattern| match pattern.strip_suffix('*') {
+                Some(prefix) => format!("${{!{prefix}@}}"),
+                None => pattern.into(),
+            })
+            .collect();
         writeln!(script, "\n# Nothing of the host's Python or compilers gets in.")?;
-        for names in Vec::from_iter(hidden).chunks(8) {
+        for names in hidden.chunks(8) {
             writeln!(script, "unset {}", names.join(" "))?;
         }
         writeln!(
             script,
             "export PYTHONNOUSERSITE=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility"
         )?;
-        suggest(script, &site.env)?;
+        export_defaults(script, &site.env)?;
         for (name, value) in env {
-            value
-                .iter()
-                .try_for_each(|it| writeln!(script, "export {name}={}", quote_if_needed(it)))?;
+            if let Some(value) = value {
+                writeln!(script, "export {name}={}", quote_if_needed(value))?;
+            }
         }
         writeln!(script, "\ncaches=$disk/imgbuild-$SLURM_JOB_ID-caches")?;
         writeln!(script, "on_each_node mkdir -m 700 -p \"$caches\"")?;
-        CACHES
-            .iter()
-            .try_for_each(|(name, folder)| writeln!(script, "export {name}=$caches/{folder}"))?;
+        for (name, folder) in CACHE_VARIABLES {
+            writeln!(script, "export {name}=$caches/{folder}")?;
+        }
         writeln!(
             script,
             r#"
@@ -259,35 +277,42 @@ as_rank='gpus=$(echo "$CUDA_VISIBLE_DEVICES" | tr , "\n" | wc -l)
         )?;
 
         let mut mounts = String::from(r#""$PWD:$PWD,$caches:$caches""#);
-        for Bind { source, target, is_read_only } in Bind::of_site(site).iter().chain(binds) {
-            let [source, target] = [source, target].map(|it| text_of(it, &[',', ':', ' ', '\n']));
-            mounts += &quote_if_needed(&format!(
-                ",{}:{}{}",
-                source?,
-                target?,
-                if *is_read_only { ":ro" } else { "" }
-            ));
+        for Bind { source, target, is_read_only } in Bind::from_site(site).iter().chain(binds) {
+            let reserved = [',', ':', ' ', '\n'];
+            let source = path_as_str(source, &reserved)?;
+            let target = path_as_str(target, &reserved)?;
+            let mode = if *is_read_only { ":ro" } else { "" };
+            mounts += &quote_if_needed(&format!(",{source}:{target}{mode}"));
         }
-        // Otherwise the image's own values would win.
-        let kept = env.iter().map(|it| it.0.clone()).reduce(|a, b| format!("{a},{b}"));
-        let options = site.runtime_options.iter().chain(runtime_options).cloned();
-        let options = options.chain(kept.map(|names| format!("--container-env={names}")));
-        let options = String::from_iter(options.map(|it| format!(" {}", quote_if_needed(&it))));
+        let mut options = String::new();
+        for option in site.runtime_options.iter().chain(runtime_options) {
+            write!(options, " {}", quote_if_needed(option))?;
+        }
+        if !env.is_empty() {
+            // Without this option, the image's own values would win.
+            let names: Vec<_> = env.iter().map(|(name, _)| name.as_str()).collect();
+            write!(
+                options,
+                " {}",
+                quote_if_needed(&format!("--container-env={}", names.join(",")))
+            )?;
+        }
         Ok(format!(
-            r#"--container-image="$image" --container-workdir="$PWD"{BREAK}--container-mounts={mounts}{options}{BREAK}sh -c "$as_rank" -"#
+            r#"--container-image="$image" --container-workdir="$PWD"{LINE_CONTINUATION}--container-mounts={mounts}{options}{LINE_CONTINUATION}sh -c "$as_rank" -"#
         ))
     }
 }
 
-/// A variable that is exported already keeps its value.
-fn suggest(script: &mut String, env: &BTreeMap<Text, String>) -> std::fmt::Result {
-    env.iter().try_for_each(|(name, value)| {
-        writeln!(script, "export {name}=${{{name}-{}}}", quote_if_needed(value))
-    })
+/// Writes an `export` for each variable. A variable that is already set keeps its value.
+fn export_defaults(script: &mut String, env: &BTreeMap<Text, String>) -> std::fmt::Result {
+    for (name, value) in env {
+        writeln!(script, "export {name}=${{{name}-{}}}", quote_if_needed(value))?;
+    }
+    Ok(())
 }
 
-/// A scheduler reads its lines by rules of its own, with no way to write these characters.
-fn directive(option: &str) -> Result<&str, Diagnostic> {
+/// Refuses an option with characters that a scheduler's directive lines have no way to escape.
+fn check_directive(option: &str) -> Result<&str, Diagnostic> {
     if option.contains(|c: char| c.is_control() || c == '"' || c == '\\') {
         return Err(Diagnostic::bad_input(format!("a batch script cannot hold the option `{}`", option.escape_debug()))
             .hint("leave out its quotes, backslashes and line breaks, or give it when you submit the script"));

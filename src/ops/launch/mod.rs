@@ -6,7 +6,7 @@
 mod bind;
 mod dev_checkout;
 mod environment;
-mod gpu;
+mod gpu_selection;
 mod host_libraries;
 mod image;
 mod job_script;
@@ -19,8 +19,8 @@ use anyhow::Result;
 
 pub use bind::Bind;
 pub use dev_checkout::Checkout;
-pub use gpu::Gpus;
-pub use host_libraries::{remedy_for_missing, search_path};
+pub use gpu_selection::Gpus;
+pub use host_libraries::{missing_library_remedy, search_path};
 pub use image::Runnable;
 pub use job_script::Job;
 pub use runtime::{Invocation, installed_runtime};
@@ -33,30 +33,30 @@ use environment::Environment;
 use host_libraries::HostLibraries;
 use ranks::Rank;
 
-/// Goes on with a command on the next line.
-const BREAK: &str = " \\\n    ";
+/// Continues a shell command on the next line.
+const LINE_CONTINUATION: &str = " \\\n    ";
 
-/// What the user asks for.
+/// How the user wants an image to be started.
 pub struct Request {
     pub site: Site,
     pub runtime: Runtime,
     pub runtime_options: Vec<String>,
-    /// Takes the place of the GPUs that are found.
+    /// This target overrides the GPUs that are detected.
     pub gpu: Option<Target>,
     pub skips_check: bool,
     pub binds: Vec<Bind>,
-    /// One with no value is passed on from the shell.
+    /// A variable with no value is passed on from the shell.
     pub env: Vec<(String, Option<String>)>,
     pub checkouts: Vec<Checkout>,
     pub writable_env: WritableEnv,
-    /// Empty for the image's own.
+    /// If this is empty, the image's own command is run.
     pub command: Vec<String>,
 }
 
 /// Where `pip install` puts packages.
 pub enum WritableEnv {
     None,
-    /// In a folder of the user's that belongs to this image.
+    /// Packages go into a folder of the user's that belongs to this image.
     OfImage,
     At(PathBuf),
 }
@@ -65,11 +65,12 @@ pub enum WritableEnv {
 struct Container {
     env: Environment,
     binds: Vec<Bind>,
-    /// Whose devices it gets.
+    /// The vendor whose devices the container gets.
     vendor: Option<Vendor>,
     runtime_options: Vec<String>,
 }
 
+/// Works out the command that starts `image` for this rank.
 pub fn prepare(
     image: &Runnable,
     request: &Request,
@@ -77,28 +78,31 @@ pub fn prepare(
     observer: &dyn Observer,
 ) -> Result<Invocation> {
     let Request { site, runtime, .. } = request;
-    let rank = Rank::of_this_process();
-    // A thousand ranks would say the same.
-    let tell = |event: Event<'_>| {
-        if rank.as_ref().is_none_or(Rank::is_first) {
+    let rank = Rank::from_environment();
+    // Only the first rank reports, or a thousand would all say the same.
+    let is_first_rank = rank.as_ref().is_none_or(Rank::is_first);
+    let notify = |event: Event<'_>| {
+        if is_first_rank {
             observer.notify(event);
         }
     };
     let mut container = Container {
         env: Environment::new(image, request)?,
-        binds: Bind::of_site(site),
+        binds: Bind::from_site(site),
         vendor: None,
         runtime_options: site.runtime_options.clone(),
     };
-    let visible = container.choose_gpu(image, request, gpus, &tell)?;
-    container.env.suggest_all(rank.iter().flat_map(|rank| rank.variables(visible)));
-    container.env.suggest_all(&site.env);
+    let visible_gpus = container.choose_gpu(image, request, gpus, &notify)?;
+    if let Some(rank) = &rank {
+        container.env.set_defaults(rank.variables(visible_gpus));
+    }
+    container.env.set_defaults(&site.env);
     if rank.as_ref().is_some_and(|rank| rank.nodes > 1) {
-        container.env.suggest_all(&site.fabric.env);
+        container.env.set_defaults(&site.fabric.env);
         container.runtime_options.extend(site.fabric.runtime_options.clone());
     }
     if host_libraries::uses_mpi(image, site) {
-        container.env.suggest_all(&site.mpi.env);
+        container.env.set_defaults(&site.mpi.env);
     }
     // podman-hpc brings the site's libraries itself.
     if *runtime != Runtime::PodmanHpc {
@@ -108,12 +112,12 @@ pub fn prepare(
     let caches = container.add_caches(image, site)?;
     for checkout in &request.checkouts {
         checkout.add_to(&mut container, image, &caches)?;
-        if rank.as_ref().is_none_or(Rank::is_first) {
-            checkout.doubt(image)?.iter().for_each(|doubt| tell(Event::Warning(doubt)));
+        if is_first_rank && let Some(warning) = checkout.mismatch_warning(image)? {
+            notify(Event::Warning(&warning));
         }
     }
     match &request.writable_env {
-        WritableEnv::None => container.env.suggest("PYTHONNOUSERSITE", "1"),
+        WritableEnv::None => container.env.set_default("PYTHONNOUSERSITE", "1"),
         WritableEnv::At(folder) => container.add_writable_env(image, folder)?,
         WritableEnv::OfImage => {
             let data = host::user_folder("XDG_DATA_HOME", ".local/share").unwrap_or_default();

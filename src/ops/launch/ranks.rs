@@ -1,10 +1,10 @@
-//! A task's place in its job, in the variables that `torch.distributed` and DeepSpeed read.
+//! Finds a task's place in its job, and states it in the variables that `torch.distributed` and DeepSpeed read.
 
 use crate::system::host;
 
-/// Below the ports that the kernel hands out by itself.
+/// These lie below the ports that the kernel hands out by itself.
 const PORTS: std::ops::Range<usize> = 20_000..30_000;
-/// So that the steps of one job, and of jobs that share a node, each get a port of their own.
+/// The steps of one job, and of jobs that share a node, must each get a port of their own.
 const PORTS_PER_JOB: usize = 10;
 
 pub struct Rank {
@@ -14,73 +14,91 @@ pub struct Rank {
     local_size: Option<usize>,
     node: Option<usize>,
     pub nodes: usize,
-    /// As Slurm lists them.
+    /// The job's nodes, in Slurm's short notation.
     hosts: Option<String>,
     step: usize,
 }
 
-fn number(name: &str) -> Option<usize> {
+fn number_variable(name: &str) -> Option<usize> {
     host::text_variable(name)?.parse().ok()
 }
 
 pub fn job_id() -> Option<usize> {
-    number("SLURM_JOB_ID")
+    number_variable("SLURM_JOB_ID")
         .or_else(|| host::text_variable("PBS_JOBID")?.split(['.', '[']).next()?.parse().ok())
 }
 
-/// What an `mpirun` calls a rank's number, its number on the node, and how many there are of each.
-const OF_MPIRUN: [[&str; 4]; 2] = [
-    [
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ],
-    ["PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"],
-];
-const OF_PALS: [&str; 4] =
-    ["PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_WORLD_SIZE", "PALS_LOCAL_SIZE"];
+/// The names of the variables that an MPI launcher sets.
+struct LauncherVariables {
+    rank: &'static str,
+    local_rank: &'static str,
+    size: &'static str,
+    local_size: &'static str,
+}
+
+const OPEN_MPI: LauncherVariables = LauncherVariables {
+    rank: "OMPI_COMM_WORLD_RANK",
+    local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+    size: "OMPI_COMM_WORLD_SIZE",
+    local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+};
+const MPICH: LauncherVariables = LauncherVariables {
+    rank: "PMI_RANK",
+    local_rank: "MPI_LOCALRANKID",
+    size: "PMI_SIZE",
+    local_size: "MPI_LOCALNRANKS",
+};
+const PALS: LauncherVariables = LauncherVariables {
+    rank: "PALS_RANKID",
+    local_rank: "PALS_LOCAL_RANKID",
+    size: "PALS_WORLD_SIZE",
+    local_size: "PALS_LOCAL_SIZE",
+};
 
 impl Rank {
-    /// The ranks of an `mpirun` inherit Slurm's numbers of its daemons, and Slurm on a Cray also sets those of PALS.
-    pub fn of_this_process() -> Option<Self> {
-        OF_MPIRUN
-            .into_iter()
-            .find_map(Self::named)
-            .or_else(Self::of_srun)
-            .or_else(|| Self::named(OF_PALS))
+    /// The order matters: the ranks of an `mpirun` inherit the numbers that Slurm gave its daemons, and
+    /// Slurm on a Cray also sets the variables of PALS.
+    pub fn from_environment() -> Option<Self> {
+        Self::from_launcher(&OPEN_MPI)
+            .or_else(|| Self::from_launcher(&MPICH))
+            .or_else(Self::from_srun)
+            .or_else(|| Self::from_launcher(&PALS))
     }
 
     /// PBS does not tell the number of nodes, so there `imgbuild job` sets the fabric's variables.
-    fn named([global, local, size, local_size]: [&str; 4]) -> Option<Self> {
+    fn from_launcher(variables: &LauncherVariables) -> Option<Self> {
+        let size = number_variable(variables.size);
+        let local_size = number_variable(variables.local_size);
         Some(Self {
-            global: number(global)?,
-            local: number(local)?,
-            size: number(size),
-            local_size: number(local_size),
+            global: number_variable(variables.rank)?,
+            local: number_variable(variables.local_rank)?,
+            size,
+            local_size,
             node: None,
-            nodes: number("SLURM_JOB_NUM_NODES")
-                .filter(|_| number(size) != number(local_size))
-                .unwrap_or(1),
+            nodes: if size == local_size {
+                1
+            } else {
+                number_variable("SLURM_JOB_NUM_NODES").unwrap_or(1)
+            },
             hosts: host::text_variable("SLURM_JOB_NODELIST"),
             step: 0,
         })
     }
 
     /// A batch script has a `SLURM_PROCID` too, but it is no rank: nobody would join it.
-    fn of_srun() -> Option<Self> {
-        let size = number("SLURM_STEP_NUM_TASKS")?;
-        let node = number("SLURM_NODEID");
+    fn from_srun() -> Option<Self> {
+        let size = number_variable("SLURM_STEP_NUM_TASKS")?;
+        let node = number_variable("SLURM_NODEID");
         let counts = host::text_variable("SLURM_STEP_TASKS_PER_NODE");
         Some(Self {
-            global: number("SLURM_PROCID")?,
-            local: number("SLURM_LOCALID")?,
+            global: number_variable("SLURM_PROCID")?,
+            local: number_variable("SLURM_LOCALID")?,
             size: Some(size),
             local_size: counts.zip(node).and_then(|(counts, node)| nth_count(&counts, node)),
             node,
-            nodes: number("SLURM_STEP_NUM_NODES").unwrap_or(1),
+            nodes: number_variable("SLURM_STEP_NUM_NODES").unwrap_or(1),
             hosts: host::text_variable("SLURM_STEP_NODELIST"),
-            step: number("SLURM_STEP_ID").unwrap_or(0),
+            step: number_variable("SLURM_STEP_ID").unwrap_or(0),
         })
     }
 
@@ -101,12 +119,18 @@ impl Rank {
             ("RANK", Some(self.global)),
             ("WORLD_SIZE", self.size),
         ];
-        let numbers = numbers.into_iter().filter_map(|(name, it)| Some((name, it?.to_string())));
-        numbers.chain(self.hosts.as_ref().map(|it| ("MASTER_ADDR", first_host(it)))).collect()
+        let mut variables: Vec<_> = numbers
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?.to_string())))
+            .collect();
+        if let Some(hosts) = &self.hosts {
+            variables.push(("MASTER_ADDR", first_host(hosts)));
+        }
+        variables
     }
 }
 
-/// Of a list such as `rack[1-2]-node[07,09-12],spare`.
+/// The first name in a list such as `rack[1-2]-node[07,09-12],spare`.
 fn first_host(list: &str) -> String {
     let mut name = String::new();
     let mut rest = list;
@@ -120,7 +144,7 @@ fn first_host(list: &str) -> String {
     name + rest.split(',').next().unwrap_or_default()
 }
 
-/// Of a list such as `8(x3),4`.
+/// The number at `position` in a list such as `8(x3),4`.
 fn nth_count(list: &str, position: usize) -> Option<usize> {
     let runs = list.split(',').map_while(|run| {
         let (count, times) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
@@ -134,7 +158,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slurm_s_lists_are_read() {
+    fn slurm_lists_are_parsed() {
         for (list, first) in [
             ("frontier[00012-00015,00020]", "frontier00012"),
             ("rack[1-2]-node[07,09-12],spare", "rack1-node07"),

@@ -1,17 +1,17 @@
-//! The command line of each runtime.
+//! Builds the command line for each container runtime, and executes it.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::IsTerminal;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Error, Result, bail};
 use serde::Serialize;
 
-use super::bind::text_of;
-use super::environment::{host_variables, is_among};
-use super::{BREAK, Bind, Container, Request, Runnable};
+use super::bind::path_as_str;
+use super::environment::{host_variables, matches_any};
+use super::{Bind, Container, LINE_CONTINUATION, Request, Runnable};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::quote_if_needed;
 use crate::base::target::Vendor;
@@ -19,18 +19,19 @@ use crate::recipe::spec::Runtime;
 use crate::system::host;
 
 /// Podman passes on only the variables that it is told to.
-const FOR_PODMAN: &str = "
+const PASSED_TO_PODMAN: &str = "
     SLURM_* PMI_* PALS_* MPICH_* FI_* NCCL_* CCL_* HSA_* OMP_* TORCH_* HF_* http_proxy https_proxy no_proxy
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES ZE_AFFINITY_MASK HOME TERM USER";
 
+/// A runtime's command, with the changes to the environment that it needs.
 #[derive(Default, Serialize)]
 pub struct Invocation {
     unset: Vec<String>,
-    env: std::collections::BTreeMap<String, String>,
+    env: BTreeMap<String, String>,
     command: Vec<String>,
 }
 
-/// The first that is on `PATH`.
+/// The first of the usual runtimes that is on `PATH`.
 pub fn installed_runtime() -> Option<Runtime> {
     let usual = [Runtime::Apptainer, Runtime::Singularity, Runtime::Podman];
     usual.into_iter().find(|runtime| which::which(runtime.name()).is_ok())
@@ -42,9 +43,11 @@ impl Invocation {
         invocation.add([request.runtime.name()]);
         match request.runtime {
             Runtime::Apptainer | Runtime::Singularity => {
-                invocation.apptainer(image, request, container)?
+                invocation.add_apptainer_arguments(image, request, container)?;
             }
-            Runtime::Podman | Runtime::PodmanHpc => invocation.podman(image, request, container)?,
+            Runtime::Podman | Runtime::PodmanHpc => {
+                invocation.add_podman_arguments(image, request, container)?;
+            }
             Runtime::Pyxis => bail!(
                 Diagnostic::bad_input("pyxis is a part of `srun`, and cannot be started from here")
                     .hint("`imgbuild job` writes a script for it; or give `--runtime apptainer`")
@@ -58,26 +61,27 @@ impl Invocation {
         self.command.extend(words.into_iter().map(|word| word.to_string()));
     }
 
-    fn mount(&mut self, binds: &[Bind]) -> Result<()> {
-        for (number, bind) in binds.iter().enumerate() {
-            if binds[number + 1..].iter().all(|later| later.target != bind.target) {
+    /// Of several binds with the same target, only the last is mounted.
+    fn add_mounts(&mut self, binds: &[Bind]) -> Result<()> {
+        for (index, bind) in binds.iter().enumerate() {
+            if binds[index + 1..].iter().all(|later| later.target != bind.target) {
                 self.add(["--mount", &bind.as_mount()?]);
             }
         }
         Ok(())
     }
 
-    fn apptainer(
+    fn add_apptainer_arguments(
         &mut self,
         image: &Runnable,
         request: &Request,
         container: Container,
     ) -> Result<()> {
-        // Unlike `--env`, these are not split at commas.
+        // Prefixed variables are used because `--env` would split values at commas.
         let prefix = request.runtime.name().to_uppercase();
         self.env = container
             .env
-            .set
+            .overrides
             .into_iter()
             .map(|(name, value)| (format!("{prefix}ENV_{name}"), value))
             .collect();
@@ -93,22 +97,27 @@ impl Invocation {
             Some(Vendor::Rocm) => Some("--rocm"),
             Some(Vendor::Xpu) | None => None,
         });
-        self.mount(&container.binds)?;
+        self.add_mounts(&container.binds)?;
         self.add(container.runtime_options);
-        self.add([text_of(&image.path, &[])?]);
+        self.add([path_as_str(&image.path, &[])?]);
         Ok(())
     }
 
-    /// It is made to behave as Apptainer does: on the host's network, and among the user's files.
-    fn podman(&mut self, image: &Runnable, request: &Request, container: Container) -> Result<()> {
+    /// Podman is made to behave as Apptainer does: on the host's network, and among the user's files.
+    fn add_podman_arguments(
+        &mut self,
+        image: &Runnable,
+        request: &Request,
+        container: Container,
+    ) -> Result<()> {
         let Container { env, binds, vendor, runtime_options } = container;
         self.add(["run", "--rm", "--interactive"]);
-        self.add(
-            (std::io::stdin().is_terminal() && std::io::stdout().is_terminal()).then_some("--tty"),
-        );
-        // podman-hpc's own options, which the site lists, see to these.
+        if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
+            self.add(["--tty"]);
+        }
+        // For podman-hpc, the site lists options of its own that do the same.
         if request.runtime == Runtime::Podman {
-            // As process 1, a program would ignore SIGTERM.
+            // Without `--pid=host` the program would be process 1, and would ignore SIGTERM.
             self.add([
                 "--network=host",
                 "--ipc=host",
@@ -124,41 +133,50 @@ impl Invocation {
                 None => &[],
             });
         }
-        let here = std::env::current_dir()?;
-        let usual = [host::path_variable("HOME"), Some(here.clone())].into_iter().flatten();
-        let usual =
-            usual.filter(|it: &PathBuf| it.is_dir() && it.parent().is_some()).map(Bind::in_place);
-        self.mount(&Vec::from_iter(usual.chain(binds)))?;
-        self.add(["--workdir", text_of(&here, &[])?]);
-        let is_passed = |name: &String| {
-            is_among(name, FOR_PODMAN) && !env.hidden.contains(name) && !env.set.contains_key(name)
-        };
-        self.add(
-            host_variables().map(|it| it.0).filter(is_passed).map(|name| format!("--env={name}")),
-        );
-        for (name, value) in &env.set {
-            // By name alone where that will do, so that a token stays off the command line.
-            let is_exported = host::text_variable(name).as_ref() == Some(value);
-            self.add([if is_exported {
-                format!("--env={name}")
-            } else {
-                format!("--env={name}={value}")
-            }]);
+        let working_folder = std::env::current_dir()?;
+        let all_binds: Vec<_> = host::path_variable("HOME")
+            .into_iter()
+            .chain([working_folder.clone()])
+            .filter(|folder| folder.is_dir() && folder.parent().is_some())
+            .map(Bind::in_place)
+            .chain(binds)
+            .collect();
+        self.add_mounts(&all_binds)?;
+        self.add(["--workdir", path_as_str(&working_folder, &[])?]);
+        for (name, _) in host_variables() {
+            if matches_any(&name, PASSED_TO_PODMAN)
+                && !env.hidden.contains(&name)
+                && !env.overrides.contains_key(&name)
+            {
+                self.add([format!("--env={name}")]);
+            }
         }
-        self.add((!request.command.is_empty()).then_some("--entrypoint="));
+        for (name, value) in &env.overrides {
+            // An exported variable is passed by name alone, so that a token stays off the command line.
+            if host::text_variable(name).as_ref() == Some(value) {
+                self.add([format!("--env={name}")]);
+            } else {
+                self.add([format!("--env={name}={value}")]);
+            }
+        }
+        if !request.command.is_empty() {
+            self.add(["--entrypoint="]);
+        }
         self.add(runtime_options);
         match request.runtime {
-            Runtime::Podman => self.add([format!("oci:{}", text_of(&image.path, &[':'])?)]),
-            // podman-hpc would take a `--gpu` out of the user's own command.
+            Runtime::Podman => self.add([format!("oci:{}", path_as_str(&image.path, &[':'])?)]),
+            // Without `--`, podman-hpc would take a `--gpu` out of the user's own command.
             _ => self.add(["--pull=never", "--", &image.tag()]),
         }
         Ok(())
     }
 
-    /// The runtime takes this process's place, so signals and the exit status need no go-between.
+    /// Replaces this process with the runtime, so that signals and the exit status need no forwarding.
     pub fn exec(&self) -> Error {
         let mut command = Command::new(&self.command[0]);
-        self.unset.iter().fold(&mut command, Command::env_remove);
+        for name in &self.unset {
+            command.env_remove(name);
+        }
         let error = command.args(&self.command[1..]).envs(&self.env).exec();
         Diagnostic::failure(format!("cannot start `{}`: {error}", self.command[0]))
             .hint("load its module, or choose another with `--runtime`; `imgbuild doctor` shows what is there")
@@ -166,17 +184,24 @@ impl Invocation {
     }
 }
 
-/// A command for a shell, with each option on a line of its own.
+/// Formats a command for a shell, with each option on a line of its own.
 impl Display for Invocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("env")?;
-        self.unset.iter().try_for_each(|name| write!(f, " -u {}", quote_if_needed(name)))?;
-        for (name, value) in &self.env {
-            write!(f, "{BREAK}{}={}", quote_if_needed(name), quote_if_needed(value))?;
+        for name in &self.unset {
+            write!(f, " -u {}", quote_if_needed(name))?;
         }
-        for (number, word) in self.command.iter().enumerate() {
-            let starts_line = number == 0 || word == "--mount" || word.starts_with("--env=");
-            write!(f, "{}{}", if starts_line { BREAK } else { " " }, quote_if_needed(word))?;
+        for (name, value) in &self.env {
+            write!(f, "{LINE_CONTINUATION}{}={}", quote_if_needed(name), quote_if_needed(value))?;
+        }
+        for (index, word) in self.command.iter().enumerate() {
+            let starts_line = index == 0 || word == "--mount" || word.starts_with("--env=");
+            write!(
+                f,
+                "{}{}",
+                if starts_line { LINE_CONTINUATION } else { " " },
+                quote_if_needed(word)
+            )?;
         }
         writeln!(f)
     }

@@ -1,4 +1,4 @@
-//! Makes, hashes and writes a file's bytes side by side.
+//! Produces, hashes and writes a file's bytes on three threads at once.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -7,16 +7,16 @@ use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
 use anyhow::Result;
 use memmap2::{Advice, MmapMut};
 
-use super::direct_io::Direct;
+use super::direct_io::DirectWriter;
 use crate::base::digest::{Digest, Hashing};
 use crate::base::parallel::both;
 
-/// One huge page.
+/// A chunk is one huge page.
 const CHUNK_SIZE: usize = 2 << 20;
 /// This queue is always full, and more chunks cost more to map than they save.
-const AWAITING_HASH: usize = 2;
-/// Enough for the hash to go on while a sync holds up the disk. A fast disk leaves them unused.
-const AWAITING_DISK: usize = 16;
+const HASH_QUEUE_LENGTH: usize = 2;
+/// This queue lets hashing go on while a sync holds up the disk. It stays empty with a fast disk.
+const DISK_QUEUE_LENGTH: usize = 16;
 
 /// A buffer that is aligned as direct writes need.
 struct Chunk {
@@ -37,22 +37,26 @@ impl Chunk {
     }
 }
 
-pub struct Tee {
+/// Collects bytes into chunks, and sends each full one on to be hashed and written.
+pub struct ChunkWriter {
     chunk: Chunk,
     full: SyncSender<Chunk>,
-    /// Chunks come back, since fresh memory costs as much as the hash.
+    /// Written chunks come back for reuse, since fresh memory costs as much as the hash.
     emptied: Receiver<Chunk>,
 }
 
 /// Puts what `fill` writes into an empty file, and returns its digest.
-pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> Result<Digest> {
-    let (full, to_hash) = sync_channel::<Chunk>(AWAITING_HASH);
-    let (hashed, to_write) = sync_channel::<Chunk>(AWAITING_DISK);
+pub fn write_hashed(
+    file: &File,
+    fill: impl FnOnce(&mut ChunkWriter) -> Result<()>,
+) -> Result<Digest> {
+    let (full, to_hash) = sync_channel::<Chunk>(HASH_QUEUE_LENGTH);
+    let (hashed, to_write) = sync_channel::<Chunk>(DISK_QUEUE_LENGTH);
     let (written, emptied) = channel();
-    let make = || {
-        let mut tee = Tee { chunk: Chunk::new()?, full, emptied };
-        fill(&mut tee)?;
-        anyhow::Ok(tee.flush()?)
+    let produce = || {
+        let mut writer = ChunkWriter { chunk: Chunk::new()?, full, emptied };
+        fill(&mut writer)?;
+        anyhow::Ok(writer.flush()?)
     };
     let hash = move || {
         let mut hashing = Hashing::new(io::sink());
@@ -60,28 +64,31 @@ pub fn write_hashed(file: &File, fill: impl FnOnce(&mut Tee) -> Result<()>) -> R
             hashing.write_all(chunk.content())?;
             hashed.send(chunk)?;
         }
-        Ok(hashing.digest_and_size().0)
+        let (digest, _) = hashing.digest_and_size();
+        Ok(digest)
     };
     let write = move || {
-        let mut file = Direct::to(file);
+        let mut file = DirectWriter::new(file);
         for chunk in to_write {
             file.append(chunk.content())?;
             written.send(Chunk { filled: 0, ..chunk }).ok();
         }
         anyhow::Ok(())
     };
-    let (made, (written, digest)) = both(make, || both(write, hash));
-    // A failed write is the cause if both have failed.
-    written.and(made).and(digest)
+    let (produced, (written, digest)) = both(produce, || both(write, hash));
+    // A failed write also makes the other two fail, so its error comes first.
+    written.and(produced).and(digest)
 }
 
-impl Write for Tee {
+impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.chunk.filled == CHUNK_SIZE {
             self.flush()?;
         }
         let Chunk { memory, filled } = &mut self.chunk;
-        (&mut memory[*filled..]).write(bytes).inspect(|written| *filled += written)
+        let written = (&mut memory[*filled..]).write(bytes)?;
+        *filled += written;
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -96,12 +103,12 @@ mod tests {
 
     use super::*;
 
-    const MORE_THAN_THE_QUEUES: usize = 2 * (AWAITING_HASH + AWAITING_DISK) * CHUNK_SIZE;
+    const MORE_THAN_THE_QUEUES: usize = 2 * (HASH_QUEUE_LENGTH + DISK_QUEUE_LENGTH) * CHUNK_SIZE;
 
     #[test]
     fn every_length_arrives_whole_and_can_be_read_back() {
         for length in [0, 1, 4096, CHUNK_SIZE, MORE_THAN_THE_QUEUES + 1] {
-            let bytes = Vec::from_iter((0..=250).cycle().take(length));
+            let bytes: Vec<_> = (0..=250).cycle().take(length).collect();
             let mut file = tempfile::tempfile().unwrap();
             let mut found = Vec::new();
             let digest = write_hashed(&file, |out| Ok(out.write_all(&bytes)?)).unwrap();

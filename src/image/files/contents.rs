@@ -1,0 +1,97 @@
+//! Reads the contents of files from where they are kept: blobs, a squashfs or the disk.
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+use crate::base::byte_range::ByteRange;
+use crate::format::binary::Facts;
+use crate::format::blob::{self, FILES_PER_TASK, IndexedBlob};
+use crate::format::squashfs;
+use crate::format::tree::{Kind, Node, Origin};
+
+pub enum Contents {
+    Blobs(Vec<Arc<IndexedBlob>>),
+    /// The squashfs takes `size` bytes of `file`, from `offset` on.
+    Squashfs {
+        file: fs_err::File,
+        offset: u64,
+        size: u64,
+        contents: squashfs::Contents,
+    },
+    /// The path of each entry, by the entry's number.
+    Disk(Vec<PathBuf>),
+}
+
+/// Where to find the content of a regular file.
+#[derive(Clone, Copy)]
+pub struct FileLocation {
+    pub origin: Origin,
+    pub size: u64,
+}
+
+impl FileLocation {
+    /// Returns `None` unless `node` is a regular file.
+    pub fn from_node(node: &Node) -> Option<Self> {
+        let Kind::File { size, .. } = node.kind else { return None };
+        Some(Self { origin: node.origin, size })
+    }
+}
+
+impl Contents {
+    /// Calls `read` with each of `files`, which must all be in the same blob.
+    pub fn read_each<T>(
+        &self,
+        files: &[FileLocation],
+        read: impl Fn(ByteRange<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let entries = files.iter().map(|file| (file.origin.entry, file.size));
+        match self {
+            Self::Blobs(blobs) => {
+                let reader = RefCell::new(blob::Reader::open(&blobs[files[0].origin.layer])?);
+                let file = |entry| blob::Reader::file(&reader, entry);
+                entries.map(|(entry, size)| read(ByteRange::new(&file(entry), size))).collect()
+            }
+            Self::Squashfs { file, offset, size, contents } => {
+                let reader = contents.reader(ByteRange::new(file, u64::MAX).part(*offset, *size)?);
+                entries
+                    .map(|(entry, size)| read(ByteRange::new(&reader.file(entry), size)))
+                    .collect()
+            }
+            Self::Disk(paths) => {
+                entries.map(|(entry, _)| read_from_disk(&paths[entry], &read)).collect()
+            }
+        }
+    }
+
+    /// The position of a file in a squashfs. Its files share blocks, so they are best read in this order.
+    pub fn position(&self, file: Origin) -> Option<u64> {
+        let Self::Squashfs { contents, .. } = self else { return None };
+        contents.position(file.entry)
+    }
+
+    /// Parses the binaries among `files`, on all cores.
+    pub fn scan_binaries(&self, files: &[FileLocation]) -> Result<Vec<(Origin, Facts)>> {
+        let scan = |batch: &[FileLocation]| {
+            let parsed = batch.iter().zip(self.read_each(batch, Facts::of)?);
+            Ok(parsed.filter_map(|(file, facts)| Some((file.origin, facts?))).collect())
+        };
+        let batches: Result<Vec<Vec<_>>> = files.par_chunks(FILES_PER_TASK).map(scan).collect();
+        Ok(batches?.into_iter().flatten().collect())
+    }
+}
+
+/// A file that this user may not read counts as empty here. `Files::unreadable` lists it.
+pub fn read_from_disk<T>(path: &Path, read: impl FnOnce(ByteRange<'_>) -> Result<T>) -> Result<T> {
+    match fs_err::File::open(path) {
+        Ok(file) => read(ByteRange::new(&file, file.metadata()?.len())),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            read(ByteRange::new(&Vec::new(), 0))
+        }
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,89 @@
+//! Writes an image from the store as one file: a SIF, or a squashfs for enroot.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+
+use super::hashing_writer::write_hashed;
+use crate::base::digest::Digest;
+use crate::base::event::activity;
+use crate::format::oci::Image;
+use crate::format::sif;
+use crate::ops::Context;
+use crate::storage::store::Store;
+use crate::system::atomic_file::{self, AtomicFile};
+
+/// The format of an image that is a single file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Sif,
+    Sqsh,
+}
+
+impl Form {
+    pub fn ending(self) -> &'static str {
+        match self {
+            Self::Sif => "sif",
+            Self::Sqsh => "sqsh",
+        }
+    }
+}
+
+/// Writes `image` as one file, unless the file at `path` is up to date. Returns the file's digest.
+/// The file gets its name only if `approve`, which is called last, succeeds.
+pub fn write_file(
+    context: &Context<'_>,
+    image: &Image,
+    format: Form,
+    path: &Path,
+    approve: impl FnOnce() -> Result<()>,
+) -> Result<Digest> {
+    let store = context.store;
+    let absolute = std::path::absolute(path)?;
+    let note_key = (format.ending(), absolute.as_os_str());
+    // Any write to the file, even one that restores its time, changes its ctime.
+    let fingerprint = || {
+        let metadata = path.metadata().ok()?;
+        let state = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+        Some(Digest::of_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
+    };
+    if let Some((recorded, digest)) = store.note::<(Digest, Digest)>(&note_key)
+        && Some(recorded) == fingerprint()
+    {
+        return Ok(digest);
+    }
+    let digest = activity(context.observer, &format!("write {}", path.display()), || {
+        let (file, digest) = convert(store, image, format, path)
+            .with_context(|| format!("cannot write `{}`", path.display()))?;
+        approve()?;
+        file.commit(path)?;
+        Ok(digest)
+    })?;
+    store.set_note(&note_key, &(fingerprint(), digest))?;
+    Ok(digest)
+}
+
+/// Writes `image` to a temporary file beside `path`.
+fn convert(
+    store: &Store,
+    image: &Image,
+    format: Form,
+    path: &Path,
+) -> Result<(AtomicFile, Digest)> {
+    let mode = match format {
+        Form::Sif => atomic_file::EXECUTABLE,
+        Form::Sqsh => atomic_file::WRITABLE,
+    };
+    let temporary = AtomicFile::beside(path, mode)?;
+    let digest = temporary.fill(|file| {
+        write_hashed(file, |out| {
+            let stack = store.stack(&image.blobs())?;
+            match format {
+                Form::Sif => sif::write(image, stack, out),
+                Form::Sqsh => sif::write_for_enroot(image, stack, out),
+            }
+        })
+    })?;
+    Ok((temporary, digest))
+}
