@@ -6,9 +6,10 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
 
-/// The most that is read at once. The symbol tables of the largest real libraries are a third of it.
+/// The most bytes that are read at once. The largest real symbol tables are a third of this.
 pub const MAX_PIECE: u64 = 64 << 20;
 
+/// A source of bytes that can be read at any offset.
 pub trait ReadAt {
     /// Fills as much of the start of `buffer` as is convenient, and returns how much.
     fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize>;
@@ -53,12 +54,12 @@ impl<'a> ByteRange<'a> {
         Ok(bytes)
     }
 
-    /// Its first `len` bytes, or all of it if it is shorter.
+    /// Reads the first `len` bytes, or the whole range if it is shorter.
     pub fn head(self, len: u64) -> Result<Vec<u8>> {
         self.read(0, len.min(self.len))
     }
 
-    /// What follows the zeros at its start.
+    /// Skips the zero bytes at the start of the range.
     pub fn without_padding(mut self) -> Result<Self> {
         loop {
             let head = self.head(4096)?;
@@ -71,14 +72,15 @@ impl<'a> ByteRange<'a> {
     }
 }
 
-/// A little-endian number of up to eight bytes.
+/// Decodes a little-endian number of up to eight bytes.
 pub fn number(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte))
 }
 
-/// [`ReadAt::read_some`], for a source that has `bytes` at hand.
+/// Implements [`ReadAt::read_some`] for a source that has `bytes` in memory.
 pub fn copy_from(bytes: &[u8], offset: u64, buffer: &mut [u8]) -> usize {
-    let rest = usize::try_from(offset).ok().and_then(|it| bytes.get(it..)).unwrap_or_default();
+    let rest =
+        usize::try_from(offset).ok().and_then(|start| bytes.get(start..)).unwrap_or_default();
     let length = rest.len().min(buffer.len());
     buffer[..length].copy_from_slice(&rest[..length]);
     length

@@ -13,7 +13,7 @@ pub struct Place {
     pub span: Range<usize>,
 }
 
-/// Decides the exit status.
+/// The kind of an error, which decides the exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     BadInput,
@@ -25,7 +25,7 @@ pub struct Diagnostic {
     pub fault: Fault,
     pub message: String,
     pub place: Option<Box<Place>>,
-    /// Another program's words: a solver's explanation, or the end of a log.
+    /// Output of another program, such as a solver's explanation or the end of a log.
     pub quote: Option<String>,
     pub hints: Vec<String>,
 }
@@ -45,7 +45,8 @@ impl Diagnostic {
         Self { fault: Fault::Failure, ..Self::bad_input(message) }
     }
 
-    /// A name that is not among the `known` ones. Suggests the nearest, or else lists them.
+    /// Reports a name that is not among the `known` ones. The hint suggests the nearest, or else
+    /// lists them all.
     pub fn unknown(what: &str, name: &str, known: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
         let error = Self::bad_input(format!("unknown {what} `{name}`"));
@@ -80,13 +81,13 @@ impl fmt::Display for Diagnostic {
 
 impl std::error::Error for Diagnostic {}
 
-/// The known name that `name` is most likely a slip for.
+/// Finds the known name that `name` is most likely a typo for.
 pub fn nearest<'a>(name: &str, known: &'a [String]) -> Option<&'a str> {
     let name = name.to_lowercase();
     let distance = |other: &str| strsim::damerau_levenshtein(&name, &other.to_lowercase());
-    let shared_start =
+    let common_prefix =
         |other: &str| name.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
-    let closest = known.iter().min_by_key(|other| (distance(other), Reverse(shared_start(other))));
+    let closest = known.iter().min_by_key(|other| (distance(other), Reverse(common_prefix(other))));
     closest
         .filter(|other| distance(other) <= name.len().div_ceil(3))
         .or_else(|| known.iter().find(|other| name.len() > 3 && other.starts_with(&name)))

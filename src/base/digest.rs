@@ -4,11 +4,11 @@ use std::fmt;
 use std::io::{self, BufRead, Read, Write};
 use std::str::FromStr;
 
-// On a CPU without SHA instructions, its assembly is nearly twice as fast as the `sha2` crate.
+// On a CPU without SHA instructions, aws-lc's assembly is nearly twice as fast as the `sha2` crate.
 use aws_lc_rs::digest::{self, Context, SHA256};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Written `sha256:HEX`. The prefix is optional on input.
+/// A SHA-256 digest, written `sha256:HEX`. The prefix is optional on input.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest([u8; 32]);
 
@@ -41,7 +41,7 @@ impl Digest {
         hex::encode(self.0)
     }
 
-    /// Enough digits to tell digests apart by eye.
+    /// The first digits, which are enough to tell digests apart by eye.
     pub fn short(&self) -> String {
         hex::encode(&self.0[..6])
     }
@@ -149,8 +149,10 @@ impl<R: BufRead> BufRead for Hashing<R> {
     }
 
     fn consume(&mut self, amount: usize) {
-        // What is consumed was filled before, so nothing is read here.
-        if let Some(Ok(bytes)) = (amount > 0).then(|| self.inner.fill_buf()) {
+        // The consumed bytes are already buffered, so `fill_buf` reads nothing here.
+        if amount > 0
+            && let Ok(bytes) = self.inner.fill_buf()
+        {
             self.hasher.update(&bytes[..amount]);
         }
         self.size += amount as u64;

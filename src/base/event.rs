@@ -1,4 +1,4 @@
-//! What the library tells whoever watches it work. Only the CLI prints.
+//! Progress events. The library emits them, and only the CLI prints.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use std::time::Duration;
 pub enum Event<'a> {
     Note(&'a str),
     Warning(&'a str),
-    /// A batch of transfers, which a `TransferEnded` closes. `bytes` is 0 if it is not known.
+    /// A batch of transfers starts, and lasts until `TransferEnded`. `bytes` is 0 if the size is
+    /// unknown.
     TransferQueued {
         direction: Direction,
         files: usize,

@@ -6,7 +6,7 @@ pub fn join(folder: &[u8], name: &[u8]) -> BString {
     if folder.is_empty() { name.into() } else { [folder, name].join(&b'/').into() }
 }
 
-/// A path's folder and its last component.
+/// Splits a path into its folder and its last component.
 pub fn split(path: &[u8]) -> (&BStr, &BStr) {
     let (folder, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
     (folder.as_bstr(), name.as_bstr())

@@ -1,4 +1,4 @@
-//! Ways to bound how much is done at once, for work that waits and so cannot use rayon.
+//! Bounded concurrency for work that blocks, and so cannot use rayon.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -35,7 +35,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `here` on this thread, and `beside` on another.
+/// Runs `here` on this thread and `beside` on another, and returns both results.
 pub fn both<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
     std::thread::scope(|scope| {
         let beside = scope.spawn(beside);
@@ -43,7 +43,8 @@ pub fn both<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + S
     })
 }
 
-/// Calls `work` with each number below `count`, on up to `threads` threads. None starts after a failure.
+/// Calls `work` with each index below `count`, on up to `threads` threads. No call starts after one
+/// has failed.
 pub fn side_by_side(
     count: usize,
     threads: usize,
@@ -51,11 +52,13 @@ pub fn side_by_side(
 ) -> anyhow::Result<()> {
     let next = AtomicUsize::new(0);
     let failure = Mutex::new(None);
-    let take_turns = || {
-        for number in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&it| it < count)
-        {
-            if let Err(error) = work(number) {
+    let worker = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            if index >= count {
+                break;
+            }
+            if let Err(error) = work(index) {
                 next.store(count, Ordering::Relaxed);
                 lock(&failure).get_or_insert(error);
             }
@@ -63,7 +66,7 @@ pub fn side_by_side(
     };
     std::thread::scope(|scope| {
         for _ in 0..threads.min(count) {
-            scope.spawn(take_turns);
+            scope.spawn(worker);
         }
     });
     lock(&failure).take().map_or(Ok(()), Err)

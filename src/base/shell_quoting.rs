@@ -1,16 +1,16 @@
-//! Putting text into shell scripts so that it stays text.
+//! Quotes text for shell scripts.
 
-/// The shell that runs a script or a test: bash where the image has it, since only bash lets a
-/// failure inside a pipeline stop the script. Followed by a file, or by `-c` and a script.
+/// The shell that runs a script or a test. It is bash where the image has it, since only bash lets
+/// a failure inside a pipeline stop the script. Append a file, or `-c` and a script.
 pub const STRICT_SHELL: &str =
     r#"$(if command -v bash >/dev/null; then echo "bash -e -o pipefail"; else echo "sh -e"; fi)"#;
 
-/// One word, in the only quoting that every shell reads literally, Apptainer's own included.
+/// Quotes one word in the only way that every shell reads literally, including Apptainer's own.
 pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r#"'"'"'"#))
 }
 
-/// One word of a command for people to read and paste.
+/// Quotes a word only if it has special characters, so that printed commands stay readable.
 pub fn quote_if_needed(text: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=+,@".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) { text.to_owned() } else { quote(text) }
@@ -22,7 +22,8 @@ pub fn is_identifier(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-/// A command for people to read and paste.
+/// Joins words into a command that people can read and paste.
 pub fn words(words: &[String]) -> String {
-    Vec::from_iter(words.iter().map(|word| quote_if_needed(word))).join(" ")
+    let quoted: Vec<_> = words.iter().map(|word| quote_if_needed(word)).collect();
+    quoted.join(" ")
 }

@@ -16,14 +16,16 @@ use tempfile::{Builder, TempPath};
 use crate::base::parallel::both;
 use crate::system::host;
 
+/// The name of every temporary file starts with this.
 pub const PREFIX: &str = ".imgbuild-draft-";
 /// A file that is still being written is called `NAME@NODE`.
 pub const ON_NODE: char = '@';
-/// Where no lock tells whether a writer lives, it is taken to for as long as any job may run.
-const LONGEST_JOB: Duration = Duration::from_hours(7 * 24);
+/// Where no lock shows whether a writer is alive, it counts as alive for as long as any job may
+/// run.
+const MAX_JOB_DURATION: Duration = Duration::from_hours(7 * 24);
 const OPEN_FILES: &str = "/proc/self/fd";
-/// A draft is locked just after it is made. One this young may not be locked yet.
-const GRACE: Duration = Duration::from_secs(10);
+/// A temporary file is locked just after it is created, so a younger one may not be locked yet.
+const LOCK_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 pub const READ_ONLY: u32 = 0o444;
 pub const WRITABLE: u32 = 0o666;
@@ -38,13 +40,13 @@ pub struct AtomicFile {
 }
 
 impl AtomicFile {
-    /// `mode` is narrowed by the umask.
+    /// Creates a temporary file in `folder`. The umask narrows `mode`.
     pub fn new(folder: &Path, mode: u32) -> Result<Self> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let (file, name) = match rustix::fs::open(folder, flags, mode.into()) {
             Ok(file) if Path::new(OPEN_FILES).exists() => (file.into(), None),
             _ => {
-                let (file, name) = named_file(folder, Permissions::from_mode(mode))
+                let (file, name) = named_temp_file(folder, Permissions::from_mode(mode))
                     .with_context(|| cannot_write_in(folder))?;
                 (file, Some(name))
             }
@@ -54,7 +56,8 @@ impl AtomicFile {
         Ok(Self { file, name, folder: folder.into() })
     }
 
-    /// A draft of `path`, a file of the user's. Its folder is made, and swept.
+    /// Creates a temporary file in the folder of `path`, a file of the user's. It also creates that
+    /// folder, and deletes stale temporary files from it.
     pub fn beside(path: &Path, mode: u32) -> Result<Self> {
         fs_err::create_dir_all(folder_of(path))?;
         sweep(folder_of(path))?;
@@ -65,45 +68,54 @@ impl AtomicFile {
         &self.file
     }
 
-    /// Where this process can open it again.
+    /// A path by which this process can open the file again.
     pub fn path(&self) -> PathBuf {
-        let by_descriptor = || format!("{OPEN_FILES}/{}", self.file.as_raw_fd()).into();
-        self.name.as_ref().map_or_else(by_descriptor, |name| name.to_path_buf())
+        match &self.name {
+            Some(name) => name.to_path_buf(),
+            None => format!("{OPEN_FILES}/{}", self.file.as_raw_fd()).into(),
+        }
     }
 
-    /// Like [`syncing_meanwhile`].
+    /// Runs `write` on the file, and syncs the file in the background as it grows.
     pub fn fill<'f, T>(&'f self, write: impl FnOnce(&'f File) -> Result<T>) -> Result<T> {
         syncing_meanwhile(&self.file, &self.folder, write)
     }
 
     pub fn commit(self, path: &Path) -> Result<()> {
-        self.settle(path, |name| Ok(name.persist(path)?))
+        self.sync_and_rename(path, |name| Ok(name.persist(path)?))
     }
 
     /// Leaves a file that is already there, so the first writer wins.
     pub fn commit_unless_present(self, path: &Path) -> Result<()> {
-        self.settle(path, |name| match name.persist_noclobber(path) {
+        self.sync_and_rename(path, |name| match name.persist_noclobber(path) {
             // The file system has neither hard links nor an exclusive rename.
             Err(failed) if !path.exists() => Ok(failed.path.persist(path)?),
             _ => Ok(()),
         })
     }
 
-    fn settle(
+    fn sync_and_rename(
         mut self,
         path: &Path,
         rename: impl FnOnce(TempPath) -> io::Result<()>,
     ) -> Result<()> {
-        (self.file.sync_all())
-            .and_then(|()| self.name.take().map_or_else(|| self.give_name(), Ok))
-            .and_then(rename)
-            .and_then(|()| sync_folder(folder_of(path)))
-            .with_context(|| format!("cannot write `{}`", path.display()))
+        let commit = || {
+            self.file.sync_all()?;
+            let name = match self.name.take() {
+                Some(name) => name,
+                None => self.link_or_copy()?,
+            };
+            rename(name)?;
+            sync_folder(folder_of(path))
+        };
+        commit().with_context(|| format!("cannot write `{}`", path.display()))
     }
 
-    fn give_name(&mut self) -> io::Result<TempPath> {
+    /// Gives an unnamed file a temporary name. Where linking fails, it copies the file.
+    fn link_or_copy(&mut self) -> io::Result<TempPath> {
         link_as_draft(&self.path(), &self.folder).or_else(|_| {
-            let (mut copy, name) = named_file(&self.folder, self.file.metadata()?.permissions())?;
+            let (mut copy, name) =
+                named_temp_file(&self.folder, self.file.metadata()?.permissions())?;
             copy.set_permissions(self.file.metadata()?.permissions())?;
             self.file.rewind()?;
             io::copy(&mut self.file, &mut copy)?;
@@ -120,7 +132,7 @@ pub fn is_full(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-fn named_file(folder: &Path, mode: Permissions) -> io::Result<(File, TempPath)> {
+fn named_temp_file(folder: &Path, mode: Permissions) -> io::Result<(File, TempPath)> {
     Ok(Builder::new()
         .prefix(PREFIX)
         .suffix(&on_this_node())
@@ -129,7 +141,7 @@ fn named_file(folder: &Path, mode: Permissions) -> io::Result<(File, TempPath)> 
         .into_parts())
 }
 
-/// Gives `file` a second name in `folder`, which goes again unless it is persisted.
+/// Hard-links `file` to a temporary name in `folder`. The link is deleted unless it is persisted.
 pub fn link_as_draft(file: &Path, folder: &Path) -> io::Result<TempPath> {
     let link = |name: &Path| Ok(rustix::fs::linkat(CWD, file, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
     Ok(Builder::new()
@@ -151,19 +163,19 @@ impl Write for AtomicFile {
     }
 }
 
-/// Runs `write`, and sends the file to the disk as it grows. The sync at its end is then short.
+/// Runs `write`, and syncs the file in the background as it grows, so that the final sync is short.
 pub fn syncing_meanwhile<'f, T>(
     file: &'f File,
     folder: &Path,
     write: impl FnOnce(&'f File) -> Result<T>,
 ) -> Result<T> {
-    const PORTION: u64 = 16 << 20;
+    const SYNC_INTERVAL_BYTES: u64 = 16 << 20;
     let (writing, ended) = channel::<()>();
     let sync = move || {
         let mut synced = 0;
         while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
             let length = file.metadata()?.len();
-            if length >= synced + PORTION {
+            if length >= synced + SYNC_INTERVAL_BYTES {
                 file.sync_data()?;
                 synced = length;
             }
@@ -172,6 +184,7 @@ pub fn syncing_meanwhile<'f, T>(
     };
     let (written, synced) = both(
         || {
+            // Dropping the sender stops the syncing thread.
             let _writing = writing;
             write(file)
         },
@@ -180,8 +193,8 @@ pub fn syncing_meanwhile<'f, T>(
     // Linux reports a failed write to one sync only.
     synced.with_context(|| cannot_write_in(folder))?;
     written.map_err(|error| {
-        let lacks_room = error.chain().filter_map(|it| it.downcast_ref()).any(is_full);
-        if lacks_room { error.context(cannot_write_in(folder)) } else { error }
+        let is_disk_full = error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full);
+        if is_disk_full { error.context(cannot_write_in(folder)) } else { error }
     })
 }
 
@@ -197,33 +210,35 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives `path` this content, and leaves it untouched if it has it already.
+/// Writes `content` to `path` atomically. A file that already has this content is left untouched.
 pub fn write(path: &Path, content: &[u8]) -> Result<()> {
     if host::read_if_present(path)?.is_some_and(|old| old == content) {
         return Ok(());
     }
     fs_err::create_dir_all(folder_of(path))?;
-    let mut draft = AtomicFile::new(folder_of(path), WRITABLE)?;
-    draft.write_all(content)?;
-    draft.commit(path)
+    let mut file = AtomicFile::new(folder_of(path), WRITABLE)?;
+    file.write_all(content)?;
+    file.commit(path)
 }
 
-fn is_draft(name: &OsStr) -> bool {
+fn is_temporary(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
 }
 
-/// The names in a folder, less those of drafts, and those that NFS gives to open, deleted files.
+/// Lists a folder without its temporary files, and without the names that NFS gives to deleted
+/// files that are still open.
 pub fn list_finished(folder: &Path) -> io::Result<Vec<OsString>> {
-    let is_finished = |it: &OsString| !is_draft(it) && !it.as_encoded_bytes().starts_with(b".nfs");
+    let is_finished =
+        |name: &OsString| !is_temporary(name) && !name.as_encoded_bytes().starts_with(b".nfs");
     Ok(host::list(folder)?.into_iter().filter(is_finished).collect())
 }
 
-/// Deletes the drafts of writers that were killed.
+/// Deletes the temporary files of writers that were killed.
 pub fn sweep(folder: &Path) -> Result<()> {
     for name in host::list(folder)? {
         let path = folder.join(&name);
-        if is_draft(&name) && !may_be_written(&path) {
-            // Another sweeper may be first, or the draft may be another user's.
+        if is_temporary(&name) && !may_be_written(&path) {
+            // Another process may delete it first, or the file may be another user's.
             std::fs::remove_file(path).ok();
         }
     }
@@ -234,14 +249,15 @@ pub fn on_this_node() -> String {
     format!("{ON_NODE}{}", host::node())
 }
 
-/// Some cluster file systems show a lock only on its own node, so only there can it tell.
+/// Whether a process may still be writing `path`. Some cluster file systems show a lock only on the
+/// node that holds it, so the lock counts only for this node's files.
 pub fn may_be_written(path: &Path) -> bool {
     let was_killed = path.to_string_lossy().ends_with(&on_this_node()) && is_abandoned(path);
-    !was_killed && host::age(path).is_none_or(|age| age < LONGEST_JOB)
+    !was_killed && host::age(path).is_none_or(|age| age < MAX_JOB_DURATION)
 }
 
-/// Whether a file or folder that its maker locks has lost its maker.
+/// Whether the process that created and locked this file or folder is gone.
 pub fn is_abandoned(path: &Path) -> bool {
-    host::age(path).is_some_and(|age| age > GRACE)
+    host::age(path).is_some_and(|age| age > LOCK_GRACE_PERIOD)
         && File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
 }

@@ -11,19 +11,20 @@ use crate::base::diagnostic::{Diagnostic, nearest};
 use crate::format::oci::Name;
 use crate::recipe::spec::{File, Location, Text};
 use crate::system::host::{self, user_folder};
+use crate::system::project;
 
 const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
 
 pub struct Config {
     pub store: PathBuf,
     pub scratch: PathBuf,
-    /// From a repository's name, or the start of an address, to the address to use instead.
+    /// Maps a repository's name, or the start of an address, to the address to use instead.
     pub mirrors: BTreeMap<String, Url>,
     pub debian_snapshot: Option<Url>,
     pub accept_expired: bool,
     /// Where the team keeps its images and its cache: `HOST[/NAMESPACE]`.
     registry: Option<Text>,
-    /// By host.
+    /// The settings of each registry, by its host.
     pub registries: BTreeMap<String, Registry>,
     /// Set by `--plain-http`.
     pub plain_http: bool,
@@ -66,7 +67,7 @@ enum Snapshot {
 impl Config {
     pub fn load() -> Result<Self> {
         let keys = read_keys()?;
-        let store = place("IMGBUILD_STORE", keys.store.as_ref())
+        let store = path_setting("IMGBUILD_STORE", keys.store.as_ref())
             .or_else(|| Some(user_folder("XDG_CACHE_HOME", ".cache")?.join("imgbuild")));
         let Some(store) = store else {
             bail!(
@@ -75,10 +76,10 @@ impl Config {
             );
         };
         // /tmp is often memory, and unpacked images are large.
-        let scratch = place("IMGBUILD_SCRATCH", keys.scratch.as_ref())
+        let scratch = path_setting("IMGBUILD_SCRATCH", keys.scratch.as_ref())
             .or_else(|| host::path_variable("TMPDIR"))
             .unwrap_or_else(|| "/var/tmp".into());
-        let mirrors = keys.mirrors.iter().map(|(from, to)| mirror(from, to));
+        let mirrors = keys.mirrors.iter().map(|(from, to)| parse_mirror(from, to));
         Ok(Self {
             store: std::path::absolute(store)?,
             scratch: std::path::absolute(scratch)?,
@@ -99,13 +100,16 @@ impl Config {
         })
     }
 
-    /// The name or the path of this machine's profile. It can be read where there is no store.
+    /// The name or the path of this machine's site profile. Unlike [`Self::load`], it needs no
+    /// store.
     pub fn site() -> Result<Option<String>> {
-        let located = |key: Text| {
-            let is_path = crate::system::project::is_path(&key);
-            Some(if is_path { path(&key)?.display().to_string() } else { key.value })
+        let configured = match read_keys()?.site {
+            Some(site) if project::is_path(&site) => {
+                resolve_path(&site).map(|path| path.display().to_string())
+            }
+            site => site.map(|name| name.value),
         };
-        Ok(host::text_variable("IMGBUILD_SITE").or(read_keys()?.site.and_then(located)))
+        Ok(host::text_variable("IMGBUILD_SITE").or(configured))
     }
 
     /// The repository `name` in the team's registry, if one is set.
@@ -113,7 +117,7 @@ impl Config {
         let Some(registry) = &self.registry else { return Ok(None) };
         let prefix = registry.trim_start_matches("docker://").trim_end_matches('/');
         let host = prefix.split('/').next().unwrap_or_default();
-        // No place: an excerpt would print a password.
+        // The error has no location, since an excerpt could print a password.
         ensure!(
             !prefix.contains('@') && (host.contains(['.', ':']) || host == "localhost"),
             Diagnostic::bad_input("the setting `registry` does not start with a host's full name")
@@ -127,8 +131,8 @@ impl From<RegistryKeys> for Registry {
     fn from(RegistryKeys { plain_http, ca, max_blob_size }: RegistryKeys) -> Self {
         Self {
             plain_http,
-            ca: ca.as_ref().and_then(path),
-            max_blob_size: max_blob_size.map(|it| it.0),
+            ca: ca.as_ref().and_then(resolve_path),
+            max_blob_size: max_blob_size.map(|size| size.as_u64()),
         }
     }
 }
@@ -143,32 +147,33 @@ fn read_keys() -> Result<Keys> {
     Ok(File::new(Location::Disk(path), &bytes)?.parse()?)
 }
 
-fn place(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
-    host::path_variable(variable).or_else(|| path(key?))
+fn path_setting(variable: &str, key: Option<&Text>) -> Option<PathBuf> {
+    host::path_variable(variable).or_else(|| resolve_path(key?))
 }
 
-fn path(key: &Text) -> Option<PathBuf> {
-    match (key.strip_prefix("~/"), key.locate(&key.value)) {
-        (Some(in_home), _) => Some(host::path_variable("HOME")?.join(in_home)),
-        (None, located) => Some(located.path().into()),
+/// Resolves a path in the settings: from the home folder after `~/`, or else from the settings file.
+fn resolve_path(key: &Text) -> Option<PathBuf> {
+    match key.strip_prefix("~/") {
+        Some(in_home) => Some(host::path_variable("HOME")?.join(in_home)),
+        None => Some(key.locate(&key.value).path().into()),
     }
 }
 
-fn mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
-    // Any name can be a recipe's repository, but one this close to a built-in name is a slip.
+fn parse_mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
+    // Any name can be a recipe's repository, but one this close to a built-in name is a typo.
     let built_in = ["conda-forge", "debian", "debian-security", "pypi"].map(String::from);
-    if let Some(meant) = nearest(from, &built_in).filter(|&it| {
-        it != from && it.len() == from.len() && it.len() > 4
-            || it != from && it.eq_ignore_ascii_case(from)
-    }) {
+    if let Some(meant) = nearest(from, &built_in)
+        && meant != from
+        && (meant.len() == from.len() && meant.len() > 4 || meant.eq_ignore_ascii_case(from))
+    {
         return Err(to
             .error(format!("no repository is called `{from}`"))
             .hint(format!("did you mean `{meant}`?")));
     }
-    let url = Url::parse(to).ok().filter(|url| !url.cannot_be_a_base());
-    let problem = || {
-        to.error(format!("the mirror for `{from}` is not an address"))
-            .hint("start it with `https://` or `file:///`")
-    };
-    Ok((from.into(), url.ok_or_else(problem)?))
+    match Url::parse(to) {
+        Ok(url) if !url.cannot_be_a_base() => Ok((from.into(), url)),
+        _ => Err(to
+            .error(format!("the mirror for `{from}` is not an address"))
+            .hint("start it with `https://` or `file:///`")),
+    }
 }

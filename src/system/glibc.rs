@@ -1,8 +1,9 @@
-//! Two habits of glibc's that imgbuild has to correct.
+//! Workarounds for glibc's name lookup and its allocator.
 #![expect(unsafe_code, reason = "these calls have no safe form")]
 
-/// A static binary would load the machine's plugins for host and user names, which are made for
-/// another glibc. So it keeps to those that are built in. Call it before any thread starts.
+/// Limits a static binary to glibc's built-in lookup of host and user names. It would otherwise
+/// load the machine's NSS plugins, which are made for another glibc. Call this before any thread
+/// starts.
 pub fn avoid_name_plugins() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the declaration is that of `nss.h`, and the strings are constants.
@@ -19,7 +20,8 @@ pub fn avoid_name_plugins() {
     }
 }
 
-/// glibc keeps what a thread has freed for that thread's heap, and each step has a thread of its own.
+/// Returns freed memory to the system. glibc keeps what a thread has freed in that thread's heap,
+/// and each build step has a thread of its own.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and locks each heap that it trims.

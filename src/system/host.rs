@@ -1,13 +1,13 @@
-//! The only door to what differs between machines and runs: the environment, the clock, and the order
-//! of a folder. `clippy.toml` closes the others.
-#![expect(clippy::disallowed_methods, reason = "this is the door")]
+//! Reads what differs between machines and runs: the environment, the clock, and the order of a
+//! folder's entries. `clippy.toml` forbids reading them anywhere else.
+#![expect(clippy::disallowed_methods, reason = "this module wraps the disallowed methods")]
 
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// An empty variable counts as unset.
+/// Reads an environment variable. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
@@ -25,10 +25,12 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
 }
 
 pub fn on_path(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&variable("PATH")?).map(|it| it.join(program)).find(|it| it.exists())
+    std::env::split_paths(&variable("PATH")?)
+        .map(|folder| folder.join(program))
+        .find(|path| path.exists())
 }
 
-/// `text` with each `$NAME` filled in, if they are all set.
+/// Replaces each `$NAME` in `text`. Returns `None` if a variable is not set.
 pub fn expand(text: &str) -> Option<String> {
     let value = |name: &str| text_variable(name).map(Some).ok_or(());
     shellexpand::env_with_context(text, value).ok().map(String::from)
@@ -50,10 +52,10 @@ pub fn age(path: &Path) -> Option<Duration> {
 
 /// The bytes that this user can still write at `path`.
 pub fn free_space(path: &Path) -> Option<u64> {
-    rustix::fs::statvfs(path).ok().map(|it| it.f_bavail * it.f_frsize)
+    rustix::fs::statvfs(path).ok().map(|stats| stats.f_bavail * stats.f_frsize)
 }
 
-/// The names in a folder, sorted. A folder that is not there has none.
+/// Lists the names in a folder, sorted. A missing folder counts as empty.
 pub fn list(folder: &Path) -> io::Result<Vec<OsString>> {
     let mut names = match fs_err::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -78,7 +80,7 @@ pub fn remove_if_present(path: &Path) -> io::Result<()> {
     }
 }
 
-/// This machine's name, fit to be a file's.
+/// This machine's host name, made safe for use in a file name.
 pub fn node() -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }

@@ -42,12 +42,14 @@ pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
     })
 }
 
-fn read_toml(location: Location) -> Result<Option<File>> {
-    Ok(read(&location)?.map(|bytes| File::new(location, &bytes)).transpose()?)
+fn read_text_file(location: Location) -> Result<Option<File>> {
+    let Some(bytes) = read(&location)? else { return Ok(None) };
+    Ok(Some(File::new(location, &bytes)?))
 }
 
 pub fn read_lock(location: Location) -> Result<Option<Lock>> {
-    Ok(read_toml(location)?.as_ref().map(Lock::parse).transpose()?)
+    let Some(file) = read_text_file(location)? else { return Ok(None) };
+    Ok(Some(Lock::parse(&file)?))
 }
 
 /// A folder with `specs/` and `layers/`, either of which may be missing.
@@ -59,7 +61,7 @@ pub struct FoundSpec {
     pub spec: Spec,
     pub location: Location,
     pub project: Project,
-    /// Where its lock is written. A catalogue spec's goes into the project.
+    /// Where the lock is written. The lock of a catalogue spec goes into the project.
     pub lock_path: PathBuf,
     /// The folder in which its bundle is unpacked, if it came from one.
     pub bundle: Option<PathBuf>,
@@ -67,7 +69,7 @@ pub struct FoundSpec {
     pub is_of_first_release: bool,
 }
 
-/// Where a bundle has a `path` source that lies outside the recipes.
+/// The path at which a bundle stores a `path` source that lies outside `layers/` and `specs/`.
 pub fn bundled_source(digest: Digest, path: &str) -> PathBuf {
     Path::new("sources")
         .join(digest.hex())
@@ -76,15 +78,19 @@ pub fn bundled_source(digest: Digest, path: &str) -> PathBuf {
 
 impl Project {
     pub fn current() -> Self {
-        Self::around(Path::new(""))
+        Self::containing(Path::new(""))
     }
 
-    /// The project that `folder` is, or is the `specs/` or `layers/` of.
-    fn around(folder: &Path) -> Self {
-        let is_part = |folder: &Path| folder.ends_with(SPECS) || folder.ends_with(LAYERS);
-        if is_part(folder) {
+    /// The project of `folder`: its parent if it is a `specs/` or `layers/` folder, or else itself.
+    fn containing(folder: &Path) -> Self {
+        let is_recipe_folder = |folder: &Path| folder.ends_with(SPECS) || folder.ends_with(LAYERS);
+        if is_recipe_folder(folder) {
             Self(folder.with_file_name(""))
-        } else if Path::new(".").join(folder).canonicalize().is_ok_and(|folder| is_part(&folder)) {
+        } else if Path::new(".")
+            .join(folder)
+            .canonicalize()
+            .is_ok_and(|folder| is_recipe_folder(&folder))
+        {
             Self(folder.join(".."))
         } else {
             Self(folder.into())
@@ -100,28 +106,29 @@ impl Project {
     }
 
     pub fn recipe(&self, folder: &str, name: &str) -> Result<Option<File>> {
-        self.locate(folder, name).map_or(Ok(None), read_toml)
+        self.locate(folder, name).map_or(Ok(None), read_text_file)
     }
 
-    /// `wanted` is a site's name, or a path to one.
+    /// Reads the site that `wanted` names, by its name or by a path.
     pub fn site(&self, wanted: &str) -> Result<Site> {
-        self.site_at(wanted, Location::Disk(wanted.into()))?.with_context(|| {
+        self.read_site(wanted, Location::Disk(wanted.into()))?.with_context(|| {
             Diagnostic::unknown("site", wanted, self.names(SITES).unwrap_or_default())
         })
     }
 
-    fn site_at(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
-        let file = if is_path(wanted) { read_toml(as_path)? } else { self.recipe(SITES, wanted)? };
+    fn read_site(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
+        let file =
+            if is_path(wanted) { read_text_file(as_path)? } else { self.recipe(SITES, wanted)? };
         let name = wanted.rsplit('/').next().unwrap_or_default().trim_end_matches(".toml");
         Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
     }
 
-    /// Like [`Self::relative`], for what lies in `layers/` or `specs/`.
+    /// Like [`Self::relative`], but only for locations inside `layers/` or `specs/`.
     pub fn among_recipes(&self, location: &Location) -> Option<PathBuf> {
         self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
     }
 
-    /// The names of the specs or of the layers, the project's and the catalogue's.
+    /// Lists the recipes in `folder`, from both the project and the catalogue.
     pub fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
         let embedded = in_catalogue(Path::new(folder)).map_or(&[][..], DirEntry::children);
         let files = host::list(&self.0.join(folder))?.into_iter().map(PathBuf::from);
@@ -133,7 +140,7 @@ impl Project {
 }
 
 pub fn is_path(spec: &str) -> bool {
-    spec.contains('/') || Path::new(spec).extension().is_some_and(|it| it == "toml")
+    spec.contains('/') || Path::new(spec).extension().is_some_and(|extension| extension == "toml")
 }
 
 impl Library for Project {
@@ -153,7 +160,7 @@ impl Library for Project {
             Some(location) if self.relative(&location) != self.relative(extends.file()) => location,
             _ => in_catalogue,
         };
-        match read_toml(location)? {
+        match read_text_file(location)? {
             Some(file) => Ok(file),
             None => {
                 bail!(Diagnostic::unknown("spec", extends, self.names(SPECS)?).at(&extends.place()))
@@ -162,14 +169,14 @@ impl Library for Project {
     }
 
     fn site(&self, site: &Text) -> Result<Site> {
-        match self.site_at(site, site.locate(&site.value))? {
+        match self.read_site(site, site.locate(&site.value))? {
             Some(site) => Ok(site),
             None => bail!(Diagnostic::unknown("site", site, self.names(SITES)?).at(&site.place())),
         }
     }
 
     fn file(&self, location: &Location) -> Result<Option<File>> {
-        read_toml(location.clone())
+        read_text_file(location.clone())
     }
 
     fn has_file(&self, location: &Location) -> bool {
@@ -193,15 +200,17 @@ impl Library for Project {
     fn relative(&self, location: &Location) -> Option<PathBuf> {
         match location {
             Location::Catalogue(path) => Some(path.clone()),
-            Location::Disk(_) => Some(
-                location.absolute().ok()?.strip_prefix(self.root().absolute().ok()?).ok()?.into(),
-            ),
+            Location::Disk(_) => {
+                let path = location.absolute().ok()?;
+                let root = self.root().absolute().ok()?;
+                Some(path.strip_prefix(root).ok()?.into())
+            }
         }
     }
 }
 
 impl FoundSpec {
-    /// `wanted` is a spec's name, or a path to one.
+    /// Reads the spec that `wanted` names, by its name or by a path.
     pub fn find(wanted: &str) -> Result<Self> {
         let path = Path::new(wanted);
         let (project, name, location) = if is_path(wanted) {
@@ -212,7 +221,7 @@ impl FoundSpec {
                 );
             }
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            (Project::around(&path.with_file_name("")), name, Location::Disk(path.into()))
+            (Project::containing(&path.with_file_name("")), name, Location::Disk(path.into()))
         } else {
             let project = Project::current();
             let Some(location) = project.locate(SPECS, wanted) else {
@@ -227,7 +236,7 @@ impl FoundSpec {
             Location::Disk(path) => path.with_extension("lock"),
             Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
         };
-        let file = read_toml(location.clone())?.context("the spec has vanished")?;
+        let file = read_text_file(location.clone())?.context("the spec has vanished")?;
         Ok(Self {
             spec: Spec::parse(&name, &file, &project)?,
             location,
@@ -243,18 +252,19 @@ impl FoundSpec {
     }
 
     pub fn spec_in_project(&self) -> PathBuf {
-        self.project.relative(&self.location).expect("a spec's project is around it")
+        self.project.relative(&self.location).expect("a spec lies inside its project")
     }
 
-    /// Makes a bundled spec ask what its lock answers, and points its `path` sources at the bundle's copies.
+    /// Points a bundled variant's `path` sources at the bundle's copies. For a bundle of imgbuild
+    /// 0.1, it also drops the settings which that release did not lock.
     pub fn fit_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
         let Some(bundle) = &self.bundle else { return };
         for layer in &mut variant.layers {
             if self.is_of_first_release {
                 layer.channels.clear();
-                layer.pypi.image.retain(|ask| {
+                layer.pypi.image.retain(|entry| {
                     !matches!(
-                        PypiEntry::parse(ask),
+                        PypiEntry::parse(entry),
                         PypiEntry::NoBinary(_) | PypiEntry::OnlyBinary(_)
                     )
                 });
@@ -265,11 +275,12 @@ impl FoundSpec {
                     if self.project.among_recipes(location).is_some() {
                         continue;
                     }
-                    let mut locked =
-                        lock.sources.iter().filter(|it| it.layer == layer.name && it.name == *name);
-                    let digest = locked
-                        .find(|it| it.origin.path.as_ref() == Some(path))
-                        .map_or(Digest::of(""), |it| it.digest);
+                    let locked = lock.sources.iter().find(|locked| {
+                        locked.layer == layer.name
+                            && locked.name == *name
+                            && locked.origin.path.as_ref() == Some(path)
+                    });
+                    let digest = locked.map_or(Digest::of(""), |locked| locked.digest);
                     *location = Location::Disk(bundle.join(bundled_source(digest, path)));
                 }
             }
@@ -278,22 +289,28 @@ impl FoundSpec {
 
     /// The project's lock, or else the one that came with a catalogue spec.
     pub fn lock(&self) -> Result<Option<Lock>> {
-        self.lock_of(&self.location)
+        self.lock_for(&self.location)
     }
 
-    /// The lock of the nearest spec that it extends and that has one.
+    /// The lock of the nearest ancestor spec that has one.
     pub fn inherited_lock(&self) -> Result<Option<Lock>> {
-        let mut ancestors = self.spec.files[1..].iter();
-        ancestors.find_map(|file| self.lock_of(file.location()).transpose()).transpose()
+        for ancestor in &self.spec.files[1..] {
+            if let Some(lock) = self.lock_for(ancestor.location())? {
+                return Ok(Some(lock));
+            }
+        }
+        Ok(None)
     }
 
-    fn lock_of(&self, spec: &Location) -> Result<Option<Lock>> {
+    fn lock_for(&self, spec: &Location) -> Result<Option<Lock>> {
         match spec {
             Location::Disk(path) => read_lock(Location::Disk(path.with_extension("lock"))),
             Location::Catalogue(path) => {
                 let path = path.with_extension("lock");
-                let own = read_lock(Location::Disk(self.project.0.join(&path)))?;
-                own.map_or_else(|| read_lock(Location::Catalogue(path)), |own| Ok(Some(own)))
+                match read_lock(Location::Disk(self.project.0.join(&path)))? {
+                    Some(lock) => Ok(Some(lock)),
+                    None => read_lock(Location::Catalogue(path)),
+                }
             }
         }
     }

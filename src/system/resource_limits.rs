@@ -7,39 +7,36 @@ use crate::system::host;
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-fn slurm(name: &str) -> Option<u64> {
+fn slurm_number(name: &str) -> Option<u64> {
     host::text_variable(&format!("SLURM_{name}"))?.parse().ok().filter(|&number| number > 0)
 }
 
-/// The standard library heeds the affinity and the cgroup's quota. Not every site's Slurm sets those.
+/// The number of cores to use. The standard library honours the affinity and the cgroup's quota,
+/// but not every site's Slurm sets those, so Slurm's variables count too.
 pub fn cpus() -> NonZero<usize> {
-    let given = slurm("CPUS_PER_TASK")
-        .or(slurm("CPUS_ON_NODE"))
-        .and_then(|it| NonZero::new(it.try_into().ok()?));
+    let allocated = slurm_number("CPUS_PER_TASK")
+        .or(slurm_number("CPUS_ON_NODE"))
+        .and_then(|count| NonZero::new(count.try_into().ok()?));
     let usable = std::thread::available_parallelism().ok();
-    given.into_iter().chain(usable).min().unwrap_or(NonZero::<usize>::MIN)
+    allocated.into_iter().chain(usable).min().unwrap_or(NonZero::<usize>::MIN)
 }
 
-/// In bytes.
+/// The bytes of memory to use: the least of what is available, and what Slurm and the cgroup allow.
 pub fn memory() -> u64 {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let available = read("/proc/meminfo").lines().find_map(|line| {
-        Some(
-            line.strip_prefix("MemAvailable:")?
-                .trim()
-                .trim_end_matches(" kB")
-                .parse::<u64>()
-                .ok()?
-                << 10,
-        )
+        let value = line.strip_prefix("MemAvailable:")?.trim();
+        let kibibytes: u64 = value.trim_end_matches(" kB").parse().ok()?;
+        Some(kibibytes << 10)
     });
-    let per_cpu = || Some(slurm("MEM_PER_CPU")? * slurm("CPUS_ON_NODE").unwrap_or(1));
-    let given = slurm("MEM_PER_NODE").or_else(per_cpu).map(|mebibytes| mebibytes << 20);
-    let limits = [available, given, cgroup_memory(Path::new(CGROUPS), &read("/proc/self/cgroup"))];
+    let per_cpu = || Some(slurm_number("MEM_PER_CPU")? * slurm_number("CPUS_ON_NODE").unwrap_or(1));
+    let allocated = slurm_number("MEM_PER_NODE").or_else(per_cpu).map(|mebibytes| mebibytes << 20);
+    let limits =
+        [available, allocated, cgroup_memory(Path::new(CGROUPS), &read("/proc/self/cgroup"))];
     limits.into_iter().flatten().min().unwrap_or(u64::MAX)
 }
 
-/// The lowest limit on the way from this process's groups to the root, in version 1 or 2.
+/// The lowest memory limit of this process's cgroups and their ancestors, in cgroup v1 or v2.
 fn cgroup_memory(root: &Path, memberships: &str) -> Option<u64> {
     let files =
         memberships.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -61,7 +58,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_limit_above_the_process_s_own_group_counts() {
+    fn the_limit_of_an_ancestor_cgroup_counts() {
         let root = tempfile::tempdir().unwrap();
         for (path, limit) in [
             ("job/memory.max", "16\n"),

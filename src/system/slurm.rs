@@ -1,7 +1,6 @@
 //! Slurm's own commands: to size, submit, watch and cancel jobs.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -13,7 +12,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::Site;
 use crate::system::host;
 
-const ENDED: [&str; 9] = [
+const FINAL_STATES: [&str; 9] = [
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -25,9 +24,12 @@ const ENDED: [&str; 9] = [
     "TIMEOUT",
 ];
 
+/// Environment variables with these prefixes would hide jobs and queues.
+const FILTER_PREFIXES: [&str; 3] = ["SINFO_", "SQUEUE_", "SCANCEL_"];
+
 pub type JobId = u64;
 
-/// What a user tells the scheduler about any job.
+/// The scheduler options that a user can give for any job.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Scheduler")]
 pub struct Allocation {
@@ -38,22 +40,23 @@ pub struct Allocation {
     #[arg(long, visible_alias = "partition")]
     pub queue: Option<String>,
     /// The time limit: `2h`, `90min`, or as the scheduler writes it
-    #[arg(short, long, value_parser = time_limit)]
+    #[arg(short, long, value_parser = parse_time_limit)]
     pub time: Option<String>,
     /// Any other option of the scheduler, as in `--option=--qos=debug`; may be repeated
     #[arg(long = "option", value_name = "OPTION", allow_hyphen_values = true)]
     pub options: Vec<String>,
 }
 
-fn time_limit(text: &str) -> Result<String, &'static str> {
+fn parse_time_limit(text: &str) -> Result<String, &'static str> {
     if !text.is_empty() && text.chars().all(|c| c.is_ascii_digit() || ":-".contains(c)) {
         return Ok(text.into());
     }
-    let length = text.parse::<jiff::SignedDuration>().ok().and_then(|it| it.try_into().ok());
-    length.map(clock).ok_or("expected a length of time, such as `2h`, `90min` or `02:00:00`")
+    let signed = text.parse::<jiff::SignedDuration>().ok();
+    let duration = signed.and_then(|duration| duration.try_into().ok());
+    duration.map(clock).ok_or("expected a length of time, such as `2h`, `90min` or `02:00:00`")
 }
 
-/// `HH:MM:SS`, which Slurm and PBS both read.
+/// Formats a duration as `HH:MM:SS`, which Slurm and PBS both read.
 pub fn clock(length: Duration) -> String {
     let seconds = length.as_secs();
     format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
@@ -64,7 +67,7 @@ impl Allocation {
         self.queue.as_ref().or(site.job.queue.as_ref())
     }
 
-    /// For sbatch, where the last of two options wins.
+    /// The options for sbatch. The user's own come last, since the last of two options wins.
     pub fn options(&self, site: &Site) -> Vec<String> {
         let known = [
             ("account", self.account.as_ref()),
@@ -76,7 +79,8 @@ impl Allocation {
         known.chain(site.job.options.iter().chain(&self.options).cloned()).collect()
     }
 
-    /// The cores and the bytes of the queue's smallest node, so that any of its nodes will do.
+    /// The cores and the bytes of memory of the queue's smallest node, so that a job fits on any
+    /// node.
     pub fn node(&self, site: &Site) -> Result<(usize, u64)> {
         let queue = self.queue(site);
         let listing = run("sinfo", &["--all", "--noheader", "--exact", "--format=%P %c %m"], "")?;
@@ -84,14 +88,19 @@ impl Allocation {
             let [name, cpus, mebibytes] = line.split(' ').collect::<Vec<_>>()[..] else {
                 return None;
             };
-            let is_it =
-                |queue: &String| queue.split(',').any(|it| it == name.trim_end_matches('*'));
-            queue.map_or(name.ends_with('*'), is_it).then_some(())?;
+            // sinfo marks the default queue with a `*`.
+            let is_in_queue = match queue {
+                Some(queues) => queues.split(',').any(|queue| queue == name.trim_end_matches('*')),
+                None => name.ends_with('*'),
+            };
+            if !is_in_queue {
+                return None;
+            }
             Some((cpus.parse().ok()?, mebibytes.parse::<u64>().ok()? << 20))
         };
         listing.lines().filter_map(size).min().with_context(|| {
             let names = listing.lines().filter_map(|line| line.split([' ', '*']).next());
-            Diagnostic::unknown("queue", queue.map_or("the default", |it| it), names)
+            Diagnostic::unknown("queue", queue.map_or("the default", String::as_str), names)
                 .hint("name one with `--queue`")
         })
     }
@@ -99,25 +108,25 @@ impl Allocation {
 
 pub struct State {
     pub name: String,
-    /// In Slurm's words, such as `RUNNING` or `TIMEOUT`.
+    /// The state as Slurm names it, such as `RUNNING` or `TIMEOUT`.
     pub state: String,
 }
 
 impl State {
     pub fn is_alive(&self) -> bool {
-        !ENDED.contains(&&*self.state)
+        !FINAL_STATES.contains(&self.state.as_str())
     }
 }
 
 pub fn submit(options: &[String], script: &str) -> Result<JobId> {
-    let options =
-        Vec::from_iter(["--parsable"].into_iter().chain(options.iter().map(String::as_str)));
-    let answer = run("sbatch", &options, script)?;
-    let id = answer.lines().last().and_then(|line| line.split(';').next()?.parse().ok());
-    id.with_context(|| format!("cannot understand sbatch's answer `{}`", answer.trim()))
+    let arguments: Vec<_> =
+        ["--parsable"].into_iter().chain(options.iter().map(String::as_str)).collect();
+    let output = run("sbatch", &arguments, script)?;
+    let id = output.lines().last().and_then(|line| line.split(';').next()?.parse().ok());
+    id.with_context(|| format!("cannot understand sbatch's answer `{}`", output.trim()))
 }
 
-/// This user's jobs. Slurm forgets one a few minutes after its end.
+/// Lists this user's jobs. Slurm forgets a job a few minutes after it ends.
 pub fn jobs() -> Result<BTreeMap<JobId, State>> {
     let listing =
         run("squeue", &["--me", "--all", "--noheader", "--states=all", "--format=%i %T %j"], "")?;
@@ -129,24 +138,26 @@ pub fn jobs() -> Result<BTreeMap<JobId, State>> {
 }
 
 pub fn cancel(jobs: &[JobId]) -> Result<()> {
-    let ids = Vec::from_iter(jobs.iter().map(ToString::to_string));
-    if ids.is_empty() {
-        Ok(())
-    } else {
-        run("scancel", &Vec::from_iter(ids.iter().map(String::as_str)), "").map(drop)
+    if jobs.is_empty() {
+        return Ok(());
     }
+    let ids: Vec<_> = jobs.iter().map(ToString::to_string).collect();
+    let arguments: Vec<_> = ids.iter().map(String::as_str).collect();
+    run("scancel", &arguments, "")?;
+    Ok(())
 }
 
 fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
     let mut command = Command::new(program);
-    // These would hide jobs and queues.
-    let is_filter = |name: &OsString| {
-        ["SINFO_", "SQUEUE_", "SCANCEL_"]
+    for (name, _) in host::variables() {
+        if FILTER_PREFIXES
             .iter()
-            .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
-    };
-    host::variables().map(|it| it.0).filter(is_filter).fold(&mut command, Command::env_remove);
-    // In a group of its own, so that Ctrl-C cannot lose the id of a job that was just submitted.
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
+            command.env_remove(name);
+        }
+    }
+    // It gets its own process group, so that Ctrl-C cannot lose the id of a new job.
     command
         .args(arguments)
         .process_group(0)
@@ -162,8 +173,10 @@ fn run(program: &str, arguments: &[&str], input: &str) -> Result<String> {
         }
         child => child.with_context(|| format!("cannot run `{program}`"))?,
     };
-    // One that refuses its options reads nothing, and says why below.
-    child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    if let Some(mut stdin) = child.stdin.take() {
+        // A program that rejects its options reads nothing, and its exit status is checked below.
+        stdin.write_all(input.as_bytes()).ok();
+    }
     let output = child.wait_with_output()?;
     ensure!(
         output.status.success(),

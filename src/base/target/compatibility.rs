@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Target, Vendor};
 
 /// AMD's generic targets and their members. `x` stands for any digit.
-const GENERIC: [(&str, &[&str]); 6] = [
+const GENERIC_TARGETS: [(&str, &[&str]); 6] = [
     ("gfx9-generic", &["gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"]),
     ("gfx9-4-generic", &["gfx940", "gfx941", "gfx942", "gfx950"]),
     ("gfx10-1-generic", &["gfx101x"]),
@@ -17,18 +17,19 @@ const GENERIC: [(&str, &[&str]); 6] = [
     ("gfx11-generic", &["gfx110x", "gfx115x"]),
     ("gfx12-generic", &["gfx120x"]),
 ];
-/// How AMD's devices are set unless someone changes it.
-const USUAL_FEATURES: [&str; 2] = ["sramecc+", "xnack-"];
+/// The feature settings that an AMD device has unless someone changes them.
+const DEFAULT_FEATURES: [&str; 2] = ["sramecc+", "xnack-"];
 
 /// An NVIDIA architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Sm {
-    /// Ten times the major version, plus the minor.
+    /// The number is ten times the major version, plus the minor version.
     pub number: u32,
-    /// `a` for this very chip, `f` for its family.
+    /// The suffix `a` limits code to this chip, and `f` to its family.
     pub suffix: Option<char>,
 }
 
+/// The GPU that a piece of code was compiled for, and the form of that code.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Code {
@@ -40,14 +41,14 @@ pub enum Code {
     Unknown(String),
 }
 
-/// From worst to best.
+/// How well code runs on a device. The variants are ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
     No,
     Unknown,
-    /// Only if the device's xnack or sramecc is not set as it usually is.
+    /// The code runs only if the device's xnack or sramecc setting is not the default.
     Unusual,
-    /// The driver compiles it when it is loaded.
+    /// The driver compiles the code when it is loaded.
     Jit,
     Generic,
     Native,
@@ -96,11 +97,14 @@ fn amd_fit(id: &str, device: &Target) -> Fit {
     let is_device = |pattern: &str| {
         let name = device.processor();
         name.len() == pattern.len()
-            && pattern.bytes().zip(name.bytes()).all(|(wanted, it)| wanted == it || wanted == b'x')
+            && pattern
+                .bytes()
+                .zip(name.bytes())
+                .all(|(wanted, actual)| wanted == actual || wanted == b'x')
     };
     let mut parts = id.split(':');
     let processor = parts.next().unwrap_or_default();
-    let by_processor = match GENERIC.iter().find(|(name, _)| *name == processor) {
+    let by_processor = match GENERIC_TARGETS.iter().find(|(name, _)| *name == processor) {
         Some((_, members)) if members.iter().copied().any(is_device) => Fit::Generic,
         None if is_device(processor) => Fit::Native,
         _ => Fit::No,
@@ -109,28 +113,29 @@ fn amd_fit(id: &str, device: &Target) -> Fit {
         let name = feature.trim_end_matches(['+', '-']);
         match device.0.split(':').find(|setting| setting.starts_with(name)) {
             Some(setting) if setting != feature => Fit::No,
-            None if !USUAL_FEATURES.contains(&feature) => Fit::Unusual,
+            None if !DEFAULT_FEATURES.contains(&feature) => Fit::Unusual,
             _ => Fit::Native,
         }
     };
     parts.map(by_feature).fold(by_processor, Fit::min)
 }
 
-/// The GPUs that a kernel file's path names, and where it does.
+/// Finds the GPUs that a kernel file's path names, each with its byte range in the path.
 pub fn gpus_named_in(path: &[u8]) -> Vec<(Range<usize>, Code)> {
     let starts_word = |at: &usize| *at == 0 || !path[at - 1].is_ascii_alphabetic();
-    let read = |prefix, name: fn(&str) -> Option<(usize, Code)>| {
+    let find = |prefix, parse: fn(&str) -> Option<(usize, Code)>| {
         path.find_iter(prefix).filter(starts_word).filter_map(move |at| {
-            let (length, code) = name(path[at..].utf8_chunks().next()?.valid())?;
+            let (length, code) = parse(path[at..].utf8_chunks().next()?.valid())?;
             Some((at..at + length, code))
         })
     };
-    read("gfx", amd_name).chain(read("sm", nvidia_name)).collect()
+    find("gfx", parse_amd_name).chain(find("sm", parse_nvidia_name)).collect()
 }
 
-/// The length is fixed, because MIOpen goes on with a count of compute units: `gfx90a68`.
-fn amd_name(text: &str) -> Option<(usize, Code)> {
-    let generic = GENERIC.iter().map(|(name, _)| *name).find(|name| text.starts_with(name));
+/// Parses the target at the start of `text`, and returns its length too. A processor's name has a
+/// fixed length, because MIOpen appends a count of compute units, as in `gfx90a68`.
+fn parse_amd_name(text: &str) -> Option<(usize, Code)> {
+    let generic = GENERIC_TARGETS.iter().map(|(name, _)| *name).find(|name| text.starts_with(name));
     let processor = generic.or_else(|| {
         let name = text.get(..if text.starts_with("gfx1") { 7 } else { 6 })?;
         let is_digit = |(at, byte): (usize, u8)| {
@@ -149,7 +154,7 @@ fn amd_name(text: &str) -> Option<(usize, Code)> {
     Some((length, Code::Amd(id)))
 }
 
-fn nvidia_name(text: &str) -> Option<(usize, Code)> {
+fn parse_nvidia_name(text: &str) -> Option<(usize, Code)> {
     let rest = text["sm".len()..].trim_start_matches('_');
     let word = rest.split(|c: char| !c.is_ascii_alphanumeric()).next()?;
     let sm = Sm::parse(word).filter(|sm| (30..200).contains(&sm.number))?;
@@ -163,7 +168,11 @@ impl fmt::Display for Code {
             Self::Ptx(sm) => ("compute", sm),
             Self::Amd(name) | Self::Unknown(name) => return f.write_str(name),
         };
-        write!(f, "{prefix}_{number}{}", String::from_iter(suffix))
+        write!(f, "{prefix}_{number}")?;
+        if let Some(suffix) = suffix {
+            write!(f, "{suffix}")?;
+        }
+        Ok(())
     }
 }
 
@@ -227,8 +236,9 @@ mod tests {
             ("TensileLibrary_Type_HH_fallback.dat", ""),
             ("libgfxdraw.so/gfx/wasm32/libsm3.so/gfx\u{e9}\u{e9}", ""),
         ] {
-            let found = gpus_named_in(path.as_bytes()).into_iter().map(|it| it.1.to_string());
-            assert_eq!(Vec::from_iter(found).join(" "), named, "{path}");
+            let found: Vec<_> =
+                gpus_named_in(path.as_bytes()).iter().map(|(_, code)| code.to_string()).collect();
+            assert_eq!(found.join(" "), named, "{path}");
         }
     }
 }

@@ -26,8 +26,9 @@ const NVIDIA: &[&str] = &[
 const INTEL: &[&str] = &["pvc"];
 const AMD_FEATURES: &[&str] = &["sramecc+", "sramecc-", "xnack+", "xnack-"];
 
-/// A processor, its version, and the Radeon cards that can pass for it. No Instinct card can for another.
-const RELATIVES: &[(&str, &str, &[&str])] = &[
+/// Each entry has a processor, its version, and the Radeon cards that run its code under
+/// `HSA_OVERRIDE_GFX_VERSION`. No Instinct card can run another's code.
+const GFX_OVERRIDES: &[(&str, &str, &[&str])] = &[
     ("gfx1010", "10.1.0", &["gfx1011", "gfx1012"]),
     ("gfx1030", "10.3.0", &["gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"]),
     ("gfx1100", "11.0.0", &["gfx1101", "gfx1102", "gfx1103"]),
@@ -74,7 +75,7 @@ impl Vendor {
 pub struct Target(String);
 
 impl Target {
-    /// Every processor, without features.
+    /// Lists every known processor, without features.
     pub fn processors() -> impl Iterator<Item = &'static str> {
         AMD.iter().chain(NVIDIA).chain(INTEL).copied()
     }
@@ -96,7 +97,8 @@ impl Target {
         self.0.split(':').all(|part| other.0.split(':').any(|other| other == part))
     }
 
-    /// Whether code for this target runs on `device`. The higher the number, the better it fits.
+    /// Scores how well code for this target runs on `device`. Higher is better, and `None` means
+    /// that it does not run.
     pub fn fit_on(&self, device: &Self) -> Option<u32> {
         if self == device {
             Some(u32::MAX)
@@ -110,24 +112,28 @@ impl Target {
         }
     }
 
-    /// The `HSA_OVERRIDE_GFX_VERSION` under which code for this target runs on `device`, a near relative.
+    /// The `HSA_OVERRIDE_GFX_VERSION` that lets code for this target run on a similar `device`.
     pub fn override_for(&self, device: &Self) -> Option<&'static str> {
-        let is_it = |(head, _, relatives): &&(&str, _, &[&str])| {
-            *head == self.processor() && relatives.contains(&device.processor())
-        };
-        RELATIVES.iter().find(is_it).map(|(_, version, _)| *version)
+        let (_, version, devices) =
+            GFX_OVERRIDES.iter().find(|(processor, ..)| *processor == self.processor())?;
+        devices.contains(&device.processor()).then_some(*version)
     }
 
-    /// Like [`Self::fit_on`], with a near relative as the last resort.
+    /// Like [`Self::fit_on`], but also accepts a device that needs an override, and ranks it last.
+    /// The flag is true if no override is needed.
     pub fn rank_on(&self, device: &Self) -> Option<(bool, u32)> {
-        self.fit_on(device).map(|fit| (true, fit)).or(self.override_for(device).map(|_| (false, 0)))
+        match self.fit_on(device) {
+            Some(score) => Some((true, score)),
+            None => self.override_for(device).map(|_| (false, 0)),
+        }
     }
 
     fn sm(&self) -> Option<Sm> {
         Sm::parse(self.0.strip_prefix("sm_")?)
     }
 
-    /// The form used in file names. Image references and bind options split at a colon.
+    /// The spelling for file names. It has no colon, since image references and bind options split
+    /// at one.
     pub fn slug(&self) -> String {
         self.0.replace('-', "_off").replace('+', "_on").replace(':', "-")
     }

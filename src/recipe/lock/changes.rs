@@ -9,44 +9,56 @@ use crate::recipe::spec::Ecosystem;
 
 #[derive(Serialize)]
 pub struct Change {
-    /// An ecosystem, `source` or `base`; of an image also `env`, `label` or `start`.
+    /// The kind is an ecosystem, `source` or `base`. An image also has `env`, `label` and `start`.
     pub kind: &'static str,
     pub name: String,
-    /// Versions, commits or digests. Empty for what is new.
+    /// The old versions, commits or digests. The list is empty for an addition.
     pub from: Vec<String>,
-    /// Empty for what is gone.
+    /// The new ones. The list is empty for a removal.
     pub to: Vec<String>,
 }
 
-/// For each kind and name, every version and the file that it is.
+/// The versions of everything in a lock or an image, by kind and name.
 #[derive(Default)]
-pub struct Versions(BTreeMap<(&'static str, String), BTreeSet<(String, String)>>);
+pub struct Versions(BTreeMap<(&'static str, String), BTreeSet<VersionedFile>>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct VersionedFile {
+    version: String,
+    file: String,
+}
 
 impl Versions {
     pub fn add(&mut self, kind: &'static str, name: &str, version: String, file: String) {
-        self.0.entry((kind, name.into())).or_default().insert((version, file));
+        self.0.entry((kind, name.into())).or_default().insert(VersionedFile { version, file });
     }
 
     pub fn changes_since(&self, old: &Self) -> Vec<Change> {
-        let before = &old.0;
-        let after = &self.0;
+        let Self(before) = old;
+        let Self(after) = self;
         let none = BTreeSet::new();
-        let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-        let change = |key: &(&'static str, String)| {
+        let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let mut changes = Vec::new();
+        for key @ (kind, name) in keys {
             let from = before.get(key).unwrap_or(&none);
             let to = after.get(key).unwrap_or(&none);
-            // Another build of one version is told by its file.
-            let is_rebuild = from.iter().map(|it| &it.0).eq(to.iter().map(|it| &it.0));
-            let shown =
-                |it: &(String, String)| if is_rebuild { it.1.clone() } else { it.0.clone() };
-            (from != to).then(|| Change {
-                kind: key.0,
-                name: key.1.clone(),
-                from: from.difference(to).map(shown).collect(),
-                to: to.difference(from).map(shown).collect(),
-            })
-        };
-        names.into_iter().filter_map(change).collect()
+            if from == to {
+                continue;
+            }
+            // Two builds of one version differ only in their files, so those are shown.
+            let is_rebuild =
+                from.iter().map(|old| &old.version).eq(to.iter().map(|new| &new.version));
+            let label = |VersionedFile { version, file }: &VersionedFile| {
+                if is_rebuild { file.clone() } else { version.clone() }
+            };
+            changes.push(Change {
+                kind,
+                name: name.clone(),
+                from: from.difference(to).map(label).collect(),
+                to: to.difference(from).map(label).collect(),
+            });
+        }
+        changes
     }
 }
 
@@ -68,9 +80,10 @@ impl Lock {
             }
         }
         for source in &self.sources {
-            let commit = source.origin.commit.as_ref().map(|it| it.chars().take(12).collect());
+            let commit =
+                source.origin.commit.as_ref().map(|commit| commit.chars().take(12).collect());
             let file =
-                source.origin.file.as_ref().and_then(|it| Some(it.rsplit('/').next()?.into()));
+                source.origin.file.as_ref().and_then(|path| Some(path.rsplit('/').next()?.into()));
             versions.add(
                 "source",
                 &source.name,

@@ -21,11 +21,11 @@ impl Lock {
             version: u32,
         }
 
-        let damaged = |error: Diagnostic| {
+        let with_restore_hint = |error: Diagnostic| {
             error
                 .hint("restore the lock from version control, or delete it and run `imgbuild lock`")
         };
-        let Header { version } = file.parse().map_err(damaged)?;
+        let Header { version } = file.parse().map_err(with_restore_hint)?;
         if !(1..=FORMAT_VERSION).contains(&version) {
             return Err(Diagnostic::bad_input(format!(
                 "`{}` has format version {version}, and this imgbuild reads up to {FORMAT_VERSION}",
@@ -33,13 +33,15 @@ impl Lock {
             ))
             .hint("upgrade imgbuild"));
         }
-        let lock: Self = file.parse().map_err(damaged)?;
+        let lock: Self = file.parse().map_err(with_restore_hint)?;
         // A file's name becomes a path in the sandbox.
         let mut packages =
             Ecosystem::ALL.into_iter().flat_map(|ecosystem| lock.packages(ecosystem));
-        if let Some(package) = packages.find(|it| matches!(it.file_name(), "" | "." | "..")) {
+        if let Some(package) =
+            packages.find(|package| matches!(package.file_name(), "" | "." | ".."))
+        {
             let message = format!("the locked path of `{}` names no file", package.name);
-            return Err(damaged(Diagnostic::bad_input(message).at(&file.start())));
+            return Err(with_restore_hint(Diagnostic::bad_input(message).at(&file.start())));
         }
         drop(packages);
         Ok(lock)
@@ -65,14 +67,14 @@ fn write_expansion(f: &mut Formatter<'_>, expansion: &Expansion) -> fmt::Result 
     let Expansion { request, python, needs, without, vars, has_own_index, builds, constraints: _ } =
         expansion;
     writeln!(f, "\n[[expansions]]\nrequest = {}\npython = {}", inline(request), inline(python))?;
-    for (layer, more) in needs {
-        writeln!(f, "needs.{} = {}", key(layer), inline(more))?;
+    for (layer, needed) in needs {
+        writeln!(f, "needs.{} = {}", toml_key(layer), inline(needed))?;
     }
     if !without.is_empty() {
         writeln!(f, "without = {}", inline(without))?;
     }
     for (name, value) in vars {
-        writeln!(f, "vars.{} = {}", key(name), inline(value))?;
+        writeln!(f, "vars.{} = {}", toml_key(name), inline(value))?;
     }
     if *has_own_index {
         writeln!(f, "has_own_index = true")?;
@@ -90,17 +92,17 @@ fn write_resolution(f: &mut Formatter<'_>, table: &str, resolution: &Resolution)
         writeln!(f, "request.present = {}", inline(&request.present))?;
     }
     for (name, repo) in &request.repos {
-        writeln!(f, "request.repos.{} = {}", key(name), inline(repo))?;
+        writeln!(f, "request.repos.{} = {}", toml_key(name), inline(repo))?;
     }
     for (name, layer) in &request.layers {
-        writeln!(f, "request.layers.{} = {}", key(name), inline(layer))?;
+        writeln!(f, "request.layers.{} = {}", toml_key(name), inline(layer))?;
     }
     for (name, date) in dates {
-        writeln!(f, "dates.{} = {}", key(name), inline(date))?;
+        writeln!(f, "dates.{} = {}", toml_key(name), inline(date))?;
     }
     for (field, layers) in [("installs", installs), ("build_installs", build_installs)] {
         for (name, packages) in layers {
-            write_list(f, &format!("{field}.{}", key(name)), packages)?;
+            write_list(f, &format!("{field}.{}", toml_key(name)), packages)?;
         }
     }
     Ok(())
@@ -124,7 +126,7 @@ fn inline(value: &impl Serialize) -> String {
     text
 }
 
-fn key(name: &str) -> String {
+fn toml_key(name: &str) -> String {
     let is_bare = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
     if is_bare { name.into() } else { inline(&name) }
 }

@@ -1,7 +1,7 @@
 //! The lock: every input of a spec, by hash.
 //!
 //! It names repositories and never the hosts of Debian, conda-forge or PyPI, so one lock serves every
-//! mirror. It keeps each request beside its answer, so staleness is seen with no network.
+//! mirror. It keeps each request beside its resolution, so a stale lock is detected offline.
 
 mod changes;
 mod file_format;
@@ -17,15 +17,15 @@ pub use request::{RepoRequest, Request};
 use crate::base::digest::Digest;
 use crate::recipe::spec::{Ecosystem, Expansion};
 
-/// The conda channel that is always asked.
+/// The conda channel that is always searched.
 pub const CONDA_FORGE: &str = "conda-forge";
 /// The name of the default index of wheels.
 pub const PYPI: &str = "pypi";
-/// The repository of a wheel that is asked for by its address, which is then its path.
+/// The repository of a wheel that is required by its URL. That URL is then its path.
 pub const BY_URL: &str = "url";
 /// The repository of a Python package whose wheel a step builds. It has no file.
 pub const BUILT: &str = "built";
-/// The repository of a Debian package that a layer stands in for. It has no file.
+/// The repository of a Debian package that a layer supplies. It has no file.
 pub const SUPPLIED: &str = "supplied";
 
 /// A spec's lock is the union of its variants' locks. A variant has at most one resolution for each
@@ -57,7 +57,7 @@ pub struct LockedSource {
     pub digest: Digest,
 }
 
-/// Where a source comes from. It has a `path`, a `url`, or an `ask` and the answer to that.
+/// Where a source comes from: a `path`, a `url`, or a request together with what it resolved to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SourceOrigin {
@@ -65,19 +65,20 @@ pub struct SourceOrigin {
     pub path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The request for a source that has to be looked up, such as a git revision.
+    #[serde(rename = "ask", skip_serializing_if = "Option::is_none")]
     pub ask: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     /// The tag that a git source's history goes back to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tag: Option<String>,
-    /// Each one's commit, by its path.
+    /// The commit of each submodule, by its path.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub submodules: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repo: Option<String>,
-    /// Where it lies in the repository.
+    /// The file's path in the repository.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
     /// When a Debian repository's index was made.
@@ -86,21 +87,23 @@ pub struct SourceOrigin {
 }
 
 impl SourceOrigin {
-    /// What a recipe says of a source that is fetched.
+    /// The URL or the request that a recipe gives for a source that is downloaded.
     pub fn remote(&self) -> Option<&String> {
         self.url.as_ref().or(self.ask.as_ref())
     }
 }
 
+/// The packages of one ecosystem that a variant's request resolved to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(default)]
 pub struct Resolution {
     pub request: Request,
     /// When each Debian repository's index was made.
     pub dates: BTreeMap<String, jiff::Timestamp>,
-    /// Each layer's closure, less those of its needs.
+    /// The packages that each layer installs, without those that the layers it needs have
+    /// installed.
     pub installs: BTreeMap<String, Vec<Package>>,
-    /// What each layer's script gets on top of all that it sees.
+    /// The packages that each layer's script gets in addition to those of the layers that it sees.
     pub build_installs: BTreeMap<String, Vec<Package>>,
 }
 
@@ -160,19 +163,19 @@ impl Lock {
         self.resolutions(ecosystem).iter().flat_map(Resolution::packages)
     }
 
-    /// This lock, and from `other` the answers to what this one does not answer.
+    /// Adds the entries of `other` for the requests that this lock has not resolved.
     pub fn or(mut self, mut other: Self) -> Self {
-        other.images.retain(|new| self.images.iter().all(|it| it.reference != new.reference));
+        other.images.retain(|new| self.images.iter().all(|own| own.reference != new.reference));
         other.sources.retain(|new| {
             new.origin.remote().is_none()
-                || self.sources.iter().all(|it| it.origin.remote() != new.origin.remote())
+                || self.sources.iter().all(|own| own.origin.remote() != new.origin.remote())
         });
-        for (own, more) in [
+        for (own, others) in [
             (&mut self.deb, &mut other.deb),
             (&mut self.conda, &mut other.conda),
             (&mut self.pypi, &mut other.pypi),
         ] {
-            more.retain(|new| own.iter().all(|it| it.request != new.request));
+            others.retain(|new| own.iter().all(|locked| locked.request != new.request));
         }
         other.expansions.retain(|new| self.expansions.iter().all(|own| own.request != new.request));
         Self::union([&self, &other])

@@ -1,4 +1,4 @@
-//! What a variant asks of one ecosystem: all that decides its resolution, and nothing else.
+//! A variant's request to one ecosystem: all that decides its resolution, and nothing else.
 //!
 //! Layers without packages do not appear, so adding or editing one never makes a lock stale.
 
@@ -14,7 +14,7 @@ use crate::recipe::spec::{Asks, Ecosystem, Text, Variant};
 pub struct Request {
     /// The base image, whose packages count as present.
     pub image: Option<Digest>,
-    /// What layers supply, and virtual packages such as `__glibc`, as `NAME=VERSION`.
+    /// The packages that layers supply, and virtual packages such as `__glibc`, as `NAME=VERSION`.
     pub present: BTreeSet<String>,
     pub repos: BTreeMap<String, RepoRequest>,
     pub layers: BTreeMap<String, LayerRequest>,
@@ -48,18 +48,19 @@ impl RepoRequest {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LayerRequest {
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(rename = "asks", skip_serializing_if = "BTreeSet::is_empty")]
     pub asks: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub needs: BTreeSet<String>,
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(rename = "build_asks", skip_serializing_if = "BTreeSet::is_empty")]
     pub build_asks: BTreeSet<String>,
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(rename = "build_sees", skip_serializing_if = "BTreeSet::is_empty")]
     pub build_sees: BTreeSet<String>,
 }
 
 impl Request {
-    /// What the variant's layers ask for, or `None` if none has packages in this ecosystem.
+    /// Collects the requirements of the variant's layers. Returns `None` if no layer has packages
+    /// in this ecosystem.
     pub fn of(variant: &Variant, ecosystem: Ecosystem, image: Option<Digest>) -> Option<Self> {
         let strings = |texts: &[Text]| texts.iter().map(|text| text.value.clone()).collect();
         let with_packages = |names: &BTreeSet<String>| {
@@ -72,11 +73,12 @@ impl Request {
             let Asks { image, build } = layer.asks(ecosystem);
             let mut request = LayerRequest::default();
             if !image.is_empty() {
-                (request.asks, request.needs) = (strings(image), with_packages(&layer.needs));
+                request.asks = strings(image);
+                request.needs = with_packages(&layer.needs);
             }
             if !build.is_empty() {
-                (request.build_asks, request.build_sees) =
-                    (strings(build), with_packages(&layer.sees));
+                request.build_asks = strings(build);
+                request.build_sees = with_packages(&layer.sees);
             }
             if request != LayerRequest::default() {
                 layers.insert(layer.name.clone(), request);
@@ -84,11 +86,16 @@ impl Request {
         }
         let supplies = variant.supplies(ecosystem).into_iter().map(|(_, supply)| &supply.value);
         let mut present: BTreeSet<_> =
-            supplies.map(|it| format!("{}={}", it.name, it.version)).collect();
-        for build in variant.expansion.builds.iter().filter(|_| ecosystem == Ecosystem::Pypi) {
-            let metadata = Digest::of_value(&(&build.requires, build.editable)).short();
-            present.insert(format!("{}={}={metadata}", build.name, build.version));
+            supplies.map(|supply| format!("{}={}", supply.name, supply.version)).collect();
+        if ecosystem == Ecosystem::Pypi {
+            for build in &variant.expansion.builds {
+                let metadata = Digest::of_value(&(&build.requires, build.editable)).short();
+                present.insert(format!("{}={}={metadata}", build.name, build.version));
+            }
         }
-        (!layers.is_empty()).then(|| Self { image, present, layers, ..Self::default() })
+        if layers.is_empty() {
+            return None;
+        }
+        Some(Self { image, present, layers, ..Self::default() })
     }
 }
