@@ -1,5 +1,5 @@
 //! What solving adds to a spec: the packages that are built from source, and the layers that they need.
-//! A lock keeps it, so that the same graph of layers is had again with no solver.
+//! The lock records it, so that the same graph of layers can be rebuilt without a solver.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,19 +11,19 @@ use crate::base::digest::Digest;
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(default)]
 pub struct Expansion {
-    /// Stands for all that the variant asks for, as it was written.
+    /// A digest of all the variant's requirements, as they were written.
     pub request: String,
     pub python: Python,
-    /// For each layer, those that it needs beyond what it says.
+    /// For each layer, the layers that it needs in addition to those in its recipe.
     pub needs: BTreeMap<String, BTreeSet<String>>,
-    /// The layers that the base image stands in for.
+    /// The layers that are left out because the base image provides their content.
     pub without: BTreeSet<String>,
-    /// For the layers that are added. The spec's own `vars` win.
+    /// Variables for the added layers. The spec's own `vars` win.
     pub vars: BTreeMap<String, String>,
     /// Whether the user's own index has the target's builds, so that no added layer brings one.
     pub has_own_index: bool,
     pub builds: Vec<SourceBuild>,
-    /// More asks, while it is being worked out.
+    /// Extra version constraints, which exist only while the expansion is being computed.
     #[serde(skip)]
     pub constraints: Vec<String>,
 }
@@ -47,20 +47,20 @@ pub enum PythonFrom {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SourceBuild {
     pub name: String,
-    /// Empty until its metadata has been read.
+    /// The version is empty until the package's metadata has been read.
     pub version: String,
     pub source: Origin,
     /// The layer that builds it.
     pub layer: String,
-    /// Whether that is a layer with a script of its own, which installs the package.
+    /// Whether that layer has a script of its own, which installs the package.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_recipe: bool,
-    /// As its metadata states them.
+    /// The requirements, as the package's metadata states them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
     #[serde(flatten)]
     pub setup: BuildSetup,
-    /// The build requirements that only running its backend tells.
+    /// The build requirements that are only known after running the build backend.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub backend_requires: Vec<String>,
     /// Whether it is installed in place, from a folder of the image.
@@ -69,11 +69,11 @@ pub struct SourceBuild {
     /// The files of a folder that its build reads.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reads: BTreeSet<String>,
-    /// Of what its metadata was read from.
+    /// The digest of the input from which the metadata was read.
     pub input: Digest,
 }
 
-/// What a look at a source's files tells of its build.
+/// What a source's files say about its build, before anything is run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BuildSetup {
@@ -83,10 +83,10 @@ pub struct BuildSetup {
     pub backend_path: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub build_requires: Vec<String>,
-    /// Compilers, and the framework that it is compiled against.
+    /// The layers with the compilers, and with the framework that the package is compiled against.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub build_needs: BTreeSet<String>,
-    /// The packages of those layers that it must be built against.
+    /// The packages of those layers that the package must be built against.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub matches: BTreeSet<String>,
     /// The version that a checkout's last tag gives, if its build would ask git.
@@ -105,16 +105,17 @@ impl Expansion {
 }
 
 impl SourceBuild {
+    /// Whether the package's metadata has been read.
     pub fn is_described(&self) -> bool {
         !self.version.is_empty()
     }
 
-    /// Whether a requirement names its source, so that no index is asked for the package.
+    /// Whether a requirement names the source, so that no index is searched for the package.
     pub fn is_direct(&self) -> bool {
         !matches!(self.source, Origin::Sdist { .. })
     }
 
-    /// What its source is called in its layer and in the lock.
+    /// The name of the source in its layer and in the lock.
     pub fn source_name(&self) -> &str {
         self.layer.strip_suffix("-wheel").unwrap_or(&self.name)
     }

@@ -1,4 +1,4 @@
-//! JSON Schemas of the files that users write. The keys' comments are their descriptions.
+//! JSON Schemas of the files that users write. Each key's doc comment is its description.
 
 use std::borrow::Cow;
 
@@ -10,23 +10,23 @@ use serde_json::Value;
 use super::{Recipe, Site, Written};
 
 pub fn of_spec() -> Schema {
-    of::<Recipe>("spec")
+    generate::<Recipe>("spec")
 }
 
 pub fn of_layer() -> Schema {
-    let mut schema = of::<Recipe>("layer");
+    let mut schema = generate::<Recipe>("layer");
     if let Some(Value::Object(keys)) = schema.get_mut("properties") {
-        let of_a_spec = Recipe::default().keys_of_a_spec().map(|(key, _)| key);
-        keys.retain(|key, _| !of_a_spec.contains(&key.as_str()));
+        let spec_only = Recipe::default().spec_only_keys().map(|(key, _)| key);
+        keys.retain(|key, _| !spec_only.contains(&key.as_str()));
     }
     schema
 }
 
 pub fn of_site() -> Schema {
-    of::<Site>("site")
+    generate::<Site>("site")
 }
 
-fn of<T: JsonSchema>(kind: &str) -> Schema {
+fn generate<T: JsonSchema>(kind: &str) -> Schema {
     // Editors of TOML know this draft best. TOML has no null, which they would offer as a default.
     let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
     let settings = SchemaSettings::draft07().with_transform(without_defaults);

@@ -1,4 +1,4 @@
-//! A layer as it holds for one variant: every value concrete and checked.
+//! A layer evaluated for one variant: every value is concrete and checked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -6,19 +6,23 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::keys::{self, EnvValue, Recipe};
+use super::names::{identifier, plain_name};
 use super::packages::{Asks, Ecosystem, Supply};
 use super::python::Declared;
 use super::repo::{Index, Repo};
 use super::source::{self, Source};
 use super::spanned::{Text, Written};
-use super::startup::{Environment, Settings};
 use super::variables::Scope;
 use super::waiver::{Waiver, path_pattern};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::shell_quoting::is_identifier;
 use crate::base::target::Target;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
+
+/// Labels with this prefix are imgbuild's own.
+const RESERVED_LABEL_PREFIX: &str = "imgbuild.";
+
+pub type Environment = BTreeMap<String, Written<EnvValue>>;
 
 #[derive(Debug, Default)]
 pub struct Layer {
@@ -33,17 +37,27 @@ pub struct Layer {
     pub conda: Asks,
     pub pypi: Asks,
     pub declared: Declared,
-    /// The conda channels that it names, in its order.
+    /// The conda channels that it names, in the order written.
     pub channels: Vec<Text>,
     pub supplies: Vec<Written<Supply>>,
     pub repos: BTreeMap<String, Written<Repo>>,
     pub indexes: BTreeMap<String, Written<Index>>,
     pub script: Option<Script>,
     pub tests: Vec<Test>,
-    /// Patterns of the files that belong to the GPU which their path names.
+    /// Patterns of the files that each serve the one GPU named in their path.
     pub kernel_files: Vec<String>,
     pub waivers: Vec<Waiver>,
     pub settings: Settings,
+}
+
+/// What one layer sets in the image's configuration.
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub env: Environment,
+    pub labels: BTreeMap<String, Text>,
+    pub entrypoint: Option<Written<Vec<String>>>,
+    pub cmd: Option<Written<Vec<String>>>,
+    pub workdir: Option<Text>,
 }
 
 #[derive(Debug, Default)]
@@ -57,15 +71,15 @@ pub struct Script {
     pub demand: Resources,
 }
 
-/// What a script asks of the machine. It is no part of a key.
+/// What a script needs of the machine. It is not part of a cache key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resources {
     pub memory_per_job: Option<u64>,
-    /// Roughly, on one core.
+    /// The estimated time on one core.
     pub cost: Option<Duration>,
 }
 
-/// Also the form in which an image carries its tests.
+/// A script that tests the finished image. An image stores its tests in this form.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Test {
     pub name: String,
@@ -74,7 +88,8 @@ pub struct Test {
 }
 
 impl Layer {
-    /// Everything but the layer's place among the others.
+    /// Evaluates everything except `needs`, `sees` and `depth`, which come from the graph of
+    /// layers.
     pub(super) fn evaluate(
         name: &str,
         recipe: &Recipe,
@@ -94,8 +109,8 @@ impl Layer {
                 repos.insert(plain_name(name)?, Repo::evaluate(name, keys, scope)?);
             }
         }
-        let kernel_files = recipe.kernel_files.iter().map(|it| path_pattern(it, scope));
-        let waivers = recipe.waive.iter().map(|it| Waiver::evaluate(it, scope));
+        let kernel_files = recipe.kernel_files.iter().map(|pattern| path_pattern(pattern, scope));
+        let waivers = recipe.waive.iter().map(|keys| Waiver::evaluate(keys, scope));
         Ok(Self {
             name: name.into(),
             deb: Asks::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
@@ -126,6 +141,11 @@ impl Layer {
         }
     }
 
+    /// Whether the layer puts Python packages into the image, from an index or from an address.
+    pub(super) fn installs_python_packages(&self) -> bool {
+        !self.pypi.image.is_empty() || !self.declared.direct.is_empty()
+    }
+
     pub fn supplied(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Written<Supply>> {
         self.supplies.iter().filter(move |supply| supply.value.ecosystem == ecosystem)
     }
@@ -133,26 +153,6 @@ impl Layer {
     pub fn sources(&self) -> impl Iterator<Item = (&String, &Source)> {
         self.script.iter().flat_map(|script| &script.sources)
     }
-}
-
-fn identifier(name: &Text) -> Result<String> {
-    if is_identifier(name) {
-        return Ok(name.value.clone());
-    }
-    Err(name
-        .error(format!("`{name}` cannot name a variable"))
-        .hint("use letters, digits and `_`, and no digit first"))
-}
-
-/// A name that is safe as one component of a path.
-pub(super) fn plain_name(name: &Text) -> Result<String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
-    if name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain) {
-        return Ok(name.value.clone());
-    }
-    Err(name
-        .error(format!("`{name}` is not a valid name"))
-        .hint("start with a letter or a digit, and go on with those or `-_.+`"))
 }
 
 fn script(
@@ -189,35 +189,39 @@ fn script(
     }
     Ok(Some(Script {
         run: run.value.clone(),
-        is_per_gpu: build.per_gpu.as_ref().is_some_and(|it| it.value),
+        is_per_gpu: build.per_gpu.as_ref().is_some_and(|per_gpu| per_gpu.value),
         variables: env,
         env: environment(&build.env, scope)?,
         sources: source::evaluate_all(&recipe.sources, scope)?,
-        demand: demand(build, scope)?,
+        demand: resources(build, scope)?,
     }))
 }
 
-fn demand(build: &keys::Build, scope: &Scope) -> Result<Resources> {
-    let size = |text: Text| {
-        let size = text.parse::<bytesize::ByteSize>().ok().filter(|size| size.0 >= 1_000_000);
-        size.map(|size| size.0).ok_or_else(|| {
-            text.error(format!("`{text}` is not an amount of memory"))
-                .hint("write `3GiB` or `500MB`")
-        })
-    };
-    let time = |text: Text| {
-        let time = text.parse::<jiff::SignedDuration>().ok().and_then(|it| it.try_into().ok());
-        time.ok_or_else(|| {
-            text.error(format!("`{text}` is not a length of time"))
-                .hint("write `20h` or `80 min`, for one core")
-        })
-    };
-    Ok(Resources {
-        memory_per_job: scope
-            .expand_option(build.memory_per_job.as_ref())?
-            .map(size)
-            .transpose()?,
-        cost: scope.expand_option(build.cost.as_ref())?.map(time).transpose()?,
+fn resources(build: &keys::Build, scope: &Scope) -> Result<Resources> {
+    let mut resources = Resources::default();
+    if let Some(text) = &build.memory_per_job {
+        resources.memory_per_job = Some(parse_memory(&scope.expand(text)?)?);
+    }
+    if let Some(text) = &build.cost {
+        resources.cost = Some(parse_duration(&scope.expand(text)?)?);
+    }
+    Ok(resources)
+}
+
+fn parse_memory(text: &Text) -> Result<u64> {
+    match text.parse() {
+        Ok(bytesize::ByteSize(bytes)) if bytes >= 1_000_000 => Ok(bytes),
+        _ => Err(text
+            .error(format!("`{text}` is not an amount of memory"))
+            .hint("write `3GiB` or `500MB`")),
+    }
+}
+
+fn parse_duration(text: &Text) -> Result<Duration> {
+    let signed = text.parse::<jiff::SignedDuration>().ok();
+    signed.and_then(|duration| duration.try_into().ok()).ok_or_else(|| {
+        text.error(format!("`{text}` is not a length of time"))
+            .hint("write `20h` or `80 min`, for one core")
     })
 }
 
@@ -263,7 +267,7 @@ fn environment(keys: &BTreeMap<Text, Written<EnvValue>>, scope: &Scope) -> Resul
 fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
     let mut settings = Settings { env: environment(&recipe.env, scope)?, ..Settings::default() };
     for (name, value) in &recipe.labels {
-        if name.starts_with(super::startup::RESERVED_LABELS) {
+        if name.starts_with(RESERVED_LABEL_PREFIX) {
             return Err(name
                 .error(format!("the label `{name}` is imgbuild's own"))
                 .hint("rename it"));

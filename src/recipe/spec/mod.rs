@@ -1,14 +1,14 @@
 //! Specs and layers: from TOML as written to variants with no template or condition left.
 
-mod automatic_layers;
-mod expand;
+mod catalogue;
+mod check_name;
 mod expansion;
 mod generated_layers;
 mod graph;
 pub mod json_schema;
 mod keys;
 mod layer;
-mod merge;
+mod names;
 mod packages;
 mod providers;
 pub mod python;
@@ -25,21 +25,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-pub use automatic_layers::{Catalogue, KnownLayer, PackageRecipe, Release};
+pub use catalogue::{Catalogue, KnownLayer, PackageRecipe};
+pub use check_name::Check;
 pub use expansion::{BuildSetup, Expansion, Python, PythonFrom, SourceBuild};
 pub use generated_layers::{
     BUILT_FOLDER, DESCRIBE_VARIABLE, PROJECT_FOLDER, PROJECT_LAYER, PYTHON,
 };
-pub use keys::Recipe;
+pub use keys::{Recipe, Release};
 pub use layer::{Layer, Resources, Script, Test};
 pub use packages::{Asks, Ecosystem, Supply};
 pub use repo::{DEBIAN_REPOS, Key, Repo, url};
 pub use site::{Runtime, Scheduler, Site};
-pub use source::{Selection as FileSelection, Skeleton, Source, SourceAddress, patched_by};
+pub use source::{FileSelection, Skeleton, Source, SourceAddress, patched_by};
 pub use spanned::{File, Location, Text, Written};
 pub use startup::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
 pub use variant::{Library, Variant};
-pub use waiver::{Check, PathPatterns, Waiver};
+pub use waiver::{PathPatterns, Waiver};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
@@ -47,25 +48,25 @@ use variables::Usage;
 
 /// The layer that a spec's own layer keys form.
 pub const TOP_LAYER: &str = "spec";
-/// Specs that extend each other get this deep.
+/// A chain of `extends` that is this long is taken to be a cycle.
 const MAX_ANCESTORS: usize = 16;
 
 pub struct Spec {
     pub name: String,
-    /// With the keys of those that it extends.
+    /// The spec's keys, merged over those of the specs that it extends.
     recipe: Recipe,
-    /// Its own, and then those of the specs that it extends.
+    /// The spec's own file, and then those of the specs that it extends.
     pub files: Vec<File>,
-    /// One for each file.
+    /// The unmerged keys of each of those files.
     lineage: Vec<Recipe>,
-    /// The targets that it lists, in its order.
+    /// The targets that the spec lists, in the order written.
     pub targets: Vec<Target>,
 }
 
-/// Which variants of a spec are wanted, and how they depart from it.
+/// Which variants of a spec are wanted, and what the command line changes in them.
 #[derive(Default)]
 pub struct Selection {
-    /// Empty for all that the spec lists.
+    /// An empty list means all the targets of the spec.
     pub targets: Vec<Target>,
     pub variables: BTreeMap<String, String>,
     pub without: BTreeSet<String>,
@@ -82,7 +83,7 @@ impl Spec {
             }
             let parent = library.parent(&extends)?;
             let keys = Recipe::parse_spec(&parent)?;
-            recipe = keys.clone().under(recipe);
+            recipe = keys.clone().merged_with(recipe);
             lineage.push(keys);
             files.push(parent);
         }
@@ -103,27 +104,30 @@ impl Spec {
         Ok(Self { name: name.into(), recipe, files, lineage, targets })
     }
 
-    /// For errors that are about no line of it.
+    /// The start of the spec's file, for errors that are not about one line.
     pub fn start(&self) -> Written<()> {
         self.files[0].text_at(0..0, String::new()).with(())
     }
 
-    /// Whether `text` is written in the spec itself, or in one that it extends.
+    /// Whether `text` is a `pypi` entry of the spec itself, or of a spec that it extends.
     pub fn holds(&self, text: &Text) -> bool {
         self.lineage
             .iter()
-            .flat_map(Recipe::and_conditional)
+            .flat_map(Recipe::self_and_conditional)
             .any(|keys| keys.pypi.iter().any(|own| own.is_at(text)))
     }
 
-    /// A spec's plain keys beat what the spec that it extends has under `when`.
+    /// Merges the keys for `target`. A spec's plain keys override its parent's `when` tables.
     fn for_target(&self, target: Option<&Target>) -> Result<Recipe, Diagnostic> {
-        let mut oldest_first = self.lineage.iter().rev();
-        oldest_first
-            .try_fold(Recipe::default(), |below, keys| Ok(below.under(keys.for_target(target)?)))
+        let mut recipe = Recipe::default();
+        for keys in self.lineage.iter().rev() {
+            recipe = recipe.merged_with(keys.for_target(target)?);
+        }
+        Ok(recipe)
     }
 
-    /// One variant for each listed target and then for each other selected one, or one with no target.
+    /// Evaluates one variant for each listed target, and then one for each other selected target.
+    /// With no target at all, there is a single variant.
     pub fn variants(&self, selection: &Selection, library: &dyn Library) -> Result<Vec<Variant>> {
         let mut targets: Vec<_> = self.targets.iter().map(Some).collect();
         for target in &selection.targets {
@@ -136,14 +140,14 @@ impl Spec {
         }
         let evaluate = |target| graph::evaluate(self, target, selection, library, None);
         let variants: Vec<_> = targets.into_iter().map(evaluate).collect::<Result<_>>()?;
-        // Solving adds layers for Python packages, and only then can it be told what is a typo.
+        // Solving adds layers for Python packages, so typos can only be found after it.
         if !variants.iter().any(Variant::has_python_packages) {
             self.check_usage(selection, &variants)?;
         }
         Ok(variants)
     }
 
-    /// `written`, which is one of [`Self::variants`], with what solving adds to it.
+    /// Evaluates `written`, one of [`Self::variants`], again with what solving adds to it.
     pub fn expand(
         &self,
         written: &Variant,
@@ -151,14 +155,14 @@ impl Spec {
         selection: &Selection,
         (library, catalogue): (&dyn Library, &Catalogue),
     ) -> Result<Variant> {
-        let expanding = expand::Expanding { expansion, written, catalogue };
-        let is_idle = expansion.is_empty() && expansion.constraints.is_empty();
+        let context = graph::ExpansionContext { expansion, written, catalogue };
+        let adds_nothing = expansion.is_empty() && expansion.constraints.is_empty();
         graph::evaluate(
             self,
             written.target.as_ref(),
             selection,
             library,
-            (!is_idle).then_some(expanding),
+            (!adds_nothing).then_some(context),
         )
     }
 
@@ -169,7 +173,9 @@ impl Spec {
         variants: impl IntoIterator<Item = &'a Variant>,
     ) -> Result<(), Diagnostic> {
         let mut usage = Usage::default();
-        variants.into_iter().for_each(|variant| usage.extend(&variant.usage));
+        for variant in variants {
+            usage.extend(&variant.usage);
+        }
         usage.check(&self.recipe, selection)
     }
 }

@@ -1,4 +1,4 @@
-//! The packages that a layer asks for, and those that it stands in for.
+//! The packages that a layer requires, and those that it supplies itself.
 
 use super::spanned::{Text, Written};
 use super::variables::Scope;
@@ -22,12 +22,15 @@ impl Ecosystem {
         }
     }
 
-    /// The name of the package that `ask` starts with, in its one spelling.
-    pub fn package_in(self, ask: &str) -> String {
+    /// Returns the normalized name of the package that `requirement` starts with. It never fails,
+    /// so it also serves for entries that PEP 508 would reject.
+    pub fn package_in(self, requirement: &str) -> String {
         let is_in_name = |c: char| c.is_alphanumeric() || "-_.+".contains(c);
-        let ask =
-            ask.split_once("::").filter(|_| self == Self::Conda).map_or(ask, |(_, name)| name);
-        let name = ask.trim().split(|c| !is_in_name(c)).next().unwrap_or_default();
+        let requirement = match requirement.split_once("::") {
+            Some((_channel, rest)) if self == Self::Conda => rest,
+            _ => requirement,
+        };
+        let name = requirement.trim().split(|c| !is_in_name(c)).next().unwrap_or_default();
         if self != Self::Pypi {
             return name.into();
         }
@@ -36,7 +39,7 @@ impl Ecosystem {
     }
 }
 
-/// What a layer asks one ecosystem for.
+/// The packages that a layer requires from one ecosystem: for the image, and for its build only.
 #[derive(Debug, Default)]
 pub struct Asks {
     pub image: Vec<Text>,
@@ -50,10 +53,14 @@ impl Asks {
         scope: &Scope,
     ) -> Result<Self, Diagnostic> {
         let package = |text: &Text| match scope.expand(text)?.trim() {
-            ask if ask.is_empty() || ask.starts_with('-') || ask.contains('\n') => {
-                Err(text.error(format!("`{ask}` does not name a package")))
+            requirement
+                if requirement.is_empty()
+                    || requirement.starts_with('-')
+                    || requirement.contains('\n') =>
+            {
+                Err(text.error(format!("`{requirement}` does not name a package")))
             }
-            ask => Ok(text.with(ask.to_owned())),
+            requirement => Ok(text.with(requirement.to_owned())),
         };
         let packages = |written: &[Text]| written.iter().map(package).collect::<Result<_, _>>();
         Ok(Self { image: packages(image)?, build: packages(build)? })
@@ -72,7 +79,8 @@ impl Supply {
     pub(super) fn parse(text: &Text) -> Result<Written<Self>, Diagnostic> {
         let parse = || {
             let (prefix, package) = text.trim().split_once(':')?;
-            let ecosystem = Ecosystem::ALL.into_iter().find(|it| it.name() == prefix)?;
+            let ecosystem =
+                Ecosystem::ALL.into_iter().find(|ecosystem| ecosystem.name() == prefix)?;
             let (name, version) = package.split_once("==").or(package.split_once('='))?;
             let is_plain = |word: &str, others: &str| {
                 !word.is_empty()

@@ -1,4 +1,4 @@
-//! Which layer a name in `needs` means, when layers say that they `provide` it.
+//! Resolves a name in `needs` to a layer, following the `provides` key of other layers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::base::target::Target;
 pub struct Providers<'a> {
     library: &'a dyn Library,
     target: Option<&'a Target>,
-    /// For each name, the layers that provide it among those that the spec names or they need.
+    /// For each name, its providers among the layers that the spec names or that those need.
     chosen: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -27,10 +27,12 @@ impl<'a> Providers<'a> {
         let mut providers = Self { library, target, chosen: BTreeMap::new() };
         let named =
             spec.base.iter().chain(&spec.layers).chain(&spec.needs).chain(&spec.build_needs);
-        let mut pending = Vec::from_iter(named.cloned());
+        let mut pending: Vec<_> = named.cloned().collect();
         let mut seen = without.clone();
         while let Some(name) = pending.pop().map(|text| text.value) {
-            if let Some(recipe) = providers.read(&name).filter(|_| seen.insert(name.clone())) {
+            if let Some(recipe) = providers.read(&name)
+                && seen.insert(name.clone())
+            {
                 for provided in recipe.provides {
                     providers.chosen.entry(provided.value).or_default().insert(name.clone());
                 }
@@ -40,34 +42,48 @@ impl<'a> Providers<'a> {
         providers
     }
 
-    /// A layer that cannot be read provides nothing. Whoever needs it is told why.
+    /// A layer that cannot be read provides nothing. Its error is reported when a layer needs it.
     fn read(&self, name: &str) -> Option<Recipe> {
-        let file = self.library.layer(name).ok().filter(|_| !name.contains(['/', ':']))??;
+        if name.contains(['/', ':']) {
+            return None;
+        }
+        let file = self.library.layer(name).ok()??;
         Recipe::parse_layer(&file).and_then(|recipe| recipe.for_target(self.target)).ok()
     }
 
-    /// The spec's choice, or else the layer of that name, or else the only one that provides it.
-    /// A layer that is being visited is no candidate, so that it can build on what it replaces.
+    /// Picks the provider that the spec chose, or else the layer of that name, or else the only
+    /// provider. A layer that is being visited is not a candidate, so that it can build on the
+    /// layer that it replaces.
     pub fn resolve(&self, reference: &Text, visiting: &[String]) -> Result<String> {
         let name = &reference.value;
         let chosen = self.chosen.get(name).into_iter().flatten();
-        let mut candidates: Vec<_> = chosen.filter(|it| !visiting.contains(it)).cloned().collect();
+        let mut candidates: Vec<_> =
+            chosen.filter(|layer| !visiting.contains(layer)).cloned().collect();
         let is_chosen = !candidates.is_empty();
-        if !is_chosen && self.library.layer(name)?.is_some() {
-            return Ok(name.clone());
-        } else if !is_chosen {
-            let provides =
-                |layer: &String| self.read(layer).is_some_and(|it| it.provides.contains(reference));
+        if !is_chosen {
+            if self.library.layer(name)?.is_some() {
+                return Ok(name.clone());
+            }
+            let provides = |layer: &String| {
+                self.read(layer).is_some_and(|recipe| recipe.provides.contains(reference))
+            };
             candidates = self.library.layer_names()?.into_iter().filter(provides).collect();
         }
         match &candidates[..] {
             [only] => Ok(only.clone()),
-            [] => bail!(Diagnostic::unknown("layer", name, self.library.layer_names()?).at(&reference.place())),
-            several => bail!(reference.error(format!("{} all provide `{name}`", quoted_list(several))).hint(if is_chosen {
-                "keep one of them in the spec"
-            } else {
-                "choose one in the spec: in `layers`, or in `build_needs` if it is not to be shipped"
-            })),
+            [] => {
+                let error = Diagnostic::unknown("layer", name, self.library.layer_names()?);
+                bail!(error.at(&reference.place()))
+            }
+            several => {
+                let message = format!("{} all provide `{name}`", quoted_list(several));
+                let hint = if is_chosen {
+                    "keep one of them in the spec"
+                } else {
+                    "choose one in the spec: in `layers`, or in `build_needs` if it is not to be shipped"
+                };
+                bail!(reference.error(message).hint(hint))
+            }
         }
     }
 }

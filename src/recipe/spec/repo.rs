@@ -1,4 +1,4 @@
-//! More places to take packages from: apt repositories, and indexes of wheels.
+//! The `[repos]` of a layer: extra apt repositories and Python package indexes.
 
 use url::Url;
 
@@ -10,7 +10,7 @@ use crate::base::diagnostic::Diagnostic;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
-/// The repositories whose address comes from the machine, and so stands in no recipe or lock.
+/// The repositories whose address comes from the machine, and so is in no recipe or lock.
 pub const DEBIAN_REPOS: [&str; 2] = ["debian", "debian-security"];
 const OTHER_BUILT_IN: [&str; 4] = ["built", "conda-forge", "pypi", "url"];
 
@@ -22,7 +22,7 @@ pub struct Repo {
     pub key: Key,
     pub accept_expired: bool,
     pub priority: Option<u16>,
-    /// Those that the priority is for. Empty for all.
+    /// The packages that the priority applies to. An empty list means all.
     pub packages: Vec<String>,
 }
 
@@ -36,14 +36,15 @@ pub enum Key {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Index {
     pub address: Url,
-    /// Whether it is one page of files, and not a page for each package.
+    /// Whether the index is one page of files, instead of a page for each package.
     pub is_flat: bool,
-    /// Whether a package that it has comes from nowhere else, as with pip's `--index-url`.
+    /// Whether a package in this index is taken from nowhere else, as with pip's `--index-url`.
     pub is_first: bool,
-    /// These come from here, and nothing else does. If there are none, it may serve any.
+    /// These packages come from this index, and no others do. If empty, any package may.
     pub packages: Vec<String>,
 }
 
+/// Parses an address that can be downloaded and that holds no credentials.
 pub fn url(text: &Text) -> Result<Url> {
     let url = Url::parse(text.trim())
         .ok()
@@ -52,7 +53,7 @@ pub fn url(text: &Text) -> Result<Url> {
         None => Err(text
             .error(format!("`{text}` is not an address that can be fetched"))
             .hint("it starts with `https://`, `http://` or `file://`")),
-        // No place: an excerpt would print the secret.
+        // The error has no location, since an excerpt would print the secret.
         Some(url) if url.password().is_some() || !url.username().is_empty() => {
             Err(Diagnostic::bad_input(format!(
                 "an address in `{}` holds credentials",
@@ -74,7 +75,7 @@ fn words(texts: &[Text], scope: &Scope) -> Result<Vec<String>> {
     scope.expand_all(texts)?.into_iter().map(word).collect()
 }
 
-fn refuse_built_in(name: &Text, built_in: &[&str]) -> Result<()> {
+fn reject_built_in(name: &Text, built_in: &[&str]) -> Result<()> {
     if built_in.contains(&&name[..]) {
         return Err(name
             .error(format!("`{name}` is the name of a built-in repository"))
@@ -85,28 +86,33 @@ fn refuse_built_in(name: &Text, built_in: &[&str]) -> Result<()> {
 
 impl Repo {
     pub(super) fn evaluate(name: &Text, keys: &keys::Repo, scope: &Scope) -> Result<Written<Self>> {
-        refuse_built_in(name, &OTHER_BUILT_IN)?;
-        let lacks = |key: &str| name.error(format!("the repository `{name}` has no {key}"));
-        let address = scope.expand_option(keys.deb.as_ref())?.as_ref().map(url).transpose()?;
+        reject_built_in(name, &OTHER_BUILT_IN)?;
+        let missing = |key: &str| name.error(format!("the repository `{name}` has no {key}"));
+        let address = match &keys.deb {
+            Some(address) => Some(url(&scope.expand(address)?)?),
+            None => None,
+        };
         if address.is_none() && !DEBIAN_REPOS.contains(&&name[..]) {
-            return Err(lacks("`deb` or `pypi`").hint("give its address: `deb = \"https://…\"`"));
+            return Err(missing("`deb` or `pypi`").hint("give its address: `deb = \"https://…\"`"));
         }
         let suites = words(&keys.suites, scope)?;
         let mut components = words(&keys.components, scope)?;
         if suites.is_empty() {
-            return Err(lacks("`suites`").hint("name a release, such as `suites = [\"trixie\"]`"));
+            return Err(missing("`suites`").hint("name a release, such as `suites = [\"trixie\"]`"));
         }
         // A suite that ends in a slash is a flat repository, which has no components.
         if components.is_empty() && !suites[0].ends_with('/') {
             components.push("main".into());
         }
         if keys.priority.is_none() && !keys.packages.is_empty() {
-            return Err(lacks("`priority`").hint("`packages` names those that its priority is for"));
+            return Err(
+                missing("`priority`").hint("`packages` names those that its priority is for")
+            );
         }
         let key = keys
             .key
             .as_ref()
-            .ok_or_else(|| lacks("`key`").hint("give the path of its OpenPGP public key"))?;
+            .ok_or_else(|| missing("`key`").hint("give the path of its OpenPGP public key"))?;
         Ok(key.with(Self {
             address,
             suites,
@@ -144,9 +150,13 @@ impl Index {
         keys: &keys::Repo,
         scope: &Scope,
     ) -> Result<Written<Self>> {
-        refuse_built_in(name, &[&DEBIAN_REPOS[..], &OTHER_BUILT_IN].concat())?;
-        let of_apt = keys.deb.iter().chain(&keys.suites).chain(&keys.components).next();
-        if of_apt.is_some() || keys.key.is_some() || keys.priority.is_some() {
+        reject_built_in(name, &[&DEBIAN_REPOS[..], &OTHER_BUILT_IN].concat())?;
+        let has_apt_keys = keys.deb.is_some()
+            || !keys.suites.is_empty()
+            || !keys.components.is_empty()
+            || keys.key.is_some()
+            || keys.priority.is_some();
+        if has_apt_keys {
             return Err(name
                 .error(format!("the index `{name}` has keys of an apt repository"))
                 .hint("`pypi` goes with `packages` and `flat` only"));

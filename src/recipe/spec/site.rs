@@ -12,7 +12,7 @@ use crate::base::target::Target;
 
 type Env = BTreeMap<Text, String>;
 
-/// The default is a machine of which nothing is known. Its folders may hold `$NAME`.
+/// A site profile. All keys are optional, and the default is a machine of which nothing is known.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Site {
@@ -20,61 +20,84 @@ pub struct Site {
     pub name: String,
     #[serde(skip)]
     pub file: Option<File>,
+    /// `imgbuild list` shows this text.
     pub description: String,
-    /// Of its facts.
+    /// On this date the profile was last compared with the site's documentation. Write it in
+    /// quotes.
     pub date: Option<Text>,
+    /// The compute nodes have this GPU, such as `gfx90a` or `sm_80`.
     gpu: Option<Text>,
     #[serde(skip)]
     pub target: Option<Target>,
+    /// Each compute node has this many GPUs.
     pub gpus_per_node: Option<usize>,
+    /// The host's libraries are built on this version of glibc, such as `2.38`.
     glibc: Option<Text>,
-    /// The newest release of CUDA or ROCm that its GPU driver runs.
+    /// This is the newest release of CUDA or ROCm that the site's GPU driver runs.
     pub driver: Option<Text>,
+    /// A job loads these environment modules.
     pub modules: Vec<String>,
+    /// This container runtime starts images at the site.
     pub runtime: Option<Runtime>,
+    /// These options are passed to the container runtime.
     pub runtime_options: Vec<String>,
-    /// A folder on each node's own disk.
+    /// This folder is on each node's own disk. `$NAME` stands for a variable of the host.
     pub scratch: Option<Text>,
+    /// These paths are mounted in the container, as with `--bind`. `$NAME` stands for a variable of
+    /// the host.
     pub binds: Vec<String>,
-    /// Searched for the host's libraries before its `LD_LIBRARY_PATH`.
+    /// These folders are searched for the host's libraries before its `LD_LIBRARY_PATH`. `$NAME`
+    /// stands for a variable of the host.
     pub library_path: Vec<String>,
-    /// Every image gets these from the host.
+    /// Every image gets these libraries from the host.
     pub libraries: Vec<String>,
+    /// Every image gets these environment variables.
     pub env: Env,
+    /// These keys describe the host's MPI.
     pub mpi: Mpi,
+    /// These keys describe the network between the nodes.
     pub fabric: Fabric,
+    /// These keys describe how jobs are submitted.
     pub job: Jobs,
 }
 
-/// It holds for an image that has the first of `libraries`.
+/// These settings apply to an image that has the first library of `libraries`.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Mpi {
+    /// These libraries make up the host's MPI. An image's MPI must have the soname of the first.
     pub libraries: Vec<String>,
+    /// These libraries are preloaded for an image with that MPI.
     pub preload: Vec<String>,
+    /// These environment variables are set for an image with that MPI.
     pub env: Env,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Fabric {
+    /// These libraries of the host replace the image's libraries of the same name.
     pub libraries: Vec<String>,
-    /// What NCCL or RCCL must find, or it falls back to sockets.
+    /// NCCL or RCCL must find this network plugin, or else it falls back to sockets.
     pub plugin: Option<String>,
-    /// These two hold on more than one node only.
+    /// These environment variables are set for a job on more than one node.
     pub env: Env,
+    /// These options are passed to the container runtime for a job on more than one node.
     pub runtime_options: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Jobs {
+    /// The site runs this scheduler.
     pub scheduler: Option<Scheduler>,
+    /// Jobs go to this queue, or partition, unless you pass `--queue`.
     pub queue: Option<String>,
+    /// The ranks on one node share this many cores.
     pub cpus_per_node: Option<usize>,
-    /// For sbatch or qsub.
+    /// These options are passed to sbatch or qsub.
     pub options: Vec<String>,
-    /// For srun or mpiexec.
+    /// These options are passed to srun or mpiexec.
     pub launch_options: Vec<String>,
 }
 
@@ -106,7 +129,7 @@ impl Runtime {
         }
     }
 
-    /// The ending of what it runs, among the things that `make` writes.
+    /// The file extension of the output of `make` that this runtime runs.
     pub fn format(self) -> &'static str {
         match self {
             Self::Apptainer | Self::Singularity => "sif",
@@ -119,35 +142,35 @@ impl Runtime {
 impl Site {
     pub fn parse(name: &str, file: &File) -> Result<Self, Diagnostic> {
         let site: Self = file.parse()?;
-        let target = site
-            .gpu
-            .as_ref()
-            .map(|gpu| gpu.parse().map_err(|error: Diagnostic| error.at(&gpu.place())));
-        if let Some(glibc) = site.glibc.as_ref().filter(|_| site.glibc().is_none()) {
+        if let Some(glibc) = &site.glibc
+            && site.glibc().is_none()
+        {
             return Err(glibc.error("this is no version of glibc").hint("write it as `2.38`"));
         }
         let tables = [&site.env, &site.mpi.env, &site.fabric.env];
-        if let Some(name) = tables.iter().flat_map(|it| it.keys()).find(|it| !is_identifier(it)) {
+        if let Some(name) =
+            tables.iter().flat_map(|env| env.keys()).find(|name| !is_identifier(name))
+        {
             return Err(name
                 .error("this is no variable's name")
                 .hint("use letters, digits and `_`"));
         }
-        // It stands between double quotes in a batch script.
-        let is_unfit = |it: &&Text| it.contains(['"', '`', '\\', '(', '[', '\n']);
-        if let Some(scratch) = site.scratch.as_ref().filter(is_unfit) {
+        // A batch script puts the path between double quotes.
+        if let Some(scratch) = &site.scratch
+            && scratch.contains(['"', '`', '\\', '(', '[', '\n'])
+        {
             return Err(scratch
                 .error("`scratch` holds what a shell would run or misread")
                 .hint("write a plain path, in which `$NAME` may stand"));
         }
-        Ok(Self {
-            name: name.into(),
-            file: Some(file.clone()),
-            target: target.transpose()?,
-            ..site
-        })
+        let target = match &site.gpu {
+            Some(gpu) => Some(gpu.parse().map_err(|error: Diagnostic| error.at(&gpu.place()))?),
+            None => None,
+        };
+        Ok(Self { name: name.into(), file: Some(file.clone()), target, ..site })
     }
 
-    /// For another runtime than its own, which would not know its options.
+    /// Drops the site's runtime and its options, which another runtime would not understand.
     pub fn without_runtime(mut self) -> Self {
         if self.runtime.take().is_some() {
             self.runtime_options.clear();
@@ -156,12 +179,12 @@ impl Site {
         self
     }
 
-    /// The minor version of the host's.
+    /// The minor version of the host's glibc.
     pub fn glibc(&self) -> Option<u32> {
         self.glibc.as_ref()?.strip_prefix("2.")?.parse().ok()
     }
 
-    /// Whether an image for `target` is one for this site.
+    /// Whether an image for `target` runs on this site's GPU. It does if either is not known.
     pub fn is_served_by(&self, target: Option<&Target>) -> bool {
         target.zip(self.target.as_ref()).is_none_or(|(code, gpu)| code.fit_on(gpu).is_some())
     }

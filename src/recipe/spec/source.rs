@@ -1,11 +1,11 @@
-//! Where a script's files come from.
+//! The `[sources]` of a layer: where the files for its script come from.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
 
 use super::keys;
-use super::layer::plain_name;
+use super::names::plain_name;
 use super::packages::Ecosystem;
 use super::repo::url;
 use super::spanned::{Location, Text, Written};
@@ -16,28 +16,28 @@ use crate::base::digest::Digest;
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// A patch is locked, keyed and bundled as a source of its own, called `SOURCE patch NUMBER`.
-const PATCH_MARK: &str = " patch ";
+const PATCH_SEPARATOR: &str = " patch ";
 
 pub type Source = Written<SourceAddress>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SourceAddress {
-    /// `path` is as it was written.
+    /// A file or a folder. `path` is spelt as in the recipe.
     Path {
         path: String,
         location: Location,
-        selection: Selection,
+        selection: FileSelection,
     },
     Url {
         url: Url,
         sha256: Option<Digest>,
     },
-    /// `repository` is as it was written.
+    /// A git revision. `repository` is spelt as in the recipe.
     Git {
         repository: String,
         rev: Text,
         has_submodules: bool,
-        /// Whether it has the commits back to its last tag.
+        /// Whether the checkout has the commits back to its last tag.
         has_history: bool,
     },
     Sdist {
@@ -48,30 +48,32 @@ pub enum SourceAddress {
     Debian(String),
 }
 
-/// Which of a folder's files a source has.
+/// Selects the files of a folder that belong to a source.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Selection {
+pub struct FileSelection {
     pub exclude: Vec<String>,
-    /// These are in it although git ignores them, and whole in a skeleton.
+    /// These files are included even if git ignores them, and a skeleton never turns them into
+    /// stubs.
     pub include: Vec<String>,
-    /// Whether the folder holds just what was selected from another, so that git's rules are done with.
+    /// Whether the folder is a copy of an earlier selection, so that git's ignore rules no longer
+    /// apply.
     pub is_copy: bool,
-    /// How many bytes it may have beside those of `include`.
+    /// The most bytes that the source may have, not counting the files of `include`.
     pub max_size: Option<u64>,
     pub skeleton: Option<Skeleton>,
 }
 
-/// What the build of a package needs of its folder. Its other modules are stubs, so that an edit to one
-/// builds nothing.
+/// The part of a package's folder that its build needs. The other modules become stubs, so that
+/// editing one does not cause a rebuild.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Skeleton {
     pub reads: BTreeSet<String>,
     pub is_compiled: bool,
 }
 
-/// The source that the source called `name` is a patch for.
+/// If the source `name` is a patch, returns the name of the source that it patches.
 pub fn patched_by(name: &str) -> Option<&str> {
-    Some(name.split_once(PATCH_MARK)?.0)
+    Some(name.split_once(PATCH_SEPARATOR)?.0)
 }
 
 pub(super) fn evaluate_all(
@@ -83,15 +85,15 @@ pub(super) fn evaluate_all(
         all.insert(plain_name(name)?, evaluate(name, keys, scope)?);
         for (number, patch) in (1..).zip(scope.expand_all(&keys.patches)?) {
             all.insert(
-                format!("{name}{PATCH_MARK}{number:03}"),
-                path(&patch, Selection::default()),
+                format!("{name}{PATCH_SEPARATOR}{number:03}"),
+                path(&patch, FileSelection::default()),
             );
         }
     }
     Ok(all)
 }
 
-fn path(text: &Text, selection: Selection) -> Source {
+fn path(text: &Text, selection: FileSelection) -> Source {
     text.with(SourceAddress::Path {
         path: text.value.clone(),
         location: text.locate(&text.value),
@@ -100,19 +102,21 @@ fn path(text: &Text, selection: Selection) -> Source {
 }
 
 fn evaluate(name: &Text, keys: &keys::Source, scope: &Scope) -> Result<Source> {
-    let has_strays = keys.path.is_none() && !(keys.exclude.is_empty() && keys.include.is_empty())
+    let has_misplaced_keys = keys.path.is_none()
+        && !(keys.exclude.is_empty() && keys.include.is_empty())
         || keys.url.is_none() && keys.sha256.is_some()
         || keys.git.is_none() && (keys.rev.is_some() || keys.submodules.is_some());
-    let ([address], false) = (&Vec::from_iter(keys.addresses())[..], has_strays) else {
+    let addresses: Vec<_> = keys.addresses().collect();
+    if addresses.len() != 1 || has_misplaced_keys {
         return Err(name
             .error(format!("the source `{name}` needs one of `path`, `url`, `git`, `pypi` and `deb`"))
             .hint("`exclude` and `include` go with `path`, `sha256` with `url`, and `rev` and `submodules` with `git`"));
-    };
-    let address = scope.expand(address)?;
+    }
+    let address = scope.expand(addresses[0])?;
     let value = if keys.path.is_some() {
         let exclude = scope.expand_strings(&keys.exclude)?;
         let include = scope.expand_strings(&keys.include)?;
-        return Ok(path(&address, Selection { exclude, include, ..Selection::default() }));
+        return Ok(path(&address, FileSelection { exclude, include, ..FileSelection::default() }));
     } else if keys.url.is_some() {
         let parse =
             |text: Text| text.trim().parse().map_err(|error| text.error(format!("{error}")));
@@ -141,8 +145,8 @@ fn git(repository: &Text, keys: &keys::Source, scope: &Scope) -> Result<SourceAd
     let rev = scope.expand_option(keys.rev.as_ref())?.ok_or_else(|| {
         repository.error("the repository has no `rev`").hint("name a tag, a branch or a commit")
     })?;
-    let is_odd = |c: char| c.is_whitespace() || ":*^~".contains(c);
-    if rev.is_empty() || rev.starts_with(['-', '+']) || rev.contains(is_odd) {
+    let is_forbidden = |c: char| c.is_whitespace() || ":*^~".contains(c);
+    if rev.is_empty() || rev.starts_with(['-', '+']) || rev.contains(is_forbidden) {
         return Err(rev.error(format!("`{rev}` is not a tag, a branch or a commit")));
     }
     let has_submodules = keys.submodules != Some(false);
@@ -155,7 +159,7 @@ fn git(repository: &Text, keys: &keys::Source, scope: &Scope) -> Result<SourceAd
 }
 
 impl SourceAddress {
-    /// The words by which a lock knows a source that has to be looked up.
+    /// The text that identifies this source in a lock, if the source has to be looked up.
     pub fn ask(&self) -> Option<String> {
         match self {
             Self::Path { .. } | Self::Url { .. } => None,

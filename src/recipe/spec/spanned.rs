@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
-use toml::Spanned;
 
 use crate::base::diagnostic::{Diagnostic, Place};
 
+/// Where a file is: on disk, or embedded in the binary.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Location {
     Disk(PathBuf),
@@ -36,14 +36,14 @@ impl Location {
         }
     }
 
-    /// Its absolute path, with no `.` or `..` in it. Links are not followed.
+    /// The absolute path, with no `.` or `..` in it. Links are not followed.
     pub fn absolute(&self) -> std::io::Result<PathBuf> {
         let absolute = std::path::absolute(Path::new(".").join(self.path()))?;
-        let tidy = crate::base::image_path::normalize(absolute.as_os_str().as_bytes());
-        Ok(Path::new("/").join(OsStr::from_bytes(&tidy)))
+        let normalized = crate::base::image_path::normalize(absolute.as_os_str().as_bytes());
+        Ok(Path::new("/").join(OsStr::from_bytes(&normalized)))
     }
 
-    /// The location of `path`, counted from the folder that holds this file.
+    /// Resolves `path` relative to the folder that holds this file.
     pub fn sibling(&self, path: impl AsRef<Path>) -> Self {
         match self {
             Self::Disk(file) => Self::Disk(file.with_file_name("").join(path)),
@@ -84,20 +84,14 @@ thread_local! {
 }
 
 impl File {
-    /// Takes text as editors save it: a byte order mark and CRLF line ends change nothing.
+    /// Decodes a file as editors save it: a byte order mark and CRLF line ends change nothing.
     pub fn new(location: Location, bytes: &[u8]) -> Result<Self, Diagnostic> {
-        // PowerShell saves the output of `pip freeze` as UTF-16.
-        let text = match bytes.strip_prefix(b"\xff\xfe") {
-            Some(wide) => {
-                let units = wide.as_chunks().0.iter().copied().map(u16::from_le_bytes);
-                char::decode_utf16(units).collect::<Result<String, _>>().ok()
-            }
-            None => String::from_utf8(bytes.into()).ok(),
-        };
-        let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
-            Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
-                .hint("save it with the UTF-8 encoding")
-        })?;
+        // `decode` honours a UTF-16 mark too, which PowerShell puts before the output of `pip freeze`.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        if is_malformed || text.contains('\0') {
+            return Err(Diagnostic::bad_input(format!("`{location}` is not UTF-8 text"))
+                .hint("save it with the UTF-8 encoding"));
+        }
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { location: location.into(), text: text.into() })
     }
@@ -114,12 +108,13 @@ impl File {
         self.place(0..0)
     }
 
-    /// `value`, as if it stood at `span`.
+    /// Wraps `value` as if it were written at `span`.
     pub(super) fn text_at(&self, span: Range<usize>, value: String) -> Text {
         Written { value, file: self.clone(), span }
     }
 
-    /// `value`, at the first place where it stands on its own. For formats whose parsers keep no spans.
+    /// Wraps `value` with the span of its first occurrence as a whole word. This serves the formats
+    /// whose parsers keep no spans.
     pub(super) fn find(&self, value: &str) -> Text {
         let is_in_word = |c: char| c.is_alphanumeric() || "-_".contains(c);
         let is_whole = |at: &usize| {
@@ -136,13 +131,14 @@ impl File {
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
         PARSING.set(Some(self.clone()));
-        toml::from_str(&self.text)
-            .map_err(|error| reword(error.message()).at(&self.place(error.span().unwrap_or(0..0))))
+        toml::from_str(&self.text).map_err(|error| {
+            reword_serde_error(error.message()).at(&self.place(error.span().unwrap_or(0..0)))
+        })
     }
 }
 
-/// Puts serde's message in the terms of the file.
-fn reword(message: &str) -> Diagnostic {
+/// Rewords a message of serde's in the terms of TOML.
+fn reword_serde_error(message: &str) -> Diagnostic {
     for (start, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
         if message.starts_with(start) {
             let mut names = message.split('`').skip(1).step_by(2);
@@ -179,11 +175,12 @@ impl<T> Written<T> {
         Diagnostic::bad_input(message).at(&self.place())
     }
 
-    /// Another value, written at the same place.
+    /// Wraps another value with the same file and span.
     pub fn with<U>(&self, value: U) -> Written<U> {
         Written { value, file: self.file.clone(), span: self.span.clone() }
     }
 
+    /// Whether both values were written at the same span of the same file.
     pub fn is_at<U>(&self, other: &Written<U>) -> bool {
         self.span == other.span && self.file.location == other.file.location
     }
@@ -192,7 +189,7 @@ impl<T> Written<T> {
         &self.file.location
     }
 
-    /// Where `path` leads, counted from the file that holds this value.
+    /// Resolves `path` relative to the file that holds this value.
     pub fn locate(&self, path: impl AsRef<Path>) -> Location {
         self.file.location.sibling(path)
     }
@@ -200,8 +197,8 @@ impl<T> Written<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Written<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let spanned = Spanned::<T>::deserialize(deserializer)?;
-        let file = PARSING.with_borrow(Clone::clone).expect("only `File::parse` makes these");
+        let spanned = toml::Spanned::<T>::deserialize(deserializer)?;
+        let file = PARSING.with_borrow(Clone::clone).expect("only `File::parse` reads such values");
         Ok(Self { span: spanned.span(), value: spanned.into_inner(), file })
     }
 }

@@ -1,32 +1,20 @@
-//! What layers say about how the image starts, and how their says are combined.
+//! Combines the layers' `env`, `labels`, `entrypoint`, `cmd` and `workdir`.
 //!
 //! A layer overrides the layers that it sees. Two that do not see each other must agree.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::keys::EnvValue;
-use super::layer::Layer;
-use super::spanned::{Text, Written};
+use super::layer::{Layer, Settings};
+use super::spanned::Written;
 use super::variant::Variant;
 use crate::base::diagnostic::Diagnostic;
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where conda's packages are installed.
 pub const CONDA_PREFIX: &str = "/opt/env";
-pub(super) const RESERVED_LABELS: &str = "imgbuild.";
 
-pub type Environment = BTreeMap<String, Written<EnvValue>>;
-
-#[derive(Debug, Default)]
-pub struct Settings {
-    pub env: Environment,
-    pub labels: BTreeMap<String, Text>,
-    pub entrypoint: Option<Written<Vec<String>>>,
-    pub cmd: Option<Written<Vec<String>>>,
-    pub workdir: Option<Text>,
-}
-
-/// What a variant's layers set together. `None` leaves a base image's value.
+/// The combined settings of a variant's layers. `None` keeps a base image's value.
 pub struct Startup {
     pub labels: BTreeMap<String, String>,
     pub entrypoint: Option<Vec<String>>,
@@ -34,13 +22,17 @@ pub struct Startup {
     pub workdir: Option<String>,
 }
 
-/// The value that the highest of `layers` gives to `key`, with that layer's place among them.
-fn settle<'a, T: PartialEq>(
+/// Returns the value that the highest of `layers` gives to `key`, with that layer's index. It is an
+/// error if a layer that it does not see gives another value.
+fn winning_value<'a, T: PartialEq>(
     key: &str,
     layers: &[&'a Layer],
     get: impl Fn(&'a Settings) -> Option<&'a Written<T>>,
 ) -> Result<Option<(usize, &'a T)>, Diagnostic> {
-    let mut setters = (layers.iter().enumerate().rev())
+    let mut setters = layers
+        .iter()
+        .enumerate()
+        .rev()
         .filter_map(|(height, layer)| Some((height, layer, get(&layer.settings)?)));
     let Some((height, top, value)) = setters.next() else { return Ok(None) };
     match setters.find(|(_, lower, other)| *other != value && !top.sees.contains(&lower.name)) {
@@ -51,7 +43,7 @@ fn settle<'a, T: PartialEq>(
     }
 }
 
-/// The environment that `layers`, lowest first, make of a base image's.
+/// Applies `layers`, lowest first, to the environment of a base image.
 pub fn environment(
     base: &BTreeMap<String, String>,
     layers: &[&Layer],
@@ -64,7 +56,8 @@ pub fn environment(
     let names: BTreeSet<_> = layers.iter().flat_map(|layer| layer.settings.env.keys()).collect();
     for name in names {
         let replaces = |value: &&Written<EnvValue>| matches!(value.value, EnvValue::Replace(_));
-        let replaced = settle(name, layers, |settings| settings.env.get(name).filter(replaces))?;
+        let replaced =
+            winning_value(name, layers, |settings| settings.env.get(name).filter(replaces))?;
         let mut value = match replaced {
             Some((_, EnvValue::Replace(value))) => value.clone(),
             _ => env.remove(name).unwrap_or_default(),
@@ -73,7 +66,7 @@ pub fn environment(
             |layer: &Layer| replaced.is_some_and(|(top, _)| layers[top].sees.contains(&layer.name));
         for layer in layers.iter().filter(|layer| !was_replaced(layer)) {
             if let Some(EnvValue::Prepend(folders)) =
-                layer.settings.env.get(name).map(|it| &it.value)
+                layer.settings.env.get(name).map(|written| &written.value)
             {
                 value = prepend(folders, &value);
             }
@@ -123,7 +116,7 @@ fn prepend(folders: &[String], path: &str) -> String {
 }
 
 impl Variant {
-    /// Whether one of its layers gives the variable `name` a whole value.
+    /// Whether a shipped layer replaces the variable `name`, instead of only prepending to it.
     pub fn sets(&self, name: &str) -> bool {
         let mut values =
             self.shipped().into_iter().filter_map(|layer| layer.settings.env.get(name));
@@ -134,12 +127,16 @@ impl Variant {
         let layers = self.shipped();
         let mut labels = BTreeMap::new();
         for name in layers.iter().flat_map(|layer| layer.settings.labels.keys()) {
-            let settled = settle(name, &layers, |settings| settings.labels.get(name))?;
-            labels.extend(settled.map(|(_, value)| (name.clone(), value.clone())));
+            if let Some((_, value)) =
+                winning_value(name, &layers, |settings| settings.labels.get(name))?
+            {
+                labels.insert(name.clone(), value.clone());
+            }
         }
-        let entrypoint = settle("entrypoint", &layers, |settings| settings.entrypoint.as_ref())?;
-        let cmd = settle("cmd", &layers, |settings| settings.cmd.as_ref())?;
-        let workdir = settle("workdir", &layers, |settings| settings.workdir.as_ref())?;
+        let entrypoint =
+            winning_value("entrypoint", &layers, |settings| settings.entrypoint.as_ref())?;
+        let cmd = winning_value("cmd", &layers, |settings| settings.cmd.as_ref())?;
+        let workdir = winning_value("workdir", &layers, |settings| settings.workdir.as_ref())?;
         // A `cmd` from beneath was meant for another entrypoint.
         let cmd = match (entrypoint, cmd) {
             (Some((height, _)), cmd) if cmd.is_none_or(|(lower, _)| lower < height) => Some(vec![]),

@@ -1,8 +1,8 @@
-use std::fmt::Write;
+//! Tests of how specs and layers are evaluated, and an in-memory library for other tests.
 
 use super::*;
 
-/// Layers by name. One called `base` is always there.
+/// An in-memory library of files by name. An empty layer called `base` is always there.
 struct Layers<'a>(&'a [(&'a str, &'a str)]);
 
 fn file(name: &str, text: &str) -> File {
@@ -67,16 +67,17 @@ fn image_env(spec: &str, layers: &[(&str, &str)]) -> Result<BTreeMap<String, Str
 }
 
 #[test]
-fn a_target_s_keys_lie_over_its_vendor_s() {
+fn target_keys_override_vendor_keys() {
     let layer = "env.X = 'all'\nwhen.'gfx90a:xnack-'.env.X = 'feature'\nwhen.rocm.env.X = 'vendor'\nwhen.MI250X.env.X = 'target'";
     let variants = variants(
         "layers = ['a']\ngpus = ['sm_80', 'gfx1100', 'gfx90a', 'gfx90a:xnack-']",
         &[("a", layer)],
     );
-    let values = variants
+    let values: Vec<_> = variants
         .iter()
-        .map(|it| environment(&BTreeMap::new(), &it.shipped()).unwrap()["X"].clone());
-    assert_eq!(Vec::from_iter(values), ["all", "vendor", "target", "feature"]);
+        .map(|variant| environment(&BTreeMap::new(), &variant.shipped()).unwrap()["X"].clone())
+        .collect();
+    assert_eq!(values, ["all", "vendor", "target", "feature"]);
 }
 
 #[test]
@@ -121,27 +122,28 @@ fn layers_are_ordered_by_depth_and_name_and_tools_stay_out() {
     let layers =
         [("z", ""), ("tool", ""), ("a", "needs = ['z']\nbuild_needs = ['tool']\nbuild.run = ':'")];
     let variant = &variants("layers = ['a']", &layers)[0];
-    let names = |layers: Vec<&Layer>| {
-        layers.iter().fold(String::new(), |mut all, it| {
-            write!(all, "{} ", it.name).unwrap();
-            all
-        })
-    };
-    assert_eq!(names(variant.layers.iter().collect()), "base tool z a spec ");
-    assert_eq!(names(variant.shipped()), "base z a spec ");
+    assert_eq!(names(&variant.layers), "base tool z a spec");
+    assert_eq!(names(variant.shipped()), "base z a spec");
 }
 
+fn names<'a>(layers: impl IntoIterator<Item = &'a Layer>) -> String {
+    let names: Vec<_> = layers.into_iter().map(|layer| layer.name.as_str()).collect();
+    names.join(" ")
+}
+
+/// The shipped layers of each variant, or the error's message.
 fn shipped(spec: &str, layers: &[(&str, &str)]) -> String {
-    let names =
-        |variant: &Variant| Vec::from_iter(variant.shipped().iter().map(|it| &*it.name)).join(" ");
-    try_variants(spec, layers).map_or_else(
-        |error| error.to_string(),
-        |it| Vec::from_iter(it.iter().map(names)).join("; "),
-    )
+    match try_variants(spec, layers) {
+        Ok(variants) => {
+            let lists: Vec<_> = variants.iter().map(|variant| names(variant.shipped())).collect();
+            lists.join("; ")
+        }
+        Err(error) => error.to_string(),
+    }
 }
 
 #[test]
-fn a_name_means_the_spec_s_choice_then_its_own_layer_then_the_only_provider() {
+fn a_name_means_the_chosen_provider_then_the_layer_of_that_name_then_the_only_provider() {
     let layers = [
         ("app", "needs = ['mpi', 'compiler']"),
         ("mpi", ""),
@@ -188,13 +190,13 @@ fn a_spec_extends_another_and_leaves_layers_out() {
 }
 
 #[test]
-fn a_spec_s_own_keys_beat_its_parent_s_conditions() {
+fn plain_keys_override_the_conditional_keys_of_a_parent() {
     let spec = "extends = 'parent'\ngpus = ['gfx90a']\nenv.X = 'child'";
     assert_eq!(image_env(spec, &[("parent", "when.rocm.env.X = 'parent'")]).unwrap()["X"], "child");
 }
 
 #[test]
-fn a_fork_replaces_a_source_s_address_and_keeps_its_patches() {
+fn a_fork_replaces_the_address_of_a_source_and_keeps_its_patches() {
     let layer = "sources.s = { pypi = 'a==1', patches = ['theirs'] }\nbuild.run = 'make'";
     let spec = "layers = ['a']\noverride.a.sources.s = { git = '../fork', rev = 'fix', patches = ['mine'] }";
     let variant = &variants(spec, &[("a", layer)])[0];
@@ -203,9 +205,17 @@ fn a_fork_replaces_a_source_s_address_and_keeps_its_patches() {
         other => other.ask().unwrap(),
     });
     assert_eq!(
-        Vec::from_iter(described),
+        described.collect::<Vec<_>>(),
         ["git:../fork fix", "s patch 001: theirs", "s patch 002: mine"]
     );
+}
+
+#[test]
+fn a_file_may_be_utf_16_with_a_byte_order_mark_but_not_latin_1() {
+    let read = |bytes: &[u8]| File::new(Location::Disk("r.txt".into()), bytes);
+    let utf_16: Vec<_> = "\u{feff}six\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read(&utf_16).unwrap().text(), "six\n");
+    assert!(read(b"# caf\xe9\n").is_err());
 }
 
 #[test]
@@ -220,11 +230,13 @@ fn requirements_and_environments_are_read_as_people_write_them() {
     let variant =
         &variants("requirements = 'requirements.txt'\nenvironment = 'environment.yml'", &files)[0];
     let layer = &variant.layers[1];
-    let asks = layer.pypi.image.iter().chain(&layer.conda.image).map(|it| it.value.clone());
+    let packages =
+        layer.pypi.image.iter().chain(&layer.conda.image).map(|entry| entry.value.clone());
     let indexes = layer
         .indexes
         .iter()
-        .map(|(name, it)| format!("{name} {} {}", it.value.address, it.value.is_flat));
-    insta::assert_snapshot!(Vec::from_iter(asks.chain(indexes)).join("\n"));
+        .map(|(name, index)| format!("{name} {} {}", index.value.address, index.value.is_flat));
+    let lines: Vec<_> = packages.chain(indexes).collect();
+    insta::assert_snapshot!(lines.join("\n"));
     assert_eq!(environment(&BTreeMap::new(), &variant.shipped()).unwrap()["THREADS"], "4");
 }

@@ -1,4 +1,4 @@
-//! `{{name}}`: plain substitution, and the check that every variable set is one that is read.
+//! Substitutes `{{name}}`, and checks that every variable which a spec sets is used.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +16,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// A value is inserted as it is, and not searched for more variables.
+    /// Replaces each `{{name}}` in `text`. A value is inserted as it is, and not expanded again.
     pub fn expand(&self, text: &Text) -> Result<Text, Diagnostic> {
         let mut expanded = String::new();
         let mut rest = &text[..];
@@ -56,7 +56,7 @@ impl Scope {
     }
 }
 
-/// The layers that were met and the variables that they declare or read, over all variants.
+/// The layers that were visited and the variables that they declare or read, over all variants.
 #[derive(Clone, Debug, Default)]
 pub struct Usage {
     layers: BTreeSet<String>,
@@ -64,7 +64,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn note_layer(&mut self, name: &str, layer: &Recipe) {
+    pub fn record_layer(&mut self, name: &str, layer: &Recipe) {
         self.layers.insert(name.into());
         self.variables.extend(declared(layer).map(|name| name.value.clone()));
     }
@@ -74,12 +74,12 @@ impl Usage {
         self.variables.extend(other.variables.iter().cloned());
     }
 
-    pub fn note_read(&mut self, scope: &Scope) {
+    pub fn record_reads(&mut self, scope: &Scope) {
         self.variables.append(&mut scope.read.take());
     }
 
-    /// Refuses a change to a variable or a layer that is not there: it is a typo, and the build would
-    /// quietly go without it.
+    /// Rejects a change to a variable or a layer that does not exist. It is a typo, and the build
+    /// would silently ignore it.
     pub fn check(mut self, spec: &Recipe, selection: &Selection) -> Result<(), Diagnostic> {
         let unknown_layer =
             |name: &str| Diagnostic::unknown("layer of this spec", name, &self.layers);
@@ -88,13 +88,13 @@ impl Usage {
             spec.overrides.keys().chain(spec.without.iter().filter(|name| is_layer(name)));
         if let Some(name) = changed.find(|name| !self.layers.contains(&name.value)) {
             return Err(unknown_layer(name).at(&name.place()));
-        } else if let Some(name) =
-            selection.without.difference(&self.layers).find(|name| is_layer(name))
-        {
+        }
+        if let Some(name) = selection.without.difference(&self.layers).find(|name| is_layer(name)) {
             return Err(unknown_layer(name));
         }
 
-        let scripts: Vec<_> = (spec.and_conditional())
+        let scripts: Vec<_> = spec
+            .self_and_conditional()
             .flat_map(|keys| keys.build.run.iter().chain(keys.test.iter().map(|test| &test.run)))
             .collect();
         for name in declared(spec) {
@@ -116,5 +116,5 @@ impl Usage {
 }
 
 fn declared(recipe: &Recipe) -> impl Iterator<Item = &Text> {
-    recipe.and_conditional().flat_map(|keys| keys.vars.keys())
+    recipe.self_and_conditional().flat_map(|keys| keys.vars.keys())
 }

@@ -1,4 +1,4 @@
-//! A spec as it holds for one target.
+//! A spec evaluated for one GPU target, and the library in which its recipes are found.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -18,9 +18,9 @@ use crate::base::target::Target;
 pub trait Library {
     fn layer(&self, name: &str) -> Result<Option<File>>;
     fn layer_names(&self) -> Result<Vec<String>>;
-    /// The spec that a value of `extends` means.
+    /// Reads the spec that a value of `extends` names.
     fn parent(&self, extends: &Text) -> Result<File>;
-    /// The site that a name or a path means.
+    /// Reads a site by its name or its path.
     fn site(&self, site: &Text) -> Result<Site>;
     fn file(&self, location: &Location) -> Result<Option<File>>;
     fn has_file(&self, location: &Location) -> bool;
@@ -28,7 +28,7 @@ pub trait Library {
     fn list(&self, folder: &Location) -> Result<Vec<String>>;
     /// The folder that holds `specs/` and `layers/`.
     fn root(&self) -> Location;
-    /// The path of `location` from there, if it lies inside.
+    /// The path of `location` relative to [`Self::root`], if it lies inside.
     fn relative(&self, location: &Location) -> Option<PathBuf>;
 }
 
@@ -43,14 +43,15 @@ pub struct Variant {
     pub base_image: Option<Text>,
     /// The base, if that is a layer, and what it needs.
     pub base_layers: BTreeSet<String>,
-    /// By depth and then name, so each follows all that it sees. The highest of the image is last.
+    /// The layers, sorted by depth and then by name, so that each follows all that it sees. The
+    /// image's top layer is last.
     pub layers: Vec<Layer>,
     /// The specs, the layers and the files that they import, as they were written.
     pub files: Vec<File>,
     /// The layers and the packages that are left out.
     pub without: BTreeSet<String>,
     pub gpu_rules: GpuRules,
-    /// How its packages depart from what was written, for the target's sake.
+    /// Notes for the user on how the packages were changed to suit the target.
     pub departures: Vec<String>,
     pub expansion: Expansion,
     pub(super) usage: Usage,
@@ -61,12 +62,11 @@ impl Variant {
         self.layers.iter().find(|layer| layer.name == name)
     }
 
-    /// Whether any layer asks for a Python package.
+    /// Whether any layer requires a Python package.
     pub fn has_python_packages(&self) -> bool {
-        let asks = |layer: &Layer| {
-            layer.pypi.image.len() + layer.pypi.build.len() + layer.declared.direct.len()
-        };
-        self.layers.iter().any(|layer| asks(layer) > 0)
+        self.layers
+            .iter()
+            .any(|layer| layer.installs_python_packages() || !layer.pypi.build.is_empty())
     }
 
     /// The package whose wheel the layer `name` builds.
@@ -88,13 +88,13 @@ impl Variant {
         limits.filter_map(|release| release.parse().ok()).min()
     }
 
-    /// Makes the layer `name` the image's highest, and drops all that neither it nor `helpers` see. It
-    /// takes over the repositories of those that are dropped.
+    /// Makes the layer `name` the top layer, and drops every layer that neither it nor `helpers`
+    /// see. The top layer takes over the repositories of the dropped layers.
     pub fn narrow_to(&mut self, name: &str, helpers: &[&str]) {
         let wanted = self
             .layers
             .iter()
-            .filter(|layer| layer.name == name || helpers.contains(&&*layer.name));
+            .filter(|layer| layer.name == name || helpers.contains(&layer.name.as_str()));
         let kept: BTreeSet<_> =
             wanted.flat_map(|layer| layer.sees.iter().chain([&layer.name])).cloned().collect();
         let dropped: Vec<_> =
@@ -120,14 +120,14 @@ impl Variant {
         self.layers.iter().filter(|layer| names.contains(&layer.name))
     }
 
-    /// What its layers stand in for, each with the layer that does. A layer that is for the build only
-    /// can supply a virtual package, and nothing that the image would then lack.
+    /// Lists the packages that the layers supply, each with its layer. A build-only layer can
+    /// supply only virtual packages, since a real one would be missing from the image.
     pub fn supplies(&self, ecosystem: Ecosystem) -> Vec<(&Layer, &Written<Supply>)> {
         let shipped = self.shipped();
         let all = self
             .layers
             .iter()
-            .flat_map(|layer| layer.supplied(ecosystem).map(move |it| (layer, it)));
+            .flat_map(|layer| layer.supplied(ecosystem).map(move |supply| (layer, supply)));
         let counts = |(layer, supply): &(&Layer, &Written<Supply>)| {
             supply.value.name.starts_with("__")
                 || shipped.iter().any(|other| other.name == layer.name)

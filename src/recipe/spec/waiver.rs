@@ -1,42 +1,18 @@
-//! The things that `check` looks for, and a layer's word that one finding is no fault.
+//! Waivers, by which a layer accepts a finding of `imgbuild check`, and their path patterns.
 
 use std::ffi::OsStr;
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 
 use globset::{GlobBuilder, GlobSet};
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::check_name::Check;
 use super::keys;
 use super::spanned::Text;
 use super::variables::Scope;
 use crate::base::diagnostic::Diagnostic;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
-pub enum Check {
-    GpuCode,
-    KernelFiles,
-    MissingLibrary,
-    SymbolVersion,
-    MissingSymbol,
-    TorchAbi,
-    RuntimeCopies,
-    Permissions,
-    NoCompiler,
-    Damaged,
-    HostGlibc,
-    HostMpi,
-    HostLibrary,
-    NetworkPlugin,
-    RocmFlag,
-    Requirements,
-}
-
-/// Also the form in which an image carries it.
+/// An accepted finding. An image stores its waivers in this form.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Waiver {
     pub check: Check,
@@ -60,7 +36,7 @@ pub struct PathPatterns(GlobSet);
 impl PathPatterns {
     pub fn new(patterns: &[String]) -> Result<Self, globset::Error> {
         let mut set = GlobSet::builder();
-        for pattern in patterns.iter().map(|it| it.trim_end_matches('/')) {
+        for pattern in patterns.iter().map(|pattern| pattern.trim_end_matches('/')) {
             for glob in [pattern, &format!("{pattern}/**")] {
                 set.add(GlobBuilder::new(glob).literal_separator(true).build()?);
             }
@@ -68,10 +44,10 @@ impl PathPatterns {
         set.build().map(Self)
     }
 
-    /// `path` counts from the root.
+    /// Matches a path that is relative to the image's root. A leading slash is optional.
     pub fn matches(&self, path: &[u8]) -> bool {
-        self.0
-            .is_match(OsStr::from_bytes(&[b"/", path.strip_prefix(b"/").unwrap_or(path)].concat()))
+        let absolute = [b"/", path.strip_prefix(b"/").unwrap_or(path)].concat();
+        self.0.is_match(OsStr::from_bytes(&absolute))
     }
 }
 
@@ -82,12 +58,7 @@ pub(super) fn path_pattern(text: &Text, scope: &Scope) -> Result<String, Diagnos
             .error(format!("`{pattern}` is not a path in the image"))
             .hint("start it with `/`, or with `/**/` to match in any folder"));
     }
-    PathPatterns::new(std::slice::from_ref(&pattern)).map_err(|it| text.error(it.to_string()))?;
+    PathPatterns::new(std::slice::from_ref(&pattern))
+        .map_err(|error| text.error(error.to_string()))?;
     Ok(pattern)
-}
-
-impl fmt::Display for Check {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
 }

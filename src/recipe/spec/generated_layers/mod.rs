@@ -1,10 +1,10 @@
-//! The layers that no file holds: one that builds each package's wheel, and one for the project's code.
+//! The layers that imgbuild generates: one to build each wheel, and one for the project's code.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use super::automatic_layers::Catalogue;
+use super::catalogue::Catalogue;
 use super::expansion::{Python, PythonFrom, SourceBuild};
 use super::keys::{self, EnvValue, Recipe};
 use super::packages::Ecosystem;
@@ -17,7 +17,7 @@ use crate::base::shell_quoting::quote;
 pub const PROJECT_LAYER: &str = "project";
 /// The layer that takes a spec's own Debian and conda packages, so that builds can see them.
 pub const ENVIRONMENT_LAYER: &str = "environment";
-/// The name by which a layer asks for conda's Python, and that layer's variable for the version.
+/// The name by which a layer needs conda's Python, and that layer's variable for the version.
 pub const PYTHON: &str = "python";
 /// Where a package's build leaves its result, in a folder of the layer's name.
 pub const BUILT_FOLDER: &str = "/imgbuild-built";
@@ -26,7 +26,7 @@ pub const DESCRIBE_VARIABLE: &str = "IMGBUILD_DESCRIBE";
 /// Where an image has its project.
 pub const PROJECT_FOLDER: &str = "/opt/project";
 const OTHER_FOLDERS: &str = "/opt/src";
-/// What belongs to one machine, also in a folder that has no `.gitignore`.
+/// These files belong to one machine, so they are left out even where there is no `.gitignore`.
 const LOCAL_FILES: [&str; 8] = [
     ".env",
     ".ipynb_checkpoints",
@@ -38,7 +38,7 @@ const LOCAL_FILES: [&str; 8] = [
     "venv",
 ];
 const BUILD_SCRIPT: &str = include_str!("build_wheel.py");
-/// Each of the tools that take a version from git has a way to be told instead.
+/// These variables give the version to the tools that would otherwise read it from git.
 const VERSION_VARIABLES: [&str; 5] = [
     "PBR_VERSION",
     "PDM_BUILD_SCM_VERSION",
@@ -48,14 +48,14 @@ const VERSION_VARIABLES: [&str; 5] = [
 ];
 
 pub struct Generator<'a> {
-    /// The start of the spec. Paths count from its folder.
-    pub anchor: Text,
+    /// The start of the spec's file. Paths are relative to its folder.
+    pub spec_start: Text,
     pub library: &'a dyn Library,
 }
 
 impl Generator<'_> {
     fn text(&self, value: impl Into<String>) -> Text {
-        self.anchor.with(value.into())
+        self.spec_start.with(value.into())
     }
 
     pub fn source(&self, origin: &Origin) -> keys::Source {
@@ -76,16 +76,16 @@ impl Generator<'_> {
         }
     }
 
-    /// Where the image has the folder at `path`.
-    pub fn place_of(&self, path: &str) -> String {
-        let location = self.anchor.locate(path);
-        let inside =
-            self.library.relative(&location).map(|inside| Path::new(PROJECT_FOLDER).join(inside));
-        let outside = || {
+    /// Where the folder at `path` is copied to in the image.
+    pub fn image_path(&self, path: &str) -> String {
+        let location = self.spec_start.locate(path);
+        let destination = if let Some(relative) = self.library.relative(&location) {
+            Path::new(PROJECT_FOLDER).join(relative)
+        } else {
             let absolute = location.absolute().unwrap_or_default();
             Path::new(OTHER_FOLDERS).join(absolute.file_name().unwrap_or_default())
         };
-        inside.unwrap_or_else(outside).components().as_path().display().to_string()
+        destination.components().as_path().display().to_string()
     }
 
     /// The recipe of the layer that makes a wheel of `build`. `is_for_gpu` says that there is a target.
@@ -103,7 +103,7 @@ impl Generator<'_> {
         match python.from {
             PythonFrom::Conda => recipe.needs.push(self.text(PYTHON)),
             PythonFrom::Deb if setup.build_needs.is_empty() => {
-                recipe.build.deb.push(self.text("python3"))
+                recipe.build.deb.push(self.text("python3"));
             }
             PythonFrom::Deb => recipe.build.deb.push(self.text("python3-dev")),
             PythonFrom::Base => {}
@@ -122,8 +122,11 @@ impl Generator<'_> {
             ("IMGBUILD_BACKEND", setup.backend.clone()),
             ("IMGBUILD_BACKEND_PATH", setup.backend_path.join(":")),
         ]);
-        let folder = build.source.folder().filter(|_| build.editable);
-        env.extend(folder.map(|folder| ("IMGBUILD_PLACE", self.place_of(folder))));
+        if build.editable
+            && let Some(folder) = build.source.folder()
+        {
+            env.insert("IMGBUILD_PLACE", self.image_path(folder));
+        }
         if let Some(version) = &setup.tagged_version {
             env.extend(VERSION_VARIABLES.map(|name| (name, version.clone())));
         }
@@ -133,12 +136,12 @@ impl Generator<'_> {
                 automatic.build_env.iter().map(|(name, value)| (name.as_str(), value.clone())),
             );
             if is_for_gpu && automatic.per_gpu == Some(true) {
-                recipe.build.per_gpu = Some(self.anchor.with(true));
+                recipe.build.per_gpu = Some(self.spec_start.with(true));
             }
         }
         let env = env
             .into_iter()
-            .map(|(name, value)| (self.text(name), self.anchor.with(EnvValue::Replace(value))));
+            .map(|(name, value)| (self.text(name), self.spec_start.with(EnvValue::Replace(value))));
         recipe.build.env = env.collect();
         recipe.build.run =
             Some(self.text(format!("exec python3 - <<'SCRIPT'\n{BUILD_SCRIPT}SCRIPT\n")));
@@ -146,14 +149,14 @@ impl Generator<'_> {
     }
 
     /// The recipe of the layer that copies `folders` into the image. The first is the working folder.
-    /// `installed` are the places of the packages that are built in place.
+    /// `installed` lists the image paths of the editable packages.
     pub fn project(&self, folders: &[&str], installed: &[String]) -> Recipe {
         let mut recipe = Recipe::default();
         let mut script = String::new();
         let mut copied: Vec<String> = Vec::new();
         for folder in folders {
-            let place = self.place_of(folder);
-            if copied.iter().any(|outer| Path::new(&place).starts_with(outer)) {
+            let destination = self.image_path(folder);
+            if copied.iter().any(|outer| Path::new(&destination).starts_with(outer)) {
                 continue;
             }
             let name = if copied.is_empty() {
@@ -164,14 +167,14 @@ impl Generator<'_> {
             recipe
                 .sources
                 .insert(self.text(&name), self.source(&Origin::Path { path: (*folder).into() }));
-            if !installed.iter().any(|inner| Path::new(inner).starts_with(&place)) {
-                writeln!(script, "rm -rf {}", quote(&place)).ok();
+            if !installed.iter().any(|inner| Path::new(inner).starts_with(&destination)) {
+                writeln!(script, "rm -rf {}", quote(&destination)).ok();
             }
-            // What a build has put there stays, and not a stale copy of it from the user's machine.
-            writeln!(script, "mkdir -p {name} {0}\ncp -aRu {name}/. {0}", quote(&place)).ok();
-            copied.push(place);
+            // `-u` keeps a build's output from being replaced by a stale copy from the user's machine.
+            writeln!(script, "mkdir -p {name} {0}\ncp -aRu {name}/. {0}", quote(&destination)).ok();
+            copied.push(destination);
         }
-        recipe.workdir = copied.first().map(|place| self.text(place));
+        recipe.workdir = copied.first().map(|destination| self.text(destination));
         recipe.build.run = Some(self.text(script));
         recipe
     }

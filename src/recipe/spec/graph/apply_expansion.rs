@@ -1,33 +1,33 @@
-//! Adds to a variant's graph what its [`Expansion`] says.
+//! Adds the layers and the requirements of an [`Expansion`] to a variant's graph.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-use super::TOP_LAYER;
-use super::automatic_layers::Catalogue;
-use super::expansion::{Expansion, PythonFrom, SourceBuild};
-use super::generated_layers::{ENVIRONMENT_LAYER, Generator, PROJECT_LAYER, PYTHON};
-use super::graph::Graph;
-use super::keys::Recipe;
-use super::layer::Layer;
-use super::packages::Ecosystem;
-use super::python::{Importer, PypiEntry};
-use super::source::{Selection, Skeleton, SourceAddress};
-use super::variant::Variant;
+use super::Graph;
+use crate::recipe::spec::TOP_LAYER;
+use crate::recipe::spec::catalogue::Catalogue;
+use crate::recipe::spec::expansion::{Expansion, PythonFrom, SourceBuild};
+use crate::recipe::spec::generated_layers::{ENVIRONMENT_LAYER, Generator, PROJECT_LAYER, PYTHON};
+use crate::recipe::spec::keys::Recipe;
+use crate::recipe::spec::layer::Layer;
+use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::python::{Importer, PypiEntry};
+use crate::recipe::spec::source::{FileSelection, Skeleton, SourceAddress};
+use crate::recipe::spec::variant::Variant;
 
 /// A folder with more than this holds data or checkpoints, which would be hashed for every `make`.
 const MAX_CODE_SIZE: u64 = 2_000_000_000;
 
-/// An expansion, beside the variant as it was written.
+/// An expansion, with the variant as it was written and the layers that can be added.
 #[derive(Clone, Copy)]
-pub struct Expanding<'a> {
+pub struct ExpansionContext<'a> {
     pub expansion: &'a Expansion,
     pub written: &'a Variant,
     pub catalogue: &'a Catalogue,
 }
 
-impl Expanding<'_> {
+impl ExpansionContext<'_> {
     pub fn is_added(&self, layer: &str) -> bool {
         self.written.layer(layer).is_none()
     }
@@ -38,77 +38,90 @@ impl Expanding<'_> {
         !top.deb.image.is_empty() || !top.conda.image.is_empty()
     }
 
-    /// The layers with conda's packages that all added layers lie on. One that has wheels may need an added
-    /// layer, and so is not among them.
-    fn floor(&self) -> Vec<String> {
-        let has_wheels =
-            |layer: &Layer| !layer.pypi.image.is_empty() || !layer.declared.direct.is_empty();
-        let is_floor = |layer: &&Layer| {
+    /// The layers with conda packages that every added layer needs. A layer that also has Python
+    /// packages may itself need an added layer, and so is not among them.
+    fn shared_conda_layers(&self) -> Vec<String> {
+        let is_shared = |layer: &&Layer| {
             layer.name != TOP_LAYER
                 && !layer.conda.image.is_empty()
-                && !self.written.select(&layer.needs).chain([*layer]).any(has_wheels)
+                && !self
+                    .written
+                    .select(&layer.needs)
+                    .chain([*layer])
+                    .any(Layer::installs_python_packages)
         };
-        let written = self.written.shipped().into_iter().filter(is_floor);
+        let written = self.written.shipped().into_iter().filter(is_shared);
         written.map(|layer| layer.name.clone()).collect()
     }
 
-    /// What the layer `name` needs beyond what it says.
-    pub fn needs_of(&self, name: &str) -> Vec<String> {
+    /// The layers that the layer `name` needs in addition to those in its recipe.
+    pub fn extra_needs(&self, name: &str) -> Vec<String> {
         let mut needs: Vec<_> =
             self.expansion.needs.get(name).into_iter().flatten().cloned().collect();
         let is_plain_build = |build: &SourceBuild| {
             build.layer == name && !build.has_recipe && build.setup.build_needs.is_empty()
         };
         if name == ENVIRONMENT_LAYER {
-            needs.extend(self.floor());
-            needs.extend((self.expansion.python.from == PythonFrom::Conda).then(|| PYTHON.into()));
+            needs.extend(self.shared_conda_layers());
+            if self.expansion.python.from == PythonFrom::Conda {
+                needs.push(PYTHON.into());
+            }
         } else if name == TOP_LAYER {
-            needs.extend(self.has_environment().then(|| ENVIRONMENT_LAYER.into()));
+            if self.has_environment() {
+                needs.push(ENVIRONMENT_LAYER.into());
+            }
         } else if self.is_added(name)
             && name != PYTHON
             && !self.expansion.builds.iter().any(is_plain_build)
         {
-            needs.extend(self.floor());
-            needs.extend(self.has_environment().then(|| ENVIRONMENT_LAYER.into()));
+            needs.extend(self.shared_conda_layers());
+            if self.has_environment() {
+                needs.push(ENVIRONMENT_LAYER.into());
+            }
         }
         needs
     }
 }
 
 impl Graph<'_> {
-    pub(super) fn generator(&self) -> Generator<'_> {
-        Generator { anchor: self.spec.text_at(0..0, String::new()), library: self.library }
+    fn generator(&self) -> Generator<'_> {
+        Generator { spec_start: self.spec.text_at(0..0, String::new()), library: self.library }
     }
 
-    /// A repository or an archive takes the place of the sdist in a package's own recipe.
+    /// Replaces the sdist in a package's own recipe with the repository or the archive that a
+    /// requirement names.
     pub(super) fn with_named_source(&self, name: &str, mut recipe: Recipe) -> Recipe {
-        let Some(Expanding { expansion, catalogue, .. }) = self.expanding else { return recipe };
+        let Some(ExpansionContext { expansion, catalogue, .. }) = self.context else {
+            return recipe;
+        };
         let builds = expansion.builds.iter().filter(|build| build.has_recipe && build.is_direct());
         for build in builds.filter(|build| build.layer == name) {
             let known = catalogue
                 .recipes_for(&build.name, &build.version)
                 .find(|known| known.layer.name == name);
-            let source = known.and_then(|known| known.layer.source_of_version(&known.variable?));
-            let generator = self.generator();
-            let sources = source
-                .map(|name| (generator.anchor.with(name.into()), generator.source(&build.source)));
-            recipe = recipe
-                .under(Recipe { sources: sources.into_iter().collect(), ..Recipe::default() });
+            let source = known.and_then(|known| known.layer.source_using(&known.variable?));
+            if let Some(source) = source {
+                let generator = self.generator();
+                let name = generator.spec_start.with(source.into());
+                let sources = BTreeMap::from([(name, generator.source(&build.source))]);
+                recipe = recipe.merged_with(Recipe { sources, ..Recipe::default() });
+            }
         }
         recipe
     }
 
-    /// Turns each direct requirement whose package is known into asks.
-    pub(super) fn add_direct_asks(&mut self, layer: &mut Layer) -> Result<()> {
-        let Some(Expanding { expansion, .. }) = self.expanding else { return Ok(()) };
+    /// Adds the package and the dependencies of each direct requirement whose metadata is known.
+    pub(super) fn add_direct_requirements(&mut self, layer: &mut Layer) -> Result<()> {
+        let Some(ExpansionContext { expansion, .. }) = self.context else { return Ok(()) };
         let mut importer =
             Importer { layer, library: self.library, spec: self.spec, files: &mut self.files };
+        // The list grows as dependencies are added, so it is walked by index.
         let mut next = 0;
         while let Some(direct) = importer.layer.declared.direct.get(next).cloned() {
             next += 1;
             let Some(build) = expansion.build_of(&direct.value.origin) else { continue };
-            let asks = &mut importer.layer.pypi.image;
-            asks.extend(build.setup.matches.iter().map(|name| direct.with(name.clone())));
+            let entries = &mut importer.layer.pypi.image;
+            entries.extend(build.setup.matches.iter().map(|name| direct.with(name.clone())));
             if !build.is_described() {
                 continue;
             }
@@ -122,37 +135,38 @@ impl Graph<'_> {
                         .hint("correct the name or the address")
                 );
             }
-            asks.push(direct.with(build.name.clone()));
+            entries.push(direct.with(build.name.clone()));
             if !direct.value.is_read {
-                importer.requirements_of(&direct, &build.name, &build.requires)?;
+                importer.add_metadata_requirements(&direct, &build.name, &build.requires)?;
             }
         }
         Ok(())
     }
 
-    /// Call it before the spec's own layer is added.
+    /// Adds the layer for the spec's own Debian and conda packages. Call this before the spec's own
+    /// layer is added.
     pub(super) fn add_environment(&mut self, spec: &Recipe) -> Result<()> {
-        if self.expanding.is_some_and(|expanding| expanding.has_environment()) {
+        if self.context.is_some_and(|context| context.has_environment()) {
             let recipe = Recipe { kernel_files: spec.kernel_files.clone(), ..Recipe::default() };
             self.add_generated(ENVIRONMENT_LAYER, recipe)?;
         }
         Ok(())
     }
 
-    /// Call it after the spec's own layer is added.
+    /// Applies the rest of the expansion. Call this after the spec's own layer is added.
     pub(super) fn finish_expansion(&mut self) -> Result<()> {
-        let Some(expanding @ Expanding { expansion, catalogue, .. }) = self.expanding else {
+        let Some(context @ ExpansionContext { expansion, catalogue, .. }) = self.context else {
             return Ok(());
         };
-        let anchor = self.generator().anchor;
+        let spec_start = self.generator().spec_start;
         let top = self.layer_mut(TOP_LAYER);
         top.pypi.image.extend(
             expansion
                 .constraints
                 .iter()
-                .map(|limit| anchor.with(PypiEntry::Constraint(limit).to_string())),
+                .map(|constraint| spec_start.with(PypiEntry::Constraint(constraint).to_string())),
         );
-        if expanding.has_environment() {
+        if context.has_environment() {
             let deb = std::mem::take(&mut top.deb.image);
             let conda = std::mem::take(&mut top.conda.image);
             self.layer_mut(ENVIRONMENT_LAYER).deb.image.extend(deb);
@@ -162,11 +176,11 @@ impl Graph<'_> {
             let recipe =
                 self.generator().wheel(build, &expansion.python, catalogue, self.target.is_some());
             self.add_generated(&build.layer, recipe)?;
-            let script = self.layer_mut(&build.layer).script.as_mut().expect("it was given one");
-            match &mut script.sources.get_mut(build.source_name()).expect("it was given one").value
-            {
+            let script = self.layer_mut(&build.layer).script.as_mut();
+            let source = script.and_then(|script| script.sources.get_mut(build.source_name()));
+            match &mut source.expect("a generated layer has a script and its source").value {
                 SourceAddress::Git { has_history, .. } => *has_history = true,
-                SourceAddress::Path { selection: Selection { skeleton, .. }, .. }
+                SourceAddress::Path { selection: FileSelection { skeleton, .. }, .. }
                     if build.editable =>
                 {
                     let is_compiled = !build.setup.build_needs.is_empty();
@@ -178,45 +192,45 @@ impl Graph<'_> {
             }
         }
 
-        let mut tied = BTreeSet::new();
-        for layer in self.layers.values_mut().filter(|layer| expanding.is_added(&layer.name)) {
+        let mut pinned_to_index = BTreeSet::new();
+        for layer in self.layers.values_mut().filter(|layer| context.is_added(&layer.name)) {
             if expansion.has_own_index {
                 layer.indexes.clear();
             }
-            tied.extend(layer.indexes.values().flat_map(|index| index.value.packages.clone()));
-            let replaced = catalogue
-                .layer(&layer.name)
-                .into_iter()
-                .flat_map(|known| &known.automatic().replaces);
-            layer
-                .pypi
-                .image
-                .extend(replaced.map(|name| anchor.with(PypiEntry::Exclude(name).to_string())));
+            pinned_to_index
+                .extend(layer.indexes.values().flat_map(|index| index.value.packages.clone()));
+            if let Some(known) = catalogue.layer(&layer.name) {
+                for name in &known.automatic().replaces {
+                    layer.pypi.image.push(spec_start.with(PypiEntry::Exclude(name).to_string()));
+                }
+            }
         }
-        // A hash is that of the build which the project was locked with.
-        let asks = self.layers.values_mut().flat_map(|layer| &mut layer.pypi.image);
-        for ask in asks.filter(|ask| tied.contains(&Ecosystem::Pypi.package_in(ask))) {
-            ask.value.truncate(ask.find(" --hash").unwrap_or(ask.len()));
+        // These packages now come from another index, so the project's hashes no longer match.
+        let entries = self.layers.values_mut().flat_map(|layer| &mut layer.pypi.image);
+        for entry in
+            entries.filter(|entry| pinned_to_index.contains(&Ecosystem::Pypi.package_in(entry)))
+        {
+            entry.value.truncate(entry.find(" --hash").unwrap_or(entry.len()));
         }
         Ok(())
     }
 
-    /// Adds the layer with the project's code and its folders that are installed in place, if it has any.
+    /// Adds the layer with the project's code and its editable packages, if there are any.
     pub(super) fn add_project(&mut self) -> Result<()> {
         let own =
             self.layers[TOP_LAYER].declared.own_code.as_ref().map(|code| code.value.path.clone());
-        let builds = self.expanding.iter().flat_map(|expanding| &expanding.expansion.builds);
+        let builds = self.context.iter().flat_map(|context| &context.expansion.builds);
         let installed =
             builds.filter(|build| build.editable).filter_map(|build| build.source.folder());
-        let by_place: BTreeMap<_, _> =
-            installed.map(|path| (self.generator().place_of(path), path)).collect();
+        let by_image_path: BTreeMap<_, _> =
+            installed.map(|path| (self.generator().image_path(path), path)).collect();
         let folders: Vec<_> =
-            own.as_deref().into_iter().chain(by_place.values().copied()).collect();
+            own.as_deref().into_iter().chain(by_image_path.values().copied()).collect();
         if folders.is_empty() {
             return Ok(());
         }
         let mut recipe =
-            self.generator().project(&folders, &by_place.keys().cloned().collect::<Vec<_>>());
+            self.generator().project(&folders, &by_image_path.keys().cloned().collect::<Vec<_>>());
         if own.is_none() || self.layers[TOP_LAYER].settings.workdir.is_some() {
             recipe.workdir = None;
         }
@@ -240,13 +254,16 @@ impl Graph<'_> {
         if self.layers.contains_key(name) {
             let problem = format!("imgbuild needs the name `{name}` for a layer of its own making");
             bail!(
-                self.generator().anchor.error(problem).hint(format!("rename `layers/{name}.toml`"))
+                self.generator()
+                    .spec_start
+                    .error(problem)
+                    .hint(format!("rename `layers/{name}.toml`"))
             );
         }
         self.add_with_overrides(name, recipe)
     }
 
     fn layer_mut(&mut self, name: &str) -> &mut Layer {
-        self.layers.get_mut(name).expect("it has been added")
+        self.layers.get_mut(name).expect("the layer has been added")
     }
 }

@@ -1,14 +1,18 @@
 //! Follows a spec's needs to the graph of layers that it has for one target.
 
+mod apply_expansion;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-use super::automatic_layers::Catalogue;
-use super::expand::Expanding;
+pub use apply_expansion::ExpansionContext;
+
+use super::catalogue::Catalogue;
 use super::generated_layers::{ENVIRONMENT_LAYER, PROJECT_LAYER, PYTHON};
 use super::keys::Recipe;
-use super::layer::{Layer, plain_name};
+use super::layer::Layer;
+use super::names::plain_name;
 use super::packages::Ecosystem;
 use super::providers::Providers;
 use super::python::gpu_vendor_rules::{GpuRules, Rewriter};
@@ -24,7 +28,7 @@ pub(super) fn evaluate(
     target: Option<&Target>,
     selection: &Selection,
     library: &dyn Library,
-    expanding: Option<Expanding<'_>>,
+    context: Option<ExpansionContext<'_>>,
 ) -> Result<Variant> {
     let mut recipe = spec.for_target(target)?;
     let mut scope = Scope::default();
@@ -33,18 +37,16 @@ pub(super) fn evaluate(
     let base_image = base.contains(':').then(|| base.clone());
     let mut variables = BTreeMap::new();
     if base_image.is_none() && recipe.environment.is_none() {
-        variables.extend(add_python_of_project(&mut recipe, &scope, library)?);
+        variables.extend(add_project_python(&mut recipe, &scope, library)?);
     }
     let mut usage = Usage::default();
-    usage.note_read(&scope);
+    usage.record_reads(&scope);
     variables.extend(scope.values);
-    let without =
-        recipe.without.iter().map(|entry| entry.value.clone()).chain(selection.without.clone());
-    let without = without
-        .chain(expanding.iter().flat_map(|expanding| expanding.expansion.without.clone()))
-        .collect();
-
-    let (layers, declared, path) = Default::default();
+    let mut without = selection.without.clone();
+    without.extend(recipe.without.iter().map(|entry| entry.value.clone()));
+    if let Some(context) = context {
+        without.extend(context.expansion.without.iter().cloned());
+    }
     let mut graph = Graph {
         target,
         variables,
@@ -53,13 +55,13 @@ pub(super) fn evaluate(
         without,
         library,
         spec: &spec.files[0],
-        expanding,
+        context,
         usage,
         has_base_image: base_image.is_some(),
         base: None,
-        layers,
-        declared,
-        path,
+        layers: BTreeMap::new(),
+        declared: BTreeMap::new(),
+        visiting: Vec::new(),
         files: spec.files.clone(),
     };
     let mut base_layers = BTreeSet::new();
@@ -70,15 +72,17 @@ pub(super) fn evaluate(
     recipe.needs.append(&mut recipe.layers);
     graph.add_environment(&recipe)?;
     let scope = graph.add(TOP_LAYER, &recipe)?;
-    let (gpu_rules, departures) = graph.fit_packages()?;
+    let (gpu_rules, package_changes) = graph.apply_gpu_rules()?;
     graph.finish_expansion()?;
-    graph.note_automatic_without()?;
+    graph.record_excluded_automatic_layers()?;
     graph.add_project()?;
     let description = scope.expand_option(recipe.description.as_ref())?.map(|text| text.value);
-    let site =
-        scope.expand_option(recipe.site.as_ref())?.map(|it| library.site(&it)).transpose()?;
+    let site = match &recipe.site {
+        Some(site) => Some(library.site(&scope.expand(site)?)?),
+        None => None,
+    };
     graph.files.extend(site.as_ref().and_then(|site| site.file.clone()));
-    graph.usage.note_read(&scope);
+    graph.usage.record_reads(&scope);
 
     let mut layers: Vec<_> = graph.layers.into_values().collect();
     let is_on_top = |layer: &Layer| layer.name == PROJECT_LAYER && layer.needs.contains(TOP_LAYER);
@@ -93,24 +97,27 @@ pub(super) fn evaluate(
         files: graph.files,
         without: graph.without,
         gpu_rules,
-        departures,
-        expansion: expanding.map(|expanding| expanding.expansion.clone()).unwrap_or_default(),
+        departures: package_changes,
+        expansion: context.map(|context| context.expansion.clone()).unwrap_or_default(),
         usage: graph.usage,
     })
 }
 
-/// Makes a spec with a `project` need Python. Returns that layer's variable, if the project sets it.
-fn add_python_of_project(
+/// Makes a spec with a `project` need the Python layer. Returns that layer's version variable, if
+/// the project requires another version than the default.
+fn add_project_python(
     spec: &mut Recipe,
     scope: &Scope,
     library: &dyn Library,
 ) -> Result<Option<(String, String)>> {
     let Some(project) = scope.expand_option(spec.project.as_ref())? else { return Ok(None) };
     let name = project.with(PYTHON.to_owned());
-    let layer = library.layer(PYTHON)?.as_ref().map(Recipe::parse_layer).transpose()?;
-    let default = layer.and_then(|mut layer| layer.vars.remove(&name)).map(|version| version.value);
-    let version =
-        python_for(library, &project.locate(&project.value), &default.unwrap_or_default())?;
+    let default = match library.layer(PYTHON)? {
+        Some(file) => Recipe::parse_layer(&file)?.vars.remove(&name),
+        None => None,
+    };
+    let folder = project.locate(&project.value);
+    let version = python_for(library, &folder, default.as_deref().unwrap_or_default())?;
     if version.as_ref().is_some_and(|version| version.ends_with('t')) {
         let keys = spec.overrides.entry(name.clone()).or_default();
         keys.conda.push(project.with("python-freethreading".into()));
@@ -123,50 +130,52 @@ fn defaults(recipe: &Recipe) -> impl Iterator<Item = (String, String)> {
     recipe.vars.iter().map(|(name, value)| (name.value.clone(), value.value.clone()))
 }
 
-pub(super) struct Graph<'a> {
-    pub target: Option<&'a Target>,
-    /// The spec's, and those of `--set`.
+struct Graph<'a> {
+    target: Option<&'a Target>,
+    /// The variables of the spec and of `--set`.
     variables: BTreeMap<String, String>,
     overrides: BTreeMap<Text, Recipe>,
     without: BTreeSet<String>,
     providers: Providers<'a>,
-    pub library: &'a dyn Library,
+    library: &'a dyn Library,
     /// The spec's own file.
-    pub spec: &'a File,
-    pub expanding: Option<Expanding<'a>>,
+    spec: &'a File,
+    context: Option<ExpansionContext<'a>>,
     usage: Usage,
     has_base_image: bool,
-    /// Once set, every layer needs it.
+    /// The base layer. Once it is set, every layer that is added needs it.
     base: Option<Text>,
-    pub layers: BTreeMap<String, Layer>,
+    layers: BTreeMap<String, Layer>,
     /// Each layer's own variables.
     declared: BTreeMap<String, BTreeMap<String, String>>,
     /// The layers being visited, outermost first.
-    path: Vec<String>,
-    pub files: Vec<File>,
+    visiting: Vec<String>,
+    files: Vec<File>,
 }
 
 impl Graph<'_> {
-    /// The name of the layer that `reference` means, unless that is left out.
+    /// Adds the layer that `reference` names, and returns its name. Returns `None` if it is left
+    /// out.
     fn visit(&mut self, reference: &Text) -> Result<Option<String>> {
         if plain_name(reference)? == TOP_LAYER {
             bail!(reference.error("`spec` names a spec's own layer").hint("rename this layer"));
         }
-        if self.expanding.is_some()
+        if self.context.is_some()
             && reference.value == ENVIRONMENT_LAYER
             && self.layers.contains_key(ENVIRONMENT_LAYER)
         {
             return Ok(Some(reference.value.clone()));
         }
-        let name = self.providers.resolve(reference, &self.path)?;
-        if let Some(start) = self.path.iter().position(|visiting| *visiting == name) {
-            let cycle = [&self.path[start..], &[name]].concat().join(" -> ");
+        let name = self.providers.resolve(reference, &self.visiting)?;
+        if let Some(start) = self.visiting.iter().position(|outer| *outer == name) {
+            let cycle = [&self.visiting[start..], &[name]].concat().join(" -> ");
             bail!(
                 reference
                     .error(format!("layers need each other: {cycle}"))
                     .hint("move what they share into a layer that both need")
             );
-        } else if self.layers.contains_key(&name) {
+        }
+        if self.layers.contains_key(&name) {
             return Ok(Some(name));
         }
         let Some(file) = self.library.layer(&name)? else {
@@ -174,9 +183,10 @@ impl Graph<'_> {
         };
         let written = Recipe::parse_layer(&file)?;
         self.files.push(file);
-        self.usage.note_layer(&name, &written);
+        self.usage.record_layer(&name, &written);
         if self.without.contains(&name) {
-            return self.leave_out(&name, reference).map(|()| None);
+            self.check_can_leave_out(&name, reference)?;
+            return Ok(None);
         }
 
         let recipe = self.with_named_source(&name, written.for_target(self.target)?);
@@ -184,36 +194,33 @@ impl Graph<'_> {
         Ok(Some(name))
     }
 
-    pub fn add_with_overrides(&mut self, name: &str, mut recipe: Recipe) -> Result<()> {
-        self.usage.note_layer(name, &recipe);
+    fn add_with_overrides(&mut self, name: &str, mut recipe: Recipe) -> Result<()> {
+        self.usage.record_layer(name, &recipe);
         if let Some(keys) = self.overrides.get(&self.spec.text_at(0..0, name.into())) {
-            self.usage.note_layer(name, keys);
-            recipe = recipe.under(keys.for_target(self.target)?);
+            self.usage.record_layer(name, keys);
+            recipe = recipe.merged_with(keys.for_target(self.target)?);
         }
-        self.path.push(name.into());
+        self.visiting.push(name.into());
         let scope = self.add(name, &recipe)?;
-        self.usage.note_read(&scope);
-        self.path.pop();
+        self.usage.record_reads(&scope);
+        self.visiting.pop();
         Ok(())
     }
 
-    /// Makes every layer's packages the target's, less those that the spec leaves out. Returns the rules,
-    /// and what they changed.
-    fn fit_packages(&mut self) -> Result<(GpuRules, Vec<String>)> {
-        let has_packages = |layer: &Layer| {
-            !layer.pypi.image.is_empty()
-                || !layer.conda.image.is_empty()
-                || !layer.declared.direct.is_empty()
-        };
+    /// Rewrites every layer's packages for the target's vendor, and removes those that the spec
+    /// leaves out. Returns the rules, and notes on what they changed.
+    fn apply_gpu_rules(&mut self) -> Result<(GpuRules, Vec<String>)> {
+        let has_packages =
+            |layer: &Layer| layer.installs_python_packages() || !layer.conda.image.is_empty();
         if !self.layers.values().any(has_packages) {
             return Ok(Default::default());
         }
-        let (rules, files) = match self.expanding {
-            Some(expanding) => expanding.catalogue.gpu_rules(),
+        let (rules, files) = match self.context {
+            Some(context) => context.catalogue.gpu_rules(),
             None => Catalogue::read(self.library, self.target)?.gpu_rules(),
         };
         self.files.extend(files);
-        let anchor = self.spec.text_at(0..0, String::new());
+        let spec_start = self.spec.text_at(0..0, String::new());
         let mut without = Vec::new();
         for (kind, name) in self.without.iter().filter_map(|entry| entry.split_once(':')) {
             let Some(ecosystem) = [Ecosystem::Conda, Ecosystem::Pypi]
@@ -229,9 +236,9 @@ impl Graph<'_> {
             };
             without.push(format!("{kind}:{}", ecosystem.package_in(name)));
         }
-        let mut departures = Vec::new();
+        let mut package_changes = Vec::new();
         let mut rewriter =
-            Rewriter { rules: &rules, without: &without, departures: &mut departures };
+            Rewriter { rules: &rules, without: &without, changes: &mut package_changes };
         for layer in self.layers.values_mut() {
             rewriter.rewrite(layer);
         }
@@ -239,33 +246,30 @@ impl Graph<'_> {
         let top = self.layers.get_mut(TOP_LAYER).expect("the spec is a layer");
         top.pypi
             .image
-            .extend(excluded.map(|name| anchor.with(PypiEntry::Exclude(name).to_string())));
-        Ok((rules, departures))
+            .extend(excluded.map(|name| spec_start.with(PypiEntry::Exclude(name).to_string())));
+        Ok((rules, package_changes))
     }
 
     /// `without` may name a layer that solving would have added, and that no other layer needs.
-    fn note_automatic_without(&mut self) -> Result<()> {
-        if self
-            .layers
-            .values()
-            .any(|layer| !layer.pypi.image.is_empty() || !layer.declared.direct.is_empty())
-        {
+    fn record_excluded_automatic_layers(&mut self) -> Result<()> {
+        if self.layers.values().any(Layer::installs_python_packages) {
             for name in self.without.iter().filter(|name| !name.contains([':', '/'])) {
                 if self.library.layer(name)?.is_some() {
-                    self.usage.note_layer(name, &Recipe::default());
+                    self.usage.record_layer(name, &Recipe::default());
                 }
             }
         }
         Ok(())
     }
 
-    /// A base image can stand in for a layer that others need. Nothing else can.
-    fn leave_out(&self, name: &str, reference: &Text) -> Result<()> {
-        match self.path.last() {
-            Some(needer) if !self.has_base_image => bail!(
+    /// A layer that another layer needs can be left out only if a base image may provide its
+    /// content.
+    fn check_can_leave_out(&self, name: &str, reference: &Text) -> Result<()> {
+        match self.visiting.last() {
+            Some(dependent) if !self.has_base_image => bail!(
                 reference
-                    .error(format!("`{name}` cannot be left out, because `{needer}` needs it"))
-                    .hint(format!("leave `{needer}` out too, or add a layer that says `provides = [\"{name}\"]`"))
+                    .error(format!("`{name}` cannot be left out, because `{dependent}` needs it"))
+                    .hint(format!("leave `{dependent}` out too, or add a layer that says `provides = [\"{name}\"]`"))
             ),
             _ => Ok(()),
         }
@@ -273,13 +277,21 @@ impl Graph<'_> {
 
     fn add(&mut self, name: &str, recipe: &Recipe) -> Result<Scope> {
         let mut scope = Scope::default();
-        let added = self.expanding.filter(|expanding| expanding.is_added(name));
-        let followed = added.into_iter().flat_map(|expanding| expanding.expansion.vars.clone());
-        scope.values = defaults(recipe).chain(followed).chain(self.variables.clone()).collect();
-        let direct = self.base.clone().into_iter().chain(scope.expand_all(&recipe.needs)?);
-        let more = self.expanding.map(|expanding| expanding.needs_of(name)).unwrap_or_default();
-        let more: Vec<_> = more.into_iter().map(|name| self.spec.text_at(0..0, name)).collect();
-        let needs = self.visit_all(direct.chain(more))?;
+        scope.values.extend(defaults(recipe));
+        if let Some(context) = self.context
+            && context.is_added(name)
+        {
+            scope.values.extend(context.expansion.vars.clone());
+        }
+        scope.values.extend(self.variables.clone());
+
+        let mut references: Vec<_> = self.base.iter().cloned().collect();
+        references.extend(scope.expand_all(&recipe.needs)?);
+        if let Some(context) = self.context {
+            let extra = context.extra_needs(name).into_iter();
+            references.extend(extra.map(|name| self.spec.text_at(0..0, name)));
+        }
+        let needs = self.visit_all(references)?;
         let sees = &needs | &self.visit_all(scope.expand_all(&recipe.build_needs)?)?;
 
         self.declared.insert(name.into(), defaults(recipe).collect());
@@ -298,7 +310,7 @@ impl Graph<'_> {
             files: &mut self.files,
         }
         .import(recipe, &scope)?;
-        self.add_direct_asks(&mut layer)?;
+        self.add_direct_requirements(&mut layer)?;
         self.layers.insert(name.into(), layer);
         Ok(scope)
     }

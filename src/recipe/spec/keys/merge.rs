@@ -1,11 +1,10 @@
-//! How one set of keys is laid over another, by `when`, `extends` and `override`.
+//! Merges one set of keys over another, for `when`, `extends` and `override`.
 
 use std::collections::BTreeMap;
 
-use super::automatic_layers::Automatic;
-use super::keys::{Build, EnvValue, Recipe, Repo, Source};
-use super::python::gpu_vendor_rules::GpuRules;
-use super::spanned::{Text, Written};
+use super::{Automatic, Build, EnvValue, Recipe, Repo, Source};
+use crate::recipe::spec::python::gpu_vendor_rules::GpuRules;
+use crate::recipe::spec::spanned::{Text, Written};
 
 /// Lists append, tables merge key by key, and other values replace.
 pub trait Overlay {

@@ -1,96 +1,113 @@
-//! A spec or a layer exactly as written.
+//! The keys of a spec or a layer, exactly as written. Their doc comments reach the JSON Schema.
+
+mod automatic;
+mod merge;
 
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::automatic_layers::Automatic;
-use super::merge::Overlay;
+pub use automatic::{Automatic, Release};
+
+use super::check_name::Check;
 use super::python::gpu_vendor_rules::GpuRules;
 use super::spanned::{File, Location, Text, Written};
-use super::waiver::Check;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::{Target, Vendor};
+use merge::Overlay;
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Recipe {
-    /// For `imgbuild list`. A spec's goes into the image.
+    /// `imgbuild list` shows this text. A spec's description also goes into the image.
     pub description: Option<Text>,
-    /// How far it has been built and tested.
+    /// This says how far the recipe has been built and tested. `imgbuild list` shows it.
     pub status: Option<Text>,
-    /// The spec whose keys and lock this one starts from.
+    /// This spec starts from the keys and the lock of the spec that you name here, by name or by
+    /// path.
     pub extends: Option<Text>,
-    /// Layers to leave out, and packages as `pypi:NAME` or `conda:NAME`.
+    /// These layers and packages are left out. Write a package as `pypi:NAME` or `conda:NAME`.
     pub without: Vec<Text>,
-    /// More keys for a layer.
+    /// Each table here adds keys to the layer of that name.
     #[serde(rename = "override")]
     pub overrides: BTreeMap<Text, Recipe>,
-    /// A layer, or an image such as `docker://REGISTRY/NAME`.
+    /// The image is built on this layer, or on an image such as `docker://REGISTRY/NAME`.
     pub base: Option<Text>,
-    /// The layers to ship.
+    /// These layers go into the image.
     pub layers: Vec<Text>,
-    /// One variant is built for each.
+    /// One variant of the image is built for each of these GPU targets, such as `gfx90a` or
+    /// `sm_80`.
     pub gpus: Vec<Text>,
-    /// The site for which `make` checks it.
+    /// `imgbuild make` checks that the image will run at this site.
     pub site: Option<Text>,
-    /// Layers that are in the build and in the image.
+    /// These layers are present while this one is built, and they go into the image with it.
     pub needs: Vec<Text>,
-    /// Layers that are in the build only.
+    /// These layers are present only while this one is built.
     pub build_needs: Vec<Text>,
-    /// Debian packages, as apt takes them.
+    /// These Debian packages go into the image. Write them as for `apt-get install`.
     pub deb: Vec<Text>,
-    /// conda packages, as match specs.
+    /// These conda packages go into the image. Write them as match specs, such as `numpy>=2`.
     pub conda: Vec<Text>,
-    /// Python packages, as pip takes them.
+    /// These Python packages go into the image. Write them as for `pip install`.
     pub pypi: Vec<Text>,
-    /// Files of pip's requirements.
+    /// The packages in this pip requirements file, or in this list of files, go into the image.
     pub requirements: Option<Written<Paths>>,
-    /// A conda `environment.yml`.
+    /// The packages in this conda `environment.yml` go into the image.
     pub environment: Option<Text>,
-    /// The folder of a Python project: its packages, its lock, its Python, and its own code on top.
+    /// The Python project in this folder goes into the image: its packages at their locked
+    /// versions, its version of Python, and its own code.
     pub project: Option<Text>,
-    /// The project's optional dependencies to install.
+    /// These optional dependencies of the project are installed too.
     pub extras: Vec<Text>,
-    /// The project's dependency groups to install.
+    /// These dependency groups of the project are installed too.
     pub groups: Vec<Text>,
-    /// conda channels to ask before conda-forge, by name or by address.
+    /// These conda channels are searched before conda-forge. Give each by name or by address.
     pub channels: Vec<Text>,
+    /// These keys say when imgbuild adds the layer to a spec that does not name it.
     pub automatic: Automatic,
+    /// These rules adapt a project's packages to the vendor of the target GPU.
     pub gpu_packages: GpuRules,
-    /// Other names by which layers can need it.
+    /// Other layers can need this one by these names too.
     pub provides: Vec<Text>,
-    /// The packages that it stands in for, such as `pypi:NAME==VERSION`.
+    /// The layer installs these packages itself, so they count as present. Write
+    /// `pypi:NAME==VERSION`, `deb:NAME=VERSION` or `conda:NAME=VERSION`.
     pub supplies: Vec<Text>,
-    /// Variables for `{{name}}`, with their defaults.
+    /// These variables can be used as `{{name}}`. In a layer the values are defaults, which a spec
+    /// or `--set` overrides.
     pub vars: BTreeMap<Text, Text>,
-    /// The image's environment.
+    /// These environment variables are set in the image.
     pub env: BTreeMap<Text, Written<EnvValue>>,
-    /// More apt repositories, and indexes of wheels.
+    /// Packages can also come from these apt repositories and Python package indexes.
     pub repos: BTreeMap<Text, Repo>,
-    /// Files for the script, each at `/build/NAME`.
+    /// The build script finds each of these sources at `/build/NAME`.
     pub sources: BTreeMap<Text, Source>,
+    /// This table holds the layer's build script and its settings.
     pub build: Build,
-    /// Scripts that run in the finished image.
+    /// These scripts run in the finished image. If one fails, the build fails.
     pub test: Vec<Test>,
-    /// Patterns of the files that serve one GPU each.
+    /// These patterns match the kernel files that each serve the one GPU named in their path.
     pub kernel_files: Vec<Text>,
-    /// Findings of `check` that are no fault.
+    /// These findings of `imgbuild check` are accepted, and do not fail the check.
     pub waive: Vec<Waive>,
+    /// A container of the image starts this command.
     pub entrypoint: Option<Written<Vec<Text>>>,
+    /// This is the default command, or the default arguments of `entrypoint`.
     pub cmd: Option<Written<Vec<Text>>>,
+    /// These labels are set on the image.
     pub labels: BTreeMap<Text, Text>,
+    /// A container starts in this folder. Apptainer ignores it.
     pub workdir: Option<Text>,
-    /// More keys for one vendor (`rocm`, `cuda`, `xpu`) or one target.
+    /// Each table here adds keys for one GPU vendor (`rocm`, `cuda` or `xpu`) or for one target.
     pub when: BTreeMap<Text, Recipe>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string in quotes, or a list of folders")]
 pub enum EnvValue {
+    /// A string replaces the variable's value.
     Replace(String),
-    /// Folders to put in front of a search path.
+    /// A list puts these folders in front of a search path.
     Prepend(Vec<String>),
 }
 
@@ -104,14 +121,25 @@ pub enum Paths {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Repo {
+    /// This is the address of an apt repository.
     pub deb: Option<Text>,
+    /// apt reads these suites of the repository, such as `trixie`.
     pub suites: Vec<Text>,
+    /// apt reads these components of each suite. The default is `main`.
     pub components: Vec<Text>,
+    /// This OpenPGP public key signs the repository. Give its path, or its `url` and `fingerprint`.
     pub key: Option<Written<Key>>,
+    /// Set this to accept an index that is past its `Valid-Until` date.
     pub accept_expired: Option<bool>,
+    /// This is apt's pin priority. Above 500, the repository's packages beat newer ones from
+    /// elsewhere.
     pub priority: Option<u16>,
+    /// This is the address of a Python package index.
     pub pypi: Option<Text>,
+    /// Set this if the index is one page of files, as with pip's `--find-links`.
     pub flat: Option<bool>,
+    /// For an index, these packages come from it and no others do. For an apt repository,
+    /// `priority` applies to these packages only.
     pub packages: Vec<Text>,
 }
 
@@ -127,21 +155,33 @@ pub enum Key {
 #[serde(default, deny_unknown_fields)]
 #[serde(expecting = "a table with `path`, `url`, `git`, `pypi` or `deb`")]
 pub struct Source {
+    /// The source is this folder or file.
     pub path: Option<Text>,
+    /// Files of `path` that match these globs are left out.
     pub exclude: Vec<Text>,
+    /// Files of `path` that match these globs are included even if git ignores them.
     pub include: Vec<Text>,
+    /// The source is downloaded from this address.
     pub url: Option<Text>,
+    /// The file at `url` must have this hash.
     pub sha256: Option<Text>,
+    /// The source is a checkout of this git repository.
     pub git: Option<Text>,
+    /// This tag, branch or commit of `git` is checked out.
     pub rev: Option<Text>,
+    /// Set this to false to leave out the submodules of `git`.
     pub submodules: Option<bool>,
+    /// The source is this sdist, written `NAME==VERSION`.
     pub pypi: Option<Text>,
+    /// The source is the upstream tarball of this Debian source package, written `NAME` or
+    /// `NAME=VERSION`.
     pub deb: Option<Text>,
+    /// These patch files, or folders of them, are applied to the source.
     pub patches: Vec<Text>,
 }
 
 impl Source {
-    /// The keys that say where it comes from. A source has one.
+    /// The keys that say where the source comes from. A valid source has exactly one.
     pub fn addresses(&self) -> impl Iterator<Item = &Text> {
         [&self.path, &self.url, &self.git, &self.pypi, &self.deb].into_iter().flatten()
     }
@@ -150,31 +190,39 @@ impl Source {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Build {
-    /// Whether it is built once for each target, and told that.
+    /// Set this to build the layer once for each GPU target. The script then gets `GPU_TARGET`.
     pub per_gpu: Option<Written<bool>>,
+    /// These Debian packages are present only while the script runs.
     pub deb: Vec<Text>,
+    /// These conda packages are present only while the script runs.
     pub conda: Vec<Text>,
+    /// These Python packages are present only while the script runs.
     pub pypi: Vec<Text>,
-    /// Such as `3GiB`.
+    /// Each parallel job of the script needs this much memory, such as `3GiB`.
     pub memory_per_job: Option<Text>,
-    /// Its time on one core, such as `20 min`.
+    /// The script takes about this long on one core, such as `20 min`.
     pub cost: Option<Text>,
+    /// These environment variables are set only while the script runs.
     pub env: BTreeMap<Text, Written<EnvValue>>,
-    /// A shell script. What it changes outside `/build` and `/tmp` is the layer.
+    /// This shell script builds the layer. What it changes outside `/build` and `/tmp` is kept.
     pub run: Option<Text>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `run`")]
 pub struct Test {
+    /// This shell script must succeed in the finished image.
     pub run: Text,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `check`, `path` and `reason`")]
 pub struct Waive {
+    /// The waiver applies to the findings of this check.
     pub check: Check,
+    /// The waiver applies to the paths in the image that match this glob.
     pub path: Text,
+    /// Say here why the finding is not a problem.
     pub reason: Text,
 }
 
@@ -182,14 +230,17 @@ impl Recipe {
     pub fn parse_spec(file: &File) -> Result<Self, Diagnostic> {
         let recipe: Self = file.parse()?;
         recipe.check_conditions()?;
-        let overrides = recipe.and_conditional().flat_map(|keys| keys.overrides.values());
-        overrides.into_iter().try_for_each(Self::check_layer)?;
+        let overrides = recipe.self_and_conditional().flat_map(|keys| keys.overrides.values());
+        for keys in overrides {
+            keys.check_layer()?;
+        }
         Ok(recipe)
     }
 
     pub fn parse_layer(file: &File) -> Result<Self, Diagnostic> {
         let recipe: Self = file.parse()?;
-        recipe.check_layer().map(|()| recipe)
+        recipe.check_layer()?;
+        Ok(recipe)
     }
 
     fn check_conditions(&self) -> Result<(), Diagnostic> {
@@ -207,7 +258,7 @@ impl Recipe {
     }
 
     /// The keys that no layer may have, each with its first value.
-    pub(super) fn keys_of_a_spec(&self) -> [(&'static str, Option<&Text>); 8] {
+    pub(super) fn spec_only_keys(&self) -> [(&'static str, Option<&Text>); 8] {
         [
             ("base", self.base.as_ref()),
             ("extends", self.extends.as_ref()),
@@ -221,9 +272,9 @@ impl Recipe {
     }
 
     fn check_layer(&self) -> Result<(), Diagnostic> {
-        for keys in self.and_conditional() {
+        for keys in self.self_and_conditional() {
             if let Some((key, misplaced)) =
-                keys.keys_of_a_spec().into_iter().find_map(|(key, it)| Some((key, it?)))
+                keys.spec_only_keys().into_iter().find_map(|(key, value)| Some((key, value?)))
             {
                 return Err(misplaced
                     .error(format!("`{key}` belongs in a spec, and this is a layer"))
@@ -233,16 +284,17 @@ impl Recipe {
         self.check_conditions()
     }
 
-    /// These keys with those of `top` laid over them.
-    pub fn under(mut self, top: Self) -> Self {
+    /// Merges the keys of `top` over these.
+    pub fn merged_with(mut self, top: Self) -> Self {
         self.overlay(top);
         self
     }
 
-    /// The sources, patches and keys that lie beside it.
+    /// Lists the local sources, patches and signing keys that the recipe names.
     pub fn named_files(&self) -> impl Iterator<Item = Location> {
-        self.and_conditional().flat_map(|keys| {
-            let sources = keys.sources.values().flat_map(|it| it.path.iter().chain(&it.patches));
+        self.self_and_conditional().flat_map(|keys| {
+            let sources =
+                keys.sources.values().flat_map(|source| source.path.iter().chain(&source.patches));
             let keys = keys.repos.values().filter_map(|repo| match repo.key.as_ref()? {
                 key @ Written { value: Key::Path(path), .. } => Some(key.locate(path)),
                 _ => None,
@@ -252,11 +304,12 @@ impl Recipe {
     }
 
     /// These keys, and those under each `when`.
-    pub fn and_conditional(&self) -> impl Iterator<Item = &Self> {
+    pub fn self_and_conditional(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.when.values())
     }
 
-    /// The keys that hold for `target`: the vendor's, then the processor's, then its features'.
+    /// Merges the `when` tables that apply to `target`: the vendor's, then the processor's, then
+    /// those with features.
     pub fn for_target(&self, target: Option<&Target>) -> Result<Self, Diagnostic> {
         let mut matching = Vec::new();
         for (condition, keys) in &self.when {
@@ -270,7 +323,7 @@ impl Recipe {
                 _ => {}
             }
         }
-        matching.sort_by(|a, b| a.0.cmp(&b.0));
+        matching.sort_by(|(first, _), (second, _)| first.cmp(second));
         let mut recipe = Self { when: BTreeMap::new(), ..self.clone() };
         for (_, keys) in matching {
             recipe.overlay(keys.clone());
@@ -287,7 +340,7 @@ enum Condition {
 impl Condition {
     fn parse(text: &Text) -> Result<Self, Diagnostic> {
         if let Some(vendor) =
-            Vendor::ALL.into_iter().find(|it| text.eq_ignore_ascii_case(it.name()))
+            Vendor::ALL.into_iter().find(|vendor| text.eq_ignore_ascii_case(vendor.name()))
         {
             return Ok(Self::Vendor(vendor));
         }

@@ -1,11 +1,12 @@
-//! conda's environment files.
+//! Reads conda's `environment.yml` files.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_yaml::Value;
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
 
 use super::Importer;
 use super::requirements_file::Inclusion;
@@ -14,8 +15,9 @@ use crate::base::shell_quoting::is_identifier;
 use crate::recipe::spec::keys::EnvValue;
 use crate::recipe::spec::spanned::{File, Text};
 
-/// The selectors that hold on x86-64 Linux, and those that do not.
+/// The selectors that match x86-64 Linux.
 const OUR_PLATFORM: [&str; 5] = ["linux", "linux64", "unix", "x86", "x86_64"];
+/// The selectors that match only other platforms.
 const OTHER_PLATFORMS: [&str; 10] =
     ["aarch64", "arm64", "linux32", "macos", "osx", "osx64", "ppc64le", "s390x", "win", "win64"];
 
@@ -33,27 +35,61 @@ struct Environment {
     _platforms: IgnoredAny,
 }
 
+impl Environment {
+    fn parse(file: &File) -> Result<Self, Diagnostic> {
+        let yaml = selected_lines(file)?;
+        let options = serde_saphyr::options! {
+            // `yes`, `007` and `1_0` are names, and not booleans or numbers.
+            strict_booleans: true,
+            leading_zero_numbers_as_strings: true,
+            allow_numeric_underscores: false,
+            lowercase_radix_prefixes_only: true,
+            null_as_string: true,
+            // A repeated variable takes its last value, and a repeated section is an error.
+            duplicate_keys: DuplicateKeyPolicy::PassThrough,
+            bom_inside_document_as_content: true,
+            // The diagnostic shows its own excerpt.
+            with_snippet: false,
+        };
+        // An empty file is a null document.
+        match serde_saphyr::from_str_with_options::<Option<Self>>(&yaml, options) {
+            Ok(environment) => Ok(environment.unwrap_or_default()),
+            Err(error) => {
+                let at = error.location().map_or(0, |location| byte_offset(&yaml, location));
+                let reason = error.render_with_formatter(&UserMessageFormatter);
+                Err(file
+                    .text_at(at..at, String::new())
+                    .error(format!("it is not a conda environment: {reason}")))
+            }
+        }
+    }
+}
+
+/// The parser counts characters, and gives no byte offset for a syntax error.
+fn byte_offset(yaml: &str, location: serde_saphyr::Location) -> usize {
+    let characters = usize::try_from(location.span().offset()).unwrap_or(usize::MAX);
+    yaml.chars().take(characters).map(char::len_utf8).sum()
+}
+
 impl Importer<'_> {
     pub(super) fn environment(&mut self, path: &Text) -> Result<()> {
         let file = self.read(path)?;
-        let Environment { channels, dependencies, variables, .. } =
-            serde_yaml::from_str(&selected_lines(&file)?).map_err(|error| {
-                let at = error.location().map_or(0, |location| location.index());
-                file.text_at(at..at, String::new())
-                    .error(format!("it is not a conda environment: {error}"))
-            })?;
-        if dependencies.is_none() {
+        let Environment { channels, dependencies, variables, .. } = Environment::parse(&file)?;
+        let Some(dependencies) = dependencies else {
             bail!(
                 path.error(format!("`{path}` has no `dependencies`"))
                     .hint("write it again with `conda env export`, or list its packages there")
             );
+        };
+        for channel in channels.unwrap_or_default() {
+            if channel != "nodefaults" {
+                self.layer.channels.push(file.find(&channel));
+            }
         }
-        let channels = channels.into_iter().flatten().filter(|channel| channel != "nodefaults");
-        self.layer.channels.extend(channels.map(|channel| file.find(&channel)));
-        for dependency in dependencies.iter().flatten() {
+        for dependency in &dependencies {
             self.dependency(&file, dependency)?;
         }
-        for (name, value) in variables.into_iter().flatten() {
+        for (name, value) in variables.unwrap_or_default() {
             if !is_identifier(&name) {
                 bail!(file.find(&name).error(format!("`{name}` cannot name a variable")));
             }
@@ -64,27 +100,27 @@ impl Importer<'_> {
     }
 
     fn dependency(&mut self, file: &File, dependency: &Value) -> Result<()> {
-        let Value::Mapping(table) = dependency else {
+        let Value::Object(table) = dependency else {
             self.layer.conda.image.extend(scalar(file, dependency)?);
             return Ok(());
         };
         for (key, value) in table {
-            let Some(key) = scalar(file, key)? else { continue };
+            let key = file.find(key.trim());
             if let Some(selector) = key.strip_prefix("sel(").and_then(|rest| rest.strip_suffix(')'))
             {
-                if holds(&key.with(selector.into()))? {
+                if selector_matches(&key.with(selector.into()))? {
                     self.dependency(file, value)?;
                 }
-            } else if key.value == "pip" && (value.is_sequence() || value.is_null()) {
+            } else if key.value == "pip" && (value.is_array() || value.is_null()) {
                 self.layer.conda.image.push(key);
-                for line in value.as_sequence().into_iter().flatten() {
+                for line in value.as_array().into_iter().flatten() {
                     if let Some(line) = scalar(file, line)? {
                         self.line(&line, Inclusion::default())?;
                     }
                 }
             } else {
                 bail!(key.error(format!("conda knows no `{key}:` among the dependencies")).hint(
-                    if value.is_sequence() {
+                    if value.is_array() {
                         "a list of pip's packages stands under `- pip:`".into()
                     } else {
                         format!("write a package and its version as `- {key}=VERSION`")
@@ -96,9 +132,9 @@ impl Importer<'_> {
     }
 }
 
-/// `None` for an entry that is empty.
+/// Reads an entry that must be a string. Returns `None` for an empty entry.
 fn scalar(file: &File, value: &Value) -> Result<Option<Text>, Diagnostic> {
-    let first_key = || value.as_mapping()?.keys().next()?.as_str();
+    let first_key = || value.as_object()?.keys().next().map(String::as_str);
     match value {
         Value::Null => Ok(None),
         Value::String(text) => Ok(Some(file.find(text.trim()))),
@@ -109,7 +145,8 @@ fn scalar(file: &File, value: &Value) -> Result<Option<Text>, Diagnostic> {
     }
 }
 
-/// The file with spaces in place of each line whose `# [SELECTOR]` is for another platform.
+/// Blanks out each line whose `# [SELECTOR]` is for another platform. It is replaced by spaces, so
+/// that byte offsets stay valid.
 fn selected_lines(file: &File) -> Result<String, Diagnostic> {
     let mut text = String::new();
     for line in file.text().split_inclusive('\n') {
@@ -118,7 +155,7 @@ fn selected_lines(file: &File) -> Result<String, Diagnostic> {
             selector.and_then(|(_, rest)| rest.trim().strip_prefix('[')?.strip_suffix(']'));
         let span = text.len()..text.len() + line.trim_end().len();
         match selector {
-            Some(selector) if !holds(&file.text_at(span, selector.into()))? => {
+            Some(selector) if !selector_matches(&file.text_at(span, selector.into()))? => {
                 text.extend(line.bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' }));
             }
             _ => text.push_str(line),
@@ -127,7 +164,7 @@ fn selected_lines(file: &File) -> Result<String, Diagnostic> {
     Ok(text)
 }
 
-fn holds(selector: &Text) -> Result<bool, Diagnostic> {
+fn selector_matches(selector: &Text) -> Result<bool, Diagnostic> {
     let term = |term: &str| {
         let term = term.trim();
         let name = term.strip_prefix("not ").unwrap_or(term).trim();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use pep508_rs::{ExtraName, MarkerTree};
+use pep508_rs::{ExtraName, ExtraOperator, MarkerExpression, MarkerTree};
 use serde::{Deserialize, Serialize};
 
 use super::pypi_entry::parse_requirement;
@@ -20,7 +20,7 @@ const ARCHIVE_ENDINGS: [&str; 6] = [".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Origin {
-    /// `NAME==VERSION`, on an index.
+    /// An sdist on an index, as `NAME==VERSION`.
     Sdist { pypi: String },
     Git {
         git: String,
@@ -35,23 +35,25 @@ pub enum Origin {
         #[serde(default, skip_serializing_if = "String::is_empty")]
         subdirectory: String,
     },
-    /// It counts from the spec's folder.
+    /// A folder or an archive. The path is relative to the spec's folder.
     Path { path: String },
 }
 
+/// A requirement that names the source of its package.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Direct {
-    /// If the requirement says.
+    /// The package's name, if the requirement states it.
     pub name: Option<String>,
     pub extras: Vec<String>,
     pub marker: Option<String>,
     pub origin: Origin,
-    /// Whether its requirements are among the layer's asks already.
+    /// Whether the package's own requirements have been added to the layer already.
+    #[serde(rename = "is_read")]
     pub is_read: bool,
 }
 
 impl Origin {
-    /// The folder, if it is one of the user's own.
+    /// The path, if the source is a local folder.
     pub fn folder(&self) -> Option<&str> {
         match self {
             Self::Path { path } if !is_archive(path) => Some(path),
@@ -70,22 +72,24 @@ impl Origin {
         }
     }
 
-    /// What its address suggests that the package is called.
+    /// Guesses the package's name from its address.
     pub fn likely_name(&self) -> String {
         let (Self::Sdist { pypi: address }
         | Self::Git { git: address, .. }
         | Self::Url { url: address, .. }
         | Self::Path { path: address }) = self;
-        let address =
-            Some(self.subdirectory()).filter(|folder| !folder.is_empty()).unwrap_or(address);
+        let address = match self.subdirectory() {
+            "" => address,
+            subdirectory => subdirectory,
+        };
         let last = address.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let stem = if is_archive(last) { last.split('-').next().unwrap_or(last) } else { last };
         let name = Ecosystem::Pypi.package_in(stem.trim_end_matches(".git"));
         if name.is_empty() || !name.is_ascii() { "project".into() } else { name }
     }
 
-    /// An address as pip writes it, with its fragment. `None` for a path.
-    fn of_address(written: &Text) -> Result<Option<Self>, Diagnostic> {
+    /// Parses an address as pip writes it, with its fragment. Returns `None` for a path.
+    fn from_address(written: &Text) -> Result<Option<Self>, Diagnostic> {
         let (address, _) = written.split_once('#').unwrap_or((written, ""));
         let subdirectory = fragment(written, "subdirectory").unwrap_or_default();
         if let Some(repository) = address.strip_prefix("git+") {
@@ -124,7 +128,8 @@ impl fmt::Display for Origin {
 }
 
 fn fragment(address: &str, key: &str) -> Option<String> {
-    let mut pairs = address.split_once('#')?.1.split('&').filter_map(|pair| pair.split_once('='));
+    let (_, fragment) = address.split_once('#')?;
+    let mut pairs = fragment.split('&').filter_map(|pair| pair.split_once('='));
     pairs.find(|(name, _)| *name == key).map(|(_, value)| value.to_owned())
 }
 
@@ -137,11 +142,11 @@ fn is_archive(address: &str) -> bool {
     ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
-fn is_wheel_on_the_web(address: &str) -> bool {
+fn is_remote_wheel(address: &str) -> bool {
     address.starts_with("http") && Path::new(file_name(address)).extension() == Some("whl".as_ref())
 }
 
-/// `text` less the `[EXTRA, …]` at its end, and those.
+/// Splits `NAME[EXTRA, …]` into the name and the extras.
 fn split_extras(text: &str) -> (&str, Vec<String>) {
     let Some((start, extras)) =
         text.trim().strip_suffix(']').and_then(|rest| rest.rsplit_once('['))
@@ -152,21 +157,31 @@ fn split_extras(text: &str) -> (&str, Vec<String>) {
     (start.trim(), extras.filter(|extra| !extra.is_empty()).collect())
 }
 
+/// Whether `marker` has a term `extra == NAME`.
+fn requires_an_extra(marker: &MarkerTree) -> bool {
+    marker
+        .to_dnf()
+        .iter()
+        .flatten()
+        .any(|term| matches!(term, MarkerExpression::Extra { operator: ExtraOperator::Equal, .. }))
+}
+
 /// A requirement with an address, in any of pip's spellings.
-struct Addressed<'a> {
+struct UrlRequirement<'a> {
     name: Option<String>,
     extras: Vec<String>,
     address: &'a str,
     marker: Option<String>,
 }
 
-impl<'a> Addressed<'a> {
-    /// `None` if it asks an index.
-    fn parse(ask: &'a str) -> Option<Self> {
-        let ask = ask.split(" --").next()?;
-        let (specifier, marker) = ask
-            .split_once(';')
-            .map_or((ask, None), |(specifier, marker)| (specifier, Some(marker.trim().to_owned())));
+impl<'a> UrlRequirement<'a> {
+    /// Returns `None` for a requirement that is looked up on an index.
+    fn parse(entry: &'a str) -> Option<Self> {
+        let entry = entry.split(" --").next()?;
+        let (specifier, marker) = match entry.split_once(';') {
+            Some((specifier, marker)) => (specifier, Some(marker.trim().to_owned())),
+            None => (entry, None),
+        };
         let is_name = |name: &str| {
             !name.contains(['/', ':'])
                 && !name.starts_with('.')
@@ -185,78 +200,80 @@ impl<'a> Addressed<'a> {
         Some(Self { name, extras: [extras, more].concat(), address, marker })
     }
 
-    /// The ask as uv is to see it, if it is for a wheel that uv can fetch.
-    fn as_wheel(&self, ask: &Text) -> Result<Option<Text>, Diagnostic> {
-        if !is_wheel_on_the_web(self.address) {
+    /// Returns the requirement as `NAME @ URL`, if it is for a wheel that uv can download.
+    fn as_wheel(&self, entry: &Text) -> Result<Option<Text>, Diagnostic> {
+        if !is_remote_wheel(self.address) {
             return Ok(None);
         }
-        url(&ask.with(self.address.to_owned()))?;
+        url(&entry.with(self.address.to_owned()))?;
         let name = file_name(self.address).split('-').next().unwrap_or_default();
-        let is_named = !ask.starts_with(self.address);
-        Ok(Some(if is_named { ask.clone() } else { ask.with(format!("{name} @ {ask}")) }))
+        let is_named = !entry.starts_with(self.address);
+        Ok(Some(if is_named { entry.clone() } else { entry.with(format!("{name} @ {entry}")) }))
     }
 }
 
-/// An entry of `build.pypi`, as uv is to see it.
-pub fn for_a_build(ask: &Text) -> Result<Text, Diagnostic> {
-    let Some(addressed) = Addressed::parse(ask) else { return Ok(ask.clone()) };
-    addressed.as_wheel(ask)?.ok_or_else(|| {
-        ask.error("a package for the build only comes from an index, or is a wheel's address")
+/// Checks an entry of `build.pypi`, and spells it as uv needs it.
+pub fn build_requirement(entry: &Text) -> Result<Text, Diagnostic> {
+    let Some(parsed) = UrlRequirement::parse(entry) else { return Ok(entry.clone()) };
+    parsed.as_wheel(entry)?.ok_or_else(|| {
+        entry
+            .error("a package for the build only comes from an index, or is a wheel's address")
             .hint("list it under `pypi` in a layer of its own, and put that in `build_needs`")
     })
 }
 
 impl Importer<'_> {
-    /// Adds one requirement. A path in it counts from the folder of `beside`.
-    pub fn requirement(&mut self, ask: &Text, beside: &Location) -> Result<()> {
-        let mut options = ask.split(" --").skip(1);
+    /// Adds one requirement. A path in it is relative to the folder of `beside`.
+    pub fn requirement(&mut self, entry: &Text, beside: &Location) -> Result<()> {
+        let mut options = entry.split(" --").skip(1);
         if let Some(option) =
             options.find(|option| !option.replace(' ', "=").starts_with("hash=sha256:"))
         {
             let name = option.split([' ', ':']).next().unwrap_or_default();
             bail!(
-                ask.error(format!("`--{name}` cannot follow a requirement"))
+                entry
+                    .error(format!("`--{name}` cannot follow a requirement"))
                     .hint("only `--hash=sha256:…` can; an index has a line of its own")
             );
         }
-        let Some(addressed) = Addressed::parse(ask) else { return self.by_name(ask) };
-        if let Some(wheel) = addressed.as_wheel(ask)? {
+        let Some(parsed) = UrlRequirement::parse(entry) else { return self.by_name(entry) };
+        if let Some(wheel) = parsed.as_wheel(entry)? {
             self.layer.pypi.image.push(wheel);
             return Ok(());
         }
-        let Addressed { name, extras, address, marker } = addressed;
+        let UrlRequirement { name, extras, address, marker } = parsed;
         if let Some(Err(error)) = marker.as_deref().map(str::parse::<MarkerTree>) {
-            bail!(ask.error(format!("its marker cannot be read: {}", error.message)));
+            bail!(entry.error(format!("its marker cannot be read: {}", error.message)));
         }
         let stated = name.as_ref().and_then(|name| self.layer.declared.origins.get(name));
-        let origin = match (stated, Origin::of_address(&ask.with(address.to_owned()))?) {
+        let origin = match (stated, Origin::from_address(&entry.with(address.to_owned()))?) {
             (Some(origin), _) => origin.value.clone(),
             (None, Some(origin)) => origin,
-            (None, None) => self.local(&ask.with(address.to_owned()), beside)?,
+            (None, None) => self.local_origin(&entry.with(address.to_owned()), beside)?,
         };
-        self.direct(ask.with(Direct { name, extras, marker, origin, is_read: false }))
+        self.direct(entry.with(Direct { name, extras, marker, origin, is_read: false }))
     }
 
-    fn by_name(&mut self, ask: &Text) -> Result<()> {
-        let name = Ecosystem::Pypi.package_in(ask);
+    fn by_name(&mut self, entry: &Text) -> Result<()> {
+        let name = Ecosystem::Pypi.package_in(entry);
         let (Some(origin), Some(requirement)) =
-            (self.layer.declared.origins.get(&name), parse_requirement(ask))
+            (self.layer.declared.origins.get(&name), parse_requirement(entry))
         else {
-            self.layer.pypi.image.push(ask.clone());
+            self.layer.pypi.image.push(entry.clone());
             return Ok(());
         };
         let marker = requirement.marker.try_to_string();
         if let Origin::Url { url, .. } = &origin.value
-            && is_wheel_on_the_web(url)
+            && is_remote_wheel(url)
         {
             let marker = marker.map(|marker| format!(" ; {marker}")).unwrap_or_default();
-            let wheel = ask.with(format!("{name} @ {url}{marker}"));
-            self.layer.pypi.image.extend([ask.clone(), wheel]);
+            let wheel = entry.with(format!("{name} @ {url}{marker}"));
+            self.layer.pypi.image.extend([entry.clone(), wheel]);
             return Ok(());
         }
         let extras = requirement.extras.iter().map(ToString::to_string).collect();
         let origin = origin.value.clone();
-        self.direct(ask.with(Direct { name: Some(name), extras, marker, origin, is_read: false }))
+        self.direct(entry.with(Direct { name: Some(name), extras, marker, origin, is_read: false }))
     }
 
     pub(super) fn direct(&mut self, direct: Written<Direct>) -> Result<()> {
@@ -264,7 +281,9 @@ impl Importer<'_> {
             return Ok(());
         }
         // A member of a workspace can say where its own requirements come from.
-        if let Some(folder) = direct.value.origin.folder().filter(|_| !direct.value.is_read) {
+        if !direct.value.is_read
+            && let Some(folder) = direct.value.origin.folder()
+        {
             let folder = self.spec.location().sibling(folder);
             self.read_if_present(&folder.inside("setup.py"))?;
             if let Some(file) = self.read_if_present(&folder.inside("pyproject.toml"))? {
@@ -275,8 +294,9 @@ impl Importer<'_> {
         Ok(())
     }
 
-    /// pip counts a path from the folder in which it runs, which is the project's for most people.
-    fn local(&self, address: &Text, beside: &Location) -> Result<Origin> {
+    /// Resolves a path against the folder of `beside`, and then against the project. pip resolves
+    /// it against its working folder, which for most people is the project.
+    fn local_origin(&self, address: &Text, beside: &Location) -> Result<Origin> {
         let written = address.split('#').next().unwrap_or_default();
         let written = match url::Url::parse(written).map(|url| url.to_file_path()) {
             Ok(Ok(path)) if written.starts_with("file:/") => path,
@@ -289,7 +309,7 @@ impl Importer<'_> {
             self.library.has_file(location) || has("pyproject.toml") || has("setup.py")
         };
         let candidates = [beside.sibling(written), self.library.root().inside(written)];
-        // A bundle has its archives elsewhere, and a missing one is named when it is read.
+        // A bundle has its archives elsewhere, and a missing one is reported when it is read.
         let archive = is_archive(&written.to_string_lossy()).then_some(&candidates[0]);
         if let Some(location) = candidates.iter().find(|location| is_package(location)).or(archive)
         {
@@ -304,7 +324,7 @@ impl Importer<'_> {
     }
 
     /// Adds what the package of `direct` requires, given the lines of its metadata.
-    pub fn requirements_of(
+    pub fn add_metadata_requirements(
         &mut self,
         direct: &Written<Direct>,
         name: &str,
@@ -318,12 +338,8 @@ impl Importer<'_> {
                 bail!(direct.error(format!("`{name}` requires `{line}`, which is no requirement")));
             };
             requirement.marker = requirement.marker.simplify_extras(&extras);
-            let is_for_another_extra = requirement.marker.top_level_extra().is_some()
-                || requirement
-                    .marker
-                    .try_to_string()
-                    .is_some_and(|marker| marker.contains("extra =="));
-            if is_for_another_extra {
+            // The chosen extras are gone from the marker, so any that is left was not chosen.
+            if requires_an_extra(&requirement.marker) {
                 continue;
             }
             requirement.marker.and(condition.clone().unwrap_or(MarkerTree::TRUE));

@@ -1,4 +1,4 @@
-//! `uv.lock` and `poetry.lock`. Each version in them becomes a constraint, and each commit an origin.
+//! Reads `uv.lock` and `poetry.lock`. Each version becomes a constraint, and each commit an origin.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree};
 use serde::Deserialize;
 
-use super::pyproject::named;
+use super::pyproject::get_normalized;
 use super::{Importer, Origin, PypiEntry};
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::spanned::{File, Text};
@@ -75,19 +75,19 @@ struct PoetrySource {
 }
 
 impl UvLock {
-    /// The packages that an installation with these extras and groups can reach, by position.
+    /// The indexes of the packages that an installation with these extras and groups can reach.
     fn reachable(&self, extras: &[String], groups: &[String]) -> BTreeSet<usize> {
         let is_root = |package: &UvPackage| package.source.editable.as_deref() == Some(".");
         let Some(root) = self.package.iter().find(|package| is_root(package)) else {
             return (0..self.package.len()).collect();
         };
-        // uv tells conflicting extras apart by markers with names of its own making.
+        // uv tells conflicting extras apart by markers with generated names.
         let encoded = |kind: &str, name: &String| {
             format!("{kind}-{}-{}-{name}", root.name.len(), root.name).parse::<ExtraName>().ok()
         };
-        let of_extras = extras.iter().filter_map(|name| encoded("extra", name));
+        let extra_names = extras.iter().filter_map(|name| encoded("extra", name));
         let active: Vec<_> =
-            of_extras.chain(groups.iter().filter_map(|name| encoded("group", name))).collect();
+            extra_names.chain(groups.iter().filter_map(|name| encoded("group", name))).collect();
         let applies = |edge: &Edge| {
             let marker =
                 edge.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
@@ -97,35 +97,45 @@ impl UvLock {
 
         let mut pending: Vec<_> = root.dependencies.iter().collect();
         pending.extend(
-            extras.iter().filter_map(|extra| named(&root.optional_dependencies, extra)).flatten(),
+            extras
+                .iter()
+                .filter_map(|extra| get_normalized(&root.optional_dependencies, extra))
+                .flatten(),
         );
         pending.extend(
-            groups.iter().filter_map(|group| named(&root.dev_dependencies, group)).flatten(),
+            groups
+                .iter()
+                .filter_map(|group| get_normalized(&root.dev_dependencies, group))
+                .flatten(),
         );
         let mut seen = BTreeSet::new();
         while let Some(edge) = pending.pop() {
-            let is_meant = |package: &UvPackage| {
+            let is_target = |package: &UvPackage| {
                 package.name == edge.name
                     && (edge.version.is_none() || edge.version == package.version)
                     && edge.source.as_ref().is_none_or(|source| *source == package.source)
             };
-            let Some(number) = self.package.iter().position(is_meant).filter(|_| applies(edge))
-            else {
+            let Some(index) = self.package.iter().position(is_target) else { continue };
+            if !applies(edge) {
                 continue;
-            };
-            let package = &self.package[number];
-            if seen.insert((number, "")) {
+            }
+            let package = &self.package[index];
+            if seen.insert((index, "")) {
                 pending.extend(&package.dependencies);
             }
-            for extra in edge.extra.iter().filter(|extra| seen.insert((number, extra))) {
-                pending.extend(package.optional_dependencies.get(extra).into_iter().flatten());
+            for extra in &edge.extra {
+                if seen.insert((index, extra))
+                    && let Some(edges) = package.optional_dependencies.get(extra)
+                {
+                    pending.extend(edges);
+                }
             }
         }
-        seen.into_iter().map(|(number, _)| number).collect()
+        seen.into_iter().map(|(index, _)| index).collect()
     }
 }
 
-fn place_of(file: &File, name: &str) -> Text {
+fn find_package(file: &File, name: &str) -> Text {
     file.find(&format!("name = \"{name}\"\nversion"))
 }
 
@@ -145,9 +155,9 @@ impl Importer<'_> {
             );
         }
         let reachable = lock.reachable(extras, groups);
-        let packages: Vec<_> = reachable.iter().map(|&number| &lock.package[number]).collect();
+        let packages: Vec<_> = reachable.iter().map(|&index| &lock.package[index]).collect();
         for UvPackage { name, version, source, resolution_markers, .. } in &packages {
-            let place = place_of(file, name);
+            let place = find_package(file, name);
             if let Some(git) = &source.git {
                 let (address, commit) = git.rsplit_once('#').unwrap_or((git, "HEAD"));
                 let (git, query) = address.split_once('?').unwrap_or((address, ""));
@@ -173,7 +183,7 @@ impl Importer<'_> {
     pub(super) fn poetry_lock(&mut self, file: &File) -> Result<()> {
         let lock: PoetryLock = file.parse()?;
         for PoetryPackage { name, version, markers, source } in &lock.package {
-            let place = place_of(file, name);
+            let place = find_package(file, name);
             let is_forked = lock.package.iter().filter(|other| other.name == *name).count() > 1;
             let marker = markers.as_ref().map(|markers| markers.get("main").unwrap_or(markers));
             match (source.r#type.as_str(), marker.and_then(toml::Value::as_str)) {
@@ -183,7 +193,8 @@ impl Importer<'_> {
                         rev: source.resolved_reference.clone(),
                         subdirectory: source.subdirectory.clone(),
                     };
-                    self.layer.declared.origins.insert(Ecosystem::Pypi.package_in(name), place.with(origin));
+                    let name = Ecosystem::Pypi.package_in(name);
+                    self.layer.declared.origins.insert(name, place.with(origin));
                 }
                 ("" | "legacy", _) if !is_forked => self.pin(&place, name, version, None),
                 ("" | "legacy", Some(marker)) => self.pin(&place, name, version, Some(marker)),

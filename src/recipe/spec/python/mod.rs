@@ -4,13 +4,10 @@ mod conda_environment;
 mod direct_url;
 pub(super) mod gpu_vendor_rules;
 mod lock_files;
-mod poetry;
 mod project;
 mod pypi_entry;
 mod pyproject;
 mod requirements_file;
-mod uv_settings;
-
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -28,37 +25,38 @@ use super::variables::Scope;
 use super::variant::Library;
 use crate::base::diagnostic::Diagnostic;
 
-/// What a layer takes from Python's files, beside its asks.
+/// What a layer takes from Python's project files, in addition to its package lists.
 #[derive(Debug, Default)]
 pub struct Declared {
     /// The requirements that name a repository, an archive or a folder.
     pub direct: Vec<Written<Direct>>,
-    /// Where these packages come from, whoever asks for them.
+    /// Where these packages come from, whichever package requires them.
     pub origins: BTreeMap<String, Written<Origin>>,
-    /// More build requirements, by package.
+    /// Extra build requirements, by package.
     pub build_requires: BTreeMap<String, Vec<String>>,
     pub own_code: Option<Written<OwnCode>>,
 }
 
+/// Reads the project files that a recipe names into its layer.
 pub struct Importer<'a> {
     pub layer: &'a mut Layer,
     pub library: &'a dyn Library,
-    /// The spec's own file. A lock counts every path from there.
+    /// The spec's own file. Every path in a lock is relative to its folder.
     pub spec: &'a File,
-    /// Every file that was read is added.
+    /// Each file that is read is added here.
     pub files: &'a mut Vec<File>,
 }
 
 impl Importer<'_> {
     pub fn import(&mut self, recipe: &Recipe, scope: &Scope) -> Result<()> {
         let inline = std::mem::take(&mut self.layer.pypi.image);
-        // First, since it can say where the packages of the other files come from.
+        // The project comes first, since it can say where the packages of the other files come from.
         self.project(recipe, scope)?;
-        for ask in &inline {
-            self.requirement(ask, ask.file())?;
+        for entry in &inline {
+            self.requirement(entry, entry.file())?;
         }
-        for ask in &mut self.layer.pypi.build {
-            *ask = direct_url::for_a_build(ask)?;
+        for entry in &mut self.layer.pypi.build {
+            *entry = direct_url::build_requirement(entry)?;
         }
         if let Some(written) = &recipe.requirements {
             let paths = match &written.value {
@@ -86,7 +84,7 @@ impl Importer<'_> {
     fn read_if_present(&mut self, location: &Location) -> Result<Option<File>> {
         let Some(file) = self.library.file(location)? else { return Ok(None) };
         if let Some(number) = file.text().lines().position(has_secret) {
-            // No place: an excerpt would print the secret.
+            // The error has no location, since an excerpt would print the secret.
             bail!(Diagnostic::bad_input(format!("line {} of `{location}` holds a password or a token", number + 1))
                 .hint("the file travels in the image, comments too; put credentials in a `[mirrors]` entry"));
         }
@@ -105,8 +103,8 @@ impl Importer<'_> {
 
 /// Whether an address in `line` has a password, or a token as conda writes them.
 fn has_secret(line: &str) -> bool {
-    let addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
-    addresses.into_iter().any(|address| {
+    let mut addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
+    addresses.any(|address| {
         let host = address.split(['/', '"', '\'']).next().unwrap_or_default();
         let login = host.rsplit_once('@').map(|(login, _)| login);
         // Forums and file hosts have `/t/` too, before a word.

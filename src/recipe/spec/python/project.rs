@@ -12,13 +12,13 @@ use crate::recipe::spec::spanned::{File, Location, Text};
 use crate::recipe::spec::variables::Scope;
 use crate::recipe::spec::variant::Library;
 
-/// The minor versions of Python 3 among which a project's range is tried.
+/// The minor versions of Python 3 that are tried against a project's range.
 const MINORS: std::ops::Range<u64> = 6..30;
 
 /// The folder that goes into the image as it is.
 #[derive(Clone, Debug)]
 pub struct OwnCode {
-    /// It counts from the spec's folder.
+    /// The path is relative to the spec's folder.
     pub path: String,
 }
 
@@ -51,7 +51,8 @@ impl Importer<'_> {
                     .error("`project` is empty")
                     .hint("write `\"..\"` for the folder above `specs/`")
             );
-        } else if self.library.has_file(&folder) {
+        }
+        if self.library.has_file(&folder) {
             bail!(
                 written
                     .error("`project` names a folder, and this is a file")
@@ -61,16 +62,17 @@ impl Importer<'_> {
         self.read_if_present(&folder.inside(".python-version"))?;
         self.layer.declared.own_code =
             Some(written.with(OwnCode { path: self.path_from_spec(&folder)? }));
-        self.packages_of(&written, &folder, &parts, true)
+        self.add_packages(&written, &folder, &parts, true)
     }
 
-    /// For a project's file that stands under `requirements`.
-    pub(super) fn dependencies_of(&mut self, path: &Text) -> Result<()> {
+    /// Adds the dependencies of a project whose file is listed under `requirements`, but not its
+    /// code.
+    pub(super) fn dependencies_only(&mut self, path: &Text) -> Result<()> {
         let folder = self.read(path)?.location().sibling("");
-        self.packages_of(path, &folder, &Parts::default(), false)
+        self.add_packages(path, &folder, &Parts::default(), false)
     }
 
-    fn packages_of(
+    fn add_packages(
         &mut self,
         written: &Text,
         folder: &Location,
@@ -93,7 +95,7 @@ impl Importer<'_> {
         let is_dynamic = is_package && project.is_dynamic();
         let is_unknown =
             |extra: &&Text| project.extras().iter().all(|known| !is_same_name(known, extra));
-        if let Some(extra) = parts.extras.iter().find(is_unknown).filter(|_| !is_dynamic) {
+        if !is_dynamic && let Some(extra) = parts.extras.iter().find(is_unknown) {
             bail!(Diagnostic::unknown("extra", extra, project.extras()).at(&extra.place()));
         }
 
@@ -103,7 +105,7 @@ impl Importer<'_> {
             self.poetry_lock(&lock)?;
         }
         match (&file, parts.groups.first()) {
-            (Some(file), _) => self.static_packages(&project, file, &extras, &parts.groups)?,
+            (Some(file), _) => self.add_static_packages(&project, file, &extras, &parts.groups)?,
             (None, Some(group)) => {
                 bail!(group.error("groups stand in a `pyproject.toml`, and the project has none"))
             }
@@ -118,18 +120,18 @@ impl Importer<'_> {
         Ok(())
     }
 
-    /// pip installs a project that names no backend, and uv does not. A package under `src/` is of no use
-    /// unless it is installed.
+    /// Whether a project with no build backend has its package under `src/`, where it is of no use
+    /// unless it is installed. pip installs such a project, and uv does not.
     fn has_own_package(&mut self, project: &Pyproject, folder: &Location) -> Result<bool> {
-        let name = project.name().filter(|_| project.build_system.is_none());
-        let Some(name) = name.filter(|_| !self.library.has_file(&folder.inside("uv.lock"))) else {
+        let Some(name) = project.name() else { return Ok(false) };
+        if project.build_system.is_some() || self.library.has_file(&folder.inside("uv.lock")) {
             return Ok(false);
-        };
+        }
         let module = format!("src/{}/__init__.py", name.replace('-', "_"));
         Ok(self.read_if_present(&folder.inside(module))?.is_some())
     }
 
-    fn static_packages(
+    fn add_static_packages(
         &mut self,
         project: &Pyproject,
         file: &File,
@@ -148,8 +150,8 @@ impl Importer<'_> {
     }
 }
 
-/// The version of Python that the project in `folder` asks for, unless `default` will do. A free-threaded
-/// one ends in `t`.
+/// The version of Python that the project in `folder` requires, or `None` if `default` will do. A
+/// free-threaded version ends in `t`.
 pub fn python_for(
     library: &dyn Library,
     folder: &Location,
@@ -174,32 +176,29 @@ pub fn python_for(
     let Some(range) = python_range(library, folder)? else { return Ok(None) };
     let allowed: VersionSpecifiers =
         range.parse().map_err(|_| range.error(format!("`{range}` is not a range of versions")))?;
-    // With a late patch release, as a solver would take.
+    // Each minor version is tried with a late patch release, as a solver would choose.
     let fits = |minor: &u64| allowed.contains(&Version::new([3, *minor, 99]));
     let default = default
         .parse::<Version>()
         .ok()
         .and_then(|version| version.release().get(1).copied())
         .unwrap_or_default();
-    let nearest = MINORS.filter(fits).min_by_key(|minor| minor.abs_diff(default));
-    // `==3.10.4` and `<=3.10.4` name the very release.
-    let exact =
-        || allowed.iter().map(VersionSpecifier::version).find(|version| allowed.contains(version));
-    match nearest {
-        Some(minor) => Ok((minor != default).then(|| format!("3.{minor}"))),
-        None => match exact() {
-            Some(version) => Ok(Some(version.to_string())),
-            None => bail!(range.error(format!("no Python 3 is within `{range}`"))),
-        },
+    if let Some(minor) = MINORS.filter(fits).min_by_key(|minor| minor.abs_diff(default)) {
+        return Ok((minor != default).then(|| format!("3.{minor}")));
+    }
+    // `==3.10.4` and `<=3.10.4` name one exact release.
+    match allowed.iter().map(VersionSpecifier::version).find(|version| allowed.contains(version)) {
+        Some(version) => Ok(Some(version.to_string())),
+        None => bail!(range.error(format!("no Python 3 is within `{range}`"))),
     }
 }
 
 fn python_range(library: &dyn Library, folder: &Location) -> Result<Option<Text>> {
     if let Some(file) = library.file(&folder.inside("pyproject.toml"))? {
         let project = Pyproject::parse(&file)?;
-        let of_poetry = || project.tool.poetry.as_ref()?.python();
+        let from_poetry = || project.tool.poetry.as_ref()?.python();
         let range = project.project.as_ref().and_then(|table| table.requires_python.clone());
-        if let Some(range) = range.or_else(of_poetry) {
+        if let Some(range) = range.or_else(from_poetry) {
             return Ok(Some(file.find(&range)));
         }
     }
@@ -209,7 +208,7 @@ fn python_range(library: &dyn Library, folder: &Location) -> Result<Option<Text>
             let value =
                 line.trim().strip_prefix("python_requires")?.trim_start().strip_prefix('=')?;
             let range = value.split(['"', '\'']).nth(1).unwrap_or(value).trim();
-            // A script may compute it. Its metadata then tells.
+            // A script may compute the range. It is then read later, from the package's metadata.
             range.parse::<VersionSpecifiers>().is_ok().then(|| file.find(range))
         };
         if let Some(range) = file.text().lines().find_map(value) {

@@ -1,4 +1,4 @@
-//! The entries of a layer's `pypi` list. An option is an entry too, so that a lock knows it like any other.
+//! The entries of a layer's `pypi` list. An option is an entry too, so the lock records it.
 
 use std::fmt;
 
@@ -10,11 +10,11 @@ pub enum PypiEntry<'a> {
     Requirement(&'a str),
     /// Limits a package's version, and does not install it.
     Constraint(&'a str),
-    /// Takes the place of whatever any package requires of this one.
+    /// Replaces whatever any package requires of this one.
     Override(&'a str),
-    /// A package that is not installed, whoever requires it.
+    /// Keeps a package from being installed, even if another requires it.
     Exclude(&'a str),
-    /// A package, or `:all:`.
+    /// Builds a package from source. The value is a package's name or `:all:`.
     NoBinary(&'a str),
     OnlyBinary(&'a str),
     ExcludeNewer(&'a str),
@@ -37,7 +37,7 @@ impl<'a> PypiEntry<'a> {
         }
     }
 
-    /// The requirement in it, if it has one.
+    /// The requirement in this entry, if it has one.
     pub fn requirement(self) -> Option<&'a str> {
         match self {
             Self::Requirement(text) | Self::Constraint(text) | Self::Override(text) => Some(text),
@@ -45,7 +45,7 @@ impl<'a> PypiEntry<'a> {
         }
     }
 
-    /// The same kind of ask, for another requirement.
+    /// Makes an entry of the same kind for another requirement.
     pub fn with(self, requirement: &'a str) -> Self {
         match self {
             Self::Constraint(_) => Self::Constraint(requirement),
@@ -71,12 +71,12 @@ impl fmt::Display for PypiEntry<'_> {
     }
 }
 
-/// A requirement as PEP 508 writes it. Any `--hash` after it is passed over.
+/// Parses a PEP 508 requirement, and ignores any `--hash` after it.
 pub fn parse_requirement(text: &str) -> Option<Requirement> {
     text.split(" --hash").next()?.parse().ok()
 }
 
-/// What markers see in an image with this Python.
+/// The values that environment markers have in an image with this Python.
 pub fn marker_environment(python: &Version) -> MarkerEnvironment {
     let part = |number: usize| python.release().get(number).copied().unwrap_or_default();
     let release = format!("{}.{}", part(0), part(1));

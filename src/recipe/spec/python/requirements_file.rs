@@ -1,4 +1,4 @@
-//! pip's requirements files.
+//! Reads pip's requirements files.
 
 use anyhow::{Result, bail};
 use url::{Position, Url};
@@ -8,9 +8,9 @@ use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::repo::{Index, url};
 use crate::recipe::spec::spanned::{File, Text};
 
-/// A file that includes itself gets this deep.
+/// Includes that nest this deep are taken to be a cycle.
 const MAX_DEPTH: usize = 16;
-/// They say how pip goes about its work, and change nothing here.
+/// These flags only affect how pip works, and not what is installed.
 const IGNORED_FLAGS: [&str; 6] = [
     "--no-build-isolation",
     "--no-cache-dir",
@@ -20,7 +20,7 @@ const IGNORED_FLAGS: [&str; 6] = [
     "-U",
 ];
 
-/// How a file came to be read.
+/// How a file was included by `-r` or `-c`.
 #[derive(Clone, Copy, Default)]
 pub struct Inclusion {
     depth: usize,
@@ -30,12 +30,12 @@ pub struct Inclusion {
 impl Importer<'_> {
     pub(super) fn requirements_file(&mut self, path: &Text) -> Result<()> {
         match path.rsplit('/').next().unwrap_or_default() {
-            "pyproject.toml" | "setup.py" | "setup.cfg" => self.dependencies_of(path),
-            _ => self.included(path, Inclusion::default()),
+            "pyproject.toml" | "setup.py" | "setup.cfg" => self.dependencies_only(path),
+            _ => self.include(path, Inclusion::default()),
         }
     }
 
-    fn included(&mut self, path: &Text, inclusion: Inclusion) -> Result<()> {
+    fn include(&mut self, path: &Text, inclusion: Inclusion) -> Result<()> {
         if inclusion.depth == MAX_DEPTH {
             bail!(path.error("these files include each other"));
         }
@@ -50,16 +50,18 @@ impl Importer<'_> {
                     "write the value out; credentials belong under `[mirrors]` in config.toml"
                 )
             );
-        } else if is_of_conda(line) {
+        }
+        if is_conda_export(line) {
             bail!(line.error("this is a list of conda's packages, and not of pip's").hint(
                 "write it with `conda env export > environment.yml`, and name that under `environment`"
             ));
-        } else if line.starts_with('-') {
+        }
+        if line.starts_with('-') {
             return self.options(line, inclusion);
         }
-        let binary =
+        let options_start =
             [" --no-binary", " --only-binary"].iter().filter_map(|option| line.find(option)).min();
-        let (requirement, options) = line.split_at(binary.unwrap_or(line.len()));
+        let (requirement, options) = line.split_at(options_start.unwrap_or(line.len()));
         self.options(&line.with(options.into()), inclusion)?;
         if inclusion.is_constraints {
             self.layer.pypi.image.push(line.with(PypiEntry::Constraint(requirement).to_string()));
@@ -72,39 +74,34 @@ impl Importer<'_> {
         let Some(words) = shlex::split(line) else { bail!(line.error("a quote is never closed")) };
         let mut words = words.into_iter();
         while let Some(word) = words.next() {
-            let (option, attached) = match word.split_once('=') {
-                Some(both) if word.starts_with("--") => both,
-                _ if word.starts_with("--") => (&*word, ""),
-                _ => word
-                    .split_at_checked(2)
-                    .filter(|_| word.starts_with('-'))
-                    .unwrap_or((&word, "")),
-            };
-            let mut value = || match Some(attached.to_owned()).filter(|value| !value.is_empty()) {
-                Some(value) => Ok(line.with(value)),
-                None => words
-                    .next()
+            let (option, attached) = split_option(&word);
+            let mut value = || {
+                let value =
+                    if attached.is_empty() { words.next() } else { Some(attached.to_owned()) };
+                value
                     .map(|value| line.with(value))
-                    .ok_or_else(|| line.error(format!("`{option}` lacks its value"))),
+                    .ok_or_else(|| line.error(format!("`{option}` lacks its value")))
             };
             let depth = inclusion.depth + 1;
             match option {
                 "-r" | "--requirement" => {
-                    self.included(&value()?, Inclusion { depth, ..inclusion })?
+                    self.include(&value()?, Inclusion { depth, ..inclusion })?;
                 }
                 "-c" | "--constraint" => {
-                    self.included(&value()?, Inclusion { depth, is_constraints: true })?;
+                    self.include(&value()?, Inclusion { depth, is_constraints: true })?;
                 }
                 "-i" | "--index-url" => self.index(&value()?, |index| index.is_first = true)?,
                 "--extra-index-url" => self.index(&value()?, |_| ())?,
                 "-f" | "--find-links" => self.index(&value()?, |index| index.is_flat = true)?,
                 "--pre" => self.layer.pypi.image.push(line.with(PypiEntry::Pre.to_string())),
                 "--no-index" => {
-                    self.layer.pypi.image.push(line.with(PypiEntry::NoIndex.to_string()))
+                    self.layer.pypi.image.push(line.with(PypiEntry::NoIndex.to_string()));
                 }
-                "--no-binary" => self.for_each_package(&value()?, |name| PypiEntry::NoBinary(name)),
+                "--no-binary" => {
+                    self.add_per_package_option(&value()?, |name| PypiEntry::NoBinary(name));
+                }
                 "--only-binary" => {
-                    self.for_each_package(&value()?, |name| PypiEntry::OnlyBinary(name))
+                    self.add_per_package_option(&value()?, |name| PypiEntry::OnlyBinary(name));
                 }
                 "-e" | "--editable" => return self.editable(line, option),
                 "--trusted-host" | "--use-feature" => drop(value()?),
@@ -132,14 +129,15 @@ impl Importer<'_> {
         self.requirement(&line.with(requirement), line.file())
     }
 
-    fn for_each_package(&mut self, list: &Text, ask: impl Fn(&str) -> PypiEntry<'_>) {
+    fn add_per_package_option(&mut self, list: &Text, entry: impl Fn(&str) -> PypiEntry<'_>) {
         for name in list.split(',').map(str::trim).filter(|name| *name != ":none:") {
             let name = if name == ":all:" { name.into() } else { Ecosystem::Pypi.package_in(name) };
-            self.layer.pypi.image.push(list.with(ask(&name).to_string()));
+            self.layer.pypi.image.push(list.with(entry(&name).to_string()));
         }
     }
 
-    /// Adds the index at an address or in a folder, or changes the one that is known by it.
+    /// Adds the index at an address or in a folder, unless the layer has it already, and lets `set`
+    /// change it.
     pub(super) fn index(&mut self, written: &Text, set: impl FnOnce(&mut Index)) -> Result<()> {
         let address = match Url::from_file_path(written.locate(&written.value).absolute()?) {
             Ok(folder) if !written.contains("://") => folder,
@@ -153,7 +151,19 @@ impl Importer<'_> {
     }
 }
 
-/// The lines that say something: joined where they end in a backslash, and without comments.
+/// Splits `--name=VALUE` or `-xVALUE` into the option and its value, which may be empty.
+fn split_option(word: &str) -> (&str, &str) {
+    let parts = if word.starts_with("--") {
+        word.split_once('=')
+    } else if word.starts_with('-') {
+        word.split_at_checked(2)
+    } else {
+        None
+    };
+    parts.unwrap_or((word, ""))
+}
+
+/// Returns the lines that are not blank, without comments, and joined where they end in a backslash.
 fn logical_lines(file: &File) -> Vec<Text> {
     let mut lines = Vec::new();
     let mut start = 0;
@@ -170,7 +180,9 @@ fn logical_lines(file: &File) -> Vec<Text> {
         }
         let words: Vec<_> = joined.split_whitespace().collect();
         let span = start..start + file.text()[start..end].trim_end().len();
-        lines.extend((!words.is_empty()).then(|| file.text_at(span, words.join(" "))));
+        if !words.is_empty() {
+            lines.push(file.text_at(span, words.join(" ")));
+        }
         start = end;
         joined.clear();
     }
@@ -178,7 +190,7 @@ fn logical_lines(file: &File) -> Vec<Text> {
 }
 
 /// Whether `line` is as `conda list --export` or `conda list --explicit` writes them.
-fn is_of_conda(line: &str) -> bool {
+fn is_conda_export(line: &str) -> bool {
     let is_word = |part: &str| {
         !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "._-+!".contains(c))
     };

@@ -1,35 +1,33 @@
+//! Tests of how Python's and conda's project files are read.
+
+use std::collections::BTreeMap;
+
 use super::has_secret;
 use crate::base::diagnostic::Diagnostic;
+use crate::recipe::spec::environment;
 use crate::recipe::spec::tests::try_variants;
 
 const PYTHON: (&str, &str) = ("python", "vars.python = '3.11'\nconda = ['python={{python}}']");
 const RULES: (&str, &str) = ("rules", include_str!("../../../../layers/gpu-packages.toml"));
 
-/// All that the variant asks for, with ` | ` between.
-fn asks(spec: &str, files: &[(&str, &str)]) -> String {
+/// Lists all the variant's requirements and indexes, with ` | ` between them.
+fn requirements(spec: &str, files: &[(&str, &str)]) -> String {
     let variant = try_variants(spec, &[files, &[PYTHON, RULES]].concat()).unwrap().remove(0);
-    let mut asks = Vec::new();
+    let mut entries = Vec::new();
     for layer in &variant.layers {
-        asks.extend(layer.conda.image.iter().map(|ask| format!("conda {ask}")));
-        asks.extend(layer.pypi.image.iter().map(ToString::to_string));
-        asks.extend(layer.declared.direct.iter().map(|direct| {
+        entries.extend(layer.conda.image.iter().map(|entry| format!("conda {entry}")));
+        entries.extend(layer.pypi.image.iter().map(ToString::to_string));
+        for direct in &layer.declared.direct {
             let super::Direct { name, extras, origin, .. } = &direct.value;
-            format!(
-                "{}{extras:?} @ {origin} {}",
-                name.as_deref().unwrap_or("?"),
-                origin.subdirectory()
-            )
-            .trim()
-            .into()
-        }));
-        asks.extend(
-            layer
-                .indexes
-                .values()
-                .map(|index| format!("{} {:?}", index.value.address, index.value.packages)),
-        );
+            let name = name.as_deref().unwrap_or("?");
+            let entry = format!("{name}{extras:?} @ {origin} {}", origin.subdirectory());
+            entries.push(entry.trim().into());
+        }
+        for index in layer.indexes.values() {
+            entries.push(format!("{} {:?}", index.value.address, index.value.packages));
+        }
     }
-    asks.join(" | ")
+    entries.join(" | ")
 }
 
 /// The message, and the text that it points at.
@@ -51,13 +49,13 @@ fn a_token_is_told_from_an_ordinary_address() {
 fn every_option_on_a_line_counts() {
     let text = "--pre --no-binary MPI4Py,h5py --only-binary=:all:\nh5py --no-binary h5py";
     assert_eq!(
-        asks("requirements = 'r.txt'", &[("r.txt", text)]),
+        requirements("requirements = 'r.txt'", &[("r.txt", text)]),
         "--pre | --no-binary mpi4py | --no-binary h5py | --only-binary :all: | --no-binary h5py | h5py"
     );
 }
 
 #[test]
-fn an_address_is_read_in_each_of_pip_s_spellings() {
+fn an_address_is_read_in_each_spelling_that_pip_takes() {
     for (line, expected) in [
         (
             "A_b[x] @ git+https://example.com/a/b@v0.3.0",
@@ -78,15 +76,15 @@ fn an_address_is_read_in_each_of_pip_s_spellings() {
         ("wheels/b-1-py3-none-any.whl", "?[] @ wheels/b-1-py3-none-any.whl"),
     ] {
         let files = [("r.txt", line), ("setup.py", ""), ("lib/setup.py", "")];
-        assert_eq!(asks("requirements = 'r.txt'", &files), expected, "{line}");
+        assert_eq!(requirements("requirements = 'r.txt'", &files), expected, "{line}");
     }
 }
 
 #[test]
-fn an_environment_s_selectors_hold_and_what_conda_refuses_is_pointed_at() {
+fn environment_selectors_apply_and_invalid_entries_are_pointed_at() {
     let spec = "environment = 'e.yml'";
     let text = "dependencies:\n- sel(linux): gcc\n- sel(osx): clang\n- foo  # [win]\n- bar # [not win and x86_64]\n- baz # note [1]";
-    assert_eq!(asks(spec, &[("e.yml", text)]), "conda gcc | conda bar | conda baz");
+    assert_eq!(requirements(spec, &[("e.yml", text)]), "conda gcc | conda bar | conda baz");
     for (entry, expected) in [
         ("pip3:\n  - six", "conda knows no `pip3:` among the dependencies at `pip3`"),
         ("idna: 3.7", "conda knows no `idna:` among the dependencies at `idna`"),
@@ -95,6 +93,43 @@ fn an_environment_s_selectors_hold_and_what_conda_refuses_is_pointed_at() {
     ] {
         assert_eq!(error(spec, &[("e.yml", &format!("dependencies:\n- {entry}"))]), expected);
     }
+}
+
+#[test]
+fn an_environment_may_have_a_byte_order_mark_crlf_null_entries_and_anchors() {
+    let text =
+        "\u{feff}name: &app yes\r\nchannels:\r\ndependencies:\r\n- *app\r\n-\r\n- ~\r\n- pip:\r\n";
+    assert_eq!(requirements("environment = 'e.yml'", &[("e.yml", text)]), "conda yes | conda pip");
+}
+
+#[test]
+fn a_section_of_an_environment_may_not_be_repeated() {
+    let text = "dependencies: [a]\ndependencies: [b]";
+    let message = error("environment = 'e.yml'", &[("e.yml", text)]);
+    assert!(message.contains("duplicate"), "{message}");
+}
+
+#[test]
+fn the_variables_of_an_environment_keep_their_spelling() {
+    let text = "dependencies: []\nvariables: {A: 3.10, B: 007, C: true, D: ~, E: 1, E: 2}";
+    let variant = try_variants("environment = 'e.yml'", &[("e.yml", text)]).unwrap().remove(0);
+    let env = environment(&BTreeMap::new(), &variant.shipped()).unwrap();
+    assert_eq!(["A", "B", "C", "D", "E"].map(|name| &env[name]), ["3.10", "007", "true", "", "2"]);
+}
+
+#[test]
+fn an_error_in_an_environment_points_at_its_line() {
+    let spec = "environment = 'e.yml'";
+    let text = "# \u{e9}\u{e9}\ndependencies:\n- a # [win]\nchanels: []\n";
+    let failure = try_variants(spec, &[("e.yml", text)]).unwrap_err();
+    let Diagnostic { message, place, .. } = failure.downcast_ref().unwrap();
+    assert!(message.contains("`chanels`") && message.contains("line 4"), "{message}");
+    assert_eq!(&text[place.as_ref().unwrap().span.start..], "chanels: []\n");
+    let unclosed = "# \u{e9}\u{e9}\ndependencies:\n- 'a";
+    let failure = try_variants(spec, &[("e.yml", unclosed)]).unwrap_err();
+    let Diagnostic { place, .. } = failure.downcast_ref().unwrap();
+    assert_eq!(&unclosed[place.as_ref().unwrap().span.start..], "'a");
+    assert_eq!(error(spec, &[("e.yml", "# empty")]), "`e.yml` has no `dependencies` at `'e.yml'`");
 }
 
 const PYPROJECT: &str = r#"
@@ -121,12 +156,12 @@ fn a_pyproject_brings_its_python_extras_groups_sources_and_indexes() {
     let files =
         [("pyproject.toml", PYPROJECT), ("libs/a/pyproject.toml", "project.name = 'member'")];
     assert_eq!(
-        asks("project = '.'\nextras = ['Train']\ngroups = ['test']", &files),
+        requirements("project = '.'\nextras = ['Train']\ngroups = ['test']", &files),
         "conda python=3.12 | --override numpy<2 | torch | pytest | ruff | einops | rich | \
          tool[\"cli\"] @ git+https://example.com/tool@v1 | member[] @ libs/a | https://example.com/whl/cu124 [\"torch\"]"
     );
     assert!(
-        asks("requirements = 'pyproject.toml'", &files)
+        requirements("requirements = 'pyproject.toml'", &files)
             .starts_with("--override numpy<2 | torch | tool")
     );
     assert_eq!(
@@ -135,13 +170,13 @@ fn a_pyproject_brings_its_python_extras_groups_sources_and_indexes() {
     );
     let pinned = [files[0], files[1], (".python-version", "# ours\ncpython-3.13t\n")];
     assert!(
-        asks("project = '.'", &pinned)
+        requirements("project = '.'", &pinned)
             .starts_with("conda python=3.13 | conda python-freethreading")
     );
 }
 
 #[test]
-fn poetry_s_ranges_become_pip_s_and_its_lock_holds() {
+fn poetry_ranges_become_pep_440_and_its_lock_pins_versions() {
     let pyproject = r#"
 [tool.poetry]
 package-mode = false
@@ -160,7 +195,7 @@ spare = { version = "*", optional = true }
         ("poetry.lock", "[[package]]\nname = \"a\"\nversion = \"1.5\""),
     ];
     assert_eq!(
-        asks("project = '.'\nextras = ['viz']", &files),
+        requirements("project = '.'\nextras = ['viz']", &files),
         "conda python=3.10 | -c a==1.5 | a>=1.2.3,<2 | b[x]>=0.0.3,<0.0.4 ; python_version >= '3.9' | c>=1.2,<1.3 | d==1.4.* | plot"
     );
 }
@@ -186,19 +221,19 @@ source = { registry = "https://example.com/simple" }
 "#;
     let files = [("pyproject.toml", pyproject), ("uv.lock", lock)];
     assert_eq!(
-        asks("project = '.'\nextras = ['old']", &files),
+        requirements("project = '.'\nextras = ['old']", &files),
         "conda python=3.11 | -c a==1 | a<2"
     );
 }
 
 #[test]
-fn requirements_are_fitted_to_the_target_s_vendor() {
+fn requirements_are_rewritten_for_the_gpu_vendor() {
     let text = "-i https://example.com/whl/cu124\ntorch==2.4.0+cu124\nnvidia-cublas-cu12==12.4\ntriton==3.0\njax[cuda12]\nours==1+custom";
     let environment =
         "dependencies: [pytorch::torchvision=0.19=py_cu124, pytorch-cuda=12.4, cpuonly, numpy]";
     let on = |gpu: &str| {
         let spec = format!("gpus = ['{gpu}']\nrequirements = 'r.txt'\nenvironment = 'e.yml'");
-        asks(&spec, &[("r.txt", text), ("e.yml", environment)])
+        requirements(&spec, &[("r.txt", text), ("e.yml", environment)])
     };
     assert_eq!(
         on("gfx90a"),
@@ -212,9 +247,9 @@ fn requirements_are_fitted_to_the_target_s_vendor() {
 #[test]
 fn a_project_with_no_backend_is_installed_if_its_package_lies_under_src() {
     let pyproject = ("pyproject.toml", "project.name = 'my-lab'");
-    assert_eq!(asks("project = '.'", &[pyproject]), "conda python=3.11");
+    assert_eq!(requirements("project = '.'", &[pyproject]), "conda python=3.11");
     assert_eq!(
-        asks("project = '.'", &[pyproject, ("src/my_lab/__init__.py", "")]),
+        requirements("project = '.'", &[pyproject, ("src/my_lab/__init__.py", "")]),
         "conda python=3.11 | my-lab[] @ ."
     );
 }

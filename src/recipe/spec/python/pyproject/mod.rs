@@ -1,14 +1,17 @@
 //! The parts of a `pyproject.toml` that say what is installed, and how the project is built.
 
+mod poetry;
+mod uv_settings;
+
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::poetry::Poetry;
-use super::uv_settings::UvSettings;
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::spanned::{File, Text};
+use poetry::Poetry;
+use uv_settings::UvSettings;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -54,8 +57,8 @@ enum GroupEntry {
     },
 }
 
-/// The entry of `table` whose key is `name` in any spelling.
-pub(super) fn named<'a, T>(table: &'a BTreeMap<String, T>, name: &str) -> Option<&'a T> {
+/// Looks `name` up in `table`, comparing normalized package names.
+pub(super) fn get_normalized<'a, T>(table: &'a BTreeMap<String, T>, name: &str) -> Option<&'a T> {
     let name = Ecosystem::Pypi.package_in(name);
     table.iter().find(|(key, _)| Ecosystem::Pypi.package_in(key) == name).map(|(_, value)| value)
 }
@@ -66,21 +69,22 @@ impl Pyproject {
     }
 
     pub fn name(&self) -> Option<String> {
-        let of_poetry = || self.tool.poetry.as_ref()?.name.as_ref();
+        let from_poetry = || self.tool.poetry.as_ref()?.name.as_ref();
         let name = self.project.as_ref().and_then(|project| project.name.as_ref());
-        name.or_else(of_poetry).map(|name| Ecosystem::Pypi.package_in(name))
+        name.or_else(from_poetry).map(|name| Ecosystem::Pypi.package_in(name))
     }
 
-    /// Whether it describes a project, and does not only hold the settings of tools.
+    /// Whether the file describes a project, instead of only holding the settings of tools.
     pub fn is_project(&self) -> bool {
         self.project.is_some() || self.tool.poetry.is_some() || !self.dependency_groups.is_empty()
     }
 
     /// Whether the project itself is installed. As with uv, that takes a `[build-system]`.
     pub fn is_package(&self, has_setup: bool) -> bool {
-        let of_poetry = self.tool.poetry.as_ref().map(|poetry| poetry.package_mode != Some(false));
+        let from_poetry =
+            self.tool.poetry.as_ref().map(|poetry| poetry.package_mode != Some(false));
         let is_built = has_setup || self.build_system.is_some() && self.project.is_some();
-        self.tool.uv.package.or(of_poetry).unwrap_or(is_built)
+        self.tool.uv.package.or(from_poetry).unwrap_or(is_built)
     }
 
     /// Whether only the build backend knows what the project requires.
@@ -104,15 +108,15 @@ impl Pyproject {
 
     pub fn groups(&self) -> Vec<&str> {
         let standard = self.dependency_groups.keys().map(String::as_str);
-        let of_uv = (!self.tool.uv.dev_dependencies.is_empty()).then_some("dev");
-        let of_poetry = self.tool.poetry.iter().flat_map(Poetry::groups);
-        let mut groups: Vec<_> = standard.chain(of_uv).chain(of_poetry).collect();
+        let from_uv = (!self.tool.uv.dev_dependencies.is_empty()).then_some("dev");
+        let from_poetry = self.tool.poetry.iter().flat_map(Poetry::groups);
+        let mut groups: Vec<_> = standard.chain(from_uv).chain(from_poetry).collect();
         groups.sort_unstable();
         groups.dedup();
         groups
     }
 
-    /// What it requires with `extras` and `groups`, as far as the file itself says.
+    /// Lists what the project requires with `extras` and `groups`, as far as the file itself says.
     pub(super) fn requirements(
         &self,
         file: &File,
@@ -121,8 +125,9 @@ impl Pyproject {
     ) -> Result<Vec<Text>, Diagnostic> {
         let mut lines = Vec::new();
         let listed = self.project.as_ref().and_then(|project| project.dependencies.as_ref());
-        lines.extend(listed.into_iter().flatten().map(|line| file.find(line)));
-        if let Some(poetry) = self.tool.poetry.as_ref().filter(|_| listed.is_none()) {
+        if let Some(listed) = listed {
+            lines.extend(listed.iter().map(|line| file.find(line)));
+        } else if let Some(poetry) = &self.tool.poetry {
             lines.extend(poetry.requirements(file, extras)?);
         }
         let mut seen = Vec::new();
@@ -145,12 +150,15 @@ impl Pyproject {
                 references.flat_map(|reference| reference.extras).map(|extra| extra.to_string()),
             );
             let Some(extra) = pending.pop() else { return Ok(lines) };
-            let optional = self.project.as_ref().map(|project| &project.optional_dependencies);
-            let more = optional.and_then(|optional| named(optional, &extra));
-            if !seen.contains(&extra) {
-                lines.extend(more.into_iter().flatten().map(|line| file.find(line)));
-                seen.push(extra);
+            if seen.contains(&extra) {
+                continue;
             }
+            if let Some(project) = &self.project
+                && let Some(optional) = get_normalized(&project.optional_dependencies, &extra)
+            {
+                lines.extend(optional.iter().map(|line| file.find(line)));
+            }
+            seen.push(extra);
         }
     }
 
@@ -165,11 +173,11 @@ impl Pyproject {
             return Ok(());
         }
         seen.push(group.into());
-        for entry in named(&self.dependency_groups, group).into_iter().flatten() {
+        for entry in get_normalized(&self.dependency_groups, group).into_iter().flatten() {
             match entry {
                 GroupEntry::Requirement(line) => lines.push(file.find(line)),
                 GroupEntry::Include { group }
-                    if named(&self.dependency_groups, group).is_none() =>
+                    if get_normalized(&self.dependency_groups, group).is_none() =>
                 {
                     let error = Diagnostic::unknown("group", group, self.groups());
                     return Err(error.at(&file.find(group).place()));

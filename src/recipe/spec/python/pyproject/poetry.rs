@@ -1,14 +1,14 @@
-//! Poetry's own tables, in the terms of PEP 508.
+//! Translates `[tool.poetry]` into PEP 508 requirements.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::Importer;
-use super::pyproject::{is_same_name, named};
+use super::{get_normalized, is_same_name};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::python::Importer;
 use crate::recipe::spec::spanned::{File, Text};
 
 type Dependencies = BTreeMap<String, Dependency>;
@@ -86,45 +86,50 @@ impl Poetry {
         self.group.keys().map(String::as_str).chain(dev)
     }
 
-    /// The versions of Python that it takes. Of several ranges, the last.
+    /// The range of Python versions that the project accepts. Of several ranges, the last is used.
     pub fn python(&self) -> Option<String> {
         let version = self.dependencies.get("python")?.alternatives().pop()?.version?;
         specifiers(version.rsplit('|').next()?).map(|all| all.join(","))
     }
 
     pub fn requirements(&self, file: &File, extras: &[String]) -> Result<Vec<Text>, Diagnostic> {
-        let chosen: Vec<_> =
-            extras.iter().filter_map(|extra| named(&self.extras, extra)).flatten().collect();
+        let chosen: Vec<_> = extras
+            .iter()
+            .filter_map(|extra| get_normalized(&self.extras, extra))
+            .flatten()
+            .collect();
         lines(file, &self.dependencies, |name| chosen.iter().any(|other| is_same_name(other, name)))
     }
 
     pub fn group(&self, file: &File, name: &str) -> Result<Vec<Text>, Diagnostic> {
-        let own = named(&self.group, name).map(|group| &group.dependencies);
-        let tables = own.into_iter().chain((name == "dev").then_some(&self.dev_dependencies));
-        Ok(tables
-            .map(|table| lines(file, table, |_| true))
-            .collect::<Result<Vec<_>, _>>()?
-            .concat())
+        let mut requirements = Vec::new();
+        if let Some(group) = get_normalized(&self.group, name) {
+            requirements.extend(lines(file, &group.dependencies, |_| true)?);
+        }
+        if name == "dev" {
+            requirements.extend(lines(file, &self.dev_dependencies, |_| true)?);
+        }
+        Ok(requirements)
     }
 }
 
 impl Importer<'_> {
-    pub(super) fn poetry_sources(&mut self, poetry: &Poetry, file: &File) -> Result<()> {
+    pub fn poetry_sources(&mut self, poetry: &Poetry, file: &File) -> Result<()> {
         let groups = poetry.group.values().map(|group| &group.dependencies);
         let all: Vec<_> = groups.chain([&poetry.dependencies]).flatten().collect();
         for Source { name, url, priority } in &poetry.source {
             let Some(url) = url else { continue };
-            let is_tied = |dependency: &Dependency| {
+            let uses_source = |dependency: &Dependency| {
                 dependency
                     .alternatives()
                     .iter()
                     .any(|details| details.source.as_ref() == Some(name))
             };
-            let tied = all.iter().filter(|(_, dependency)| is_tied(dependency));
-            let tied: Vec<_> = tied.map(|(name, _)| Ecosystem::Pypi.package_in(name)).collect();
+            let pinned = all.iter().filter(|(_, dependency)| uses_source(dependency));
+            let pinned: Vec<_> = pinned.map(|(name, _)| Ecosystem::Pypi.package_in(name)).collect();
             match priority.as_deref() {
-                Some("explicit") if tied.is_empty() => {}
-                Some("explicit") => self.index(&file.find(url), |index| index.packages = tied)?,
+                Some("explicit") if pinned.is_empty() => {}
+                Some("explicit") => self.index(&file.find(url), |index| index.packages = pinned)?,
                 Some("supplemental" | "secondary") => self.index(&file.find(url), |_| ())?,
                 _ => self.index(&file.find(url), |index| index.is_first = true)?,
             }
@@ -162,13 +167,13 @@ impl Details {
         } else {
             format!("[{}]", self.extras.join(","))
         };
-        let inside = self.subdirectory.as_ref().map(|folder| format!("#subdirectory={folder}"));
-        let inside = inside.unwrap_or_default();
+        let fragment = self.subdirectory.as_ref().map(|folder| format!("#subdirectory={folder}"));
+        let fragment = fragment.unwrap_or_default();
         let wanted = match (&self.git, &self.url) {
             (Some(git), _) => {
-                format!(" @ git+{git}@{}{inside}", self.rev.as_deref().unwrap_or("HEAD"))
+                format!(" @ git+{git}@{}{fragment}", self.rev.as_deref().unwrap_or("HEAD"))
             }
-            (_, Some(address)) => format!(" @ {address}{inside}"),
+            (_, Some(address)) => format!(" @ {address}{fragment}"),
             _ => specifiers(self.version.as_deref().unwrap_or("*"))?.join(","),
         };
         let mut markers: Vec<_> = self.markers.iter().map(|marker| format!("({marker})")).collect();
@@ -191,7 +196,7 @@ impl Details {
     }
 }
 
-/// One of Poetry's ranges, as PEP 440 writes it.
+/// Translates one of Poetry's version ranges into PEP 440 specifiers.
 fn specifiers(range: &str) -> Option<Vec<String>> {
     let mut all = Vec::new();
     let mut operator = String::new();
@@ -200,11 +205,12 @@ fn specifiers(range: &str) -> Option<Vec<String>> {
         operator.push_str(sign);
         if word.contains('|') {
             return None;
-        } else if version.is_empty() {
+        }
+        if version.is_empty() {
             continue;
         }
         let release = || Some(version.parse::<pep440_rs::Version>().ok()?.release().to_vec());
-        let below = |release: &[u64], raised: usize| {
+        let upper_bound = |release: &[u64], raised: usize| {
             let parts = release[..raised].iter().copied().chain([release[raised] + 1]);
             format!("<{}", parts.map(|part| part.to_string()).collect::<Vec<_>>().join("."))
         };
@@ -212,13 +218,13 @@ fn specifiers(range: &str) -> Option<Vec<String>> {
             "^" => {
                 let release = release()?;
                 let raised = release.iter().position(|part| *part > 0).unwrap_or(release.len() - 1);
-                all.extend([format!(">={version}"), below(&release, raised)]);
+                all.extend([format!(">={version}"), upper_bound(&release, raised)]);
             }
             "~" => {
                 let release = release()?;
                 all.extend([
                     format!(">={version}"),
-                    below(&release, usize::from(release.len() > 1)),
+                    upper_bound(&release, usize::from(release.len() > 1)),
                 ]);
             }
             "" | "=" => all.push(format!("=={version}")),

@@ -7,13 +7,13 @@ use pep440_rs::Version;
 use pep508_rs::MarkerTree;
 use serde::Deserialize;
 
-use super::pyproject::is_same_name;
-use super::{Importer, Origin, PypiEntry, Pyproject, marker_environment};
+use super::{Pyproject, is_same_name};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
+use crate::recipe::spec::python::{Importer, Origin, PypiEntry, marker_environment};
 use crate::recipe::spec::spanned::{File, Location};
 
-type MakeAsk = fn(&str) -> PypiEntry<'_>;
+type MakeEntry = fn(&str) -> PypiEntry<'_>;
 
 /// Settings that change what uv installs, and that imgbuild cannot pass on.
 const UNSUPPORTED: [&str; 4] =
@@ -103,7 +103,7 @@ impl Source {
 }
 
 impl Importer<'_> {
-    pub(super) fn uv_options(&mut self, settings: &UvSettings, file: &File) -> Result<()> {
+    pub fn uv_options(&mut self, settings: &UvSettings, file: &File) -> Result<()> {
         if let Some(key) = UNSUPPORTED.iter().find(|key| settings.others.contains_key(**key)) {
             bail!(file.find(key).error(format!("imgbuild cannot follow uv's `{key}`")).hint(
                 "run `uv export -o requirements.txt`, and name that under `requirements` in place of `project`"
@@ -112,7 +112,7 @@ impl Importer<'_> {
         let all = [":all:".to_owned()];
         let no_binary = if settings.no_binary { &all[..] } else { &settings.no_binary_package };
         let no_build = if settings.no_build { &all[..] } else { &settings.no_build_package };
-        let lists: [(&[String], MakeAsk); 6] = [
+        let lists: [(&[String], MakeEntry); 6] = [
             (&settings.constraint_dependencies, |text| PypiEntry::Constraint(text)),
             (&settings.override_dependencies, |text| PypiEntry::Override(text)),
             (&settings.exclude_dependencies, |text| PypiEntry::Exclude(text)),
@@ -120,15 +120,16 @@ impl Importer<'_> {
             (no_build, |text| PypiEntry::OnlyBinary(text)),
             (settings.exclude_newer.as_slice(), |text| PypiEntry::ExcludeNewer(text)),
         ];
-        for (list, ask) in lists {
-            let asks = list.iter().map(|text| file.find(text).with(ask(text).to_string()));
-            self.layer.pypi.image.extend(asks);
+        for (list, make_entry) in lists {
+            let entries =
+                list.iter().map(|text| file.find(text).with(make_entry(text).to_string()));
+            self.layer.pypi.image.extend(entries);
         }
         if settings.prerelease.as_deref() == Some("allow") {
             self.layer.pypi.image.push(file.find("prerelease").with(PypiEntry::Pre.to_string()));
         }
-        for (name, more) in &settings.extra_build_dependencies {
-            let more = more.iter().map(|dependency| {
+        for (name, dependencies) in &settings.extra_build_dependencies {
+            let dependencies = dependencies.iter().map(|dependency| {
                 let (BuildDependency::Plain(text) | BuildDependency::Table { requirement: text }) =
                     dependency;
                 text.clone()
@@ -136,7 +137,7 @@ impl Importer<'_> {
             self.layer
                 .declared
                 .build_requires
-                .insert(Ecosystem::Pypi.package_in(name), more.collect());
+                .insert(Ecosystem::Pypi.package_in(name), dependencies.collect());
         }
         for address in settings.index_url.iter().chain(&settings.extra_index_url) {
             self.index(&file.find(address), |index| index.is_first = true)?;
@@ -153,8 +154,9 @@ impl Importer<'_> {
         Ok(())
     }
 
-    /// `chosen` are the extras and the groups that are installed.
-    pub(super) fn uv_sources(
+    /// Records where `[tool.uv.sources]` takes packages from. `chosen` lists the extras and the
+    /// groups that are installed.
+    pub fn uv_sources(
         &mut self,
         project: &Pyproject,
         file: &File,
@@ -167,15 +169,16 @@ impl Importer<'_> {
                 Sources::One(source) => std::slice::from_ref(&**source),
             };
             let name = Ecosystem::Pypi.package_in(written);
-            let source = sources.iter().find(|source| source.applies(chosen));
-            let Some(source) = source.filter(|_| !self.layer.declared.origins.contains_key(&name))
-            else {
+            if self.layer.declared.origins.contains_key(&name) {
+                continue;
+            }
+            let Some(source) = sources.iter().find(|source| source.applies(chosen)) else {
                 continue;
             };
             let subdirectory = source.subdirectory.clone();
             let origin = match source {
                 Source { index: Some(index), .. } => {
-                    self.tie(&name, index, settings, file)?;
+                    self.pin_to_index(&name, index, settings, file)?;
                     continue;
                 }
                 Source { git: Some(git), rev, .. } => {
@@ -208,7 +211,7 @@ impl Importer<'_> {
         }
     }
 
-    fn tie(
+    fn pin_to_index(
         &mut self,
         package: &str,
         index: &str,
@@ -219,11 +222,11 @@ impl Importer<'_> {
             let known = settings.index.iter().map(|named| &named.name);
             bail!(Diagnostic::unknown("index", index, known).at(&file.find(index).place()));
         };
-        // One that is not explicit is asked first for every package anyway.
+        // An index that is not explicit is searched first for every package anyway.
         if named.explicit {
             self.index(&file.find(&named.url), |index| {
                 index.is_flat = named.format.as_deref() == Some("flat");
-                index.packages.retain(|tied| tied != package);
+                index.packages.retain(|pinned| pinned != package);
                 index.packages.push(package.into());
             })?;
         }
@@ -243,7 +246,9 @@ impl Importer<'_> {
             let names = self.library.list(&parent)?.into_iter().filter(|name| glob.is_match(name));
             folders.extend(names.map(|name| parent.inside(name)));
         }
-        folders.extend((!folders.is_empty()).then_some(root));
+        if !folders.is_empty() {
+            folders.push(root);
+        }
         for folder in folders {
             let Some(member) = self.read_if_present(&folder.inside("pyproject.toml"))? else {
                 continue;
