@@ -1,4 +1,4 @@
-//! A set of files that is known by its digest, and can be copied with fixed modes and times.
+//! A set of files that has a digest, and that can be copied with fixed modes and times.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,6 +14,7 @@ use crate::base::image_path::join;
 use crate::format::tree::{EPOCH, Entry, Kind};
 use crate::storage::scratch::{at, make_folder, set_meta, set_time};
 
+/// Where a file's bytes are.
 #[derive(Clone)]
 pub enum Content {
     Disk(PathBuf),
@@ -29,7 +30,7 @@ impl Content {
     }
 }
 
-/// Files and symbolic links. Folders are implied.
+/// Files and symbolic links, by path. The folders are implied by those paths.
 #[derive(Clone, Default)]
 pub struct FileSet(BTreeMap<BString, (Entry, Content)>);
 
@@ -55,32 +56,37 @@ impl FileSet {
     }
 
     pub fn digest(&self) -> Digest {
-        let described = self.iter().map(|(entry, _)| match &entry.kind {
+        let entries = self.iter().map(|(entry, _)| match &entry.kind {
             Kind::File { digest, .. } => (&entry.path, entry.meta.mode, *digest),
             Kind::Symlink(target) => (&entry.path, 0, Digest::of(target)),
             other => unreachable!("a file set has no {other:?}"),
         });
-        Digest::of_value(&described.collect::<Vec<_>>())
+        Digest::of_value(&entries.collect::<Vec<_>>())
     }
 
     pub fn size(&self) -> u64 {
         self.iter().map(|(entry, _)| entry.size()).sum()
     }
 
-    /// Copies it into a new folder.
+    /// Copies the files into the new folder `root`.
     pub fn copy_to(&self, root: &Path) -> Result<()> {
         let mut folders = BTreeSet::from([root.to_owned()]);
         let mut links = Vec::new();
         for (entry, content) in self.iter() {
-            let place = at(root, &entry.path);
-            folders
-                .extend(place.ancestors().skip(1).take_while(|it| *it != root).map(Path::to_owned));
-            fs_err::create_dir_all(place.with_file_name(""))?;
+            let destination = at(root, &entry.path);
+            folders.extend(
+                destination
+                    .ancestors()
+                    .skip(1)
+                    .take_while(|folder| *folder != root)
+                    .map(Path::to_owned),
+            );
+            fs_err::create_dir_all(destination.with_file_name(""))?;
             if let Kind::Symlink(target) = &entry.kind {
-                links.push((target, place));
+                links.push((target, destination));
                 continue;
             }
-            let mut copy = Hashing::new(fs_err::File::create(&place)?);
+            let mut copy = Hashing::new(fs_err::File::create(&destination)?);
             io::copy(&mut content.open()?, &mut copy)?;
             let (digest, size) = copy.digest_and_size();
             ensure!(
@@ -88,12 +94,12 @@ impl FileSet {
                 "`{}` changed while it was read",
                 entry.path
             );
-            set_meta(&place, entry.meta)?;
+            set_meta(&destination, entry.meta)?;
         }
-        // Last, so that nothing is written through one.
-        for (target, place) in links {
-            fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &place)?;
-            set_time(&place, EPOCH)?;
+        // Links are made last, so that no file is written through one.
+        for (target, destination) in links {
+            fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &destination)?;
+            set_time(&destination, EPOCH)?;
         }
         Ok(folders.iter().rev().try_for_each(|folder| make_folder(folder, 0o755))?)
     }

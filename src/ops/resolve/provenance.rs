@@ -1,4 +1,4 @@
-//! What an image carries of its own making: enough to build it again, and its bill of materials.
+//! The provenance that an image carries: enough to build it again, and its bill of materials.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -9,21 +9,22 @@ use crate::recipe::lock::Lock;
 use crate::recipe::spec::{Key, Library, SourceAddress, Variant};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
-use crate::system::project::FoundSpec;
+use crate::system::project::{self, FoundSpec};
 
-/// The folder of an image that holds its record.
+/// The folder of an image that has its provenance.
 pub const FOLDER: &str = "usr/share/imgbuild";
-/// The project in it.
+/// The folder inside [`FOLDER`] that has the project.
 pub const RECIPES: &str = "recipe";
-/// A layer that supplies a Python package lists here, under its own name, the C, C++ and GPU sources that
-/// it compiled. The lines are those of `sha256sum`.
+/// A layer that supplies a Python package lists here, under its own name, the C, C++ and GPU
+/// sources that it compiled. The lines are those of `sha256sum`.
 pub const NATIVE_SOURCES: &str = "usr/share/imgbuild-sources";
 
-/// A project that has just what `variant` uses. Of the `path` sources it has those that lie among the
-/// recipes, such as patches. A user's own checkout must not be published by accident.
+/// Returns the files of a project that has just what `variant` uses. Only the `path` sources that
+/// lie among the recipes are included, such as patches, so that a user's checkout is never
+/// published.
 pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
-    // Last to first: a spec may extend the catalogue's spec of its own name.
+    // The order is reversed because a spec may extend the catalogue's spec of its own name.
     for file in variant.files.iter().rev() {
         if let Some(path) = found.project.relative(file.location()) {
             files.insert_bytes(path.as_os_str().as_bytes(), file.text());
@@ -37,7 +38,7 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
         for repo in layer.repos.values() {
             if let Key::File(key) = &repo.value.key
                 && let Some((path, bytes)) =
-                    found.project.among_recipes(key).zip(crate::system::project::read(key)?)
+                    found.project.among_recipes(key).zip(project::read(key)?)
             {
                 files.insert_bytes(path.as_os_str().as_bytes(), bytes);
             }
@@ -53,8 +54,8 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
     Ok(files)
 }
 
-/// All that goes into [`FOLDER`].
-pub fn record(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+/// Returns all the files that go into [`FOLDER`].
+pub fn files(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
     files.graft(RECIPES, &project(found, variant, lock)?);
     files.insert_bytes(

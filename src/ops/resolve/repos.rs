@@ -1,30 +1,31 @@
-//! The repositories that a variant's layers declare together.
+//! Collects the apt repositories, conda channels and Python indexes that a variant's layers
+//! declare.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use bstr::ByteSlice;
+use url::{Position, Url};
 
-use super::Locker;
-use super::solver_errors::asks;
+use super::{Locker, requirements};
 use crate::format::blob::Stack;
 use crate::net::fetch::debian_codename;
 use crate::packages::conda::channel_in;
 use crate::packages::deb::AptRepo;
 use crate::recipe::lock::{CONDA_FORGE, RepoRequest};
-use crate::recipe::spec::{Ecosystem, Key, Layer, Repo, Variant, Written};
+use crate::recipe::spec::{self, Ecosystem, Key, Layer, Repo, Variant, Written};
 use crate::system::project;
 
 const DEBIAN_KEYRING: &str = "usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// A layer's declaration replaces that of a layer which it sees.
+/// Merges the declarations of all layers. A layer's own replaces that of a layer which it sees.
 fn declared<T: PartialEq>(
     variant: &Variant,
-    of: impl Fn(&Layer) -> &BTreeMap<String, Written<T>>,
+    declarations: impl Fn(&Layer) -> &BTreeMap<String, Written<T>>,
 ) -> Result<BTreeMap<&String, &Written<T>>> {
     let mut repos = BTreeMap::new();
     for layer in &variant.layers {
-        for (name, repo) in of(layer) {
+        for (name, repo) in declarations(layer) {
             if let Some((earlier, declarer)) = repos.insert(name, (repo, &layer.name))
                 && earlier != repo
                 && !layer.sees.contains(declarer)
@@ -40,77 +41,67 @@ fn declared<T: PartialEq>(
     Ok(repos.into_iter().map(|(name, (repo, _))| (name, repo)).collect())
 }
 
-/// The repositories as a lock records them.
+/// Returns the repositories of `ecosystem` as a lock records them.
 pub fn requested(variant: &Variant, ecosystem: Ecosystem) -> Result<BTreeMap<String, RepoRequest>> {
-    let mut requested = BTreeMap::new();
-    if ecosystem == Ecosystem::Deb {
-        for (name, repo) in declared(variant, |layer| &layer.repos)? {
-            let Repo { address, suites, components, priority, packages, .. } = repo.value.clone();
-            let address = address.map(String::from);
-            requested.insert(
-                name.clone(),
-                RepoRequest {
-                    address,
-                    suites,
-                    components,
-                    priority,
-                    packages,
-                    ..RepoRequest::default()
-                },
-            );
-        }
-    } else if ecosystem == Ecosystem::Conda {
-        return channels(variant);
-    } else {
-        for (name, index) in declared(variant, |layer| &layer.indexes)? {
-            let packages = index.value.packages.clone();
-            let is_tied = |project: &&String| {
-                requested.values().any(|it: &RepoRequest| it.packages.contains(project))
-            };
-            if let Some(project) = packages.iter().find(is_tied) {
+    match ecosystem {
+        Ecosystem::Deb => deb_repos(variant),
+        Ecosystem::Conda => conda_channels(variant),
+        Ecosystem::Pypi => pypi_indexes(variant),
+    }
+}
+
+fn deb_repos(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
+    let mut repos = BTreeMap::new();
+    for (name, repo) in declared(variant, |layer| &layer.repos)? {
+        let Repo { address, suites, components, priority, packages, .. } = repo.value.clone();
+        let request = RepoRequest {
+            address: address.map(String::from),
+            suites,
+            components,
+            priority,
+            packages,
+            ..RepoRequest::default()
+        };
+        repos.insert(name.clone(), request);
+    }
+    Ok(repos)
+}
+
+fn pypi_indexes(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
+    let mut indexes = BTreeMap::<String, RepoRequest>::new();
+    for (name, index) in declared(variant, |layer| &layer.indexes)? {
+        for project in &index.value.packages {
+            if indexes.values().any(|other| other.packages.contains(project)) {
                 bail!(
                     index
                         .error(format!("two indexes list `{project}`"))
                         .hint("keep it in one `packages`")
                 );
             }
-            let address = Some(index.value.address.to_string());
-            let flat = index.value.is_flat;
-            requested.insert(
-                name.clone(),
-                RepoRequest {
-                    address,
-                    flat,
-                    first: index.value.is_first,
-                    packages,
-                    ..RepoRequest::default()
-                },
-            );
         }
+        let request = RepoRequest {
+            address: Some(index.value.address.to_string()),
+            flat: index.value.is_flat,
+            first: index.value.is_first,
+            packages: index.value.packages.clone(),
+            ..RepoRequest::default()
+        };
+        indexes.insert(name.clone(), request);
     }
-    Ok(requested)
+    Ok(indexes)
 }
 
-/// The channels, each with its place in the order. There are none if conda-forge alone is asked.
-fn channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
+/// Returns the channels, each with its priority. There are none if only conda-forge is used.
+fn conda_channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
     let listed = variant.layers.iter().rev().flat_map(|layer| layer.channels.iter().cloned());
-    let in_asks = asks(variant, Ecosystem::Conda)
-        .filter_map(|(_, ask)| Some(ask.with(channel_in(ask)?.to_owned())));
+    let in_requirements = requirements(variant, Ecosystem::Conda)
+        .filter_map(|(_, requirement)| Some(requirement.with(channel_in(requirement)?.to_owned())));
     let mut channels = BTreeMap::new();
-    for (place, written) in (0..).zip(listed.chain(in_asks)) {
-        let mut name = written.trim().trim_end_matches('/').to_owned();
-        let address =
-            name.contains("://").then(|| crate::recipe::spec::url(&written)).transpose()?;
-        if let Some(address) = &address {
-            let words =
-                address[url::Position::BeforeHost..].split(|c: char| !c.is_ascii_alphanumeric());
-            name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
-        }
-        let is_plain = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        if !name.split('/').all(is_plain) {
+    for (priority, written) in (0..).zip(listed.chain(in_requirements)) {
+        let text = written.trim().trim_end_matches('/');
+        let address = if text.contains("://") { Some(spec::url(&written)?) } else { None };
+        let name = address.as_ref().map_or_else(|| text.to_owned(), channel_name_for);
+        if !is_channel_name(&name) {
             bail!(
                 written
                     .error(format!("`{written}` is not a channel"))
@@ -119,7 +110,7 @@ fn channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
         }
         let channel = RepoRequest {
             address: address.map(String::from),
-            priority: Some(place),
+            priority: Some(priority),
             ..RepoRequest::default()
         };
         channels.entry(name).or_insert(channel);
@@ -130,8 +121,22 @@ fn channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
     Ok(channels)
 }
 
+/// Makes a name for a channel that is written as a URL.
+fn channel_name_for(url: &Url) -> String {
+    let words = url[Position::BeforeHost..].split(|c: char| !c.is_ascii_alphanumeric());
+    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
+}
+
+fn is_channel_name(name: &str) -> bool {
+    name.split('/').all(|part| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    })
+}
+
 impl Locker<'_> {
-    /// The declared repositories. A Debian base image brings Debian's own, signed by its keys.
+    /// Returns the declared repositories with their keys. A Debian base image adds Debian's own
+    /// repositories, which are checked against the image's keyring.
     pub(super) fn apt_repos(
         &self,
         variant: &Variant,
@@ -142,56 +147,47 @@ impl Locker<'_> {
             let Repo { address, suites, components, key, accept_expired, priority, packages } =
                 repo.value.clone();
             let (key, fingerprint) = match key {
-                Key::File(location) => (
-                    project::read(&location)?
-                        .with_context(|| repo.error(format!("there is no key at `{location}`")))?,
-                    None,
-                ),
+                Key::File(location) => {
+                    let key = project::read(&location)?
+                        .with_context(|| repo.error(format!("there is no key at `{location}`")))?;
+                    (key, None)
+                }
                 Key::Url { url, fingerprint } => {
-                    let (digest, _) = self
-                        .context
-                        .fetcher
-                        .fetch_unlocked(&url)
-                        .with_context(|| repo.error("cannot fetch the key"))?;
+                    let fetched = self.context.fetcher.fetch_unlocked(&url);
+                    let (digest, _) =
+                        fetched.with_context(|| repo.error("cannot fetch the key"))?;
                     (fs_err::read(self.context.store.blob_path(digest))?, Some(fingerprint))
                 }
             };
-            let plain = self.apt_repo(name, address.as_ref(), suites, key)?;
-            let accept_expired = accept_expired || plain.accept_expired;
+            let defaults = self.default_apt_repo(name, address.as_ref(), suites, key)?;
+            let accept_expired = accept_expired || defaults.accept_expired;
             repos.push(AptRepo {
                 components,
                 fingerprint,
                 accept_expired,
                 priority,
                 packages,
-                ..plain
+                ..defaults
             });
         }
-        if let Some(base) = base.filter(|_| repos.iter().all(|repo| repo.name != "debian"))
+        if let Some(base) = base
+            && repos.iter().all(|repo| repo.name != "debian")
             && let Some((release, key)) =
                 base.read("etc/os-release")?.zip(base.read(DEBIAN_KEYRING)?)
-            && let Some(suite) = debian_codename(&release.to_str_lossy())
+            && let Some(codename) = debian_codename(&release.to_str_lossy())
         {
-            repos.push(self.apt_repo(
-                "debian",
-                None,
-                vec![suite.into(), format!("{suite}-updates")],
-                key.clone(),
-            )?);
-            repos.push(self.apt_repo(
-                "debian-security",
-                None,
-                vec![format!("{suite}-security")],
-                key,
-            )?);
+            let suites = vec![codename.into(), format!("{codename}-updates")];
+            repos.push(self.default_apt_repo("debian", None, suites, key.clone())?);
+            let suites = vec![format!("{codename}-security")];
+            repos.push(self.default_apt_repo("debian-security", None, suites, key)?);
         }
         Ok(repos)
     }
 
-    fn apt_repo(
+    fn default_apt_repo(
         &self,
         name: &str,
-        address: Option<&url::Url>,
+        address: Option<&Url>,
         suites: Vec<String>,
         key: Vec<u8>,
     ) -> Result<AptRepo> {

@@ -1,14 +1,15 @@
-//! The hosts that a variant needs: to be locked, and for the files that its lock names.
+//! Lists the hosts that must be reachable to lock a variant, or to fetch the files of its lock.
 
 use anyhow::Result;
 use url::Url;
 
-use super::LockedVariant;
+use super::{LockedVariant, requirements};
 use crate::base::digest::Digest;
 use crate::net::fetch::{Fetcher, Needs};
 use crate::packages::pypi::uv;
-use crate::recipe::lock::{BUILT, BY_URL, CONDA_FORGE, PYPI};
+use crate::recipe::lock::{BUILT, BY_URL, CONDA_FORGE, PYPI, RepoRequest};
 use crate::recipe::spec::{Ecosystem, Key, Layer, SourceAddress, Variant};
+use crate::system::host;
 
 struct Collector<'a> {
     fetcher: &'a Fetcher<'a>,
@@ -16,62 +17,72 @@ struct Collector<'a> {
 }
 
 impl Collector<'_> {
-    fn repo(&mut self, name: &str, address: Option<&Url>, date: Option<jiff::Timestamp>) {
-        let known = self.fetcher.mirrors.addresses(name, address, "", date).ok();
-        // uv's own index is not known until there has been a uv to ask.
-        let of_uv =
-            || uv::known_default_index(self.fetcher).filter(|_| name == PYPI).map(|it| vec![it]);
-        self.needs.extend(known.or_else(of_uv).map(|addresses| (name.into(), addresses)));
+    fn add_repo(&mut self, name: &str, address: Option<&Url>, date: Option<jiff::Timestamp>) {
+        let addresses = match self.fetcher.mirrors.addresses(name, address, "", date) {
+            Ok(addresses) => addresses,
+            // uv's default index is not known until uv has run once.
+            Err(_)
+                if name == PYPI
+                    && let Some(index) = uv::cached_default_index(self.fetcher) =>
+            {
+                vec![index]
+            }
+            Err(_) => return,
+        };
+        self.needs.insert(name.into(), addresses);
     }
 
-    fn address(&mut self, name: &str, address: &str) {
-        let redirected = Url::parse(address).map(|url| self.fetcher.mirrors.redirect(&url));
-        self.needs.extend(redirected.map(|url| (name.into(), vec![url])));
+    fn add_url(&mut self, name: &str, url: &str) {
+        if let Ok(url) = Url::parse(url) {
+            self.needs.insert(name.into(), vec![self.fetcher.mirrors.redirect(&url)]);
+        }
     }
 
-    fn source(&mut self, name: &str, source: &SourceAddress) {
+    fn add_source(&mut self, name: &str, source: &SourceAddress) {
         match source {
-            SourceAddress::Url { url, .. } => self.address(name, url.as_str()),
-            SourceAddress::Git { repository, .. } => self.address(name, repository),
+            SourceAddress::Url { url, .. } => self.add_url(name, url.as_str()),
+            SourceAddress::Git { repository, .. } => self.add_url(name, repository),
             _ => {}
         }
     }
 }
 
-/// Adds all that locking `variant` from nothing would ask.
-pub fn to_lock(fetcher: &Fetcher<'_>, variant: &Variant, needs: &mut Needs) -> Result<()> {
+/// Adds every host that is contacted when `variant` is locked for the first time.
+pub fn add_for_locking(fetcher: &Fetcher<'_>, variant: &Variant, needs: &mut Needs) -> Result<()> {
     let mut collector = Collector { fetcher, needs };
-    let is_used = |ecosystem| super::solver_errors::asks(variant, ecosystem).next().is_some();
-    let now = jiff::Timestamp::try_from(crate::system::host::now())?;
+    let is_used = |ecosystem| requirements(variant, ecosystem).next().is_some();
+    let now = jiff::Timestamp::try_from(host::now())?;
     if is_used(Ecosystem::Conda) || is_used(Ecosystem::Pypi) {
-        collector.repo(CONDA_FORGE, None, None);
+        collector.add_repo(CONDA_FORGE, None, None);
     }
     for layer in &variant.layers {
         for (name, repo) in layer.repos.iter().filter(|_| is_used(Ecosystem::Deb)) {
-            collector.repo(name, repo.value.address.as_ref(), Some(now));
+            collector.add_repo(name, repo.value.address.as_ref(), Some(now));
             if let Key::Url { url, .. } = &repo.value.key {
-                collector.address(&format!("{name}'s key"), url.as_str());
+                collector.add_url(&format!("{name}'s key"), url.as_str());
             }
         }
         for (name, index) in layer.indexes.iter().filter(|_| is_used(Ecosystem::Pypi)) {
-            collector.repo(name, Some(&index.value.address), None);
+            collector.add_repo(name, Some(&index.value.address), None);
         }
     }
     if is_used(Ecosystem::Pypi) {
-        collector.repo(PYPI, None, None);
+        collector.add_repo(PYPI, None, None);
     }
     for (name, source) in variant.layers.iter().flat_map(Layer::sources) {
-        // One whose hash is stated may be in the store.
-        if !matches!(source.value, SourceAddress::Url { sha256: Some(it), .. } if fetcher.store.blob_path(it).exists())
-        {
-            collector.source(name, &source.value);
+        let is_stored = matches!(
+            source.value,
+            SourceAddress::Url { sha256: Some(digest), .. } if fetcher.store.blob_path(digest).exists()
+        );
+        if !is_stored {
+            collector.add_source(name, &source.value);
         }
     }
     Ok(())
 }
 
 impl LockedVariant {
-    /// Adds the places of those of its files that `is_missing`.
+    /// Adds the host of each locked file for which `is_missing` is true.
     pub fn needs(
         &self,
         fetcher: &Fetcher<'_>,
@@ -80,41 +91,40 @@ impl LockedVariant {
     ) {
         let mut collector = Collector { fetcher, needs };
         let layers = &self.variant.layers;
-        let address = |repo: &str| {
-            let of_layer = |layer: &'_ Layer| {
-                let index = layer.indexes.get(repo).map(|it| it.value.address.clone());
-                index.or_else(|| layer.repos.get(repo)?.value.address.clone())
-            };
-            layers.iter().rev().find_map(of_layer)
+        let declared_address = |repo: &str| {
+            layers.iter().rev().find_map(|layer| match layer.indexes.get(repo) {
+                Some(index) => Some(&index.value.address),
+                None => layer.repos.get(repo)?.value.address.as_ref(),
+            })
         };
-        for resolution in Ecosystem::ALL.iter().flat_map(|it| self.lock.resolutions(*it)) {
-            for package in resolution.packages().filter(|it| is_missing(it.digest)) {
+        for resolution in
+            Ecosystem::ALL.iter().flat_map(|ecosystem| self.lock.resolutions(*ecosystem))
+        {
+            for package in resolution.packages().filter(|package| is_missing(package.digest)) {
                 match package.repo.as_str() {
                     BUILT => {}
-                    BY_URL => collector.address(&package.name, &package.path),
+                    BY_URL => collector.add_url(&package.name, &package.path),
                     repo if collector.needs.contains_key(repo) => {}
-                    repo => collector.repo(
-                        repo,
-                        resolution
-                            .request
-                            .repos
-                            .get(repo)
-                            .and_then(crate::recipe::lock::RepoRequest::url)
-                            .as_ref(),
-                        resolution.dates.get(repo).copied(),
-                    ),
+                    repo => {
+                        let address = resolution.request.repos.get(repo).and_then(RepoRequest::url);
+                        let date = resolution.dates.get(repo).copied();
+                        collector.add_repo(repo, address.as_ref(), date);
+                    }
                 }
             }
         }
         if uv::installer().any(|package| is_missing(package.digest)) {
-            collector.repo(CONDA_FORGE, None, None);
+            collector.add_repo(CONDA_FORGE, None, None);
         }
-        for locked in self.lock.sources.iter().filter(|it| is_missing(it.digest)) {
+        for locked in self.lock.sources.iter().filter(|locked| is_missing(locked.digest)) {
             let layer = layers.iter().find(|layer| layer.name == locked.layer);
-            let source = layer.and_then(|it| it.sources().find(|(name, _)| **name == locked.name));
+            let source =
+                layer.and_then(|layer| layer.sources().find(|(name, _)| **name == locked.name));
             match (&locked.origin.repo, source) {
-                (Some(repo), _) => collector.repo(repo, address(repo).as_ref(), locked.origin.date),
-                (None, Some((name, source))) => collector.source(name, &source.value),
+                (Some(repo), _) => {
+                    collector.add_repo(repo, declared_address(repo), locked.origin.date);
+                }
+                (None, Some((name, source))) => collector.add_source(name, &source.value),
                 (None, None) => {}
             }
         }

@@ -1,8 +1,10 @@
-//! Locks sources. One that is fetched is looked up once, and then stays as it is until `--update`.
+//! Locks sources. A remote source is looked up once, and then stays as it is until `--update`.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use pep440_rs::Version;
 use url::Url;
 
 use super::{Locker, repos};
@@ -11,185 +13,199 @@ use crate::base::digest::Digest;
 use crate::base::event::activity;
 use crate::image::base_image::BaseImage;
 use crate::packages::deb;
-use crate::packages::pypi::index::Index;
+use crate::packages::pypi::index::{Index, Link};
 use crate::packages::pypi::metadata::normal_version;
 use crate::recipe::lock::{LockedSource, PYPI, SourceOrigin};
 use crate::recipe::spec::{Ecosystem, Source, SourceAddress, Variant};
-use crate::sources::git;
-use crate::sources::git::History;
+use crate::sources::git::{self, History};
 use crate::sources::path::PathSource;
 
-/// Where a source is, its digest, and its size.
-type Found = (SourceOrigin, (Digest, u64));
+/// Where a source's content comes from, and what that content is.
+struct ResolvedSource {
+    origin: SourceOrigin,
+    digest: Digest,
+    size: u64,
+}
 
 impl Locker<'_> {
-    pub(super) fn sources(
+    pub(super) fn lock_sources(
         &self,
         variant: &Variant,
         base: Option<&BaseImage>,
     ) -> Result<BTreeSet<LockedSource>> {
-        let all = variant
-            .layers
-            .iter()
-            .flat_map(|layer| layer.sources().map(move |source| (layer, source)));
-        all.map(|(layer, (name, source))| self.source(variant, base, (&layer.name, name), source))
-            .collect()
+        let mut locked = BTreeSet::new();
+        for layer in &variant.layers {
+            for (name, source) in layer.sources() {
+                locked.insert(self.lock_source(variant, base, &layer.name, name, source)?);
+            }
+        }
+        Ok(locked)
     }
 
-    pub(super) fn source(
+    pub(super) fn lock_source(
         &self,
         variant: &Variant,
         base: Option<&BaseImage>,
-        (layer, name): (&str, &str),
+        layer: &str,
+        name: &str,
         source: &Source,
     ) -> Result<LockedSource> {
-        let (origin, (digest, size)) = match &source.value {
+        let ResolvedSource { origin, digest, size } = match &source.value {
             SourceAddress::Path { path, location, selection } => {
-                let read = PathSource::read(source, location, selection)?;
-                (
-                    SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() },
-                    (read.digest(), read.files.size()),
-                )
+                let content = PathSource::read(source, location, selection)?;
+                let origin = SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() };
+                ResolvedSource { origin, digest: content.digest(), size: content.files.size() }
             }
-            SourceAddress::Url { url, sha256 } => (
-                SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() },
-                self.url(name, source, url, *sha256)?,
-            ),
-            _ => self.asked(name, source, variant, base)?,
+            SourceAddress::Url { url, sha256 } => {
+                let (digest, size) = self.resolve_url(name, source, url, *sha256)?;
+                let origin = SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() };
+                ResolvedSource { origin, digest, size }
+            }
+            _ => self.resolve_from_repository(name, source, variant, base)?,
         };
-        let entry = LockedSource { layer: layer.into(), name: name.into(), origin, size, digest };
-        self.allow_change(
-            self.old.sources.contains(&entry),
-            &format!("the source `{name}` changed"),
-        )?;
-        Ok(entry)
+        let locked = LockedSource { layer: layer.into(), name: name.into(), origin, size, digest };
+        if !self.old.sources.contains(&locked) {
+            self.ensure_not_frozen(&format!("the source `{name}` changed"))?;
+        }
+        Ok(locked)
     }
 
-    fn asked(
+    /// Resolves a git revision, an sdist or a Debian source package, from the lock if that has it.
+    fn resolve_from_repository(
         &self,
         name: &str,
         source: &Source,
         variant: &Variant,
         base: Option<&BaseImage>,
-    ) -> Result<Found> {
-        let ask = Some(ask(source, variant)?);
+    ) -> Result<ResolvedSource> {
+        let key = Some(lookup_key(source, variant)?);
         let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
-        if let Some(known) =
-            self.attempts.sources.iter().chain(kept).find(|it| it.origin.ask == ask)
-        {
-            return Ok((known.origin.clone(), (known.digest, known.size)));
+        let known = self.solved.sources.iter().chain(kept).find(|known| known.origin.ask == key);
+        if let Some(LockedSource { origin, digest, size, .. }) = known {
+            return Ok(ResolvedSource { origin: origin.clone(), digest: *digest, size: *size });
         }
-        self.allow_change(false, &format!("the source `{name}` is not in it"))?;
-        let look_up = || match &source.value {
-            SourceAddress::Git { repository, rev, has_submodules, has_history } => self.commit(
-                &git::address(repository, &source.with(String::new()))?,
-                rev,
-                (
-                    *has_submodules,
-                    if *has_history { &History::ToNearestTag } else { &History::None },
-                ),
-            ),
-            SourceAddress::Sdist { name, version } => self.sdist(variant, name, version),
-            SourceAddress::Debian(package) => {
-                let repos = self.apt_repos(variant, self.files_of(base)?.as_ref())?;
-                let (tarball, date) = deb::upstream_tarball(
-                    (&self.context.fetcher, self.context.scratch()?),
-                    repos,
-                    package,
-                )?;
-                let origin = SourceOrigin {
-                    repo: Some(tarball.repo),
-                    file: Some(tarball.path),
-                    date,
-                    ..SourceOrigin::default()
-                };
-                Ok((origin, (tarball.digest, tarball.size)))
-            }
-            SourceAddress::Path { .. } | SourceAddress::Url { .. } => unreachable!("it has no ask"),
-        };
-        let (origin, file) = activity(self.context.observer, &format!("look up {name}"), look_up)
-            .map_err(|mut error| {
+        self.ensure_not_frozen(&format!("the source `{name}` is not in it"))?;
+        let label = format!("look up {name}");
+        let result =
+            activity(self.context.observer, &label, || self.look_up(source, variant, base));
+        let mut resolved = result.map_err(|mut error| {
             if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
                 diagnostic.place.get_or_insert(source.place().into());
             }
             error.context(format!("cannot lock the source `{name}`"))
         })?;
         // A newer index with the same file is no change.
-        let same = self.old.sources.iter().find(|it| {
-            it.origin.ask == ask && it.digest == file.0 && it.origin.commit == origin.commit
+        let unchanged = self.old.sources.iter().find(|old| {
+            old.origin.ask == key
+                && old.digest == resolved.digest
+                && old.origin.commit == resolved.origin.commit
         });
-        Ok((same.map_or(SourceOrigin { ask: ask.clone(), ..origin }, |it| it.origin.clone()), file))
+        match unchanged {
+            Some(old) => resolved.origin = old.origin.clone(),
+            None => resolved.origin.ask = key,
+        }
+        Ok(resolved)
     }
 
-    fn commit(&self, address: &str, rev: &str, parts: (bool, &History)) -> Result<Found> {
-        let fetcher = &self.context.fetcher;
-        let mut commits = git::Commits::default();
-        let file = fetcher
-            .keep(|out| git::export(fetcher, address, rev, parts, out).map(|it| commits = it))?;
-        Ok((
-            SourceOrigin {
-                commit: Some(commits.top),
-                tag: commits.tag,
-                submodules: commits.submodules,
-                ..SourceOrigin::default()
-            },
-            file,
-        ))
-    }
-
-    fn sdist(&self, variant: &Variant, project: &str, version: &str) -> Result<Found> {
-        let fetcher = &self.context.fetcher;
-        let mut index = Index::new(PYPI, None);
-        let mut links = Vec::new();
-        for candidate in Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, project) {
-            if links.is_empty() {
-                links = candidate.links(fetcher, project)?;
-                links.retain(|link| link.sdist_version(project).is_some());
-                index = candidate;
+    fn look_up(
+        &self,
+        source: &Source,
+        variant: &Variant,
+        base: Option<&BaseImage>,
+    ) -> Result<ResolvedSource> {
+        match &source.value {
+            SourceAddress::Git { repository, rev, has_submodules, has_history } => {
+                let address = git::address(repository, &source.with(String::new()))?;
+                let history = if *has_history { History::ToNearestTag } else { History::None };
+                self.look_up_git(&address, rev, *has_submodules, &history)
+            }
+            SourceAddress::Sdist { name, version } => self.look_up_sdist(variant, name, version),
+            SourceAddress::Debian(package) => self.look_up_debian(variant, base, package),
+            SourceAddress::Path { .. } | SourceAddress::Url { .. } => {
+                unreachable!("a path or a URL is in no repository")
             }
         }
-        let Some(link) = links.iter().find(|link| {
-            link.sdist_version(project).map(normal_version) == Some(normal_version(version))
-        }) else {
-            let mut versions: Vec<_> =
-                links.iter().filter_map(|link| link.sdist_version(project)).collect();
-            versions.sort_by_key(|it| {
-                std::cmp::Reverse(Vec::from_iter(it.split('.').map(|it| it.parse::<u64>().ok())))
-            });
-            bail!(
-                Diagnostic::bad_input(format!(
-                    "`{}` has no sdist of {project} {version}",
-                    index.name
-                ))
-                .hint(match versions.len() {
-                    0 =>
-                        "it has none of any version; check the name, or take the source from `git`"
-                            .into(),
-                    count => format!(
-                        "the newest that it has are {}",
-                        quoted_list(&versions[..count.min(5)])
-                    ),
-                })
-            );
+    }
+
+    fn look_up_git(
+        &self,
+        address: &str,
+        rev: &str,
+        has_submodules: bool,
+        history: &History,
+    ) -> Result<ResolvedSource> {
+        let fetcher = &self.context.fetcher;
+        let mut commits = git::Commits::default();
+        let (digest, size) = fetcher.keep(|out| {
+            commits = git::export(fetcher, address, rev, has_submodules, history, out)?;
+            Ok(())
+        })?;
+        let origin = SourceOrigin {
+            commit: Some(commits.superproject),
+            tag: commits.tag,
+            submodules: commits.submodules,
+            ..SourceOrigin::default()
         };
-        let file = fetcher.fetch_unlocked(&link.url)?;
-        let stated = link.url.fragment().and_then(|it| it.strip_prefix("sha256="));
+        Ok(ResolvedSource { origin, digest, size })
+    }
+
+    fn look_up_debian(
+        &self,
+        variant: &Variant,
+        base: Option<&BaseImage>,
+        package: &str,
+    ) -> Result<ResolvedSource> {
+        let repos = self.apt_repos(variant, self.base_files(base)?.as_ref())?;
+        let (tarball, date) =
+            deb::upstream_tarball(&self.context.fetcher, self.context.scratch()?, repos, package)?;
+        let origin = SourceOrigin {
+            repo: Some(tarball.repo),
+            file: Some(tarball.path),
+            date,
+            ..SourceOrigin::default()
+        };
+        Ok(ResolvedSource { origin, digest: tarball.digest, size: tarball.size })
+    }
+
+    fn look_up_sdist(
+        &self,
+        variant: &Variant,
+        project: &str,
+        version: &str,
+    ) -> Result<ResolvedSource> {
+        let fetcher = &self.context.fetcher;
+        // The first index that has any sdist of the project is the one that counts.
+        let mut index = Index::new(PYPI, None);
+        let mut sdists = Vec::new();
+        for candidate in Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, project) {
+            index = candidate;
+            sdists = index.links(fetcher, project)?;
+            sdists.retain(|link| link.sdist_version(project).is_some());
+            if !sdists.is_empty() {
+                break;
+            }
+        }
+        let wanted = Some(normal_version(version));
+        let link =
+            sdists.iter().find(|link| link.sdist_version(project).map(normal_version) == wanted);
+        let Some(link) = link else { bail!(missing_sdist(&index, project, version, &sdists)) };
+        let (digest, size) = fetcher.fetch_unlocked(&link.url)?;
+        let stated = link.url.fragment().and_then(|fragment| fragment.strip_prefix("sha256="));
         ensure!(
-            stated.is_none_or(|it| it == file.0.hex()),
+            stated.is_none_or(|stated| stated == digest.hex()),
             "`{}` does not match the hash that its index states",
             link.file
         );
-        Ok((
-            SourceOrigin {
-                repo: Some(index.name),
-                file: Some(format!("{project}/{}", link.file)),
-                ..SourceOrigin::default()
-            },
-            file,
-        ))
+        let origin = SourceOrigin {
+            repo: Some(index.name),
+            file: Some(format!("{project}/{}", link.file)),
+            ..SourceOrigin::default()
+        };
+        Ok(ResolvedSource { origin, digest, size })
     }
 
-    fn url(
+    /// Returns the digest and the size of the file at `url`. `stated` is the recipe's `sha256`.
+    fn resolve_url(
         &self,
         name: &str,
         source: &Source,
@@ -197,16 +213,15 @@ impl Locker<'_> {
         stated: Option<Digest>,
     ) -> Result<(Digest, u64)> {
         let may_keep = stated.is_some() || !self.policy.updates(name);
-        let mut known =
-            self.attempts.sources.iter().chain(self.old.sources.iter().filter(|_| may_keep));
-        let fits = |it: &&LockedSource| {
-            it.origin.url.as_deref() == Some(url.as_str())
-                && stated.is_none_or(|stated| stated == it.digest)
-        };
-        if let Some(known) = known.find(fits) {
+        let kept = self.old.sources.iter().filter(|_| may_keep);
+        let known = self.solved.sources.iter().chain(kept).find(|known| {
+            known.origin.url.as_deref() == Some(url.as_str())
+                && stated.is_none_or(|stated| stated == known.digest)
+        });
+        if let Some(known) = known {
             return Ok((known.digest, known.size));
         }
-        self.allow_change(false, &format!("the source `{name}` is not in it"))?;
+        self.ensure_not_frozen(&format!("the source `{name}` is not in it"))?;
         if let Some(digest) = stated
             && let Ok(stored) = self.context.store.blob_path(digest).metadata()
         {
@@ -227,15 +242,34 @@ impl Locker<'_> {
     }
 }
 
-/// The source as it is written, and the repositories in which it would be looked up.
-fn ask(source: &Source, variant: &Variant) -> Result<String> {
-    let mut words = Vec::from_iter(source.value.ask());
-    if let SourceAddress::Sdist { name, .. } = &source.value {
-        let indexes = Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, name);
-        words.extend(indexes.into_iter().filter_map(|index| Some(index.address?.into())));
-    } else if let SourceAddress::Debian(_) = &source.value {
-        let repos = repos::requested(variant, Ecosystem::Deb)?.into_values();
-        words.extend(repos.flat_map(|repo| repo.address.into_iter().chain(repo.suites)));
+fn missing_sdist(index: &Index, project: &str, version: &str, sdists: &[Link]) -> Diagnostic {
+    let mut versions: Vec<_> =
+        sdists.iter().filter_map(|link| link.sdist_version(project)).collect();
+    versions.sort_by_cached_key(|version| Reverse(version.parse::<Version>().ok()));
+    versions.truncate(5);
+    let hint = if versions.is_empty() {
+        "it has none of any version; check the name, or take the source from `git`".into()
+    } else {
+        format!("the newest that it has are {}", quoted_list(&versions))
+    };
+    Diagnostic::bad_input(format!("`{}` has no sdist of {project} {version}", index.name))
+        .hint(hint)
+}
+
+/// Returns the text by which the lock recognizes a source: the source as it is written, and the
+/// repositories in which it would be looked up.
+fn lookup_key(source: &Source, variant: &Variant) -> Result<String> {
+    let mut words: Vec<_> = source.value.ask().into_iter().collect();
+    match &source.value {
+        SourceAddress::Sdist { name, .. } => {
+            let indexes = Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, name);
+            words.extend(indexes.into_iter().filter_map(|index| Some(index.address?.into())));
+        }
+        SourceAddress::Debian(_) => {
+            let repos = repos::requested(variant, Ecosystem::Deb)?.into_values();
+            words.extend(repos.flat_map(|repo| repo.address.into_iter().chain(repo.suites)));
+        }
+        _ => {}
     }
     Ok(words.join(" "))
 }

@@ -1,4 +1,4 @@
-//! Looks into conda packages without installing them.
+//! Reads conda packages without installing them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -8,47 +8,44 @@ use anyhow::{Context, Result};
 use rattler_conda_types::package::{CondaArchiveType, PackageFile, PathsJson};
 use rattler_package_streaming::{read, seek};
 
-use crate::packages::pypi::installed::{Distribution, Distributions, distribution_in};
 use crate::recipe::lock::Package;
 
-/// The Python packages in `package`, which lies in `file`. Only its files tell what pip would call them.
-pub fn distributions_in(package: &Package, file: &Path) -> Result<Distributions> {
-    let read = || {
-        let kind =
-            CondaArchiveType::try_from(package.file_name()).context("it is no conda package")?;
-        let json =
-            seek::read_package_file_content(fs_err::File::open(file)?, kind, "info/paths.json")?;
-        let paths = PathsJson::from_reader(json.as_slice())?.paths;
-        let paths: BTreeSet<String> =
-            paths.iter().map(|entry| entry.relative_path.to_string_lossy().into()).collect();
-        let found: Distributions = paths
-            .iter()
-            .filter_map(|path| distribution_in(path))
-            .map(|found| (found.name.clone(), found))
-            .collect();
-        let wanted: BTreeSet<_> = found
-            .values()
-            .flat_map(Distribution::records)
-            .filter(|path| paths.contains(path))
-            .collect();
-        let records = match kind {
-            _ if wanted.is_empty() => BTreeMap::new(),
-            CondaArchiveType::Conda => {
-                contents(seek::stream_conda_content(fs_err::File::open(file)?)?, &wanted)?
-            }
-            CondaArchiveType::TarBz2 => {
-                contents(read::stream_tar_bz2(fs_err::File::open(file)?), &wanted)?
-            }
-        };
-        let whole = |(name, found): (String, Distribution)| {
-            Ok((name, found.with_records(|path| Ok(records.get(path).cloned()))?))
-        };
-        found.into_iter().map(whole).collect::<Result<_>>()
-    };
-    read().with_context(|| format!("cannot read `{}`", package.file_name()))
+/// A `.conda` or `.tar.bz2` file.
+pub struct Archive<'a> {
+    file: &'a Path,
+    kind: CondaArchiveType,
 }
 
-fn contents(
+impl<'a> Archive<'a> {
+    /// `file` has the content of `package`, under any name.
+    pub fn new(package: &Package, file: &'a Path) -> Result<Self> {
+        let kind =
+            CondaArchiveType::try_from(package.file_name()).context("it is no conda package")?;
+        Ok(Self { file, kind })
+    }
+
+    /// Returns the paths that the package installs, relative to the prefix.
+    pub fn paths(&self) -> Result<BTreeSet<String>> {
+        let file = fs_err::File::open(self.file)?;
+        let json = seek::read_package_file_content(file, self.kind, "info/paths.json")?;
+        let entries = PathsJson::from_reader(json.as_slice())?.paths;
+        Ok(entries.iter().map(|entry| entry.relative_path.to_string_lossy().into()).collect())
+    }
+
+    /// Returns the content of each of the `wanted` files, by its path.
+    pub fn read_files(&self, wanted: &BTreeSet<String>) -> Result<BTreeMap<String, Vec<u8>>> {
+        if wanted.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let file = fs_err::File::open(self.file)?;
+        match self.kind {
+            CondaArchiveType::Conda => read_members(seek::stream_conda_content(file)?, wanted),
+            CondaArchiveType::TarBz2 => read_members(read::stream_tar_bz2(file), wanted),
+        }
+    }
+}
+
+fn read_members(
     mut archive: tar::Archive<impl Read>,
     wanted: &BTreeSet<String>,
 ) -> Result<BTreeMap<String, Vec<u8>>> {
@@ -67,7 +64,7 @@ fn contents(
 }
 
 /// Extracts `.conda` files into one folder. That is enough for programs that find their own prefix.
-pub fn extract_together(files: impl IntoIterator<Item = PathBuf>, folder: &Path) -> Result<()> {
+pub fn extract_all_into(files: impl IntoIterator<Item = PathBuf>, folder: &Path) -> Result<()> {
     for file in files {
         read::extract_conda_via_streaming(fs_err::File::open(file)?, folder)?;
     }

@@ -17,14 +17,16 @@ use super::META_FOLDER;
 use crate::packages::run;
 use crate::recipe::lock::Package;
 use crate::recipe::spec::{CONDA_PREFIX, DEFAULT_PATH};
-use crate::system::host;
+use crate::system::{cachedir_tag, host};
 
-/// On the same mount as the prefix, so that files get there by a link and not by a second write.
-const STAGE: &str = "/.imgbuild-conda";
-/// Some packages are compressed with a window of 128 MiB. One that needs no more than this is light.
-const LIGHT_MEMORY: u64 = 16 << 20;
-const LIGHT_LANES: usize = 4;
-/// A window is filled no further than the content, which is about this many times the file.
+/// Packages are extracted on the prefix's mount, so that their files can be hard-linked into it.
+const STAGING_FOLDER: &str = "/.imgbuild-conda";
+/// Some packages have a compression window of 128 MiB. Those that need more memory than this are
+/// extracted one at a time.
+const MEMORY_LIMIT: u64 = 16 << 20;
+/// The number of other packages that are extracted at the same time.
+const PARALLEL_QUEUES: usize = 4;
+/// A window fills no further than the content, which is about this many times the file's size.
 const TYPICAL_RATIO: u64 = 4;
 
 #[derive(Clone)]
@@ -40,25 +42,25 @@ impl AsRef<PackageRecord> for Extracted<'_> {
     }
 }
 
-/// Each package comes with the path of its file.
+/// Installs `packages`, each of which comes with the path of its file.
 pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
     let mut extracted = extract_all(packages)?;
-    extracted.sort_by_key(|it| it.package);
-    // Where two packages hold one path, the one that depends on the other wins.
+    extracted.sort_by_key(|extracted| extracted.package);
+    // Where two packages have the same path, the one that depends on the other wins.
     let extracted = PackageRecord::sort_topologically(extracted);
 
     let prefix = Prefix::create(CONDA_PREFIX)?;
     // The tag tells backup programs, and tar, to leave the folder out.
-    std::fs::remove_file(prefix.join(crate::system::cachedir_tag::NAME)).ok();
+    std::fs::remove_file(prefix.join(cachedir_tag::NAME)).ok();
     let options = InstallOptions {
         platform: Some(Subdir::Linux64),
-        python_info: python(&extracted)?,
+        python_info: python_info(&extracted)?,
         allow_symbolic_links: Some(true),
         allow_hard_links: Some(true),
         allow_ref_links: Some(false),
         ..InstallOptions::default()
     };
-    let link = |package: &Extracted<'_>| {
+    let link_package = |package: &Extracted<'_>| {
         #[expect(clippy::default_trait_access, reason = "rattler does not export the type")]
         let linked =
             link_package_sync(&package.folder, &prefix, Default::default(), options.clone());
@@ -66,48 +68,54 @@ pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
             linked.with_context(|| format!("cannot link `{}`", package.package.name))?;
         write_record(package, &paths)
     };
-    // Linking takes one core, so another clears away behind it. What that leaves goes with the stage.
+    // Linking takes one core, so another deletes each package's folder meanwhile. Whatever it fails
+    // to delete goes with the staging folder.
     rayon::in_place_scope(|scope| {
-        extracted.iter().try_for_each(|package| {
-            link(package).map(|()| scope.spawn(|_| drop(std::fs::remove_dir_all(&package.folder))))
-        })
+        for package in &extracted {
+            link_package(package)?;
+            scope.spawn(|_| drop(std::fs::remove_dir_all(&package.folder)));
+        }
+        anyhow::Ok(())
     })?;
-    fs_err::remove_dir_all(STAGE)?;
-    extracted.iter().try_for_each(|package| post_link(&package.record))
+    fs_err::remove_dir_all(STAGING_FOLDER)?;
+    extracted.iter().try_for_each(|package| run_post_link_script(&package.record))
 }
 
-/// Packages that need much memory go one at a time, with a few of the others beside them.
+/// Extracts the packages that need much memory one at a time, with a few others in parallel.
 fn extract_all(packages: &[(Package, PathBuf)]) -> Result<Vec<Extracted<'_>>> {
     let mut largest_first: Vec<_> = packages.iter().collect();
     largest_first.sort_by_key(|(package, _)| std::cmp::Reverse(package.size));
     let (heavy, light): (Vec<_>, Vec<_>) =
         largest_first.into_iter().partition(|(package, file)| {
-            package.size > LIGHT_MEMORY / TYPICAL_RATIO && zstd_window(file) > Some(LIGHT_MEMORY)
+            package.size > MEMORY_LIMIT / TYPICAL_RATIO && zstd_window(file) > Some(MEMORY_LIMIT)
         });
-    let light_lanes = (0..LIGHT_LANES)
-        .map(|lane| light.iter().copied().skip(lane).step_by(LIGHT_LANES).collect());
-    let lanes: Vec<Vec<_>> = [heavy].into_iter().chain(light_lanes).collect();
-    let extracted = lanes.into_par_iter().flatten_iter().map(|(package, file)| {
+    let light_queues = (0..PARALLEL_QUEUES)
+        .map(|queue| light.iter().copied().skip(queue).step_by(PARALLEL_QUEUES).collect());
+    let queues: Vec<Vec<_>> = [heavy].into_iter().chain(light_queues).collect();
+    let extracted = queues.into_par_iter().flatten_iter().map(|(package, file)| {
         extract(package, file).with_context(|| format!("cannot extract `{}`", package.file_name()))
     });
     extracted.collect()
 }
 
-/// How much of its output the decompressor of a `.conda` file keeps in memory.
+/// Returns how much of its output the decompressor of a `.conda` file keeps in memory.
 fn zstd_window(file: &Path) -> Option<u64> {
     const SINGLE_SEGMENT: u8 = 0x20;
     let mut archive = zip::ZipArchive::new(std::fs::File::open(file).ok()?).ok()?;
     (0..archive.len()).find_map(|number| {
         let mut member = archive.by_index(number).ok()?;
+        if !member.name_raw().starts_with(b"pkg-") {
+            return None;
+        }
         let mut frame = [0; 6];
-        member.read_exact(&mut frame).ok().filter(|()| member.name_raw().starts_with(b"pkg-"))?;
+        member.read_exact(&mut frame).ok()?;
         let [.., flags, window] = frame;
         Some(if flags & SINGLE_SEGMENT == 0 { 1024 << (window >> 3) } else { u64::MAX })
     })
 }
 
 fn extract<'a>(package: &'a Package, file: &Path) -> Result<Extracted<'a>> {
-    let folder = Path::new(STAGE).join(package.digest.short());
+    let folder = Path::new(STAGING_FOLDER).join(package.digest.short());
     rattler_package_streaming::fs::extract(file, &folder)?;
     let index = IndexJson::from_package_directory(&folder)?;
     let hash = (*package.digest.bytes()).into();
@@ -115,21 +123,26 @@ fn extract<'a>(package: &'a Package, file: &Path) -> Result<Extracted<'a>> {
     Ok(Extracted { package, record, folder })
 }
 
-/// The Python that `noarch` packages are linked for: one of these packages, or the prefix's.
-fn python(extracted: &[Extracted<'_>]) -> Result<Option<PythonInfo>> {
+/// Finds the Python that `noarch` packages are linked for: one of these packages, or the prefix's.
+fn python_info(extracted: &[Extracted<'_>]) -> Result<Option<PythonInfo>> {
     let is_python = |record: &PackageRecord| record.name.as_normalized() == "python";
-    let mut python = extracted.iter().map(|it| &it.record).find(|it| is_python(it)).cloned();
+    let mut python =
+        extracted.iter().map(|package| &package.record).find(|record| is_python(record)).cloned();
     let meta = Path::new(CONDA_PREFIX).join(META_FOLDER);
     for name in host::list(&meta)? {
         if python.is_none() && name.as_encoded_bytes().starts_with(b"python-") {
-            python =
-                Some(serde_json::from_slice(&fs_err::read(meta.join(name))?)?).filter(is_python);
+            let record = serde_json::from_slice(&fs_err::read(meta.join(name))?)?;
+            if is_python(&record) {
+                python = Some(record);
+            }
         }
     }
-    Ok(python.map(|record| PythonInfo::from_python_record(&record, Subdir::Linux64)).transpose()?)
+    let Some(python) = python else { return Ok(None) };
+    Ok(Some(PythonInfo::from_python_record(&python, Subdir::Linux64)?))
 }
 
-/// What conda itself records, less the address, the cache path and the link type, which vary.
+/// Writes the record that conda would, without the address, the cache path and the link type,
+/// which vary between machines.
 fn write_record(
     Extracted { package, record, .. }: &Extracted<'_>,
     paths: &[PathsEntry],
@@ -141,13 +154,11 @@ fn write_record(
     json["paths_data"] = json!({ "paths_version": 1, "paths": paths });
     json.sort_all_objects();
     let name = format!("{}-{}-{}.json", record.name.as_normalized(), record.version, record.build);
-    Ok(fs_err::write(
-        Path::new(CONDA_PREFIX).join(META_FOLDER).join(name),
-        serde_json::to_vec(&json)?,
-    )?)
+    let path = Path::new(CONDA_PREFIX).join(META_FOLDER).join(name);
+    Ok(fs_err::write(path, serde_json::to_vec(&json)?)?)
 }
 
-fn post_link(record: &PackageRecord) -> Result<()> {
+fn run_post_link_script(record: &PackageRecord) -> Result<()> {
     let name = record.name.as_normalized();
     let script = PathBuf::from(format!("{CONDA_PREFIX}/bin/.{name}-post-link.sh"));
     if !script.exists() {

@@ -1,15 +1,14 @@
-//! conda's packages, chosen and linked by rattler. Its crates pin each other, so they are used
-//! in this folder alone.
+//! Conda packages, which rattler chooses and links. Its crates pin each other's versions, so they
+//! are used in this folder alone.
 
 mod archive;
 mod install;
-mod remove;
+mod repodata;
 mod solve;
 
-pub use archive::{distributions_in, extract_together};
+pub use archive::{Archive, extract_all_into};
 pub use install::link;
-pub use remove::remove_python_packages;
-pub use solve::{Conda, channel_in, check_ask};
+pub use solve::{CondaSolver, channel_in, validate_requirement};
 
-/// The folder of a prefix that lists its packages.
-const META_FOLDER: &str = "conda-meta";
+/// The folder of a prefix that has a JSON record for each installed package.
+pub(super) const META_FOLDER: &str = "conda-meta";

@@ -1,9 +1,9 @@
-//! A private state folder for apt, and how apt is run in it.
+//! Runs apt in a private state folder.
 //!
-//! Of the machine's own settings only those that reach a mirror are used: proxies, CAs, credentials.
+//! The machine's own settings are used only to reach a mirror: proxies, CAs and credentials.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
 use std::fs::File;
 use std::io::ErrorKind;
@@ -16,7 +16,7 @@ use bstr::ByteSlice;
 use jiff::Timestamp;
 use url::Url;
 
-use super::pinned_apt::OwnApt;
+use super::pinned_apt::PinnedApt;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::net::fetch::Fetcher;
@@ -40,7 +40,8 @@ Acquire::Retries "3";
 Debug::NoLocking "true";
 "#;
 
-const PLACES: [(&str, &str); 6] = [
+/// apt's options that name a path, each with that path inside the state folder.
+const PATH_OPTIONS: [(&str, &str); 6] = [
     ("Dir::Cache", "cache"),
     ("Dir::Etc::Preferences", "preferences"),
     ("Dir::Etc::SourceList", "repos.sources"),
@@ -51,7 +52,7 @@ const PLACES: [(&str, &str); 6] = [
 
 /// Which of a repository's indexes to read.
 #[derive(Clone, Copy, serde::Serialize)]
-pub enum Listing {
+pub enum IndexKind {
     Binaries,
     Sources,
 }
@@ -67,64 +68,69 @@ pub struct AptRepo {
     pub fingerprint: Option<String>,
     pub accept_expired: bool,
     pub priority: Option<u16>,
-    /// Those that the priority is for. Empty for all.
+    /// The packages to which `priority` applies. If there are none, it applies to all.
     pub packages: Vec<String>,
 }
 
-pub struct State {
+pub struct AptState {
     folder: PathBuf,
     pub repos: Vec<AptRepo>,
-    /// The folder, locked: one solver uses it at a time.
+    /// The lock on the folder, which one solver uses at a time.
     handle: File,
-    /// Where nothing can be locked, the folder is this one.
-    _private: Option<Work>,
-    own_apt: Option<OwnApt>,
+    /// A temporary folder, which is used where the file system has no locks.
+    _temporary: Option<Work>,
+    pinned_apt: Option<PinnedApt>,
 }
 
-impl State {
-    /// Fetches the repositories' indexes and checks their signatures. `status` is dpkg's.
+impl AptState {
+    /// Fetches the repositories' indexes and checks their signatures. `status` is dpkg's list of
+    /// installed packages.
     pub fn open(
-        (fetcher, scratch): (&Fetcher<'_>, &Scratch),
+        fetcher: &Fetcher<'_>,
+        scratch: &Scratch,
         repos: Vec<AptRepo>,
-        listing: Listing,
+        kind: IndexKind,
         status: &[u8],
     ) -> Result<Self> {
-        let folder = scratch.index_folder(Digest::of_value(&(&repos, listing)))?;
-        let handle = File::open(&folder)?;
-        let private = handle.lock().is_err().then(|| scratch.work()).transpose()?;
-        let (folder, handle) = match &private {
-            Some(work) => (work.path.clone(), File::open(&work.path)?),
-            None => (folder, handle),
-        };
-        let (network, own_apt) = match Command::new("apt-config")
-            .args(["dump", "Acquire::http", "Acquire::https"])
-            .output()
-        {
+        let mut folder = scratch.index_folder(Digest::of_value(&(&repos, kind)))?;
+        let mut handle = File::open(&folder)?;
+        let mut temporary = None;
+        if handle.lock().is_err() {
+            let work = scratch.work()?;
+            folder.clone_from(&work.path);
+            handle = File::open(&folder)?;
+            temporary = Some(work);
+        }
+        let dump =
+            Command::new("apt-config").args(["dump", "Acquire::http", "Acquire::https"]).output();
+        let (network, pinned_apt) = match dump {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                (OwnApt::settings().into(), Some(OwnApt::open(fetcher, scratch)?))
+                (PinnedApt::settings().into(), Some(PinnedApt::open(fetcher, scratch)?))
             }
             dump => (dump.context("cannot run apt")?.stdout, None),
         };
-        let state = Self { folder, repos, handle, _private: private, own_apt };
+        let state = Self { folder, repos, handle, _temporary: temporary, pinned_apt };
         for name in ["cache/archives/partial", "lists/partial", "state"] {
             fs_err::create_dir_all(state.folder.join(name))?;
         }
         state.write("apt.conf", [&network, SETTINGS.as_bytes()].concat())?;
         state.write("status", status)?;
         state.write("preferences", "")?;
-        state.write("repos.sources", state.sources(listing)?)?;
+        state.write("repos.sources", state.sources_list(kind)?)?;
 
         let update = state.apt_get(["update", "--quiet"])?;
         if !update.status.success() {
-            let said = update.stderr.to_str_lossy();
-            let hint = if said.contains("is expired") {
+            let stderr = update.stderr.to_str_lossy();
+            let hint = if stderr.contains("is expired") {
                 "to use an expired index, set `accept_expired = true` for the repository or in config.toml"
-            } else if said.contains("is not bound") {
+            } else if stderr.contains("is not bound") {
                 "this apt refuses a key that is bound with SHA-1; lock on Debian 12, on Ubuntu 24.04, or on a machine with no apt"
             } else {
                 "check the repository's address, `suites` and `key`, or name a mirror under `[mirrors]`"
             };
-            bail!(Diagnostic::failure("apt cannot read the repositories").quote(&said).hint(hint));
+            bail!(
+                Diagnostic::failure("apt cannot read the repositories").quote(&stderr).hint(hint)
+            );
         }
         Ok(state)
     }
@@ -133,8 +139,12 @@ impl State {
         Ok(fs_err::write(self.folder.join(name), content)?)
     }
 
-    fn sources(&self, listing: Listing) -> Result<String> {
-        let kind = if matches!(listing, Listing::Sources) { "deb-src" } else { "deb" };
+    /// Writes the repositories' keys, and returns the `.sources` file that refers to them.
+    fn sources_list(&self, kind: IndexKind) -> Result<String> {
+        let kind = match kind {
+            IndexKind::Binaries => "deb",
+            IndexKind::Sources => "deb-src",
+        };
         // apt splits a key's path at spaces and commas. A path through /proc has none.
         let folder = match self.folder.to_str() {
             Some(plain) if !plain.contains(|c: char| c.is_whitespace() || c == ',') => plain.into(),
@@ -161,14 +171,11 @@ impl State {
         Ok(sources)
     }
 
-    pub fn apt_get(
-        &self,
-        arguments: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
-    ) -> Result<Output> {
+    pub fn apt_get(&self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Output> {
         let mut command =
-            self.own_apt.as_ref().map_or_else(|| Command::new("apt-get"), OwnApt::apt_get);
+            self.pinned_apt.as_ref().map_or_else(|| Command::new("apt-get"), PinnedApt::apt_get);
         command.env("APT_CONFIG", self.folder.join("apt.conf")).env("LC_ALL", "C");
-        for (option, name) in PLACES {
+        for (option, name) in PATH_OPTIONS {
             let mut setting = OsString::from(format!("{option}="));
             setting.push(self.folder.join(name));
             command.arg("-o").arg(setting);
@@ -176,47 +183,47 @@ impl State {
         command.args(arguments).output().context("cannot run apt")
     }
 
-    /// The repository that an address from apt lies in, and the path there.
+    /// Returns the name of the repository that an address from apt lies in, and the path there.
     pub fn locate(&self, address: &str) -> Result<(&str, String)> {
-        let bare = |url: &Url| {
+        let normalize = |url: &Url| {
             let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
             format!("{}{}/", url.origin().ascii_serialization(), path.trim_end_matches('/'))
         };
-        let file = bare(&address.parse()?);
-        let paths = self
+        let file = normalize(&address.parse()?);
+        let (repo, path) = self
             .repos
             .iter()
-            .filter_map(|repo| Some((repo, file.strip_prefix(&bare(&repo.address))?)));
-        let (repo, path) =
-            paths.min_by_key(|(_, path)| path.len()).context("apt used an unknown repository")?;
+            .filter_map(|repo| Some((repo, file.strip_prefix(&normalize(&repo.address))?)))
+            .min_by_key(|(_, path)| path.len())
+            .context("apt used an unknown repository")?;
         Ok((&repo.name, path.trim_end_matches('/').into()))
     }
 
-    /// apt's preferences for the repositories that have a priority. They go by a release's own
-    /// fields, because mirrors put many repositories on one host.
-    pub fn priorities(&self) -> Result<String> {
+    /// Returns apt's preferences for the repositories that have a priority. They match a release's
+    /// own fields, because mirrors put many repositories on one host.
+    pub fn priority_pins(&self) -> Result<String> {
         let format = "$(REPO_URI)|$(ORIGIN)|$(LABEL)|$(CODENAME)|$(SUITE)";
         let targets = self.apt_get(["indextargets", "--format", format])?;
         let mut pins = Vec::new();
         for line in targets.stdout.to_str_lossy().lines() {
             let mut fields = line.split('|');
-            let name = self.locate(fields.next().unwrap_or_default())?.0;
+            let (name, _) = self.locate(fields.next().unwrap_or_default())?;
             let Some(repo @ AptRepo { priority: Some(priority), .. }) =
-                self.repos.iter().find(|it| it.name == name)
+                self.repos.iter().find(|repo| repo.name == name)
             else {
                 continue;
             };
-            let stated = ["o", "l", "n", "a"]
+            let release: Vec<_> = ["o", "l", "n", "a"]
                 .iter()
                 .zip(fields)
-                .filter(|(_, it)| !it.is_empty() && !it.contains(['$', ',']));
-            let release = stated
+                .filter(|(_, value)| !value.is_empty() && !value.contains(['$', ',']))
                 .map(|(key, value)| format!("{key}={value}"))
-                .reduce(|all, it| format!("{all},{it}"));
-            let pin = release.map_or(
-                format!("origin \"{}\"", repo.address.host_str().unwrap_or_default()),
-                |it| format!("release {it}"),
-            );
+                .collect();
+            let pin = if release.is_empty() {
+                format!("origin \"{}\"", repo.address.host_str().unwrap_or_default())
+            } else {
+                format!("release {}", release.join(","))
+            };
             let packages =
                 if repo.packages.is_empty() { "*".into() } else { repo.packages.join(" ") };
             pins.push(format!("Package: {packages}\nPin: {pin}\nPin-Priority: {priority}\n\n"));
@@ -226,33 +233,31 @@ impl State {
         Ok(pins.concat())
     }
 
-    /// When each repository's newest index was made.
-    pub fn dates(&self) -> Result<BTreeMap<String, Timestamp>> {
+    /// Returns the date of each repository's newest index.
+    pub fn index_dates(&self) -> Result<BTreeMap<String, Timestamp>> {
         let lists = self.folder.join("lists");
         let names = host::list(&lists)?;
         let targets = self.apt_get(["indextargets", "--format", "$(REPO_URI) $(FILENAME)"])?;
         let mut dates = BTreeMap::new();
-        for (address, index) in
-            targets.stdout.to_str_lossy().lines().filter_map(|it| it.split_once(' '))
-        {
-            // An index's file name starts as that of the release file which lists it.
-            let lists_it = |name: &&str| {
-                let start = name.strip_suffix("InRelease").or(name.strip_suffix("Release"));
-                start.is_some_and(|start| index.contains(&format!("/{start}")))
-            };
-            let Some(release) = names.iter().filter_map(|name| name.to_str()).find(lists_it) else {
-                continue;
-            };
-            let release = fs_err::read_to_string(lists.join(release))?;
-            let date = release.lines().find_map(|line| line.strip_prefix("Date: "));
-            if let Some(Ok(date)) =
-                date.map(|date| jiff::fmt::rfc2822::parse(&date.replace("UTC", "+0000")))
-            {
-                let newest =
-                    dates.entry(self.locate(address)?.0.to_owned()).or_insert(date.timestamp());
-                *newest = date.timestamp().max(*newest);
+        for line in targets.stdout.to_str_lossy().lines() {
+            let Some((address, index)) = line.split_once(' ') else { continue };
+            // An index's file name has the same prefix as that of the release file which lists it.
+            let release = names.iter().filter_map(|name| name.to_str()).find(|name| {
+                let prefix = name.strip_suffix("InRelease").or(name.strip_suffix("Release"));
+                prefix.is_some_and(|prefix| index.contains(&format!("/{prefix}")))
+            });
+            let Some(release) = release else { continue };
+            if let Some(date) = release_date(&fs_err::read_to_string(lists.join(release))?) {
+                let (repo, _) = self.locate(address)?;
+                let newest = dates.entry(repo.to_owned()).or_insert(date);
+                *newest = date.max(*newest);
             }
         }
         Ok(dates)
     }
+}
+
+fn release_date(release: &str) -> Option<Timestamp> {
+    let date = release.lines().find_map(|line| line.strip_prefix("Date: "))?;
+    Some(jiff::fmt::rfc2822::parse(&date.replace("UTC", "+0000")).ok()?.timestamp())
 }

@@ -10,22 +10,23 @@ use deb822_fast::Deb822;
 
 pub use apt_state::AptRepo;
 pub use install::install;
-pub use solve::{Apt, upstream_tarball};
+pub use solve::{AptSolver, upstream_tarball};
 
 /// dpkg's list of what is installed.
 pub const STATUS_PATH: &str = "var/lib/dpkg/status";
 
-/// The record of an empty package that stands for what a layer supplies.
-fn control(name: &str, version: &str) -> String {
+/// Returns the control file of an empty package that stands in for one that a layer supplies.
+fn placeholder_control(name: &str, version: &str) -> String {
     format!(
         "Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: imgbuild\n\
          Description: built from source by a layer of this image\n"
     )
 }
 
-/// The names and versions in dpkg's list.
+/// Returns the name and the version of each installed package in dpkg's list.
 pub fn installed(status: &Deb822) -> impl Iterator<Item = (String, String)> {
-    let installed =
-        status.iter().filter(|it| it.get("Status").is_some_and(|it| it.ends_with(" installed")));
-    installed.filter_map(|it| Some((it.get("Package")?.into(), it.get("Version")?.into())))
+    status
+        .iter()
+        .filter(|record| record.get("Status").is_some_and(|state| state.ends_with(" installed")))
+        .filter_map(|record| Some((record.get("Package")?.into(), record.get("Version")?.into())))
 }

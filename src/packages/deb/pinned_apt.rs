@@ -20,13 +20,13 @@ use crate::system::host;
 const PINS: &str = include_str!("pinned_apt.toml");
 const PROGRAMS: [&str; 3] = ["apt-config", "apt-get", "gpgv"];
 const METHODS: [&str; 6] = ["copy", "file", "gpgv", "http", "https", "store"];
-/// It lies one folder below the root, and starts the program of its own name in `$folder`.
-const STARTER: &str = r#"
+/// A wrapper lies one folder below the root, and runs the program of the same name in `$folder`.
+const WRAPPER_SCRIPT: &str = r#"
 cd "${0%/*}/.." || exit
 exec lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --inhibit-cache \
     --library-path lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu "$folder/${0##*/}" "$@"
 "#;
-/// Paths count from the root, where each program starts.
+/// These paths are relative to the root, where each program starts.
 const SETTINGS: &str = r#"
 APT::System "Debian dpkg interface";
 Dir::Bin::Methods "./methods";
@@ -41,38 +41,44 @@ struct Pins {
     packages: Vec<Package>,
 }
 
-pub struct OwnApt {
+pub struct PinnedApt {
     root: PathBuf,
 }
 
-impl OwnApt {
+impl PinnedApt {
     pub fn open(fetcher: &Fetcher<'_>, scratch: &Scratch) -> Result<Self> {
-        let root = scratch.tool(Digest::of_value(&(PINS, STARTER, PROGRAMS, METHODS)), |root| {
-            let Pins { date, packages } = toml::from_str(PINS)?;
-            fetcher.fetch_all(&Vec::from_iter(
-                packages.iter().map(|it| Download::of(it, None, Some(date))),
-            ))?;
-            for package in packages {
-                with_member(&fetcher.store.blob_path(package.digest), "data.tar", |mut tar| {
-                    Ok(tar.unpack(root)?)
-                })?;
-            }
-            write_starters(&root.join("programs"), "usr/bin", &PROGRAMS)?;
-            write_starters(&root.join("methods"), "usr/lib/apt/methods", &METHODS)
-        });
+        let root =
+            scratch.tool(Digest::of_value(&(PINS, WRAPPER_SCRIPT, PROGRAMS, METHODS)), |root| {
+                let Pins { date, packages } = toml::from_str(PINS)?;
+                let downloads: Vec<_> = packages
+                    .iter()
+                    .map(|package| Download::of(package, None, Some(date)))
+                    .collect();
+                fetcher.fetch_all(&downloads)?;
+                for package in packages {
+                    with_member(
+                        &fetcher.store.blob_path(package.digest),
+                        "data.tar",
+                        |mut tar| Ok(tar.unpack(root)?),
+                    )?;
+                }
+                write_wrappers(&root.join("programs"), "usr/bin", &PROGRAMS)?;
+                write_wrappers(&root.join("methods"), "usr/lib/apt/methods", &METHODS)
+            });
         Ok(Self { root: root.context("this machine has no apt, and none could be fetched")? })
     }
 
+    /// Returns the lines of `apt.conf` that this apt needs.
     pub fn settings() -> String {
-        let authorities = openssl_probe::probe().cert_file;
-        let authorities =
-            authorities.map(|it| format!("Acquire::https::CaInfo \"{}\";", it.display()));
-        authorities.unwrap_or_default() + SETTINGS
+        match openssl_probe::probe().cert_file {
+            Some(file) => format!("Acquire::https::CaInfo \"{}\";{SETTINGS}", file.display()),
+            None => SETTINGS.into(),
+        }
     }
 
     pub fn apt_get(&self) -> Command {
         let mut command = Command::new(self.root.join("programs/apt-get"));
-        // apt-key is a script, which looks for gpgv there, and for the usual tools.
+        // apt-key is a script, which looks on `PATH` for gpgv and for the usual tools.
         let mut path = std::ffi::OsString::from("./programs:");
         path.push(host::variable("PATH").unwrap_or_default());
         command.env("PATH", path).env_remove("LD_PRELOAD");
@@ -80,10 +86,10 @@ impl OwnApt {
     }
 }
 
-fn write_starters(folder: &Path, programs_in: &str, names: &[&str]) -> Result<()> {
+fn write_wrappers(folder: &Path, real_folder: &str, names: &[&str]) -> Result<()> {
     fs_err::create_dir(folder)?;
     for path in names.iter().map(|name| folder.join(name)) {
-        fs_err::write(&path, format!("#!/bin/sh\nfolder={programs_in}{STARTER}"))?;
+        fs_err::write(&path, format!("#!/bin/sh\nfolder={real_folder}{WRAPPER_SCRIPT}"))?;
         fs_err::set_permissions(&path, PermissionsExt::from_mode(0o755))?;
     }
     Ok(())

@@ -1,6 +1,7 @@
-//! Reads the pages of a package index. A lock has a file's name, and its address is looked up here.
+//! Reads the pages of a package index. A lock has only a file's name, so its URL is looked up here.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use url::Url;
@@ -12,16 +13,18 @@ use crate::recipe::lock::{PYPI, RepoRequest};
 use crate::recipe::spec::Ecosystem;
 use crate::system::host;
 
-const SDIST_ENDINGS: [&str; 5] = [".tar.gz", ".tgz", ".zip", ".tar.bz2", ".tar.xz"];
+const SDIST_EXTENSIONS: [&str; 5] = [".tar.gz", ".tgz", ".zip", ".tar.bz2", ".tar.xz"];
 
 #[derive(Clone)]
 pub struct Index {
     pub name: String,
-    /// What its recipe gives. The default index has none.
+    /// The address that a recipe declares. The default index has none.
     pub address: Option<Url>,
+    /// Whether one page lists the files of all projects, as with `--find-links`.
     pub is_flat: bool,
 }
 
+/// A file that an index page lists.
 pub struct Link {
     pub file: String,
     pub url: Url,
@@ -33,7 +36,7 @@ impl Index {
         Self { name: name.into(), address, is_flat: declared.is_some_and(|repo| repo.flat) }
     }
 
-    /// The declared indexes that may serve any package, in the order in which they are asked.
+    /// Returns the declared indexes that may serve any package, in the order they are searched.
     pub fn general(declared: &BTreeMap<String, RepoRequest>) -> Vec<Self> {
         let mut general: Vec<_> =
             declared.iter().filter(|(_, repo)| repo.packages.is_empty()).collect();
@@ -41,15 +44,16 @@ impl Index {
         general.into_iter().map(|(name, repo)| Self::new(name, Some(repo))).collect()
     }
 
-    /// The index that `project` is tied to, or else all that may have it.
+    /// Returns the index that `project` is tied to, or else all indexes that may have it.
     pub fn serving(declared: &BTreeMap<String, RepoRequest>, project: &str) -> Vec<Self> {
-        match declared.iter().find(|(_, repo)| repo.packages.iter().any(|it| it == project)) {
+        match declared.iter().find(|(_, repo)| repo.packages.iter().any(|name| name == project)) {
             Some((name, repo)) => vec![Self::new(name, Some(repo))],
             None => [Self::general(declared), vec![Self::new(PYPI, None)]].concat(),
         }
     }
 
-    pub fn root(&self, fetcher: &Fetcher<'_>) -> Result<Url> {
+    /// Returns the URL from which the index is read, which may be that of a mirror.
+    pub fn url(&self, fetcher: &Fetcher<'_>) -> Result<Url> {
         match fetcher.mirrors.mirror(&self.name, self.address.as_ref()) {
             Some(url) => Ok(url),
             None if self.name == PYPI => uv::default_index(fetcher),
@@ -57,12 +61,13 @@ impl Index {
         }
     }
 
-    /// The page that lists `project`'s files, and where its links count from. It may be empty.
+    /// Returns the base URL and the HTML of the page that lists `project`'s files. The page is
+    /// empty if the index does not have the project.
     pub fn page(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<(Url, String)> {
-        let root = self.root(fetcher)?;
+        let root = self.url(fetcher)?;
         let url = if self.is_flat { root } else { join(&root, &format!("{project}/")) };
-        if let Ok(path) =
-            url.to_file_path().and_then(|it| (url.scheme() == "file").then_some(it).ok_or(()))
+        if url.scheme() == "file"
+            && let Ok(path) = url.to_file_path()
         {
             return local_page(&path);
         }
@@ -74,18 +79,11 @@ impl Index {
 
     pub fn links(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<Vec<Link>> {
         let (base, page) = self.page(fetcher, project)?;
-        let link = |rest: &str| {
-            let quote = rest.chars().next().filter(|c| "\"'".contains(*c))?;
-            let url = base
-                .join(&rest[1..].split(quote).next()?.replace("&amp;", "&").replace("&#43;", "+"))
-                .ok()?;
-            Some(Link { file: file_name(url.path()), url })
-        };
-        Ok(page.split("href=").skip(1).filter_map(link).collect())
+        parse_links(&page, &base).with_context(|| format!("cannot read the index `{}`", self.name))
     }
 
-    /// `path` is `PROJECT/FILE`.
-    pub fn address_of(&self, fetcher: &Fetcher<'_>, path: &str) -> Result<Url> {
+    /// Looks up the URL of a locked file, whose `path` is `PROJECT/FILE`.
+    pub fn file_url(&self, fetcher: &Fetcher<'_>, path: &str) -> Result<Url> {
         let (project, file) = path.split_once('/').unwrap_or_default();
         let link = self.links(fetcher, project)?.into_iter().find(|link| link.file == file);
         link.map(|link| link.url).with_context(|| {
@@ -96,30 +94,74 @@ impl Index {
 }
 
 impl Link {
-    /// Its version, if it is an sdist of `project`.
+    /// Returns the version of the file, if it is an sdist of `project`.
     pub fn sdist_version(&self, project: &str) -> Option<&str> {
-        let stem = SDIST_ENDINGS.iter().find_map(|ending| self.file.strip_suffix(ending))?;
+        let stem =
+            SDIST_EXTENSIONS.iter().find_map(|extension| self.file.strip_suffix(extension))?;
         let (name, version) = stem.rsplit_once('-')?;
         (Ecosystem::Pypi.package_in(name) == project).then_some(version)
     }
 }
 
-/// The last part of an address's path, decoded.
-pub fn file_name(path: &str) -> String {
-    let last =
-        path.split(['#', '?']).next().and_then(|it| it.rsplit('/').next()).unwrap_or_default();
+/// Returns the last segment of a URL or of its path, decoded.
+pub fn file_name(url: &str) -> String {
+    let path = url.split(['#', '?']).next().unwrap_or_default();
+    let last = path.rsplit('/').next().unwrap_or_default();
     percent_encoding::percent_decode_str(last).decode_utf8_lossy().replace('/', "_")
 }
 
-/// A page on disk, or else a listing of the folder.
-fn local_page(path: &std::path::Path) -> Result<(Url, String)> {
-    let address = |path: &std::path::Path| {
+/// Returns the target of each anchor in `html`, resolved against `base`.
+fn parse_links(html: &str, base: &Url) -> Result<Vec<Link>> {
+    let document = tl::parse(html, tl::ParserOptions::default())?;
+    let links = document
+        .nodes()
+        .iter()
+        .filter_map(tl::Node::as_tag)
+        .filter(|tag| tag.name().as_bytes().eq_ignore_ascii_case(b"a"))
+        .filter_map(|anchor| {
+            let href = anchor.attributes().get("href")??.as_utf8_str();
+            let url = base.join(&html_escape::decode_html_entities(&href)).ok()?;
+            Some(Link { file: file_name(url.path()), url })
+        });
+    Ok(links.collect())
+}
+
+/// Reads a page on disk. For a folder with no `index.html`, it makes a page that lists the folder.
+fn local_page(path: &Path) -> Result<(Url, String)> {
+    let to_url = |path: &Path| {
         Url::from_file_path(path).map_err(|()| anyhow!("`{}` is not absolute", path.display()))
     };
     let page = if path.is_file() { path.to_owned() } else { path.join("index.html") };
     if let Some(bytes) = host::read_if_present(&page)? {
-        return Ok((address(&page)?, String::from_utf8_lossy(&bytes).into()));
+        return Ok((to_url(&page)?, String::from_utf8_lossy(&bytes).into()));
     }
-    let link = |name| Ok(format!("<a href=\"{}\"></a>\n", address(&path.join(name))?));
-    Ok((address(&page)?, host::list(path)?.into_iter().map(link).collect::<Result<_>>()?))
+    let anchor = |name| Ok(format!("<a href=\"{}\"></a>\n", to_url(&path.join(name))?));
+    Ok((to_url(&page)?, host::list(path)?.into_iter().map(anchor).collect::<Result<_>>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_links;
+
+    #[test]
+    fn links_are_the_anchors_of_a_page() {
+        let page = r#"<!DOCTYPE html>
+            <html><head><link rel="stylesheet" href="style.css"></head><body>
+            <!-- <a href="removed-1.0.tar.gz">removed</a> -->
+            <a data-requires-python=">=3.9" href="../../f/a-1.0%2Bcpu.whl#sha256=00">a</a><br/>
+            <a href='/f/a-1.0&#43;cu124.whl?x=1&amp;y=2'>a</a><br>
+            <A HREF=a-1.0.tar.gz>a</A>
+            <a name="end"></a>"#;
+        let base = "https://example.com/simple/a/".parse().unwrap();
+        let links = parse_links(page, &base).unwrap();
+        let links: Vec<_> = links.iter().map(|link| (&*link.file, link.url.as_str())).collect();
+        assert_eq!(
+            links,
+            [
+                ("a-1.0+cpu.whl", "https://example.com/f/a-1.0%2Bcpu.whl#sha256=00"),
+                ("a-1.0+cu124.whl", "https://example.com/f/a-1.0+cu124.whl?x=1&y=2"),
+                ("a-1.0.tar.gz", "https://example.com/simple/a/a-1.0.tar.gz"),
+            ]
+        );
+    }
 }

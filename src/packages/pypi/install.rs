@@ -1,118 +1,110 @@
 //! Installs wheels. It runs inside the sandbox.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::metadata::{normal_version, public_version};
+use super::archive::{wheel_files, wheel_name, wheel_version};
+use super::from_conda;
+use super::metadata::public_version;
 use crate::packages::{conda, run};
 use crate::recipe::lock::Package;
-use crate::recipe::spec::{BUILT_FOLDER, Ecosystem, PROJECT_FOLDER};
+use crate::recipe::spec::{BUILT_FOLDER, CONDA_PREFIX, PROJECT_FOLDER};
 use crate::storage::scratch::remove_tree;
 use crate::system::host;
 
-/// On the same mount as Python, so that files get there by a link and not by a second write.
-const STAGE: &str = "/.imgbuild-uv";
+/// uv's cache is on Python's mount, so that files can be hard-linked from it.
+const UV_CACHE: &str = "/.imgbuild-uv";
 
-/// `installer` is the files of uv's packages. The wheels of `built` are in the layers beneath.
-pub fn install(installer: &[PathBuf], fetched: &[PathBuf], built: &[Package]) -> Result<()> {
+/// Installs the `fetched` wheels, and those of `built`, which the layers beneath have made.
+/// `uv_packages` are the files of uv's own conda packages.
+pub fn install(uv_packages: &[PathBuf], fetched: &[PathBuf], built: &[Package]) -> Result<()> {
     let python = host::on_path("python3")
         .context("this layer has `pypi` packages and sees no Python; add `needs = [\"python\"]`")?;
     let tools = Path::new("/tmp/uv");
-    conda::extract_together(installer.iter().cloned(), tools)?;
-    let mut wheels = fetched.to_vec();
-    wheels.extend(built_wheels(built)?);
-    wheels.sort_by_key(|wheel| name_of(wheel));
-    if python.starts_with(crate::recipe::spec::CONDA_PREFIX) {
-        conda::remove_python_packages(&wheels.iter().map(|wheel| name_of(wheel)).collect())?;
+    conda::extract_all_into(uv_packages.iter().cloned(), tools)?;
+    let built = built_wheels(built)?;
+    copy_editable_files(&built)?;
+    let mut wheels = [fetched, &built].concat();
+    wheels.sort_by_key(|wheel| wheel_name(wheel));
+    if python.starts_with(CONDA_PREFIX) {
+        from_conda::uninstall(&wheels.iter().map(|wheel| wheel_name(wheel)).collect())?;
     }
 
+    // uv leaves a lock file in the prefix, which does not belong in the image.
     let lock = python.with_file_name("../.lock");
     let had_lock = lock.exists();
-    for round in rounds(wheels)? {
+    for batch in into_batches(wheels)? {
         let mut command = Command::new(tools.join("bin/uv"));
         command.args(["pip", "install", "--no-config", "--offline", "--no-index", "--no-deps"]);
-        command.args(["--break-system-packages", "--link-mode=hardlink", "--cache-dir", STAGE]);
+        command.args(["--break-system-packages", "--link-mode=hardlink", "--cache-dir", UV_CACHE]);
         // Otherwise each package records where its wheel lay, and when.
         command.env("UV_NO_INSTALLER_METADATA", "1").env("UV_CONCURRENT_INSTALLS", "1");
-        run(command.arg("--python").arg(&python).args(round))?;
+        run(command.arg("--python").arg(&python).args(batch))?;
     }
     if !had_lock {
         std::fs::remove_file(lock).ok();
     }
-    Ok(fs_err::remove_dir_all(STAGE)?)
+    Ok(fs_err::remove_dir_all(UV_CACHE)?)
 }
 
-fn part_of_name(wheel: &Path, number: usize) -> String {
-    wheel
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .split('-')
-        .nth(number)
-        .unwrap_or_default()
-        .into()
-}
-
-fn name_of(wheel: &Path) -> String {
-    Ecosystem::Pypi.package_in(&part_of_name(wheel, 0))
-}
-
-/// Also puts in place what the builds of editable packages wrote beside their sources.
+/// Finds the wheel that was built for each of `packages`.
 fn built_wheels(packages: &[Package]) -> Result<Vec<PathBuf>> {
-    let mut wheels = BTreeMap::new();
-    for folder in
-        host::list(Path::new(BUILT_FOLDER))?.iter().map(|name| Path::new(BUILT_FOLDER).join(name))
-    {
-        let files = host::list(&folder)?.into_iter().map(|name| folder.join(name));
-        let files = files.filter(|file| file.extension().is_some_and(|ending| ending == "whl"));
-        wheels.extend(files.map(|wheel| (name_of(&wheel), wheel)));
+    let mut by_name = BTreeMap::new();
+    for name in host::list(Path::new(BUILT_FOLDER))? {
+        let folder = Path::new(BUILT_FOLDER).join(name);
+        for file in host::list(&folder)?.into_iter().map(|name| folder.join(name)) {
+            if file.extension().is_some_and(|extension| extension == "whl") {
+                by_name.insert(wheel_name(&file), file);
+            }
+        }
     }
-    let wheel_of = |Package { name, version, .. }: &Package| {
-        let wheel = wheels
+    let mut wheels = Vec::new();
+    for Package { name, version, .. } in packages {
+        let wheel = by_name
             .get(name)
             .with_context(|| format!("the build of `{name}` made no wheel of that name"))?;
-        let made = normal_version(&part_of_name(wheel, 1));
+        let made = wheel_version(wheel);
         ensure!(
             public_version(&made) == public_version(version),
             "the build of `{name}` made version {made}, and the lock has {version}"
         );
-        Ok(wheel.clone())
-    };
-    let wheels: Vec<_> = packages.iter().map(wheel_of).collect::<Result<_>>()?;
-    let trees =
-        wheels.iter().map(|wheel| wheel.with_file_name("root")).filter(|tree| tree.exists());
-    let trees: Vec<_> = trees.collect();
-    // A base image may hold an earlier state of the project.
+        wheels.push(wheel.clone());
+    }
+    Ok(wheels)
+}
+
+/// Puts in place the files that the builds of editable packages wrote beside their sources.
+fn copy_editable_files(wheels: &[PathBuf]) -> Result<()> {
+    let trees: Vec<_> = wheels
+        .iter()
+        .map(|wheel| wheel.with_file_name("root"))
+        .filter(|tree| tree.exists())
+        .collect();
+    // A base image may have an earlier state of the project.
     if trees.iter().any(|tree| tree.join(&PROJECT_FOLDER[1..]).exists()) {
         remove_tree(Path::new(PROJECT_FOLDER))?;
     }
     for tree in trees {
         run(Command::new("cp").arg("-a").arg(tree.join("opt")).arg("/"))?;
     }
-    Ok(wheels)
+    Ok(())
 }
 
-/// uv installs in no fixed order. So a wheel that shares a path with one before it waits for a later
-/// round, and the last by name always wins.
-fn rounds(wheels: Vec<PathBuf>) -> Result<Vec<Vec<PathBuf>>> {
-    let mut rounds: Vec<Vec<PathBuf>> = Vec::new();
-    let mut written = BTreeMap::new();
+/// Splits `wheels` into batches, because uv installs in no fixed order. A wheel that shares a path
+/// with an earlier one goes into a later batch, so the last by name always wins.
+fn into_batches(wheels: Vec<PathBuf>) -> Result<Vec<Vec<PathBuf>>> {
+    let mut batches: Vec<Vec<PathBuf>> = Vec::new();
+    let mut batch_by_path = BTreeMap::new();
     for wheel in wheels {
-        let archive = zip::ZipArchive::new(fs_err::File::open(&wheel)?);
-        let mut archive = archive.with_context(|| format!("cannot read `{}`", wheel.display()))?;
-        let mut files = BTreeSet::new();
-        for number in 0..archive.len() {
-            let member = archive.by_index_raw(number)?;
-            files.extend(member.is_file().then(|| member.name_raw().to_vec()));
-        }
-        let round =
-            files.iter().filter_map(|path| written.get(path)).max().map_or(0, |last| last + 1);
-        written.extend(files.into_iter().map(|path| (path, round)));
-        rounds.resize(rounds.len().max(round + 1), Vec::new());
-        rounds[round].push(wheel);
+        let files = wheel_files(&wheel)?;
+        let last_conflict = files.iter().filter_map(|path| batch_by_path.get(path)).max();
+        let batch = last_conflict.map_or(0, |last| last + 1);
+        batch_by_path.extend(files.into_iter().map(|path| (path, batch)));
+        batches.resize(batches.len().max(batch + 1), Vec::new());
+        batches[batch].push(wheel);
     }
-    Ok(rounds)
+    Ok(batches)
 }

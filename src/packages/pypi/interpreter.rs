@@ -1,4 +1,4 @@
-//! The Python that uv is given on this machine. It describes the image's, and refuses to run anything.
+//! A stub of Python for uv on the host. It describes the image's Python, and refuses to run code.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,10 +10,10 @@ use serde_json::json;
 use crate::base::shell_quoting::quote;
 use crate::recipe::spec::python::marker_environment;
 
-/// What it says when uv tries to run a package's code.
-pub const REFUSAL: &str = "imgbuild runs no package's code on the host";
+/// What the stub prints when uv tries to run a package's code.
+pub const REFUSAL_MESSAGE: &str = "imgbuild runs no package's code on the host";
 
-/// What wheels must fit.
+/// The Python and the platform that wheels must be compatible with.
 #[derive(Clone)]
 pub struct Interpreter {
     pub version: Version,
@@ -23,7 +23,7 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    /// The newest of the platforms that uv knows whose wheels run.
+    /// Returns the newest platform tag that uv knows and that the image supports.
     pub fn platform(&self) -> String {
         let minor = match self.glibc {
             ..28 => 17,
@@ -33,22 +33,22 @@ impl Interpreter {
         format!("manylinux_2_{minor}")
     }
 
-    /// The tags of the wheel that fits it best.
+    /// Returns the wheel tags that have the highest priority for this Python.
     pub fn best_tags(&self) -> String {
         let python = format!("cp3{}", self.version.release().get(1).unwrap_or(&0));
         let threading = if self.is_free_threaded { "t" } else { "" };
         format!("{python}-{python}{threading}-{}_x86_64", self.platform())
     }
 
-    /// Writes it into `folder`, and returns its path.
-    pub fn write(&self, folder: &Path) -> Result<PathBuf> {
+    /// Writes the stub into `folder`, and returns its path.
+    pub fn write_stub(&self, folder: &Path) -> Result<PathBuf> {
         let prefix = folder.join("python");
         let program = prefix.join("bin/python3");
         let scheme = |root: &Path| {
             let packages = root.join("lib");
             json!({ "purelib": packages, "platlib": packages, "include": root.join("include"), "scripts": root.join("bin"), "data": root })
         };
-        let answer = json!({
+        let info = json!({
             "result": "success",
             "markers": marker_environment(&self.version),
             "sys_base_prefix": prefix,
@@ -71,8 +71,8 @@ impl Interpreter {
         });
         let script = format!(
             "#!/bin/sh\ncase $* in *get_interpreter_info*) printf %s {}; exit;; esac\necho {} >&2\nexit 1\n",
-            quote(&answer.to_string()),
-            quote(REFUSAL)
+            quote(&info.to_string()),
+            quote(REFUSAL_MESSAGE)
         );
         fs_err::create_dir_all(prefix.join("bin"))?;
         fs_err::write(&program, script)?;

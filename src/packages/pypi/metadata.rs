@@ -1,4 +1,4 @@
-//! What a Python package says of itself, in `METADATA` or `PKG-INFO`.
+//! Parses the metadata of a Python package, from `METADATA` or `PKG-INFO`.
 
 use pep440_rs::Version;
 use pep508_rs::{MarkerEnvironment, Requirement, VersionOrUrl};
@@ -16,7 +16,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// `requires_txt` is where setuptools kept the requirements before they were among the fields.
+    /// Parses `fields`. Older setuptools lists the requirements only in `requires_txt`.
     pub fn parse(fields: &str, requires_txt: Option<&str>) -> Self {
         let mut metadata = Self::default();
         let fields = fields.lines().take_while(|line| !line.is_empty());
@@ -31,14 +31,14 @@ impl Metadata {
             }
         }
         if metadata.requires.is_empty() {
-            metadata.requires = requires_txt.map(of_sections).unwrap_or_default();
+            metadata.requires = requires_txt.map(parse_requires_txt).unwrap_or_default();
         }
         metadata
     }
 }
 
-/// Each `[EXTRA:MARKER]` says when the lines below it hold.
-fn of_sections(text: &str) -> Vec<String> {
+/// Parses setuptools' `requires.txt`, where `[EXTRA:MARKER]` says when the lines below it apply.
+fn parse_requires_txt(text: &str) -> Vec<String> {
     let mut requires = Vec::new();
     let mut condition = String::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
@@ -55,21 +55,23 @@ fn of_sections(text: &str) -> Vec<String> {
     requires
 }
 
+/// Returns the normal form of a PEP 440 version, and any other text unchanged.
 pub fn normal_version(version: &str) -> String {
     version.parse::<Version>().map_or(version.into(), |version| version.to_string())
 }
 
-/// `version` without the label of its build, such as `+cu124`.
+/// Returns `version` without its local part, such as `+cu124`.
 pub fn public_version(version: &str) -> &str {
     version.split_once('+').map_or(version, |(public, _)| public)
 }
 
-/// Those of `lines` that hold with no extra.
+/// Returns the requirements among `lines` that apply when no extra is selected.
 pub fn in_force(lines: &[String], markers: &MarkerEnvironment) -> Vec<Requirement> {
     let requirements = lines.iter().filter_map(|line| parse_requirement(line));
     requirements.filter(|requirement| requirement.marker.evaluate(markers, &[])).collect()
 }
 
+/// Whether `version` satisfies `requirement`. A version that cannot be parsed always does.
 pub fn is_met(requirement: &Requirement, version: &str) -> bool {
     match (&requirement.version_or_url, version.parse()) {
         (Some(VersionOrUrl::VersionSpecifier(allowed)), Ok(version)) => allowed.contains(&version),

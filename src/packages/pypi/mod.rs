@@ -1,18 +1,18 @@
-//! Wheels and sdists. uv chooses and installs wheels, and the one downloader fetches them.
+//! Wheels and sdists. uv chooses and installs wheels, and imgbuild's own fetcher downloads them.
 
+mod archive;
+pub mod from_conda;
 pub mod index;
 mod install;
 pub mod installed;
 mod interpreter;
-mod locked_file;
 pub mod metadata;
-mod pip_compile;
-mod placeholder_wheel;
+mod present;
 mod solve;
 pub mod source_files;
 pub mod uv;
 
 pub use install::install;
 pub use interpreter::Interpreter;
-pub use placeholder_wheel::{Hold, Present};
-pub use solve::{NeedsMetadata, Pypi, Setting};
+pub use present::{PresentKind, PresentPackage};
+pub use solve::{Environment, NeedsMetadata, PypiSolver};

@@ -1,8 +1,9 @@
 //! The pinned uv, which comes from conda-forge like any other locked file.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
@@ -21,8 +22,8 @@ use crate::system::host;
 
 const PINS: &str = include_str!("uv.toml");
 const DEFAULT_INDEX_NOTE: (&str, &str) = ("default index", PINS);
-/// What uv takes from the user's environment: the ways to reach an index, and no setting.
-const PASSED_ON: [&str; 8] = [
+/// uv inherits the variables that it needs to reach an index, and none of the user's settings.
+const INHERITED_VARIABLES: [&str; 8] = [
     "ALL_PROXY",
     "HOME",
     "HTTPS_PROXY",
@@ -38,7 +39,7 @@ static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| {
     pins.into_values().next().expect("there are pins")
 });
 
-/// uv and its libraries.
+/// Returns the conda packages of uv and its libraries.
 pub fn installer() -> impl Iterator<Item = &'static Package> {
     PACKAGES.iter()
 }
@@ -51,31 +52,30 @@ pub struct Uv {
 }
 
 impl Uv {
-    /// It chooses for `python`, and keeps files in `work`.
+    /// Fetches uv if needed. It will resolve for `python`, whose stub is written into `work`.
     pub fn open(fetcher: &Fetcher<'_>, python: &Interpreter, work: &Path) -> Result<Self> {
         let scratch = Scratch::open(&fetcher.config.scratch)?;
         let tools = scratch.tool(Digest::of(PINS), |folder| {
-            fetcher.fetch_all(&Vec::from_iter(
-                PACKAGES.iter().map(|it| Download::of(it, None, None)),
-            ))?;
-            conda::extract_together(
-                PACKAGES.iter().map(|it| fetcher.store.blob_path(it.digest)),
-                folder,
-            )
+            let downloads: Vec<_> =
+                PACKAGES.iter().map(|package| Download::of(package, None, None)).collect();
+            fetcher.fetch_all(&downloads)?;
+            let files = PACKAGES.iter().map(|package| fetcher.store.blob_path(package.digest));
+            conda::extract_all_into(files, folder)
         })?;
-        Ok(Self { tools, python: python.write(work)?, platform: python.platform() })
+        Ok(Self { tools, python: python.write_stub(work)?, platform: python.platform() })
     }
 
-    /// `uv pip compile`, which runs no package's code: its Python refuses to.
-    pub fn compile(&self) -> Command {
+    /// Returns `uv pip compile`. It runs no package's code, because its Python is a stub.
+    pub fn pip_compile(&self) -> Command {
         let mut command = Command::new(self.tools.join("bin/uv"));
-        let is_passed_on =
-            |name: &std::ffi::OsStr| PASSED_ON.iter().any(|it| name.eq_ignore_ascii_case(it));
-        command.env_clear().envs(host::variables().filter(|(name, _)| is_passed_on(name)));
+        let is_inherited = |name: &OsStr| {
+            INHERITED_VARIABLES.iter().any(|inherited| name.eq_ignore_ascii_case(inherited))
+        };
+        command.env_clear().envs(host::variables().filter(|(name, _)| is_inherited(name)));
         command
             .env("UV_CACHE_DIR", self.tools.with_file_name("cache"))
             .env("UV_HTTP_TIMEOUT", "180");
-        // With no git to find, it cannot fetch a repository that some wheel names.
+        // With no git to find, uv cannot fetch a repository that some wheel names.
         command.env("PATH", &self.tools).env("UV_NO_WRAP", "1");
         command.args(["pip", "compile", "--no-build-isolation", "--no-header", "--quiet"]);
         command.args(["--system-certs", "--no-python-downloads", "--python"]);
@@ -84,23 +84,23 @@ impl Uv {
     }
 }
 
-/// The index that uv uses when it is told of none.
+/// Returns the index that uv uses by default. uv is run once to learn it, and the store keeps it.
 pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
-    static ONE_ASKS: Mutex<()> = Mutex::new(());
-    let _turn = lock(&ONE_ASKS);
-    if let Some(address) = known_default_index(fetcher) {
+    static LOOKUP: Mutex<()> = Mutex::new(());
+    let _guard = lock(&LOOKUP);
+    if let Some(address) = cached_default_index(fetcher) {
         return Ok(address);
     }
     let work = Scratch::open(&fetcher.config.scratch)?.work()?;
-    let any = Interpreter { version: Version::new([3, 11]), is_free_threaded: false, glibc: 28 };
-    let mut command = Uv::open(fetcher, &any, &work.path)?.compile();
+    let python = Interpreter { version: Version::new([3, 11]), is_free_threaded: false, glibc: 28 };
+    let mut command = Uv::open(fetcher, &python, &work.path)?.pip_compile();
     command
-        .args(["--no-config", "--offline", "--emit-index-url", "-", "-o", "said.txt"])
+        .args(["--no-config", "--offline", "--emit-index-url", "-", "-o", "requirements.txt"])
         .current_dir(&work.path);
-    let output = command.stdin(std::process::Stdio::null()).output().context("cannot run uv")?;
-    let said = fs_err::read_to_string(work.path.join("said.txt"))
+    let output = command.stdin(Stdio::null()).output().context("cannot run uv")?;
+    let requirements = fs_err::read_to_string(work.path.join("requirements.txt"))
         .with_context(|| format!("uv failed: {}", output.stderr.as_bstr()))?;
-    let address = said
+    let address = requirements
         .lines()
         .find_map(|line| line.strip_prefix("--index-url "))
         .context("uv names no index")?;
@@ -109,6 +109,7 @@ pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
     Ok(address)
 }
 
-pub fn known_default_index(fetcher: &Fetcher<'_>) -> Option<Url> {
+/// Returns uv's default index if the store has it, and runs nothing.
+pub fn cached_default_index(fetcher: &Fetcher<'_>) -> Option<Url> {
     fetcher.store.note(&DEFAULT_INDEX_NOTE)
 }

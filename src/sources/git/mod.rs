@@ -1,7 +1,8 @@
-//! Git sources. The git program finds commits, and a commit becomes a tar that is the same for everyone.
+//! Git sources: exports a commit as a tar that is the same for everyone.
 //!
 //! The tar is made of the raw objects. No checkout is involved, and so no filter, hook or setting.
 
+mod bare_repo;
 mod history;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use bstr::{BString, ByteSlice};
@@ -19,29 +20,37 @@ use url::Url;
 
 pub use history::History;
 
-use crate::base::diagnostic::{Diagnostic, nearest};
 use crate::base::image_path::join;
 use crate::format::tree::EPOCH;
 use crate::net::fetch::{Fetcher, http};
 use crate::recipe::spec::Text;
-use crate::storage::scratch::below;
-use crate::storage::scratch::{Scratch, Work};
-use crate::system::host;
+use crate::storage::scratch::{Scratch, below};
+use bare_repo::BareRepo;
+use history::GitFolder;
 
 const TOP_FOLDER: &[u8] = b"source";
-const SETTINGS: &str = "settings";
-/// Submodules that hold each other get this deep.
+/// Only submodules that contain each other get this deep.
 const MAX_DEPTH: usize = 16;
 
+// The modes that `git ls-tree` prints.
+const MODE_FOLDER: &str = "040000";
+const MODE_FILE: &str = "100644";
+const MODE_EXECUTABLE: &str = "100755";
+const MODE_SYMLINK: &str = "120000";
+const MODE_SUBMODULE: &str = "160000";
+
+/// The commits that an export was made of.
 #[derive(Default)]
 pub struct Commits {
-    pub top: String,
-    /// The tag that its history goes back to.
+    pub superproject: String,
+    /// The tag that the exported history goes back to.
     pub tag: Option<String>,
+    /// The commit of each submodule, by its path.
     pub submodules: BTreeMap<String, String>,
 }
 
-/// A remote's address as it is, or a local repository's absolute path. `written` is where it stands.
+/// Returns a remote's address as it is, or the absolute path of a local repository. A relative path
+/// starts at the file that contains `written`.
 pub fn address(repository: &str, written: &Text) -> Result<String> {
     if has_scheme_or_host(repository) {
         return Ok(repository.into());
@@ -55,7 +64,8 @@ pub fn export(
     fetcher: &Fetcher<'_>,
     address: &str,
     rev: &str,
-    (has_submodules, history): (bool, &History),
+    has_submodules: bool,
+    history: &History,
     out: &File,
 ) -> Result<Commits> {
     let scratch = Scratch::open(&fetcher.config.scratch)?;
@@ -67,7 +77,7 @@ pub fn export(
         tar: Builder::new(BufWriter::new(out)),
         commits: Commits::default(),
     };
-    export.commits.top = export.add(address, rev, b"", 0)?;
+    export.commits.superproject = export.add_repository(address, rev, b"", 0)?;
     export.tar.into_inner()?.flush()?;
     Ok(export.commits)
 }
@@ -82,102 +92,113 @@ struct Export<'a> {
 }
 
 impl Export<'_> {
-    /// Returns the commit.
-    fn add(&mut self, address: &str, rev: &str, folder: &[u8], depth: usize) -> Result<String> {
+    /// Adds the tree of `rev` and its submodules inside `folder`, and returns the commit's id.
+    fn add_repository(
+        &mut self,
+        address: &str,
+        rev: &str,
+        folder: &[u8],
+        depth: usize,
+    ) -> Result<String> {
         ensure!(depth < MAX_DEPTH, "its submodules hold each other");
         let remote = Url::parse(address)
             .map_or(address.into(), |url| self.fetcher.mirrors.redirect(&url).to_string());
         ensure!(!self.fetcher.is_offline() || is_local(&remote), http::offline_error());
-        let clone = Bare { folder: self.scratch.work()?, remote };
-        let commit = clone.fetch(rev)?;
+        let repo = BareRepo { folder: self.scratch.work()?, remote };
+        let commit = repo.fetch(rev)?;
 
         if depth == 0 && !matches!(self.history, History::None) {
-            let (tag, files) = clone.history(&commit, self.history)?;
+            let GitFolder { tag, files } = history::read(&repo, &commit, self.history)?;
             self.commits.tag = tag;
             for (path, content) in files {
-                self.append(
-                    format!(".git/{path}").as_bytes(),
-                    "100644",
-                    content.len() as u64,
-                    &content[..],
-                )?;
+                let path = format!(".git/{path}");
+                self.append(path.as_bytes(), MODE_FILE, content.len() as u64, &content[..])?;
             }
         }
 
-        let objects = clone
-            .git(&["cat-file", "--batch"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn();
-        let mut objects = objects.context("cannot run git")?;
-        let (mut asks, answers) =
-            objects.stdin.take().zip(objects.stdout.take()).context("git has no pipes")?;
-        let mut answers = BufReader::new(answers);
-        let mut submodules = Vec::new();
-        for line in clone
-            .run(&["ls-tree", "-r", "-z", &commit])?
-            .split_str("\0")
-            .filter(|it| !it.is_empty())
-        {
-            let (about, path) =
-                line.split_once_str("\t").context("cannot understand git's listing")?;
-            let [mode, _, id] = about.to_str()?.split(' ').collect::<Vec<_>>()[..] else {
-                bail!("`{}`", about.as_bstr())
-            };
-            if mode == "160000" {
-                self.append(&join(folder, path), "040000", 0, io::empty())?;
-                submodules.push((BString::from(path), id.to_owned()));
-                continue;
-            }
-            writeln!(asks, "{id}")?;
-            let mut heading = String::new();
-            answers.read_line(&mut heading)?;
-            let size = heading.trim_end().rsplit(' ').next().unwrap_or_default().parse()?;
-            self.append(&join(folder, path), mode, size, answers.by_ref().take(size))?;
-            answers.read_line(&mut heading)?;
+        let submodules = self.add_tree(&repo, &commit, folder)?;
+        if !self.has_submodules {
+            return Ok(commit);
         }
-        drop(asks);
-        objects.wait()?;
-
-        let addresses = clone.submodules(&commit);
-        submodules.retain(|_| self.has_submodules);
+        let addresses = repo.submodule_addresses(&commit);
         for (path, id) in submodules {
-            // A link that `.gitmodules` does not list, or marks `update = none`, stays an empty folder, as in a clone.
+            // As in a clone, a submodule stays an empty folder if `.gitmodules` does not list it,
+            // or marks it `update = none`.
             let Some(written) = addresses.get(&path) else { continue };
             let path = join(folder, &path);
-            let inner = relative_to(address, written);
+            let submodule = relative_to(address, written);
             ensure!(
-                is_local(address) || !is_local(&inner),
+                is_local(address) || !is_local(&submodule),
                 "its submodule `{path}` names a folder of this machine"
             );
             let commit = self
-                .add(&inner, &id, &path, depth + 1)
+                .add_repository(&submodule, &id, &path, depth + 1)
                 .with_context(|| format!("in the submodule `{path}`"))?;
             self.commits.submodules.insert(path.to_string(), commit);
         }
         Ok(commit)
     }
 
+    /// Adds the files of `commit` inside `folder`. Returns the path and the commit of each
+    /// submodule.
+    fn add_tree(
+        &mut self,
+        repo: &BareRepo,
+        commit: &str,
+        folder: &[u8],
+    ) -> Result<Vec<(BString, String)>> {
+        let mut cat_file = repo
+            .git(&["cat-file", "--batch"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run git")?;
+        let mut ids = cat_file.stdin.take().context("git has no pipes")?;
+        let mut objects = BufReader::new(cat_file.stdout.take().context("git has no pipes")?);
+        let mut submodules = Vec::new();
+        let listing = repo.run(&["ls-tree", "-r", "-z", commit])?;
+        for line in listing.split_str("\0").filter(|line| !line.is_empty()) {
+            let (fields, path) =
+                line.split_once_str("\t").context("cannot understand git's listing")?;
+            let [mode, _, id] = fields.to_str()?.split(' ').collect::<Vec<_>>()[..] else {
+                bail!("`{}`", fields.as_bstr())
+            };
+            if mode == MODE_SUBMODULE {
+                self.append(&join(folder, path), MODE_FOLDER, 0, io::empty())?;
+                submodules.push((BString::from(path), id.to_owned()));
+                continue;
+            }
+            // git answers with the line `ID TYPE SIZE`, the content, and a newline.
+            writeln!(ids, "{id}")?;
+            let mut header = String::new();
+            objects.read_line(&mut header)?;
+            let size = header.trim_end().rsplit(' ').next().unwrap_or_default().parse()?;
+            self.append(&join(folder, path), mode, size, objects.by_ref().take(size))?;
+            objects.read_line(&mut header)?;
+        }
+        drop(ids);
+        cat_file.wait()?;
+        Ok(submodules)
+    }
+
     fn append(&mut self, path: &[u8], mode: &str, size: u64, mut content: impl Read) -> Result<()> {
         let path = join(TOP_FOLDER, path);
-        let mut header = Header::new_gnu();
         let path = OsStr::from_bytes(&path);
-        header.set_mode(if matches!(mode, "100755" | "040000") { 0o755 } else { 0o644 });
+        let mut header = Header::new_gnu();
+        header.set_mode(if matches!(mode, MODE_EXECUTABLE | MODE_FOLDER) { 0o755 } else { 0o644 });
         header.set_mtime(EPOCH.into());
         header.set_uid(0);
         header.set_gid(0);
-        header.set_size(if mode == "120000" { 0 } else { size });
-        if mode == "120000" {
+        if mode == MODE_SYMLINK {
             let mut target = Vec::new();
             content.read_to_end(&mut target)?;
+            header.set_size(0);
             header.set_entry_type(EntryType::Symlink);
             return Ok(self.tar.append_link(&mut header, path, OsStr::from_bytes(&target))?);
         }
-        header.set_entry_type(if mode == "040000" {
-            EntryType::Directory
-        } else {
-            EntryType::Regular
-        });
+        let kind = if mode == MODE_FOLDER { EntryType::Directory } else { EntryType::Regular };
+        header.set_size(size);
+        header.set_entry_type(kind);
         Ok(self.tar.append_data(&mut header, path, content)?)
     }
 }
@@ -190,7 +211,7 @@ fn has_scheme_or_host(address: &str) -> bool {
     address.split('/').next().is_some_and(|first| first.contains(':'))
 }
 
-/// A submodule's address may count from its superproject's.
+/// Resolves a submodule's address, which may be relative to its superproject's.
 fn relative_to(superproject: &str, mut address: &str) -> String {
     if !address.starts_with("./") && !address.starts_with("../") {
         return address.into();
@@ -203,107 +224,6 @@ fn relative_to(superproject: &str, mut address: &str) -> String {
         address = rest;
     }
     format!("{base}{}{address}", if base.ends_with(':') { "" } else { "/" })
-}
-
-/// A bare repository that lives for one export.
-struct Bare {
-    folder: Work,
-    remote: String,
-}
-
-impl Bare {
-    fn git(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new("git");
-        let is_setting = |name: &[u8]| name.starts_with(b"GIT_") && !name.starts_with(b"GIT_SS");
-        for (name, _) in host::variables().filter(|(name, _)| is_setting(name.as_bytes())) {
-            command.env_remove(name);
-        }
-        // The address goes through the environment, where other users cannot read a mirror's password.
-        command.env("GIT_DIR", &self.folder.path).envs([
-            ("GIT_ALLOW_PROTOCOL", "file:git:http:https:ssh"),
-            ("GIT_CONFIG_COUNT", "1"),
-            ("GIT_CONFIG_KEY_0", "remote.origin.url"),
-            ("GIT_CONFIG_VALUE_0", &self.remote),
-            ("GIT_CONFIG_NOSYSTEM", "1"),
-            ("GIT_TERMINAL_PROMPT", "0"),
-            ("LC_ALL", "C"),
-        ]);
-        command.env("GIT_CONFIG_GLOBAL", self.folder.path.join(SETTINGS));
-        command.args(arguments).stdin(Stdio::null());
-        command
-    }
-
-    fn run(&self, arguments: &[&str]) -> Result<Vec<u8>> {
-        let output = self.git(arguments).output().with_context(|| {
-            Diagnostic::failure("a git source needs git, and this machine has none")
-                .hint("install git 2.31 or later, or build from a bundle")
-        })?;
-        ensure!(
-            output.status.success(),
-            Diagnostic::failure("git cannot read the repository").quote(&output.stderr.to_str_lossy()).hint(
-                "check its address; for a private one use ssh, `~/.netrc` or a `[mirrors]` entry"
-            )
-        );
-        Ok(output.stdout)
-    }
-
-    fn fetch(&self, rev: &str) -> Result<String> {
-        let commit = |name: &str| {
-            let found = self.run(&[
-                "rev-parse",
-                "--verify",
-                "--end-of-options",
-                &format!("{name}^{{commit}}"),
-            ])?;
-            anyhow::Ok(found.trim().to_str()?.to_owned())
-        };
-        // Of the user's settings, only their trust in other people's folders is kept.
-        let trusted = Command::new("git")
-            .args(["config", "--global", "--get-all", "safe.directory"])
-            .output();
-        for folder in trusted.map(|it| it.stdout).unwrap_or_default().to_str_lossy().lines() {
-            self.run(&["config", "--global", "--add", "safe.directory", folder])?;
-        }
-        self.run(&["init", "--quiet", "--bare", "--template="])?;
-        if self.run(&["fetch", "--quiet", "--depth=1", "--no-tags", "origin", rev]).is_ok() {
-            return commit("FETCH_HEAD");
-        }
-        let listing = self.run(&["ls-remote", "--refs", "--heads", "--tags", "origin"])?;
-        let names = listing.split_str("\n").filter_map(|line| line.splitn_str(3, "/").nth(2));
-        let names: Vec<_> = names.map(|name| name.to_str_lossy().into_owned()).collect();
-        // A server need not make shallow clones or hand out a commit by its id, and none does by a short one.
-        if names.iter().any(|name| name == rev) || rev.bytes().all(|byte| byte.is_ascii_hexdigit())
-        {
-            self.run(&["fetch", "--quiet", "--tags", "origin", "+refs/heads/*:refs/heads/*"])?;
-            if let Ok(commit) = commit(rev) {
-                return Ok(commit);
-            }
-        }
-        let error = Diagnostic::bad_input(format!("the repository has no revision `{rev}`"));
-        bail!(match nearest(rev, &names).or(names.last().map(String::as_str)) {
-            Some(name) => error.hint(format!(
-                "write a tag, a branch or a pushed commit, such as `rev = \"{name}\"`"
-            )),
-            None => error.hint("it has no branch and no tag; push a commit to it"),
-        })
-    }
-
-    /// Each submodule's address, by its path.
-    fn submodules(&self, commit: &str) -> BTreeMap<BString, String> {
-        let listing =
-            self.run(&["config", "--null", "--list", "--blob", &format!("{commit}:.gitmodules")]);
-        let listing = listing.unwrap_or_default();
-        let settings: BTreeMap<_, _> =
-            listing.split_str("\0").filter_map(|it| it.split_once_str("\n")).collect();
-        let submodule = |(key, path): (&&[u8], &&[u8])| {
-            let setting =
-                |name: &[u8]| settings.get(&[key.strip_suffix(b".path")?, name].concat()[..]);
-            let address =
-                setting(b".url").filter(|_| setting(b".update").is_none_or(|it| *it != b"none"))?;
-            Some((BString::from(*path), address.to_str_lossy().into()))
-        };
-        settings.iter().filter_map(submodule).collect()
-    }
 }
 
 #[cfg(test)]

@@ -1,18 +1,20 @@
-//! What a package's build sees of its folder. The less that is, the fewer edits make it run again.
+//! Decides which files of its folder a package's build sees. The fewer it sees, the fewer edits
+//! cause a rebuild.
 
 use std::path::Path;
 
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 
 use super::Listing;
 use crate::base::image_path::{join, split};
 use crate::recipe::spec::Skeleton;
 
-/// It stops a build that runs it, and the build's script looks for its words in all that was made.
+/// The content of a module that is left out. It stops a build that imports the module, and the
+/// build's script searches the outputs for its text.
 pub const STUB: &str = "raise ImportError(\"imgbuild-left-this-module-out: \" + __file__)\n";
 
-/// No compiler reads these: documents, settings of experiments, job scripts and data.
-const UNCOMPILED_ENDINGS: [&str; 22] = [
+/// No compiler reads these files: documents, settings of experiments, job scripts and data.
+const UNCOMPILED_EXTENSIONS: [&str; 22] = [
     "ckpt",
     "csv",
     "gif",
@@ -37,39 +39,56 @@ const UNCOMPILED_ENDINGS: [&str; 22] = [
     "yml",
 ];
 
-pub enum Part {
+/// How a file appears to a build.
+pub enum Inclusion {
     Whole,
+    /// The file has [`STUB`] in place of its content.
     Stub,
     Absent,
 }
 
-pub fn part(skeleton: &Skeleton, path: &[u8], place: &Path, listing: &Listing) -> Part {
-    let (folder, name) = split(path);
-    let ending = name.rsplit_str(".").next().unwrap_or_default();
-    if skeleton.reads.contains(&*path.to_str_lossy()) || place.is_symlink() {
-        Part::Whole
+pub fn inclusion(
+    skeleton: &Skeleton,
+    path: &[u8],
+    disk_path: &Path,
+    listing: &Listing,
+) -> Inclusion {
+    let (_, name) = split(path);
+    let extension = name.rsplit_str(".").next().unwrap_or_default();
+    if skeleton.reads.contains(&*path.to_str_lossy()) || disk_path.is_symlink() {
+        Inclusion::Whole
     } else if name.ends_with(b".py") {
-        // A backend finds packages by their folders. So a new module beside others compiles nothing.
-        let start = if folder.is_empty() { Vec::new() } else { [folder.as_bytes(), b"/"].concat() };
-        let mut inside = listing.range(bstr::BString::from(start)..).map(|(other, _)| other);
-        let first = inside.find(|other| split(other).0 == folder && other.ends_with(b".py"));
-        let marker = join(folder, b"__init__.py");
-        let is_marker = if listing.contains_key(&marker) {
-            marker == path
+        if !skeleton.is_compiled || marks_package(path, listing) {
+            Inclusion::Stub
         } else {
-            first.is_some_and(|first| first == path)
-        };
-        if is_marker && !folder.is_empty() || !skeleton.is_compiled {
-            Part::Stub
-        } else {
-            Part::Absent
+            Inclusion::Absent
         }
     } else if skeleton.is_compiled
         && !path.starts_with(b"specs/")
-        && !UNCOMPILED_ENDINGS.iter().any(|known| known.as_bytes() == ending)
+        && !UNCOMPILED_EXTENSIONS.iter().any(|known| known.as_bytes() == extension)
     {
-        Part::Whole
+        Inclusion::Whole
     } else {
-        Part::Absent
+        Inclusion::Absent
     }
+}
+
+/// Whether `module` is its folder's `__init__.py`, or the first module of a folder with none.
+/// A backend finds packages by their folders, so one module is enough, and adding another one
+/// compiles nothing.
+fn marks_package(module: &[u8], listing: &Listing) -> bool {
+    let (folder, _) = split(module);
+    if folder.is_empty() {
+        return false;
+    }
+    let init = join(folder, b"__init__.py");
+    if listing.contains_key(&init) {
+        return init == module;
+    }
+    let start = BString::from([folder.as_bytes(), b"/"].concat());
+    let first = listing.range(start..).map(|(path, _)| path).find(|path| {
+        let (parent, name) = split(path);
+        parent == folder && name.ends_with(b".py")
+    });
+    first.is_some_and(|first| first == module)
 }

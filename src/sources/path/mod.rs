@@ -1,4 +1,4 @@
-//! `path` sources: a file or a folder of the project's, or of the catalogue's.
+//! `path` sources: a file or a folder in the project or in the catalogue.
 //!
 //! Only names, content, links and the executable bit count. So the digest is the same in every
 //! checkout, under every umask.
@@ -16,20 +16,20 @@ use bstr::ByteSlice;
 use bytesize::ByteSize;
 use include_dir::DirEntry;
 
-pub use selection::{Listing, git_in};
+pub use selection::{Listing, git_output};
 
 use super::file_set::{Content, FileSet};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::image_path::join;
+use crate::base::image_path::{join, normalize};
 use crate::format::tree::{Entry, Kind};
 use crate::recipe::spec::{FileSelection, Location, Source};
 use crate::system::project;
-use build_inputs::Part;
+use build_inputs::Inclusion;
 use selection::Selector;
 
 pub struct PathSource {
-    /// A source that is one file has that file's name.
+    /// If the source is one file, this has that file under its own name.
     pub files: FileSet,
     is_file: bool,
 }
@@ -41,29 +41,32 @@ impl PathSource {
         let name = location.path().file_name().unwrap_or_default().as_bytes();
         let is_file = match location {
             Location::Disk(file) if file.is_file() => {
-                add(&mut files, &fs_err::canonicalize(file)?, name)?;
+                add_from_disk(&mut files, &fs_err::canonicalize(file)?, name)?;
                 true
             }
             Location::Disk(folder) if folder.is_dir() => {
                 let listing = selector.list(folder)?;
-                selection
-                    .max_size
-                    .map_or(Ok(()), |limit| refuse_data(&listing, &selector, limit))?;
-                for (path, place) in &listing {
-                    let skeleton = selection.skeleton.as_ref().filter(|_| !selector.includes(path));
-                    match skeleton.map_or(Part::Whole, |skeleton| {
-                        build_inputs::part(skeleton, path, place, &listing)
-                    }) {
-                        Part::Whole => add(&mut files, place, path)?,
-                        Part::Stub => files.insert_bytes(path, build_inputs::STUB),
-                        Part::Absent => {}
+                if let Some(limit) = selection.max_size {
+                    check_size(&listing, &selector, limit)?;
+                }
+                for (path, disk_path) in &listing {
+                    let inclusion = match &selection.skeleton {
+                        Some(skeleton) if !selector.includes(path) => {
+                            build_inputs::inclusion(skeleton, path, disk_path, &listing)
+                        }
+                        _ => Inclusion::Whole,
+                    };
+                    match inclusion {
+                        Inclusion::Whole => add_from_disk(&mut files, disk_path, path)?,
+                        Inclusion::Stub => files.insert_bytes(path, build_inputs::STUB),
+                        Inclusion::Absent => {}
                     }
                 }
                 false
             }
             Location::Catalogue(path) if let Some(entry) = project::in_catalogue(path) => {
                 let is_file = entry.as_file().is_some();
-                add_embedded(&mut files, &selector, entry, if is_file { name } else { b"" });
+                add_from_catalogue(&mut files, &selector, entry, if is_file { name } else { b"" });
                 is_file
             }
             _ => bail!(
@@ -75,7 +78,7 @@ impl PathSource {
         Ok(Self { files, is_file })
     }
 
-    /// The files that it would have of `folder`, were it no skeleton. None of them is read.
+    /// Lists the selected files of `folder` without reading them. `selection.skeleton` is ignored.
     pub fn list(source: &Source, folder: &Path, selection: &FileSelection) -> Result<Listing> {
         Selector::new(source, selection)?.list(folder)
     }
@@ -84,53 +87,59 @@ impl PathSource {
         Digest::of_value(&(self.is_file, self.files.digest()))
     }
 
-    /// Its name, if the source is one file and not a folder.
+    /// Returns the file's name, if the source is one file and not a folder.
     pub fn single_file(&self) -> Option<String> {
-        self.files.iter().next().filter(|_| self.is_file).map(|(entry, _)| entry.path.to_string())
+        let (entry, _) = self.files.iter().next()?;
+        self.is_file.then(|| entry.path.to_string())
     }
 
-    /// Adds it to `files`, as the file or the folder at `path`.
+    /// Adds the source to `files`, as the file or the folder at `path`.
     pub fn add_to(&self, files: &mut FileSet, path: &Path) {
-        let folder = path.parent().filter(|_| self.is_file).unwrap_or(path);
-        files.graft(crate::base::image_path::normalize(folder.as_os_str().as_bytes()), &self.files);
+        let folder = if self.is_file { path.parent().unwrap_or(path) } else { path };
+        files.graft(normalize(folder.as_os_str().as_bytes()), &self.files);
     }
 }
 
-fn refuse_data(listing: &Listing, selector: &Selector, limit: u64) -> Result<()> {
+/// Fails if the files add up to more than `limit` bytes, which usually means that data is among
+/// them. Files that `include` names do not count.
+fn check_size(listing: &Listing, selector: &Selector, limit: u64) -> Result<()> {
     let mut sizes = BTreeMap::<_, u64>::new();
-    for (path, place) in listing.iter().filter(|(path, _)| !selector.includes(path)) {
-        *sizes.entry(path.split_str("/").next().unwrap_or_default().as_bstr()).or_default() +=
-            fs_err::symlink_metadata(place)?.len();
+    for (path, disk_path) in listing.iter().filter(|(path, _)| !selector.includes(path)) {
+        let top_level = path.split_str("/").next().unwrap_or_default().as_bstr();
+        *sizes.entry(top_level).or_default() += fs_err::symlink_metadata(disk_path)?.len();
     }
     let total: u64 = sizes.values().sum();
-    match sizes.into_iter().max_by_key(|(_, size)| *size) {
-        Some((largest, size)) if total > limit => bail!(
-            Diagnostic::bad_input(format!(
-                "the project's folder holds {}, of which `{largest}` is {}, and an image takes at most {} of it",
-                ByteSize(total).display().si(), ByteSize(size).display().si(), ByteSize(limit).display().si()
-            ))
-            .hint(format!("list `{largest}` in `.gitignore`, and bind it when the image runs"))
-            .hint(format!("or, to ship it, add to the spec: override.project.sources.code.include = [\"{largest}\"]"))
-        ),
-        _ => Ok(()),
-    }
+    let largest = sizes.into_iter().max_by_key(|(_, size)| *size);
+    let Some((largest, size)) = largest.filter(|_| total > limit) else { return Ok(()) };
+    let [total, size, limit] = [total, size, limit].map(|bytes| ByteSize(bytes).display().si());
+    bail!(
+        Diagnostic::bad_input(format!(
+            "the project's folder holds {total}, of which `{largest}` is {size}, \
+             and an image takes at most {limit} of it"
+        ))
+        .hint(format!("list `{largest}` in `.gitignore`, and bind it when the image runs"))
+        .hint(format!(
+            "or, to ship it, add to the spec: \
+             override.project.sources.code.include = [\"{largest}\"]"
+        ))
+    )
 }
 
-fn add(files: &mut FileSet, place: &Path, path: &[u8]) -> Result<()> {
-    let found = fs_err::symlink_metadata(place)?;
-    let entry = if found.is_symlink() {
-        let target = fs_err::read_link(place)?;
+fn add_from_disk(files: &mut FileSet, disk_path: &Path, path: &[u8]) -> Result<()> {
+    let metadata = fs_err::symlink_metadata(disk_path)?;
+    let entry = if metadata.is_symlink() {
+        let target = fs_err::read_link(disk_path)?;
         Entry::new(path, 0o777, Kind::Symlink(target.as_os_str().as_bytes().into()))
     } else {
-        let (digest, size) = Digest::of_reader(fs_err::File::open(place)?)?;
-        let mode = if found.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+        let (digest, size) = Digest::of_reader(fs_err::File::open(disk_path)?)?;
+        let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
         Entry::new(path, mode, Kind::File { size, digest })
     };
-    files.insert(entry, Content::Disk(place.into()));
+    files.insert(entry, Content::Disk(disk_path.into()));
     Ok(())
 }
 
-fn add_embedded(
+fn add_from_catalogue(
     files: &mut FileSet,
     selector: &Selector,
     entry: &'static DirEntry<'static>,
@@ -142,7 +151,7 @@ fn add_embedded(
     for child in entry.children() {
         let path = join(path, child.path().file_name().unwrap_or_default().as_bytes());
         if !selector.excludes(&path) {
-            add_embedded(files, selector, child, &path);
+            add_from_catalogue(files, selector, child, &path);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Which of a folder's files belong to a source: those that git would take, less `exclude`, and `include`.
+//! Selects the files of a folder that belong to a source: those that git does not ignore, plus
+//! `include`, minus `exclude`.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -16,10 +17,10 @@ use crate::recipe::lock::Lock;
 use crate::recipe::spec::{FileSelection, Source};
 use crate::system::{atomic_file, cachedir_tag, host};
 
-/// Never part of a source: history, and what a build itself writes, which would change it.
+/// A source never has git's history, nor what a build writes, which would change the source.
 const ALWAYS_EXCLUDED: [&str; 6] = [".git", "*.sif", "*.oci", "*.sqsh", "*.bundle", "slurm-*.out"];
 
-/// Each file and link by its path in the source, with its place on the disk.
+/// Maps the path in a source of each file and link to its path on disk.
 pub type Listing = BTreeMap<BString, PathBuf>;
 
 #[derive(Clone)]
@@ -31,7 +32,7 @@ pub struct Selector {
 
 impl Selector {
     pub fn new(source: &Source, selection: &FileSelection) -> Result<Self> {
-        let set = |key: &str, patterns: &mut dyn Iterator<Item = &str>| {
+        let glob_set = |key: &str, patterns: &mut dyn Iterator<Item = &str>| {
             let mut set = GlobSetBuilder::new();
             for pattern in patterns {
                 let glob = Glob::new(pattern.trim_start_matches("./").trim_end_matches('/'));
@@ -39,11 +40,11 @@ impl Selector {
             }
             anyhow::Ok(set.build()?)
         };
-        let drafts = format!("{}*", atomic_file::PREFIX);
-        let written = selection.exclude.iter().chain([&drafts]).map(String::as_str);
+        let temporary_files = format!("{}*", atomic_file::PREFIX);
+        let written = selection.exclude.iter().chain([&temporary_files]).map(String::as_str);
         Ok(Self {
-            excluded: set("exclude", &mut ALWAYS_EXCLUDED.into_iter().chain(written))?,
-            included: set("include", &mut selection.include.iter().map(String::as_str))?,
+            excluded: glob_set("exclude", &mut ALWAYS_EXCLUDED.into_iter().chain(written))?,
+            included: glob_set("include", &mut selection.include.iter().map(String::as_str))?,
             is_copy: selection.is_copy,
         })
     }
@@ -66,38 +67,41 @@ impl Selector {
                 self.walk(folder, false)?.into_iter().filter(|(path, _)| self.includes(path)),
             );
         }
-        // A rule does not apply to what was committed in spite of it.
+        // An ignore rule does not apply to a file that was committed in spite of it.
         let tracked =
-            git_in(folder, &["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
+            git_output(folder, &["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
         for path in tracked.unwrap_or_default().split_str("\0").filter(|path| !self.excludes(path))
         {
-            let place = folder.join(OsStr::from_bytes(path));
-            if place.symlink_metadata().is_ok_and(|found| !found.is_dir()) && !is_lock(&place) {
-                listing.insert(path.into(), place);
+            let disk_path = folder.join(OsStr::from_bytes(path));
+            if disk_path.symlink_metadata().is_ok_and(|metadata| !metadata.is_dir())
+                && !is_lock_file(&disk_path)
+            {
+                listing.insert(path.into(), disk_path);
             }
         }
         Ok(listing)
     }
 
-    fn walk(&self, folder: &Path, obeys_git: bool) -> Result<Listing> {
+    fn walk(&self, folder: &Path, uses_gitignore: bool) -> Result<Listing> {
         let root = fs_err::canonicalize(folder)?;
         let mut walk = WalkBuilder::new(&root);
         walk.standard_filters(false);
-        if obeys_git {
-            // The rules above a folder are for a checkout. One that they ignore whole is meant all the same.
-            let is_in_checkout = root.ancestors().any(|above| above.join(".git").exists())
-                && git_in(&root, &["check-ignore", "--quiet", "."]).is_none();
+        if uses_gitignore {
+            // The ignore rules of parent folders apply only inside a checkout. If they ignore the
+            // whole folder they are left out, since the recipe names that folder.
+            let is_in_checkout = root.ancestors().any(|ancestor| ancestor.join(".git").exists())
+                && git_output(&root, &["check-ignore", "--quiet", "."]).is_none();
             walk.git_ignore(true).require_git(is_in_checkout).parents(is_in_checkout);
             walk.git_exclude(is_in_checkout).git_global(is_in_checkout);
         }
         let selector = self.clone();
         let top = root.clone();
         walk.filter_entry(move |entry| {
-            let place = entry.path();
-            let path = place.strip_prefix(&top).unwrap_or(place).as_os_str().as_bytes();
+            let disk_path = entry.path();
+            let path = disk_path.strip_prefix(&top).unwrap_or(disk_path).as_os_str().as_bytes();
             let is_cache = entry.file_type().is_some_and(|kind| kind.is_dir())
-                && place.join(cachedir_tag::NAME).exists();
-            !selector.excludes(path) && !is_lock(place) && !is_cache
+                && disk_path.join(cachedir_tag::NAME).exists();
+            !selector.excludes(path) && !is_lock_file(disk_path) && !is_cache
         });
         let mut listing = Listing::new();
         for entry in walk.build() {
@@ -111,7 +115,7 @@ impl Selector {
     }
 }
 
-/// A pattern matches a whole path or a last name, of the file or of a folder above it.
+/// A pattern matches a whole path or the last component, of the file or of a folder above it.
 fn matches(patterns: &GlobSet, path: &[u8]) -> bool {
     let mut ancestors = Path::new(OsStr::from_bytes(path)).ancestors();
     ancestors.any(|path| {
@@ -119,21 +123,23 @@ fn matches(patterns: &GlobSet, path: &[u8]) -> bool {
     })
 }
 
-/// What git prints in `folder`. `None` if that is in no checkout, or there is no git, or git says no.
-pub fn git_in(folder: &Path, arguments: &[&str]) -> Option<Vec<u8>> {
-    folder.canonicalize().ok()?.ancestors().find(|above| above.join(".git").exists())?;
+/// Runs git in `folder`, and returns what it printed. Returns `None` if the folder is not in a
+/// checkout, if git is not installed, or if git fails.
+pub fn git_output(folder: &Path, arguments: &[&str]) -> Option<Vec<u8>> {
+    folder.canonicalize().ok()?.ancestors().find(|ancestor| ancestor.join(".git").exists())?;
     let mut git = Command::new("git");
     for (name, _) in host::variables().filter(|(name, _)| name.as_bytes().starts_with(b"GIT_")) {
         git.env_remove(name);
     }
-    // A checkout's settings could name a program for the monitor. With that off, any user's may be read.
+    // A checkout's settings could run a program as the file system monitor. With that turned off,
+    // it is safe to read any user's checkout.
     git.args(["-c", "core.fsmonitor=false", "-c", "safe.directory=*"]).args(arguments);
     let output = git.current_dir(folder).stdin(Stdio::null()).output().ok()?;
     output.status.success().then_some(output.stdout)
 }
 
-/// A lock holds its sources' digests, so it cannot be part of one.
-fn is_lock(file: &Path) -> bool {
+/// A lock contains the digests of its sources, so it cannot be part of one.
+fn is_lock_file(file: &Path) -> bool {
     let mut start = [0; Lock::HEADING.len()];
     file.extension().is_some_and(|extension| extension == "lock")
         && file.is_file()

@@ -1,21 +1,21 @@
-//! Works out what a variant's Python packages add to it: a build for each that has no wheel, and the layers
-//! that give those, and a GPU framework, what they need.
+//! Works out what a variant's Python packages add to it: a build for each that has no wheel, and
+//! the layers that give those, and a GPU framework, what they need.
 //!
-//! The versions are chosen first, as the user's own tool would choose them. The layers then follow the
-//! versions, and the variant is locked again with them, keeping those versions.
+//! The versions are chosen first, as the user's own tool would choose them. The layers then follow
+//! the versions, and the variant is locked again with them, keeping those versions.
 
-mod builds;
-mod contents;
-mod layers;
-mod metadata;
+mod automatic_layers;
+mod build_backend;
+mod image_contents;
+mod source_builds;
 mod source_inspection;
+mod vendor_check;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use pep508_rs::MarkerTree;
 
-use super::solver_errors::asks;
 use super::{LockedVariant, Locker, Policy, repos};
 use crate::base::diagnostic::{Diagnostic, Fault};
 use crate::base::digest::Digest;
@@ -25,64 +25,68 @@ use crate::packages::pypi::metadata::Metadata;
 use crate::recipe::lock::{BUILT, Lock, Package, Request};
 use crate::recipe::spec::python::{Direct, Origin, marker_environment};
 use crate::recipe::spec::{Catalogue, Ecosystem, Expansion, SourceBuild, Variant, Written};
-use contents::Contents;
+use image_contents::ImageContents;
 
-/// Runs the script of one layer of a variant so that it only reports on its package, given the build
-/// requirements that it has. Returns the report.
+/// Runs a layer's script so that it only reports its package's metadata, and returns that report.
+/// The arguments are the variant, the layer's name and the build requirements that it has so far.
 pub type Probe<'a> = dyn Fn(&LockedVariant, &str, &[String]) -> Result<Vec<u8>> + 'a;
 
-/// A solver that goes back through this many sdists will not find an answer.
+/// A solver that backtracks through this many sdists will not find a solution.
 const MAX_SDISTS: usize = 200;
 
+/// Works out the expansion of one variant.
 pub struct Expander<'a, 'b> {
     locker: &'a mut Locker<'b>,
+    /// The variant as the user wrote it.
     written: &'a Variant,
     base: Option<&'a BaseImage>,
     catalogue: Catalogue,
+    /// The digest by which a lock recognizes this expansion.
     request: String,
-    contents: Contents,
+    contents: ImageContents,
     /// Every sdist that has been read.
     sdists: Vec<SourceBuild>,
     /// The builds whose metadata is being read, outermost first.
-    describing: Vec<Origin>,
+    in_progress: Vec<Origin>,
 }
 
 impl Locker<'_> {
-    /// The variant with all that solving adds to it, and its lock.
+    /// Returns the variant with all that solving adds to it, and its lock.
     pub(super) fn expand(
         &mut self,
         mut written: Variant,
         base: Option<&BaseImage>,
     ) -> Result<(Variant, Lock)> {
         if !written.has_python_packages() && written.target.is_none() {
-            let lock = self.lock_as_it_is(&mut written, base, &[])?;
+            let lock = self.lock_layers(&mut written, base, &[])?;
             return Ok((written, lock));
         }
         let catalogue = Catalogue::read(&self.found.project, written.target.as_ref())?;
-        let request = request_of(&written, base)?;
-        let (contents, sdists, describing) = Default::default();
+        let request = request_digest(&written, base)?;
         let mut expander = Expander {
             locker: self,
             written: &written,
             base,
             catalogue,
             request,
-            contents,
-            sdists,
-            describing,
+            contents: ImageContents::default(),
+            sdists: Vec::new(),
+            in_progress: Vec::new(),
         };
-        let (variant, mut lock) = match expander.as_locked()? {
+        let (variant, mut lock) = match expander.reuse_locked()? {
             Some(locked) => locked,
-            None => expander.work_out()?,
+            None => expander.expand_from_scratch()?,
         };
-        refuse_other_vendors(&variant, &lock)?;
-        lock.expansions.extend((!variant.expansion.is_empty()).then(|| variant.expansion.clone()));
+        vendor_check::check_packages(&variant, &lock)?;
+        if !variant.expansion.is_empty() {
+            lock.expansions.insert(variant.expansion.clone());
+        }
         Ok((variant, lock))
     }
 }
 
-/// Stands for all that an expansion follows from, but for the sources of its builds.
-fn request_of(written: &Variant, base: Option<&BaseImage>) -> Result<String> {
+/// Returns a digest of all that an expansion depends on, except the sources of its builds.
+fn request_digest(written: &Variant, base: Option<&BaseImage>) -> Result<String> {
     let mut requests = Vec::new();
     for ecosystem in Ecosystem::ALL {
         requests
@@ -95,19 +99,14 @@ fn request_of(written: &Variant, base: Option<&BaseImage>) -> Result<String> {
         (direct, origins, &layer.declared.build_requires)
     });
     let declared: Vec<_> = declared
-        .filter(|(direct, origins, more)| direct.len() + origins.len() + more.len() > 0)
+        .filter(|(direct, origins, build_requires)| {
+            !(direct.is_empty() && origins.is_empty() && build_requires.is_empty())
+        })
         .collect();
     let vendor = written.target.as_ref().map(|target| target.vendor().name());
     let runtime = written.newest_runtime().map(|release| release.to_string());
-    Ok(Digest::of_value(&(
-        requests,
-        declared,
-        vendor,
-        &written.without,
-        runtime,
-        base.map(|base| base.image.digest()),
-    ))
-    .short())
+    let base = base.map(|base| base.image.digest());
+    Ok(Digest::of_value(&(requests, declared, vendor, &written.without, runtime, base)).short())
 }
 
 impl Expander<'_, '_> {
@@ -116,8 +115,8 @@ impl Expander<'_, '_> {
         found.spec.expand(self.written, expansion, selection, (&found.project, &self.catalogue))
     }
 
-    /// `None` if the lock has no expansion that still holds.
-    fn as_locked(&mut self) -> Result<Option<(Variant, Lock)>> {
+    /// Locks the variant with the lock's expansion. Returns `None` if that is missing or outdated.
+    fn reuse_locked(&mut self) -> Result<Option<(Variant, Lock)>> {
         let Locker { old, new, policy, .. } = &*self.locker;
         let kept = old.expansions.iter().filter(|_| !matches!(policy, Policy::Update(_)));
         let expansion = new
@@ -128,98 +127,92 @@ impl Expander<'_, '_> {
             .cloned();
         let has_direct = self.written.layers.iter().any(|layer| !layer.declared.direct.is_empty());
         let expansion = match expansion {
-            Some(expansion) => self.refreshed(expansion)?,
+            Some(expansion) => self.refresh(expansion)?,
             None if *policy == Policy::Frozen && !has_direct => Some(Expansion::default()),
             None => None,
         };
         let Some(expansion) = expansion else {
-            self.locker.allow_change(false, "the project's packages or its build files changed")?;
+            self.locker.ensure_not_frozen("the project's packages or its build files changed")?;
             return Ok(None);
         };
         let mut variant = self.evaluate(&expansion)?;
-        let metadata = metadata_of(&expansion.builds);
-        // A layer that was added may have changed since, and ask for more.
-        match self.locker.lock_as_it_is(&mut variant, self.base, &metadata) {
+        let metadata = sdist_metadata(&expansion.builds);
+        // A layer that was added may have changed since, and require more.
+        match self.locker.lock_layers(&mut variant, self.base, &metadata) {
             Err(error) if error.is::<NeedsMetadata>() => Ok(None),
-            Ok(lock) if !unbuilt(&variant, &lock).is_empty() => Ok(None),
+            Ok(lock) if !missing_builds(&variant, &lock).is_empty() => Ok(None),
             lock => Ok(Some((variant, lock?))),
         }
     }
 
-    fn work_out(&mut self) -> Result<(Variant, Lock)> {
-        let (variant, lock, direct) = self.choose()?;
+    fn expand_from_scratch(&mut self) -> Result<(Variant, Lock)> {
+        let (variant, lock, direct) = self.choose_versions()?;
         let chosen =
             variant.layers.iter().filter_map(|layer| lock.pypi.first()?.installs.get(&layer.name));
         let chosen: BTreeSet<_> = chosen.flatten().cloned().collect();
-        let mut builds = Vec::new();
-        for build in direct {
-            builds.push(self.with_recipe(build));
+        let mut builds: Vec<_> = direct.into_iter().map(|build| self.apply_recipe(build)).collect();
+        for package in &chosen {
+            if variant.wheel_build(&package.name, &package.version).is_none() {
+                builds.extend(self.build_for(package, &variant)?);
+            }
         }
-        for package in chosen
-            .iter()
-            .filter(|package| variant.wheel_build(&package.name, &package.version).is_none())
-        {
-            builds.extend(self.build_for(package, &variant)?);
-        }
-        if builds.is_empty() && self.assemble(&[]).is_empty() {
+        if builds.is_empty() && self.full_expansion(&[]).is_empty() {
             return Ok((variant, lock));
         }
-        self.complete(builds, None)
+        self.lock_with_builds(builds, None)
     }
 
-    /// Solves for what the user wrote, with no layer added. Returns the builds of its direct requirements too.
-    fn choose(&mut self) -> Result<(Variant, Lock, Vec<SourceBuild>)> {
+    /// Solves for what the user wrote, with no layer added. Returns the builds of its direct
+    /// requirements too.
+    fn choose_versions(&mut self) -> Result<(Variant, Lock, Vec<SourceBuild>)> {
         let mut direct: Vec<SourceBuild> = Vec::new();
         let mut constraints = Vec::new();
         let mut unconstrained = None;
         loop {
-            let mut variant = self.evaluate(&self.sketch(&direct, &constraints))?;
+            let mut variant = self.evaluate(&self.bare_expansion(&direct, &constraints))?;
             if let Some(next) = self.next_direct(&variant)? {
                 let build = self.inspect_direct(&next, &direct)?;
-                // One that imports the framework has to wait until that is chosen.
+                // A build that imports the framework cannot run until the framework is chosen.
                 let must_wait = !build.setup.matches.is_empty();
-                direct.push(if must_wait { build } else { self.describe(build)? });
+                direct.push(if must_wait { build } else { self.read_metadata(build)? });
                 continue;
             }
             let lock = match (self.solve(&mut variant), unconstrained.take()) {
-                // The project pins a version, and the version stays.
-                (Err(error), Some(earlier))
-                    if error
-                        .downcast_ref::<Diagnostic>()
-                        .is_some_and(|diagnostic| diagnostic.fault == Fault::BadInput) =>
-                {
+                // The project pins a version that the driver's constraint excludes. The pin wins.
+                (Err(error), Some((earlier_variant, earlier_lock))) if is_bad_input(&error) => {
                     constraints.pop();
-                    let (earlier, lock) = earlier;
-                    variant = earlier;
-                    self.warn_of_driver();
-                    lock
+                    variant = earlier_variant;
+                    self.warn_about_driver();
+                    earlier_lock
                 }
-                (lock, _) => {
-                    let lock = lock?;
-                    self.note_contents(&variant, &lock)?;
-                    if let Some(limit) = self.limit().filter(|limit| !constraints.contains(limit)) {
-                        constraints.push(limit);
+                (result, _) => {
+                    let lock = result?;
+                    self.update_contents(&variant, &lock)?;
+                    if let Some(constraint) = self.driver_constraint()
+                        && !constraints.contains(&constraint)
+                    {
+                        constraints.push(constraint);
                         unconstrained = Some((variant, lock));
                         continue;
                     }
                     lock
                 }
             };
-            self.locker.last = lock.clone();
+            self.locker.previous = lock.clone();
             match direct.iter().position(|build| !build.is_described()) {
-                Some(number) => direct[number] = self.describe(direct[number].clone())?,
+                Some(number) => direct[number] = self.read_metadata(direct[number].clone())?,
                 None => return Ok((variant, lock, direct)),
             }
         }
     }
 
-    /// A direct requirement that holds for this image and has no build yet.
+    /// Finds a direct requirement whose marker matches this image, and that has no build yet.
     fn next_direct(&mut self, variant: &Variant) -> Result<Option<Written<Direct>>> {
         let all = variant.layers.iter().flat_map(|layer| &layer.declared.direct);
         for direct in
             all.filter(|direct| variant.expansion.build_of(&direct.value.origin).is_none())
         {
-            let markers = marker_environment(&self.python(direct)?);
+            let markers = marker_environment(&self.python_version(direct)?);
             let marker =
                 direct.value.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
             if marker.is_none_or(|marker| marker.evaluate(&markers, &[])) {
@@ -232,45 +225,45 @@ impl Expander<'_, '_> {
     /// Locks `variant`, reading each sdist that uv cannot.
     fn solve(&mut self, variant: &mut Variant) -> Result<Lock> {
         loop {
-            let error =
-                match self.locker.lock_as_it_is(variant, self.base, &metadata_of(&self.sdists)) {
-                    Err(error) if error.is::<NeedsMetadata>() && self.sdists.len() < MAX_SDISTS => {
-                        error
-                    }
-                    locked => return locked,
-                };
-            let NeedsMetadata { name, version } =
-                error.downcast_ref().expect("it was just seen to be");
-            if self.sdists.iter().any(|known| known.name == *name && known.version == *version) {
+            let metadata = sdist_metadata(&self.sdists);
+            let error = match self.locker.lock_layers(variant, self.base, &metadata) {
+                Ok(lock) => return Ok(lock),
+                Err(error) => error,
+            };
+            let Some(NeedsMetadata { name, version }) = error.downcast_ref() else {
+                return Err(error);
+            };
+            let was_read =
+                self.sdists.iter().any(|read| read.name == *name && read.version == *version);
+            if was_read || self.sdists.len() >= MAX_SDISTS {
                 return Err(error);
             }
             self.read_sdist(name, version, variant)?;
         }
     }
 
-    /// Locks the variant with `builds`, and with a build for each further sdist that those bring in. With a
-    /// `focus`, only that one's layer is locked.
-    fn complete(
+    /// Locks the variant with `builds`, and with a build for each further sdist that those bring
+    /// in. If `only_layer` is given, the variant is narrowed to what that layer needs.
+    fn lock_with_builds(
         &mut self,
         mut builds: Vec<SourceBuild>,
-        focus: Option<&str>,
+        only_layer: Option<&str>,
     ) -> Result<(Variant, Lock)> {
         loop {
-            let mut variant = self.evaluate(&self.assemble(&builds))?;
-            self.keep_used_variables(&mut variant);
-            if let Some(focus) = focus {
-                variant.narrow_to(
-                    focus,
-                    &builds.iter().map(|build| build.layer.as_str()).collect::<Vec<_>>(),
-                );
+            let mut variant = self.evaluate(&self.full_expansion(&builds))?;
+            self.prune_expansion(&mut variant);
+            if let Some(layer) = only_layer {
+                let build_layers: Vec<_> =
+                    builds.iter().map(|build| build.layer.as_str()).collect();
+                variant.narrow_to(layer, &build_layers);
             }
             let lock = self.solve(&mut variant)?;
-            let more = unbuilt(&variant, &lock);
-            if more.is_empty() {
+            let missing = missing_builds(&variant, &lock);
+            if missing.is_empty() {
                 return Ok((variant, lock));
             }
-            for package in more {
-                let mut build = self.plain_build(&package, &variant)?;
+            for package in missing {
+                let mut build = self.backend_build(&package, &variant)?;
                 if builds.iter().any(|other| other.layer == build.layer) {
                     build.layer =
                         format!("{}-{}-wheel", build.name, build.version.replace('!', "_"));
@@ -281,7 +274,11 @@ impl Expander<'_, '_> {
     }
 }
 
-fn metadata_of(builds: &[SourceBuild]) -> Vec<Metadata> {
+fn is_bad_input(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Diagnostic>().is_some_and(|diagnostic| diagnostic.fault == Fault::BadInput)
+}
+
+fn sdist_metadata(builds: &[SourceBuild]) -> Vec<Metadata> {
     let sdists = builds.iter().filter(|build| !build.is_direct());
     let metadata = sdists.map(|build| Metadata {
         name: build.name.clone(),
@@ -292,52 +289,11 @@ fn metadata_of(builds: &[SourceBuild]) -> Vec<Metadata> {
     metadata.collect()
 }
 
-/// The packages of `lock` that have neither a wheel nor a build.
-fn unbuilt(variant: &Variant, lock: &Lock) -> BTreeSet<Package> {
+/// Returns the packages of `lock` that have neither a wheel nor a build.
+fn missing_builds(variant: &Variant, lock: &Lock) -> BTreeSet<Package> {
     let built = lock.packages(Ecosystem::Pypi).filter(|package| package.repo == BUILT);
     built
         .filter(|package| variant.wheel_build(&package.name, &package.version).is_none())
         .cloned()
         .collect()
-}
-
-fn refuse_other_vendors(variant: &Variant, lock: &Lock) -> Result<()> {
-    let Some(target) = &variant.target else { return Ok(()) };
-    for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
-        let installs = lock
-            .resolutions(ecosystem)
-            .iter()
-            .flat_map(|resolution| resolution.installs.values().flatten());
-        let refused: Vec<_> = installs
-            .filter(|package| variant.gpu_rules.refuses(ecosystem, &package.name))
-            .collect();
-        let ask_for = |package: &Package| {
-            asks(variant, ecosystem).find(|(_, ask)| ecosystem.package_in(ask) == package.name)
-        };
-        let Some(package) =
-            refused.iter().find(|package| ask_for(package).is_some()).or(refused.first())
-        else {
-            continue;
-        };
-        let name = &package.name;
-        let error = Diagnostic::bad_input(format!(
-            "`{name}` works only with another vendor's GPUs, and not on {target}"
-        ));
-        let remedy = |name: &str| {
-            format!(
-                "add `when.{}.without = [\"{}:{name}\"]` to the spec",
-                target.vendor().name(),
-                ecosystem.name()
-            )
-        };
-        bail!(match ask_for(package) {
-            Some((_, ask)) =>
-                error.at(&ask.place()).hint(format!("to leave it out, {}", remedy(name))),
-            None => error.hint(format!(
-                "another package requires it; to leave that one out, {}",
-                remedy("NAME")
-            )),
-        });
-    }
-    Ok(())
 }

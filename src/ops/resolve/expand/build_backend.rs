@@ -1,66 +1,73 @@
-//! Runs a package's backend in the sandbox, to learn what the package is called and what it requires.
+//! Runs a package's backend in the sandbox, to learn what the package is called and what it
+//! requires.
 
 use anyhow::{Result, bail, ensure};
 use pep440_rs::VersionSpecifiers;
 use serde::Deserialize;
 
-use super::{Expander, metadata_of};
+use super::{Expander, sdist_metadata};
 use crate::base::diagnostic::Diagnostic;
 use crate::ops::resolve::{LockedVariant, Policy};
 use crate::packages::pypi::metadata::Metadata;
+use crate::recipe::lock::Lock;
 use crate::recipe::spec::python::Origin;
-use crate::recipe::spec::{Expansion, SourceAddress, SourceBuild};
+use crate::recipe::spec::{Expansion, SourceAddress, SourceBuild, Variant};
 use crate::sources::file_set::FileSet;
 
 /// A backend may ask for more each time that it is given what it asked for.
 const MAX_ROUNDS: usize = 4;
 
-/// What a build's script says of its package.
+/// What a build's script reports about its package.
 #[derive(Deserialize)]
 struct Report {
+    /// The build requirements that the backend asks for.
     requires: Vec<String>,
     editable: bool,
+    /// The text of `METADATA`. It is missing if the backend first needs more build requirements.
     metadata: Option<String>,
+    /// The files that the backend was seen to read.
     #[serde(default)]
     reads: Vec<String>,
 }
 
 impl Expander<'_, '_> {
-    /// Runs the package's backend in the sandbox, with the build requirements that it asks for.
-    pub(super) fn describe(&mut self, mut build: SourceBuild) -> Result<SourceBuild> {
+    /// Fills in the package's name, version and requirements. The backend runs again until it has
+    /// all the build requirements that it asks for.
+    pub(super) fn read_metadata(&mut self, mut build: SourceBuild) -> Result<SourceBuild> {
         if build.is_described() {
             return Ok(build);
         }
         ensure!(
-            !self.describing.contains(&build.source),
+            !self.in_progress.contains(&build.source),
             Diagnostic::bad_input(format!(
                 "building `{}` needs `{}` itself",
                 build.source, build.name
             ))
             .hint("ask for a version of it that has a wheel")
         );
-        self.describing.push(build.source.clone());
+        self.in_progress.push(build.source.clone());
         for _ in 0..MAX_ROUNDS {
-            let (variant, lock) = self.complete(vec![build.clone()], Some(&build.layer))?;
-            let locked = LockedVariant {
-                variant,
-                lock,
-                base: self.base.cloned(),
-                record: FileSet::default(),
-            };
-            if self.run_backend(&mut build, &locked)? {
-                self.describing.pop();
+            let (variant, lock) = self.lock_with_builds(vec![build.clone()], Some(&build.layer))?;
+            if self.run_backend(&mut build, variant, lock)? {
+                self.in_progress.pop();
                 return Ok(build);
             }
         }
         bail!("the build of `{}` asks for other packages each time", build.source)
     }
 
-    /// Returns whether it got as far as the metadata.
-    fn run_backend(&mut self, build: &mut SourceBuild, locked: &LockedVariant) -> Result<bool> {
+    /// Runs the backend once, and returns whether it got as far as the metadata.
+    fn run_backend(
+        &mut self,
+        build: &mut SourceBuild,
+        variant: Variant,
+        lock: Lock,
+    ) -> Result<bool> {
+        let locked =
+            LockedVariant { variant, lock, base: self.base.cloned(), record: FileSet::default() };
         let known = [&build.setup.build_requires[..], &build.backend_requires].concat();
         let report: Report =
-            serde_json::from_slice(&(self.locker.probe)(locked, &build.layer, &known)?)?;
+            serde_json::from_slice(&(self.locker.probe)(&locked, &build.layer, &known)?)?;
         let Some(metadata) = report.metadata else {
             build
                 .backend_requires
@@ -75,7 +82,9 @@ impl Expander<'_, '_> {
             build.source
         );
         let python = locked.variant.expansion.python.version.parse()?;
-        if let Some(range) = requires_python.filter(|_| build.is_direct()) {
+        if let Some(range) = requires_python
+            && build.is_direct()
+        {
             ensure!(
                 range.parse::<VersionSpecifiers>().map_or(true, |range| range.contains(&python)),
                 Diagnostic::bad_input(format!(
@@ -87,8 +96,8 @@ impl Expander<'_, '_> {
         build.editable &= report.editable;
         if build.source.folder().is_some() {
             let inspection = self.inspect(build)?;
-            build.reads = inspection.files.reads(&report.reads);
-            build.input = inspection.input(build);
+            build.reads = inspection.files.build_inputs(&report.reads);
+            build.input = inspection.input_digest(build);
         }
         build.name = name;
         build.version = version;
@@ -96,9 +105,9 @@ impl Expander<'_, '_> {
         Ok(true)
     }
 
-    /// `expansion` as it holds after the user's edits, or `None` if it has to be worked out again. A backend
-    /// whose files changed runs again among the packages that are locked for it.
-    pub(super) fn refreshed(&mut self, mut expansion: Expansion) -> Result<Option<Expansion>> {
+    /// Updates `expansion` for the user's edits. Returns `None` if it has to be worked out again. A
+    /// backend whose files changed runs again among the packages that are locked for it.
+    pub(super) fn refresh(&mut self, mut expansion: Expansion) -> Result<Option<Expansion>> {
         self.contents.python = Some(expansion.python.clone());
         // A bundle has only the skeleton of a folder, and cannot have changed.
         let is_bundle = self.locker.found.bundle.is_some();
@@ -114,7 +123,7 @@ impl Expander<'_, '_> {
         let mut is_fresh = true;
         for (number, old) in local {
             let inspection = self.inspect(&old)?;
-            if inspection.setup == old.setup && inspection.input(&old) == old.input {
+            if inspection.setup == old.setup && inspection.input_digest(&old) == old.input {
                 continue;
             }
             let mut new = old.clone();
@@ -139,19 +148,17 @@ impl Expander<'_, '_> {
         expansion: &Expansion,
     ) -> Result<bool> {
         let mut variant = self.evaluate(expansion)?;
-        let layer = variant.layers.iter_mut().filter(|layer| layer.name == build.layer);
-        for source in
-            layer.flat_map(|layer| &mut layer.script).flat_map(|script| script.sources.values_mut())
-        {
-            if let SourceAddress::Path { selection, .. } = &mut source.value {
-                selection.skeleton = None;
+        for layer in variant.layers.iter_mut().filter(|layer| layer.name == build.layer) {
+            let Some(script) = &mut layer.script else { continue };
+            // The backend may now read other files, so it gets the whole folder.
+            for source in script.sources.values_mut() {
+                if let SourceAddress::Path { selection, .. } = &mut source.value {
+                    selection.skeleton = None;
+                }
             }
         }
         let lock =
-            self.locker.lock_as_it_is(&mut variant, self.base, &metadata_of(&expansion.builds))?;
-        self.run_backend(
-            build,
-            &LockedVariant { variant, lock, base: self.base.cloned(), record: FileSet::default() },
-        )
+            self.locker.lock_layers(&mut variant, self.base, &sdist_metadata(&expansion.builds))?;
+        self.run_backend(build, variant, lock)
     }
 }
