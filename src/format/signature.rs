@@ -1,14 +1,19 @@
-//! Signatures as cosign 3 makes and reads them: a Sigstore bundle that holds a DSSE envelope, which
-//! holds an in-toto statement that names the manifest's digest. Keys are ECDSA on P-256.
+//! Signs and verifies images as cosign 3 does.
+//!
+//! A signature is a Sigstore bundle. It holds a DSSE envelope around an in-toto statement, which names
+//! the manifest's digest. Keys are ECDSA on P-256.
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use aws_lc_rs::encoding::AsDer;
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{
+    ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair, ParsedPublicKey,
+};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bstr::ByteSlice;
 use crypto_secretbox::XSalsa20Poly1305;
 use crypto_secretbox::aead::{Aead, KeyInit};
-use p256::ecdsa::signature::{Signer, Verifier};
-use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
-use p256::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePublicKey};
 use serde_json::{Value, json};
 
 use crate::base::diagnostic::Diagnostic;
@@ -17,40 +22,37 @@ use crate::base::digest::Digest;
 pub const BUNDLE_TYPE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
 const PREDICATE_TYPE: &str = "https://sigstore.dev/cosign/sign/v1";
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
-/// What cosign looks for on a bundle's manifest.
+/// cosign looks for these annotations on a bundle's manifest.
 pub const ANNOTATIONS: [(&str, &str); 2] = [
     ("dev.sigstore.bundle.content", "dsse-envelope"),
     ("dev.sigstore.bundle.predicateType", PREDICATE_TYPE),
 ];
-/// cosign's strongest setting is 2^17, which takes 128 MiB.
+/// The limit on scrypt's `N * r * p`. cosign's strongest setting is N = 2^17, which takes 128 MiB.
 const MAX_SCRYPT_COST: u64 = 8 << 20;
 
-pub struct PrivateKey(SigningKey);
-pub struct PublicKey(VerifyingKey);
+pub struct PrivateKey(EcdsaKeyPair);
+pub struct PublicKey(ParsedPublicKey);
 
 impl PrivateKey {
-    /// Reads a key of cosign's, which `password` opens, or an unencrypted one of OpenSSL's.
-    pub fn parse(text: &[u8], password: &str) -> Result<Self> {
-        let blocks = pem::parse_many(text).unwrap_or_default();
-        let block = blocks.iter().find(|block| block.tag().ends_with("PRIVATE KEY"));
-        let key = match block.map(|block| (block.tag(), block.contents())) {
-            Some(("ENCRYPTED SIGSTORE PRIVATE KEY" | "ENCRYPTED COSIGN PRIVATE KEY", sealed)) => {
-                SigningKey::from_pkcs8_der(&unseal(sealed, password)?).ok()
+    /// Parses a cosign key, which `password` decrypts, or an unencrypted OpenSSL key.
+    pub fn parse(pem: &[u8], password: &str) -> Result<Self> {
+        let der = match pem_blocks(pem).find(|(label, _)| label.ends_with("PRIVATE KEY")) {
+            Some(("ENCRYPTED SIGSTORE PRIVATE KEY" | "ENCRYPTED COSIGN PRIVATE KEY", json)) => {
+                decrypt_cosign_key(&json, password)?
             }
-            Some(("PRIVATE KEY", der)) => SigningKey::from_pkcs8_der(der).ok(),
-            Some(("EC PRIVATE KEY", der)) => {
-                p256::SecretKey::from_sec1_der(der).ok().map(Into::into)
-            }
-            _ => None,
+            Some(("PRIVATE KEY" | "EC PRIVATE KEY", der)) => der,
+            _ => bail!(not_a_key("private")),
         };
-        key.map(Self).with_context(|| not_a_key("private"))
+        let key = EcdsaKeyPair::from_private_key_der(&ECDSA_P256_SHA256_ASN1_SIGNING, &der);
+        key.ok().map(Self).with_context(|| not_a_key("private"))
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(*self.0.verifying_key())
+        let key = ParsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, self.0.public_key());
+        PublicKey(key.expect("a P-256 key pair has a valid public key"))
     }
 
-    /// The bundle that vouches for `manifest`. The same key and digest always give the same bytes.
+    /// Returns a bundle that signs `manifest`. Its bytes differ on each call, because the nonce is random.
     pub fn sign(&self, manifest: Digest) -> Result<Vec<u8>> {
         let statement = serde_json::to_vec(&json!({
             "_type": "https://in-toto.io/Statement/v1",
@@ -58,13 +60,13 @@ impl PrivateKey {
             "predicateType": PREDICATE_TYPE,
             "subject": [{ "digest": { "sha256": manifest.hex() } }],
         }))?;
-        let signature: Signature = self.0.sign(&signed_bytes(&statement));
-        let hint = Digest::of(self.0.verifying_key().to_public_key_der()?.as_bytes());
+        let signature = self.0.sign(&SystemRandom::new(), &dsse_message(&statement))?;
+        let hint = Digest::of(self.0.public_key().as_der()?.as_ref());
         Ok(serde_json::to_vec(&json!({
             "dsseEnvelope": {
                 "payload": BASE64_STANDARD.encode(statement),
                 "payloadType": PAYLOAD_TYPE,
-                "signatures": [{ "sig": BASE64_STANDARD.encode(signature.to_der()) }],
+                "signatures": [{ "sig": BASE64_STANDARD.encode(signature) }],
             },
             "mediaType": BUNDLE_TYPE,
             "verificationMaterial": { "publicKey": { "hint": BASE64_STANDARD.encode(hint.bytes()) } },
@@ -73,33 +75,43 @@ impl PrivateKey {
 }
 
 impl PublicKey {
-    pub fn parse(text: &[u8]) -> Result<Self> {
-        let key = pem::parse(text)
-            .ok()
-            .and_then(|it| VerifyingKey::from_public_key_der(it.contents()).ok());
-        key.map(Self).with_context(|| not_a_key("public"))
+    pub fn parse(pem: &[u8]) -> Result<Self> {
+        let (_, der) = pem_blocks(pem).next().with_context(|| not_a_key("public"))?;
+        let key = ParsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, der);
+        key.ok().map(Self).with_context(|| not_a_key("public"))
     }
 
-    /// Whether `bundle` is this key's signature of `manifest`. An attestation about it is not.
+    /// Whether `bundle` is this key's signature of `manifest`. An attestation does not count as one.
     pub fn has_signed(&self, manifest: Digest, bundle: &[u8]) -> bool {
-        let check = || {
-            let envelope = &serde_json::from_slice::<Value>(bundle).ok()?["dsseEnvelope"];
-            let payload = decoded(&envelope["payload"])?;
-            let mut signatures =
-                envelope["signatures"].as_array()?.iter().filter_map(|it| decoded(&it["sig"]));
-            signatures.find(|der| {
-                Signature::from_der(der)
-                    .is_ok_and(|it| self.0.verify(&signed_bytes(&payload), &it).is_ok())
-            })?;
-            let statement: Value = serde_json::from_slice(&payload).ok()?;
-            let names_it = statement["subject"]
-                .as_array()?
-                .iter()
-                .any(|it| it["digest"]["sha256"] == manifest.hex());
-            Some(names_it && statement["predicateType"] == PREDICATE_TYPE)
-        };
-        check() == Some(true)
+        let Some(statement) = self.verified_statement(bundle) else { return false };
+        let Some(subjects) = statement["subject"].as_array() else { return false };
+        statement["predicateType"] == PREDICATE_TYPE
+            && subjects.iter().any(|subject| subject["digest"]["sha256"] == manifest.hex())
     }
+
+    /// Returns the in-toto statement in `bundle`, if this key has signed it.
+    fn verified_statement(&self, bundle: &[u8]) -> Option<Value> {
+        let bundle: Value = serde_json::from_slice(bundle).ok()?;
+        let envelope = &bundle["dsseEnvelope"];
+        let payload = base64_field(&envelope["payload"])?;
+        let message = dsse_message(&payload);
+        let is_verified = envelope["signatures"]
+            .as_array()?
+            .iter()
+            .filter_map(|signature| base64_field(&signature["sig"]))
+            .any(|der| self.0.verify_sig(&message, &der).is_ok());
+        if is_verified { serde_json::from_slice(&payload).ok() } else { None }
+    }
+}
+
+/// Returns the label and the content of each well-formed PEM block.
+fn pem_blocks(pem: &[u8]) -> impl Iterator<Item = (&str, Vec<u8>)> {
+    pem.split_str("-----BEGIN ").skip(1).filter_map(|block| {
+        let (label, rest) = block.split_once_str("-----")?;
+        let (body, _) = rest.split_once_str("-----END ")?;
+        let content = BASE64_STANDARD.decode(bstr::concat(body.fields())).ok()?;
+        Some((label.to_str().ok()?, content))
+    })
 }
 
 fn not_a_key(kind: &str) -> Diagnostic {
@@ -109,43 +121,39 @@ fn not_a_key(kind: &str) -> Diagnostic {
 }
 
 /// DSSE signs the payload together with its type.
-fn signed_bytes(payload: &[u8]) -> Vec<u8> {
+fn dsse_message(payload: &[u8]) -> Vec<u8> {
     [format!("DSSEv1 {} {PAYLOAD_TYPE} {} ", PAYLOAD_TYPE.len(), payload.len()).as_bytes(), payload]
         .concat()
 }
 
-fn decoded(value: &Value) -> Option<Vec<u8>> {
+fn base64_field(value: &Value) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(value.as_str()?).ok()
 }
 
-/// cosign seals a key in a secret box, whose key comes from the password through scrypt.
-fn unseal(sealed: &[u8], password: &str) -> Result<Vec<u8>> {
-    let sealed: Value = serde_json::from_slice(sealed)?;
-    let number = |name| sealed["kdf"]["params"][name].as_u64().filter(|&it| it > 0);
+/// cosign encrypts a key with XSalsa20-Poly1305, under a secret that scrypt derives from the password.
+fn decrypt_cosign_key(json: &[u8], password: &str) -> Result<Vec<u8>> {
+    let key: Value = serde_json::from_slice(json)?;
+    let parameter = |name| key["kdf"]["params"][name].as_u64().filter(|&value| value > 0);
     let nonce =
-        decoded(&sealed["cipher"]["nonce"]).and_then(|nonce| <[u8; 24]>::try_from(nonce).ok());
-    let (Some(n), Some(r), Some(p), Some(salt), Some(nonce), Some(text)) = (
-        number("N"),
-        number("r"),
-        number("p"),
-        decoded(&sealed["kdf"]["salt"]),
+        base64_field(&key["cipher"]["nonce"]).and_then(|nonce| <[u8; 24]>::try_from(nonce).ok());
+    let (Some(n), Some(r), Some(p), Some(salt), Some(nonce), Some(ciphertext)) = (
+        parameter("N"),
+        parameter("r"),
+        parameter("p"),
+        base64_field(&key["kdf"]["salt"]),
         nonce,
-        decoded(&sealed["ciphertext"]),
+        base64_field(&key["ciphertext"]),
     ) else {
         bail!(not_a_key("private"));
     };
     ensure!(n.saturating_mul(r).saturating_mul(p) <= MAX_SCRYPT_COST, not_a_key("private"));
-    let cost = scrypt::Params::new(n.ilog2().try_into()?, r.try_into()?, p.try_into()?);
-    let mut key = [0; 32];
-    scrypt::scrypt(
-        password.as_bytes(),
-        &salt,
-        &cost.map_err(|error| anyhow!("{error}"))?,
-        &mut key,
-    )
-    .map_err(|error| anyhow!("{error}"))?;
-    let opened = XSalsa20Poly1305::new(&key.into()).decrypt(&nonce.into(), text.as_slice());
-    opened.ok().with_context(|| {
+    let cost = scrypt::Params::new(n.ilog2().try_into()?, r.try_into()?, p.try_into()?)
+        .map_err(|error| anyhow!("{error}"))?;
+    let mut secret = [0; 32];
+    scrypt::scrypt(password.as_bytes(), &salt, &cost, &mut secret)
+        .map_err(|error| anyhow!("{error}"))?;
+    let der = XSalsa20Poly1305::new(&secret.into()).decrypt(&nonce.into(), ciphertext.as_slice());
+    der.ok().with_context(|| {
         Diagnostic::bad_input("the password does not open it").hint("set `COSIGN_PASSWORD`")
     })
 }
