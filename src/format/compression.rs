@@ -1,4 +1,4 @@
-//! Knows a compressed stream by its first bytes.
+//! Detects a stream's compression by its magic bytes, and decompresses it.
 
 use std::io::{self, BufRead, Read};
 
@@ -14,7 +14,7 @@ pub fn is_compressed(start: &[u8]) -> bool {
     [GZIP, ZSTD, XZ].iter().any(|magic| start.starts_with(magic)) || is_bzip2(start)
 }
 
-/// Undoes the compression that a stream's first bytes announce, if any.
+/// Decompresses `stream`. A stream that is not compressed is passed through.
 pub fn decompress<'a>(mut stream: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match stream.fill_buf()? {
         start if start.starts_with(GZIP) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),

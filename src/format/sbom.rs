@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::base::digest::Digest;
 use crate::format::tree::EPOCH;
-use crate::recipe::lock::{BUILT, Lock, Package};
+use crate::recipe::lock::{BUILT, Lock, Package, SourceOrigin};
 use crate::recipe::spec::{Ecosystem, Variant};
 
-/// Where an image carries it.
+/// The path of the bill of materials inside an image.
 pub const PATH: &str = "usr/share/imgbuild/sbom.spdx.json";
 pub const MEDIA_TYPE: &str = "application/spdx+json";
 
@@ -19,6 +19,7 @@ const IMAGE_ID: &str = "SPDXRef-Image";
 const PURL_ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
+/// How a component relates to the image. A component with several roles is listed with the greatest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
     ForBuild,
@@ -27,68 +28,25 @@ enum Role {
     Shipped,
 }
 
-/// It names no target, so that variants with the same packages have the same one.
-pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
-    let mut parts: BTreeMap<(String, Digest), (Role, Value)> = BTreeMap::new();
-    let mut add = |name: &str, digest, role: Role, fields| {
-        let part = parts.entry((name.into(), digest)).or_insert((role, fields));
-        part.0 = role.max(part.0);
-    };
-    let shipped = variant.shipped();
-    for ecosystem in Ecosystem::ALL {
-        for resolution in lock.resolutions(ecosystem) {
-            let installs = resolution.installs.iter().map(|(layer, packages)| {
-                (
-                    if shipped.iter().any(|it| it.name == *layer) {
-                        Role::Shipped
-                    } else {
-                        Role::ForBuild
-                    },
-                    packages,
-                )
-            });
-            let for_builds =
-                resolution.build_installs.values().map(|packages| (Role::ForBuild, packages));
-            for (role, packages) in installs.chain(for_builds) {
-                for package in packages {
-                    add(&package.name, package.digest, role, package_fields(ecosystem, package));
-                }
-            }
-        }
-    }
-    for source in &lock.sources {
-        let origin = &source.origin;
-        let repository =
-            origin.ask.as_ref().and_then(|it| it.strip_prefix("git:")?.split(' ').next());
-        let commit =
-            repository.zip(origin.commit.as_ref()).map(|(it, commit)| format!("git+{it}@{commit}"));
-        let address = origin
-            .url
-            .clone()
-            .or(commit)
-            .filter(|it| it.trim_start_matches("git+").starts_with("http"));
-        let fields = json!({ "primaryPackagePurpose": "SOURCE", "downloadLocation": address });
-        add(&source.name, source.digest, Role::Source, fields);
-    }
-    for image in &lock.images {
-        add(
-            &image.reference,
-            image.digest,
-            Role::Base,
-            json!({ "primaryPackagePurpose": "CONTAINER" }),
-        );
-    }
+struct Component {
+    role: Role,
+    /// The SPDX fields that depend on what kind of component it is.
+    fields: Value,
+}
 
+/// Writes the SPDX document. It names no target, so variants with the same packages share one.
+pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
     let mut packages =
         vec![element(IMAGE_ID, name, json!({ "primaryPackagePurpose": "CONTAINER" }))];
     let mut relationships = vec![relationship("SPDXRef-DOCUMENT", "DESCRIBES", IMAGE_ID)];
-    for (number, ((name, digest), (role, mut fields))) in parts.into_iter().enumerate() {
+    for (number, ((name, digest), component)) in components(variant, lock).into_iter().enumerate() {
+        let Component { role, mut fields } = component;
         let id = format!("SPDXRef-Package-{number}");
-        // A wheel that is built has no hash before that. Its source is listed with one.
-        if lock
+        // The lock has no hash for a wheel that is yet to be built. Its source is listed with one.
+        let is_built_wheel = lock
             .packages(Ecosystem::Pypi)
-            .all(|package| package.digest != digest || package.repo != BUILT)
-        {
+            .any(|package| package.digest == digest && package.repo == BUILT);
+        if !is_built_wheel {
             fields["checksums"] = json!([{ "algorithm": "SHA256", "checksumValue": digest.hex() }]);
         }
         packages.push(element(&id, &name, fields));
@@ -117,6 +75,54 @@ pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
     Ok(serde_json::to_vec_pretty(&document)?)
 }
 
+/// Collects the packages, sources and base images in `lock`, by name and digest.
+fn components(variant: &Variant, lock: &Lock) -> BTreeMap<(String, Digest), Component> {
+    let mut components = BTreeMap::new();
+    let mut add = |name: &str, digest, role: Role, fields| {
+        let component =
+            components.entry((name.into(), digest)).or_insert(Component { role, fields });
+        component.role = role.max(component.role);
+    };
+    let shipped = variant.shipped();
+    for ecosystem in Ecosystem::ALL {
+        for resolution in lock.resolutions(ecosystem) {
+            for (layer_name, packages) in &resolution.installs {
+                let is_shipped = shipped.iter().any(|layer| layer.name == *layer_name);
+                let role = if is_shipped { Role::Shipped } else { Role::ForBuild };
+                for package in packages {
+                    add(&package.name, package.digest, role, package_fields(ecosystem, package));
+                }
+            }
+            for package in resolution.build_installs.values().flatten() {
+                let fields = package_fields(ecosystem, package);
+                add(&package.name, package.digest, Role::ForBuild, fields);
+            }
+        }
+    }
+    for source in &lock.sources {
+        let location = download_location(&source.origin);
+        let fields = json!({ "primaryPackagePurpose": "SOURCE", "downloadLocation": location });
+        add(&source.name, source.digest, Role::Source, fields);
+    }
+    for image in &lock.images {
+        let fields = json!({ "primaryPackagePurpose": "CONTAINER" });
+        add(&image.reference, image.digest, Role::Base, fields);
+    }
+    components
+}
+
+/// Returns the address of a source, if it can be downloaded over HTTP.
+fn download_location(origin: &SourceOrigin) -> Option<String> {
+    let location = if let Some(url) = &origin.url {
+        url.clone()
+    } else {
+        let repository = origin.ask.as_ref()?.strip_prefix("git:")?.split(' ').next()?;
+        let commit = origin.commit.as_ref()?;
+        format!("git+{repository}@{commit}")
+    };
+    location.trim_start_matches("git+").starts_with("http").then_some(location)
+}
+
 fn package_fields(ecosystem: Ecosystem, package: &Package) -> Value {
     let escape = |text: &str| utf8_percent_encode(text, PURL_ESCAPED).to_string();
     let name = escape(&package.name);
@@ -137,8 +143,9 @@ fn package_fields(ecosystem: Ecosystem, package: &Package) -> Value {
 }
 
 fn element(id: &str, name: &str, mut fields: Value) -> Value {
-    (fields["SPDXID"], fields["name"], fields["filesAnalyzed"]) =
-        (id.into(), name.into(), false.into());
+    fields["SPDXID"] = id.into();
+    fields["name"] = name.into();
+    fields["filesAnalyzed"] = false.into();
     if fields["downloadLocation"].is_null() {
         fields["downloadLocation"] = "NOASSERTION".into();
     }

@@ -1,4 +1,4 @@
-//! AMD's offload bundles, plain and compressed, and bare code objects.
+//! Reads the GPU targets of AMD's offload bundles, plain or compressed, and of bare code objects.
 
 use std::io::{self, BufRead, Read};
 
@@ -15,11 +15,11 @@ const ZLIB: u64 = 0;
 const ZSTD: u64 = 1;
 /// The table of entries lies at a bundle's start, and takes some 60 bytes for each target.
 const MAX_TABLE: u64 = 1 << 14;
-/// A zstd block and its headers.
+/// This many bytes hold the first zstd block and its headers.
 const FIRST_BLOCK: u64 = (1 << 17) + 64;
 const BAD_COMPRESSION: Corrupt = Corrupt("a compressed offload bundle in it is broken");
 
-/// The machine byte of a code object's flags.
+/// The `gfx` processors, by the machine byte in a code object's `e_flags`.
 #[rustfmt::skip]
 const MACHINES: [(u8, &str); 40] = [
     (0x2a, "803"), (0x2c, "900"), (0x2d, "902"), (0x2e, "904"), (0x2f, "906"), (0x30, "908"),
@@ -45,15 +45,18 @@ pub fn read_bundles(mut rest: ByteRange<'_>, add: &mut impl FnMut(Unit)) -> Resu
             return Ok(());
         }
         let head = rest.head(MAX_TABLE)?;
-        let (unit, length) =
-            if head.starts_with(COMPRESSED_MAGIC) { compressed(rest)? } else { table(&head)? };
+        let (unit, length) = if head.starts_with(COMPRESSED_MAGIC) {
+            read_compressed_bundle(rest)?
+        } else {
+            read_plain_bundle(&head)?
+        };
         add(unit);
         rest = rest.after(length)?;
     }
 }
 
-/// The codes of the plain bundle that starts with `head`, and its length.
-fn table(head: &Vec<u8>) -> Result<(Unit, u64)> {
+/// Returns the targets and the length of the plain bundle that starts with `head`.
+fn read_plain_bundle(head: &Vec<u8>) -> Result<(Unit, u64)> {
     ensure!(head.starts_with(PLAIN_MAGIC), Corrupt("an offload bundle in it has no header"));
     let table = ByteRange::new(head, head.len() as u64);
     let mut unit = Unit::new();
@@ -81,7 +84,8 @@ fn code_of_entry(id: &str) -> Option<Code> {
     }
 }
 
-fn compressed(start: ByteRange<'_>) -> Result<(Unit, u64)> {
+/// Returns the targets and the length of the compressed bundle at `start`.
+fn read_compressed_bundle(start: ByteRange<'_>) -> Result<(Unit, u64)> {
     let header = start.read(0, 32)?;
     let (header_size, length) = match number(&header[4..6]) {
         1 => (20, None),
@@ -105,7 +109,8 @@ fn compressed(start: ByteRange<'_>) -> Result<(Unit, u64)> {
         None if method == ZSTD => header_size + zstd_length(data)?,
         None => header_size + zlib_length(data)?,
     };
-    Ok((table(&head)?.0, length))
+    let (unit, _) = read_plain_bundle(&head)?;
+    Ok((unit, length))
 }
 
 fn zstd_header_size(frame: &[u8]) -> Result<usize> {
@@ -115,13 +120,14 @@ fn zstd_header_size(frame: &[u8]) -> Result<usize> {
     Ok(6 - is_single_segment + [0, 1, 2, 4][usize::from(flags & 3)] + content_size)
 }
 
-/// clang's frames ask for a window of up to gigabytes, and their first block needs none of it.
+/// Replaces the frame's header. clang asks for a window of up to gigabytes, which the first block
+/// does not need.
 fn with_small_window(frame: &[u8]) -> Result<impl BufRead> {
     const HEADER_WITH_1_MIB: &[u8] = b"\x28\xb5\x2f\xfd\x00\x50";
     Ok(HEADER_WITH_1_MIB.chain(frame.get(zstd_header_size(frame)?..).ok_or(BAD_COMPRESSION)?))
 }
 
-/// Version 1 does not state its length. zstd's blocks state theirs.
+/// Adds up the sizes of a zstd frame's blocks, because a version 1 bundle does not state its length.
 fn zstd_length(data: ByteRange<'_>) -> Result<u64> {
     let start = data.head(5)?;
     let mut position = zstd_header_size(&start)? as u64;
@@ -147,7 +153,7 @@ fn zlib_length(data: ByteRange<'_>) -> Result<u64> {
     }
 }
 
-/// `header` is the 64 bytes of an ELF header.
+/// Returns the target of the code object that has this 64-byte ELF header.
 pub fn code_object(header: &[u8]) -> Code {
     let abi_version = header[8];
     let machine = header[48];
@@ -155,7 +161,8 @@ pub fn code_object(header: &[u8]) -> Code {
     let Some((_, processor)) = MACHINES.iter().find(|(known, _)| *known == machine) else {
         return Code::Amd(format!("machine-{machine:#x}"));
     };
-    // From version 4 a feature has two bits: unsupported, any, off, on. Before, one says on.
+    // From code object version 4, a feature has two bits: unsupported, any, off or on. Before that,
+    // it has one bit, which means on. Before, one says on.
     let settings = match abi_version {
         2.. => [features >> 2 & 3, features & 3],
         _ => [(features >> 1 & 1) * 3, (features & 1) * 3],

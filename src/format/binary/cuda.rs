@@ -1,5 +1,6 @@
-//! NVIDIA's fat binaries and cubins. Their headers name the architecture, so only a cubin that may be
-//! empty is inflated.
+//! Reads the GPU architectures of NVIDIA's fat binaries and cubins.
+//!
+//! Their headers name the architecture, so a cubin is decompressed only if it may have no kernel.
 
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
@@ -8,7 +9,7 @@ use super::{Unit, lz4};
 use crate::base::byte_range::{ByteRange, Corrupt, number};
 use crate::base::target::{Code, Sm};
 
-/// With the version, 1, and the size of the header, 16.
+/// The magic number, followed by the version (1) and the size of the header (16).
 pub const MAGIC: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
 const CONTAINER_HEADER: u64 = 16;
 const ENTRY_HEADER: u64 = 64;
@@ -20,15 +21,15 @@ const SUFFIXES: [(u64, char); 2] = [(0x10_0000, 'a'), (0x20_0000, 'f')];
 /// A real container has one or two for each architecture.
 const MAX_CODES: usize = 256;
 /// No cubin with a kernel is this small.
-const SURELY_EMPTY: u64 = 1024;
-/// Twice the largest cubin without one in CUDA 13's libraries.
-const PERHAPS_EMPTY: u64 = 16 << 10;
-const SEARCHED_AT_ONCE: u64 = 1 << 20;
+const MAX_SURELY_EMPTY: u64 = 1024;
+/// This is twice the size of the largest cubin without a kernel in CUDA 13's libraries.
+const MAX_POSSIBLY_EMPTY: u64 = 16 << 10;
+const SEARCH_WINDOW: u64 = 1 << 20;
 
 pub struct Container {
     pub unit: Unit,
-    /// nvcc writes cubins even for a source file that has no kernel. The driver never asks for those.
-    pub is_idle: bool,
+    /// nvcc writes cubins even for a source file that has no kernel. The driver never loads those.
+    pub has_no_kernels: bool,
     length: u64,
 }
 
@@ -39,7 +40,7 @@ pub fn read_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
         if rest.len == 0 {
             return Ok(());
         }
-        let container = container(rest)?;
+        let container = read_container(rest)?;
         add(&container);
         rest = rest.after(container.length)?;
     }
@@ -48,13 +49,13 @@ pub fn read_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
 /// Reads the containers that lie among other data.
 pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)) -> Result<()> {
     while rest.len > CONTAINER_HEADER {
-        let piece = rest.head(SEARCHED_AT_ONCE + CONTAINER_HEADER)?;
+        let piece = rest.head(SEARCH_WINDOW + CONTAINER_HEADER)?;
         let mut end = 0;
         for at in piece.find_iter(MAGIC).map(|at| at as u64) {
-            if at < end || at >= SEARCHED_AT_ONCE {
+            if at < end || at >= SEARCH_WINDOW {
                 continue;
             }
-            match container(rest.after(at)?) {
+            match read_container(rest.after(at)?) {
                 Ok(container) => {
                     add(&container);
                     end = at + container.length;
@@ -64,18 +65,19 @@ pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
                 Err(error) => return Err(error),
             }
         }
-        rest = rest.after(end.max(SEARCHED_AT_ONCE).min(rest.len))?;
+        rest = rest.after(end.max(SEARCH_WINDOW).min(rest.len))?;
     }
     Ok(())
 }
 
-fn container(start: ByteRange<'_>) -> Result<Container> {
+fn read_container(start: ByteRange<'_>) -> Result<Container> {
     let header = start.read(0, CONTAINER_HEADER)?;
     ensure!(header.starts_with(MAGIC), Corrupt("a CUDA fat binary in it has no header"));
     let mut entries = start.part(CONTAINER_HEADER, number(&header[8..16]))?;
     let mut unit = Unit::new();
     let length = CONTAINER_HEADER + entries.len;
-    let mut is_idle = None;
+    let mut has_cubins = false;
+    let mut has_kernels = false;
     while entries.len > 0 {
         let entry = entries.read(0, ENTRY_HEADER)?;
         let header_size = number(&entry[4..8]);
@@ -84,42 +86,45 @@ fn container(start: ByteRange<'_>) -> Result<Container> {
             header_size >= ENTRY_HEADER && unit.len() < MAX_CODES,
             Corrupt("an entry of a CUDA fat binary in it is broken")
         );
-        let suffix = SUFFIXES.iter().find(|(flag, _)| flags & flag != 0).map(|it| it.1);
+        let suffix = SUFFIXES.iter().find(|(flag, _)| flags & flag != 0).map(|&(_, suffix)| suffix);
         let sm = Sm { number: number(&entry[28..32]).try_into()?, suffix };
         let payload = entries.part(header_size, number(&entry[8..16]))?;
         // The other kinds are input to NVIDIA's linker, and no driver loads them.
         match number(&entry[..2]) {
-            PTX => unit.extend([Code::Ptx(sm)]),
+            PTX => {
+                unit.insert(Code::Ptx(sm));
+            }
             CUBIN => {
                 unit.insert(Code::Cubin(sm));
-                is_idle = Some(is_idle != Some(false) && is_empty(&entry, payload)?);
+                has_cubins = true;
+                has_kernels = has_kernels || !is_empty_cubin(&entry, payload)?;
             }
             _ => {}
         }
         entries = entries.after(header_size + payload.len)?;
     }
-    Ok(Container { unit, is_idle: is_idle == Some(true), length })
+    Ok(Container { unit, has_no_kernels: has_cubins && !has_kernels, length })
 }
 
 /// Whether the cubin in `payload` has no kernel. `entry` is its header.
-fn is_empty(entry: &[u8], payload: ByteRange<'_>) -> Result<bool> {
-    // It is 0 for a cubin that is not compressed.
+fn is_empty_cubin(entry: &[u8], payload: ByteRange<'_>) -> Result<bool> {
+    // This field is 0 for a cubin that is not compressed.
     let inflated = number(&entry[56..64]);
-    if inflated.max(payload.len) > PERHAPS_EMPTY {
+    if inflated.max(payload.len) > MAX_POSSIBLY_EMPTY {
         return Ok(false);
     }
     let size = usize::try_from(inflated)?;
     let packed = || payload.head(number(&entry[16..20]));
     let cubin = match number(&entry[40..48]) & (LZ4 | ZSTD) {
-        _ if inflated == 0 => Some(payload.head(PERHAPS_EMPTY)?),
-        LZ4 => lz4::inflate(&packed()?, size),
+        _ if inflated == 0 => Some(payload.head(MAX_POSSIBLY_EMPTY)?),
+        LZ4 => lz4::decompress(&packed()?, size),
         ZSTD => zstd::bulk::decompress(&packed()?, size).ok(),
         _ => None,
     };
-    Ok(cubin.map_or(inflated <= SURELY_EMPTY, |cubin| !cubin.contains_str(".text.")))
+    Ok(cubin.map_or(inflated <= MAX_SURELY_EMPTY, |cubin| !cubin.contains_str(".text.")))
 }
 
-/// `header` is the 64 bytes of an ELF header.
+/// Returns the architecture of the cubin that has this 64-byte ELF header.
 pub fn cubin(header: &[u8]) -> Code {
     let abi_version = header[8];
     let flags = &header[48..52];

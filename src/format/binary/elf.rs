@@ -1,4 +1,4 @@
-//! The sections of an x86-64 ELF file.
+//! Reads the segments and sections of an x86-64 ELF file.
 
 use anyhow::{Context, Result};
 use object::elf::{FileHeader64, ProgramHeader64, SectionHeader64, SectionType};
@@ -8,7 +8,7 @@ use crate::base::byte_range::{ByteRange, Corrupt};
 
 pub const MAGIC: &[u8] = b"\x7fELF";
 /// Names are cut here, or a table with no NUL in it would be read once for each symbol.
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME_LENGTH: usize = 1024;
 
 pub type Section = SectionHeader64<LE>;
 
@@ -48,16 +48,16 @@ impl<'a> Elf<'a> {
 
     /// Whether some section's name starts with `prefix`.
     pub fn has_section(&self, prefix: &str) -> bool {
-        self.sections.iter().any(|it| self.name(it).starts_with(prefix.as_bytes()))
+        self.sections.iter().any(|section| self.name(section).starts_with(prefix.as_bytes()))
     }
 
-    pub fn named(&self, name: &str) -> Result<Option<ByteRange<'a>>> {
-        let section = self.sections.iter().find(|it| self.name(it) == name.as_bytes());
-        section.map(|it| self.content(it)).transpose()
+    pub fn section_content(&self, name: &str) -> Result<Option<ByteRange<'a>>> {
+        let section = self.sections.iter().find(|section| self.name(section) == name.as_bytes());
+        section.map(|section| self.content(section)).transpose()
     }
 
-    pub fn of_type(&self, kind: SectionType) -> Option<&Section> {
-        self.sections.iter().find(|it| it.sh_type.get(LE) == kind)
+    pub fn section_of_type(&self, kind: SectionType) -> Option<&Section> {
+        self.sections.iter().find(|section| section.sh_type.get(LE) == kind)
     }
 
     fn content(&self, section: &Section) -> Result<ByteRange<'a>> {
@@ -73,9 +73,9 @@ impl<'a> Elf<'a> {
         content.read(0, content.len)
     }
 
-    /// The records of the section of this type. None if there is no such section.
+    /// Returns the records in the section of this type. The list is empty if there is no such section.
     pub fn records<T: Pod>(&self, kind: SectionType) -> Result<Vec<T>> {
-        let Some(section) = self.of_type(kind) else { return Ok(Vec::new()) };
+        let Some(section) = self.section_of_type(kind) else { return Ok(Vec::new()) };
         let content = self.content(section)?;
         table(content, 0, content.len / size_of::<T>() as u64)
     }
@@ -87,11 +87,12 @@ fn table<T: Pod>(file: ByteRange<'_>, offset: u64, count: u64) -> Result<Vec<T>>
 }
 
 pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
-    string_at(strings, offset.into(), LONGEST_NAME)
+    string_at(strings, offset.into(), MAX_NAME_LENGTH)
 }
 
-pub fn string_at(strings: &[u8], offset: u64, longest: usize) -> &[u8] {
-    let rest = usize::try_from(offset).ok().and_then(|it| strings.get(it..)).unwrap_or_default();
-    let rest = &rest[..rest.len().min(longest)];
+pub fn string_at(strings: &[u8], offset: u64, max_length: usize) -> &[u8] {
+    let rest =
+        usize::try_from(offset).ok().and_then(|start| strings.get(start..)).unwrap_or_default();
+    let rest = &rest[..rest.len().min(max_length)];
     &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
 }

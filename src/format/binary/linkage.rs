@@ -1,4 +1,4 @@
-//! What a program or a shared library asks of the loader, and what it offers to others.
+//! Reads the dynamic linking information of a program or a shared library: its needs and its exports.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::elf::{Elf, Section, name_at, string_at};
 use crate::base::byte_range::{ByteRange, Corrupt};
 
-/// Of needed libraries, and of versions. Real files have a few hundred at most.
+/// The limit on needed libraries, and on symbol versions. Real files have a few hundred at most.
 const MAX_NAMES: usize = 4096;
-const LONGEST_PATH: usize = 1 << 16;
+const MAX_PATH_LENGTH: usize = 1 << 16;
 const BAD_VERSIONS: Corrupt = Corrupt("its table of symbol versions is broken");
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct Linkage {
     /// A library and a version, by the number through which symbols refer to them.
     pub needed_versions: BTreeMap<u16, (BString, BString)>,
     pub imports: Vec<Import>,
-    /// Sorted hashes of names. An image has a million, and the names would take 100 MB.
+    /// The sorted hashes of the exported names. An image has a million, and the names would take 100 MB.
     exports: Vec<u32>,
     pub is_python_module: bool,
 }
@@ -42,11 +42,13 @@ pub struct Import {
 }
 
 impl Linkage {
-    /// `None` for what is not linked dynamically.
-    pub(super) fn of(file: &Elf<'_>) -> Result<Option<Self>> {
-        let Some(strings) = strings(file)? else { return Ok(None) };
+    /// Returns `None` if `file` is not linked dynamically.
+    pub(super) fn parse(file: &Elf<'_>) -> Result<Option<Self>> {
+        let Some(strings) = dynamic_strings(file)? else { return Ok(None) };
         let mut linkage = Self::default();
-        if let Some(segment) = file.segments.iter().find(|it| it.p_type.get(LE) == elf::PT_INTERP) {
+        let interpreter =
+            file.segments.iter().find(|segment| segment.p_type.get(LE) == elf::PT_INTERP);
+        if let Some(segment) = interpreter {
             let path = file.file().after(segment.p_offset.get(LE))?.head(4096)?;
             linkage.interpreter = Some(name_at(&path, 0).into());
         }
@@ -60,7 +62,8 @@ impl Linkage {
                 linkage.exports.push(hash(name));
                 linkage.is_python_module |= name.starts_with(b"PyInit_");
             } else if symbol.st_bind() == elf::STB_GLOBAL {
-                let version = versions.get(number).map_or(0, |it| it.0.get(LE).index().0);
+                let version =
+                    versions.get(number).map_or(0, |Versym(version)| version.get(LE).index().0);
                 linkage.imports.push(Import { hash: hash(name), version });
             }
         }
@@ -69,15 +72,16 @@ impl Linkage {
     }
 
     fn read_dynamic(&mut self, entries: &[Dyn64<LE>], strings: &[u8]) -> Result<()> {
-        let entries = entries.iter().take_while(|it| it.d_tag.get(LE) != elf::DT_NULL);
+        let entries = entries.iter().take_while(|entry| entry.d_tag.get(LE) != elf::DT_NULL);
         for (number, entry) in entries.enumerate() {
             ensure!(number < MAX_NAMES, Corrupt("its dynamic section has no end"));
-            let text = |longest| BString::from(string_at(strings, entry.d_val.get(LE), longest));
+            let text =
+                |max_length| BString::from(string_at(strings, entry.d_val.get(LE), max_length));
             match entry.d_tag.get(LE) {
                 elf::DT_NEEDED => self.needed.push(text(MAX_NAMES)),
                 elf::DT_SONAME => self.soname = Some(text(MAX_NAMES)),
-                elf::DT_RPATH => self.rpath = Some(text(LONGEST_PATH)),
-                elf::DT_RUNPATH => self.runpath = Some(text(LONGEST_PATH)),
+                elf::DT_RPATH => self.rpath = Some(text(MAX_PATH_LENGTH)),
+                elf::DT_RUNPATH => self.runpath = Some(text(MAX_PATH_LENGTH)),
                 _ => {}
             }
         }
@@ -86,21 +90,25 @@ impl Linkage {
 
     fn read_versions(&mut self, file: &Elf<'_>, strings: &[u8]) -> Result<()> {
         let name = |offset| BString::from(name_at(strings, offset));
-        // `object` finds a section's content through its header, and is given that content alone.
-        let alone = |section: &Section| {
+        // `object` finds a section by the offset in its header. It is given only that section's
+        // bytes, so the offset must be 0.
+        let load = |section: &Section| {
             let mut header = *section;
             header.sh_offset.set(LE, 0);
             anyhow::Ok((header, file.bytes(section)?))
         };
-        if let Some((header, bytes)) = file.of_type(elf::SHT_GNU_VERDEF).map(alone).transpose()? {
+        if let Some(section) = file.section_of_type(elf::SHT_GNU_VERDEF) {
+            let (header, bytes) = load(section)?;
             let table = header.gnu_verdef(LE, &bytes[..]).or(Err(BAD_VERSIONS))?;
             for definition in table.into_iter().flat_map(|(table, _)| table).take(MAX_NAMES) {
                 let first = definition.and_then(|(_, mut names)| names.next());
-                let first = first.or(Err(BAD_VERSIONS))?;
-                self.defined_versions.extend(first.map(|it| name(it.vda_name.get(LE))));
+                if let Some(first) = first.or(Err(BAD_VERSIONS))? {
+                    self.defined_versions.push(name(first.vda_name.get(LE)));
+                }
             }
         }
-        if let Some((header, bytes)) = file.of_type(elf::SHT_GNU_VERNEED).map(alone).transpose()? {
+        if let Some(section) = file.section_of_type(elf::SHT_GNU_VERNEED) {
+            let (header, bytes) = load(section)?;
             let table = header.gnu_verneed(LE, &bytes[..]).or(Err(BAD_VERSIONS))?;
             let mut count = 0;
             for need in table.into_iter().flat_map(|(table, _)| table).take(MAX_NAMES) {
@@ -129,22 +137,22 @@ impl Linkage {
     }
 }
 
-/// The names behind some of a file's [`Import::hash`]es.
+/// Returns the names of the symbols that `file` imports and whose [`Import::hash`] is in `hashes`.
 pub fn imported_names(
     file: ByteRange<'_>,
     hashes: &BTreeSet<u32>,
 ) -> Result<BTreeMap<u32, String>> {
     let file = Elf::parse(file)?;
-    let strings = strings(&file)?.unwrap_or_default();
-    let symbols = file.records(elf::SHT_DYNSYM)?;
-    let imports = symbols.iter().filter(|it: &&Sym64<LE>| it.st_shndx.get(LE) == elf::SHN_UNDEF);
+    let strings = dynamic_strings(&file)?.unwrap_or_default();
+    let symbols: Vec<Sym64<LE>> = file.records(elf::SHT_DYNSYM)?;
+    let imports = symbols.iter().filter(|symbol| symbol.st_shndx.get(LE) == elf::SHN_UNDEF);
     let names = imports.map(|symbol| name_at(&strings, symbol.st_name.get(LE)));
     let wanted = names.filter(|name| hashes.contains(&hash(name)));
     Ok(wanted.map(|name| (hash(name), name.to_str_lossy().into())).collect())
 }
 
-fn strings(file: &Elf<'_>) -> Result<Option<Vec<u8>>> {
-    let Some(dynamic) = file.of_type(elf::SHT_DYNAMIC) else { return Ok(None) };
+fn dynamic_strings(file: &Elf<'_>) -> Result<Option<Vec<u8>>> {
+    let Some(dynamic) = file.section_of_type(elf::SHT_DYNAMIC) else { return Ok(None) };
     let section = file.sections.get(dynamic.sh_link.get(LE) as usize);
     file.bytes(section.ok_or(Corrupt("its dynamic section has no names"))?).map(Some)
 }

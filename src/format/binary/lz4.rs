@@ -1,11 +1,11 @@
-//! LZ4's raw blocks, in which nvcc packs cubins up to CUDA 12.
+//! Decompresses raw LZ4 blocks, which nvcc uses for cubins up to CUDA 12.
 
-/// A length of this in a token goes on in the bytes that follow.
-const LONG: u8 = 15;
-const SHORTEST_MATCH: usize = 4;
+/// A token with this length continues it in the bytes that follow.
+const EXTENDED_LENGTH: u8 = 15;
+const MIN_MATCH: usize = 4;
 
-/// `None` if `block` is broken, or does not give exactly `size` bytes.
-pub fn inflate(block: &[u8], size: usize) -> Option<Vec<u8>> {
+/// Returns `None` if `block` is broken, or does not give exactly `size` bytes.
+pub fn decompress(block: &[u8], size: usize) -> Option<Vec<u8>> {
     let mut input = block.iter().copied();
     let mut output = Vec::with_capacity(size);
     loop {
@@ -17,7 +17,7 @@ pub fn inflate(block: &[u8], size: usize) -> Option<Vec<u8>> {
         }
         let distance = u16::from_le_bytes([input.next()?, input.next()?]);
         let start = output.len().checked_sub(distance.into())?;
-        let matched = length(token & LONG, &mut input)? + SHORTEST_MATCH;
+        let matched = length(token & EXTENDED_LENGTH, &mut input)? + MIN_MATCH;
         if output.len() + matched > size {
             return None;
         }
@@ -30,11 +30,11 @@ pub fn inflate(block: &[u8], size: usize) -> Option<Vec<u8>> {
 
 fn length(in_token: u8, input: &mut impl Iterator<Item = u8>) -> Option<usize> {
     let mut length = usize::from(in_token);
-    let mut goes_on = in_token == LONG;
-    while goes_on {
+    let mut continues = in_token == EXTENDED_LENGTH;
+    while continues {
         let byte = input.next()?;
         length += usize::from(byte);
-        goes_on = byte == u8::MAX;
+        continues = byte == u8::MAX;
     }
     Some(length)
 }

@@ -1,6 +1,6 @@
-//! What a compiled file says of itself: which GPUs its code is for, and what it asks of the loader.
+//! Parses compiled files: which GPUs their code is for, and what they need from the dynamic loader.
 //!
-//! Only headers and tables are read. A file is known by its first bytes, never by its name.
+//! Only headers and tables are read. A file is recognised by its first bytes, never by its name.
 
 mod amd;
 mod cuda;
@@ -17,11 +17,11 @@ use serde::{Deserialize, Serialize};
 
 pub use linkage::{Import, Linkage, imported_names};
 
-use crate::base::byte_range::{ByteRange, Corrupt};
+use crate::base::byte_range::{ByteRange, Corrupt, number};
 use crate::base::target::Code;
 use elf::Elf;
 
-/// Raise it when a file would give other facts.
+/// The version of cached [`Facts`]. Raise it whenever the same file would be parsed differently.
 pub const FACTS_VERSION: u32 = 2;
 
 const EM_INTELGT: u16 = 205;
@@ -32,30 +32,33 @@ const MODULE_LOADERS: [&str; 4] =
 /// The last two hold the large objects of code that was compiled with `-mcmodel=medium`.
 const DATA_SECTIONS: [&str; 4] = [".rodata", ".data", ".lrodata", ".ldata"];
 
-/// The minor version of glibc that `libc`, its main library, says it is.
+/// Reads glibc's minor version from the bytes of `libc.so.6`.
 pub fn glibc_minor(libc: &[u8]) -> Option<u32> {
     let (_, rest) = libc.split_once_str("release version 2.")?;
     rest.split(|byte| !byte.is_ascii_digit()).next()?.to_str().ok()?.parse().ok()
 }
 
-/// The alternatives in one fat binary or bundle. The runtime picks one of each unit that it uses.
+/// The targets of one fat binary or bundle. The GPU runtime picks one target from each unit it loads.
 pub type Unit = BTreeSet<Code>;
 
+/// The GPU code and the linkage of one file.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
-    /// How many units of each kind it has.
+    /// How often each set of targets occurs in the file.
     pub units: BTreeMap<Unit, usize>,
-    /// What the vendors' own tools list. They count code that has no kernel, and miss what lies among data.
+    /// The targets that the vendors' own tools list. Those tools count code that has no kernel, and
+    /// miss code in data sections.
     pub listed: BTreeSet<Code>,
-    /// For x86-64 programs and shared libraries.
+    /// Only x86-64 programs and shared libraries have a linkage.
     pub linkage: Option<Linkage>,
+    /// Why the file could not be parsed to its end.
     pub damage: Option<String>,
-    /// Whether it is linked dynamically, and lacks the section headers that would say how.
+    /// Whether the file is linked dynamically, but has no section headers that would say how.
     pub is_opaque: bool,
 }
 
 impl Facts {
-    /// `None` for a file that is of no concern to a GPU or to the loader.
+    /// Returns `None` for a file that has neither GPU code nor dynamic linking information.
     pub fn of(file: ByteRange<'_>) -> Result<Option<Self>> {
         let mut facts = Self::default();
         if let Err(error) = facts.read(file) {
@@ -76,7 +79,7 @@ impl Facts {
 
     fn add_container(&mut self, container: &cuda::Container) {
         self.listed.extend(container.unit.iter().cloned());
-        if !container.is_idle {
+        if !container.has_no_kernels {
             self.count(container.unit.clone());
         }
     }
@@ -96,7 +99,7 @@ impl Facts {
         if head.starts_with(elf::MAGIC) {
             self.read_elf(file)?;
         } else if head.starts_with(cuda::MAGIC) {
-            cuda::read_containers(file, &mut |it| self.add_container(it))?;
+            cuda::read_containers(file, &mut |container| self.add_container(container))?;
         } else if amd::is_bundle(&head) {
             amd::read_bundles(file, &mut |unit| self.add(unit))?;
         } else if head.starts_with(SPIR_V_MAGIC) {
@@ -107,7 +110,7 @@ impl Facts {
 
     fn read_elf(&mut self, file: ByteRange<'_>) -> Result<()> {
         let header = file.read(0, 64)?;
-        match crate::base::byte_range::number(&header[18..20]).try_into()? {
+        match number(&header[18..20]).try_into()? {
             machine if machine == EM_CUDA.0 => self.add([cuda::cubin(&header)].into()),
             machine if machine == EM_AMDGPU.0 => self.add([amd::code_object(&header)].into()),
             EM_INTELGT => self.add_unknown("Intel's code"),
@@ -120,26 +123,29 @@ impl Facts {
     }
 
     fn read_host_elf(&mut self, elf: &Elf<'_>) -> Result<()> {
-        self.linkage = Linkage::of(elf)?;
+        self.linkage = Linkage::parse(elf)?;
         self.is_opaque = elf.sections.is_empty() && elf.is_dynamic();
-        let loads_modules =
-            self.linkage.as_ref().is_some_and(|it| MODULE_LOADERS.iter().any(|f| it.imports(f)));
+        let loads_modules = self
+            .linkage
+            .as_ref()
+            .is_some_and(|linkage| MODULE_LOADERS.iter().any(|name| linkage.imports(name)));
         // Relocatable code is never loaded, so it counts only where there is nothing else.
-        let fat_binaries = elf.named(".nv_fatbin")?.or(elf.named("__nv_relfatbin")?);
+        let fat_binaries =
+            elf.section_content(".nv_fatbin")?.or(elf.section_content("__nv_relfatbin")?);
         if let Some(section) = fat_binaries {
-            cuda::read_containers(section, &mut |it| self.add_container(it))?;
+            cuda::read_containers(section, &mut |container| self.add_container(container))?;
         }
         // cuFFT, for one, keeps its kernels among its data and loads them by hand.
         if self.units.is_empty() && (loads_modules || fat_binaries.is_some()) {
             for name in DATA_SECTIONS {
-                let Some(data) = elf.named(name)? else { continue };
-                cuda::find_containers(data, &mut |it| match fat_binaries {
-                    Some(_) => self.count(it.unit.clone()),
-                    None => self.add_container(it),
+                let Some(data) = elf.section_content(name)? else { continue };
+                cuda::find_containers(data, &mut |container| match fat_binaries {
+                    Some(_) => self.count(container.unit.clone()),
+                    None => self.add_container(container),
                 })?;
             }
         }
-        match elf.named(".hip_fatbin")? {
+        match elf.section_content(".hip_fatbin")? {
             _ if elf.has_section(".rocm_kpack_ref") => self.add_unknown("a kpack archive"),
             Some(section) => amd::read_bundles(section, &mut |unit| self.add(unit))?,
             None => {}

@@ -1,4 +1,5 @@
-//! Forms that the compilers at hand do not write, and damage. `tests/cli/check` has the real ones.
+//! Tests damaged files, and formats that the installed compilers do not write. `tests/cli/check`
+//! tests the output of real compilers.
 
 use std::io::Write;
 
@@ -16,7 +17,8 @@ fn facts(bytes: &Vec<u8>) -> Facts {
 fn listing(bytes: &Vec<u8>) -> String {
     let facts = facts(bytes);
     assert_eq!(facts.damage, None);
-    Vec::from_iter(facts.codes().iter().map(ToString::to_string)).join(" ")
+    let codes: Vec<_> = facts.codes().iter().map(ToString::to_string).collect();
+    codes.join(" ")
 }
 
 fn bundle(target: &str, size: usize) -> Vec<u8> {
@@ -76,7 +78,7 @@ fn every_version_of_a_compressed_bundle_leads_to_the_next() {
 }
 
 #[test]
-fn suffixes_are_read_and_the_linker_s_input_is_left_out() {
+fn suffixes_are_read_and_linker_input_is_left_out() {
     assert_eq!(listing(&fat_binary()), "sm_100f compute_90a");
 }
 
@@ -109,10 +111,10 @@ fn a_compressed_cubin_counts_only_if_it_has_a_kernel() {
         let zstd = zstd::bulk::compress(&cubin, 1).unwrap();
         // One zero, a match of 4 + 15 + 19 * 255 + 135 that repeats it, and six literals.
         let lz4 = [&[0x1f, 0, 1, 0][..], &[255; 19], &[135, 0x60], section].concat();
-        assert_eq!(lz4::inflate(&lz4, cubin.len()), Some(cubin));
+        assert_eq!(lz4::decompress(&lz4, cubin.len()), Some(cubin));
         assert_eq!(listing(&packed_cubin(0x8011, &zstd, 5006)), expected);
         assert_eq!(listing(&packed_cubin(0x2011, &lz4, 5006)), expected);
-        // What cannot be inflated may have one.
+        // A cubin that cannot be decompressed may have a kernel.
         assert_eq!(listing(&packed_cubin(0x8011, &zstd[1..], 5006)), "sm_75");
         assert_eq!(listing(&packed_cubin(0x2011, &lz4[1..], 5006)), "sm_75");
     }
@@ -123,8 +125,8 @@ fn a_container_is_found_among_constants_wherever_it_lies() {
     for before in [3, (1 << 20) - 4, 1 << 20] {
         let constants = [noise(1, before), fat_binary(), noise(2, 99), fat_binary()].concat();
         let mut found = 0;
-        let region = ByteRange::new(&constants, constants.len() as u64);
-        cuda::find_containers(region, &mut |_| found += 1).unwrap();
+        let range = ByteRange::new(&constants, constants.len() as u64);
+        cuda::find_containers(range, &mut |_| found += 1).unwrap();
         assert_eq!(found, 2);
     }
 }

@@ -1,4 +1,4 @@
-//! One gzip member, whose deflate data is also the body of a squashfs block.
+//! Encodes and decodes one gzip member, whose deflate data is also the body of a squashfs block.
 
 use std::cell::RefCell;
 use std::io::Read;
@@ -9,18 +9,18 @@ use serde::{Deserialize, Serialize};
 
 use super::BLOCK_SIZE;
 
-/// Members in flight for one layer. The one thread that hashes them cannot feed more cores than this.
-pub const QUEUED: usize = 32;
+/// How many members of one blob are queued. The one thread that hashes them cannot feed more cores.
+pub const MAX_IN_FLIGHT: usize = 32;
 
-/// Deflate, an extra field, no time, no hint of the level, an unknown system. Then the extra field's
-/// length, and its one subfield `IB` with the length of that.
+/// The fixed part of the gzip header: deflate, an extra field, no time, no level and an unknown
+/// system. It ends with the extra field's length, and the id (`IB`) and length of its one subfield.
 const HEADER_START: [u8; 16] = [0x1f, 0x8b, 8, 4, 0, 0, 0, 0, 0, 255, 12, 0, b'I', b'B', 8, 0];
 const HEADER_SIZE: usize = HEADER_START.len() + 8;
-/// The CRC-32 and the length of the content.
+/// The trailer holds the CRC-32 and the length of the content.
 const TRAILER_SIZE: usize = 8;
 
 thread_local! {
-    // Level 6, libdeflate's default. The level is part of every image's bytes.
+    // The level is 6, libdeflate's default. Changing it would change every image's bytes.
     static COMPRESSOR: RefCell<Compressor> = RefCell::new(Compressor::new(CompressionLvl::default()));
 }
 
@@ -33,7 +33,7 @@ pub struct Member {
     pub adler32: u32,
 }
 
-/// A whole gzip member, and its description as if it stood first in its blob.
+/// Returns the bytes of a gzip member, and its description with `start` relative to those bytes.
 pub fn encode(content: &[u8]) -> (Vec<u8>, Member) {
     let deflated = COMPRESSOR.with_borrow_mut(|compressor| {
         let mut deflated = vec![0; compressor.deflate_compress_bound(content.len())];
@@ -55,37 +55,38 @@ pub fn encode(content: &[u8]) -> (Vec<u8>, Member) {
     (bytes.concat(), Member { start, deflated: deflated.len(), inflated: content.len(), adler32 })
 }
 
-/// The next member of a blob, as [`encode`] would give it.
+/// Reads the next member of a blob, and returns what [`encode`] returned for it.
 pub fn read(blob: &mut impl Read) -> Result<(Vec<u8>, Member)> {
     let mut bytes = vec![0; HEADER_SIZE];
     blob.read_exact(&mut bytes)?;
-    let deflated = word_at(&bytes, HEADER_START.len()) as usize;
+    let deflated = u32_at(&bytes, HEADER_START.len()) as usize;
     ensure!(bytes.starts_with(&HEADER_START) && deflated <= 2 * BLOCK_SIZE, "it is not our member");
     bytes.resize(HEADER_SIZE + deflated + TRAILER_SIZE, 0);
     blob.read_exact(&mut bytes[HEADER_SIZE..])?;
-    let adler32 = word_at(&bytes, HEADER_SIZE - 4);
-    let inflated = word_at(&bytes, bytes.len() - 4) as usize;
+    let adler32 = u32_at(&bytes, HEADER_SIZE - 4);
+    let inflated = u32_at(&bytes, bytes.len() - 4) as usize;
     ensure!((1..=BLOCK_SIZE).contains(&inflated), "it is no block");
     Ok((bytes, Member { start: HEADER_SIZE as u64, deflated, inflated, adler32 }))
 }
 
-/// A member's content, if it agrees with both checksums and the length. It overwrites `content`, which
-/// is cheaper than zeroing a new buffer.
+/// Returns a member's content, if that matches both checksums and the length. `content` is a buffer
+/// to overwrite, which is cheaper than zeroing a new one.
 pub fn decode(bytes: &[u8], member: Member, mut content: Vec<u8>) -> Option<Vec<u8>> {
     content.resize(member.inflated, 0);
     let length = Decompressor::new()
         .deflate_decompress(&bytes[HEADER_SIZE..][..member.deflated], &mut content)
         .ok()?;
-    let found = (length, libdeflater::adler32(&content), libdeflater::crc32(&content));
-    (found == (member.inflated, member.adler32, word_at(bytes, bytes.len() - TRAILER_SIZE)))
-        .then_some(content)
+    let is_intact = length == member.inflated
+        && libdeflater::adler32(&content) == member.adler32
+        && libdeflater::crc32(&content) == u32_at(bytes, bytes.len() - TRAILER_SIZE);
+    is_intact.then_some(content)
 }
 
-fn word_at(bytes: &[u8], offset: usize) -> u32 {
+fn u32_at(bytes: &[u8], offset: usize) -> u32 {
     u32::from_le_bytes(*bytes[offset..].first_chunk().expect("the word lies inside the member"))
 }
 
-/// `content` as a zlib stream.
+/// Compresses `content` as a zlib stream.
 pub fn deflate_zlib(content: &[u8]) -> Vec<u8> {
     COMPRESSOR.with_borrow_mut(|compressor| {
         let mut stream = vec![0; compressor.zlib_compress_bound(content.len())];

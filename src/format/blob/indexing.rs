@@ -1,4 +1,4 @@
-//! Indexes a layer that is already in our form. It is known by its bytes, never by an annotation.
+//! Indexes a blob that is already in imgbuild's block format. The bytes decide that, not an annotation.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Cursor, Read};
@@ -6,16 +6,15 @@ use std::sync::mpsc::{Receiver, sync_channel};
 
 use anyhow::{Context, Result, ensure};
 
-use super::gzip_member::{self, Member, QUEUED};
+use super::gzip_member::{self, MAX_IN_FLIGHT, Member};
 use super::tar_reader::read_entries;
 use super::{BLOCK_SIZE, Index, Position};
 use crate::base::digest::Digest;
 
-/// The index of `blob`, if its members can serve as squashfs blocks as they are. Every member is
-/// inflated and checked on the way. Any error means no more than that it has to be repacked.
+/// Indexes `blob`, if its members can serve as squashfs blocks unchanged. Every member is inflated
+/// and checked on the way. An error means only that the blob has to be repacked.
 pub fn index(blob: impl BufRead, digest: Digest, size: u64) -> Result<Index> {
-    let (members, inflating, current) = Default::default();
-    let mut stream = Inflater { blob, offset: 0, members, inflating, current };
+    let mut stream = Inflater::new(blob);
     let mut offsets = Vec::new();
     let (entries, diff_id) = read_entries(&mut stream, size, |_, offset, _| {
         offsets.push(offset);
@@ -39,18 +38,18 @@ pub fn index(blob: impl BufRead, digest: Digest, size: u64) -> Result<Index> {
         let extent = index.extent(entry);
         let blocks = index.members.get(extent.blocks.clone()).context("a file's blocks are cut")?;
         let is_aligned = blocks.is_empty() || index.positions[entry].offset == 0;
-        let holds_tail = extent.tail.is_none_or(|tail| {
+        let is_tail_inside = extent.tail.is_none_or(|tail| {
             index.members.get(tail.member).is_some_and(|member| member.inflated >= tail.bytes.end)
         });
         ensure!(
-            is_aligned && holds_tail && blocks.iter().all(|it| it.inflated == BLOCK_SIZE),
+            is_aligned && is_tail_inside && blocks.iter().all(|block| block.inflated == BLOCK_SIZE),
             "a file is cut"
         );
     }
     Ok(index)
 }
 
-/// The tar of a blob, whose members are inflated ahead on all cores.
+/// Reads the tar in a blob, and inflates the members ahead of the reader on all cores.
 struct Inflater<R> {
     blob: R,
     offset: u64,
@@ -60,14 +59,24 @@ struct Inflater<R> {
 }
 
 impl<R: BufRead> Inflater<R> {
+    fn new(blob: R) -> Self {
+        Self {
+            blob,
+            offset: 0,
+            members: Vec::new(),
+            inflating: VecDeque::new(),
+            current: Cursor::default(),
+        }
+    }
+
     fn advance(&mut self) -> Result<()> {
-        while self.inflating.len() < QUEUED && !self.blob.fill_buf()?.is_empty() {
+        while self.inflating.len() < MAX_IN_FLIGHT && !self.blob.fill_buf()?.is_empty() {
             let (bytes, member) = gzip_member::read(&mut self.blob)?;
             self.members.push(Member { start: self.offset + member.start, ..member });
             self.offset += bytes.len() as u64;
             let (sender, receiver) = sync_channel(1);
-            let spent = std::mem::take(self.current.get_mut());
-            rayon::spawn(move || drop(sender.send(gzip_member::decode(&bytes, member, spent))));
+            let buffer = std::mem::take(self.current.get_mut());
+            rayon::spawn(move || drop(sender.send(gzip_member::decode(&bytes, member, buffer))));
             self.inflating.push_back(receiver);
         }
         if let Some(next) = self.inflating.pop_front() {

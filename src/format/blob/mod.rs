@@ -1,4 +1,5 @@
-//! The compress-once layer: an ordinary `tar+gzip` whose gzip members are squashfs blocks.
+//! Blobs, which the OCI spec calls layers. Each is an ordinary `tar+gzip` whose gzip members are also
+//! squashfs blocks, so that a file is compressed only once.
 //!
 //! Each whole block of a file is a member of its own. Headers, padding, small files and tails are
 //! packed into mixed members, and no tail is cut in two. `docs/design/formats.md` has the bytes.
@@ -26,12 +27,13 @@ pub use split::{link_duplicates, split_by_gpu, split_by_size};
 pub use writer::Writer;
 
 use crate::base::digest::{Digest, Hashing};
-use crate::format::tree::{Entry, Kind, Origin, Tree};
+use crate::format::tree::{Entry, Kind, Tree};
 
 /// The squashfs block size, and so the most that a member holds.
 pub const BLOCK_SIZE: usize = 128 * 1024;
 /// Neighbouring files share members, so a thread that reads files takes a run of them.
 pub const FILES_PER_TASK: usize = 64;
+const MAX_FILE_IN_MEMORY: u64 = 64 << 20;
 
 /// Where an entry's content starts in the uncompressed stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,17 +44,18 @@ pub struct Position {
 
 /// Where a file's content lies.
 pub struct Extent {
-    /// The members that are its whole blocks.
+    /// The members that hold the file's whole blocks.
     pub blocks: std::ops::Range<usize>,
     pub tail: Option<Tail>,
 }
 
+/// The part of a file after its last whole block.
 pub struct Tail {
     pub member: usize,
     pub bytes: std::ops::Range<usize>,
 }
 
-/// All that is known of a layer without reading it.
+/// A blob's table of contents, through which any one file can be read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Index {
     pub blob: Digest,
@@ -61,12 +64,12 @@ pub struct Index {
     pub diff_id: Digest,
     pub members: Vec<Member>,
     pub entries: Vec<Entry>,
-    /// One for each entry.
+    /// Each entry has one position.
     positions: Vec<Position>,
 }
 
 impl Index {
-    /// Empty for anything but a file.
+    /// Returns where an entry's content lies. The extent is empty for anything but a file.
     pub fn extent(&self, entry: usize) -> Extent {
         let Position { member, offset } = self.positions[entry];
         let size = usize::try_from(self.entries[entry].size()).expect("imgbuild is 64-bit");
@@ -82,14 +85,14 @@ pub enum Storage {
     Memory(Vec<u8>),
 }
 
-/// A layer that can be read.
+/// A blob's bytes together with their index.
 pub struct IndexedBlob {
     pub index: Index,
     pub storage: Storage,
 }
 
 impl IndexedBlob {
-    /// A small layer made on the spot. Each entry comes with its content, empty unless it is a file.
+    /// Writes a small blob in memory. Each entry comes with its content, which only a file has.
     pub fn in_memory(entries: &[(Entry, Vec<u8>)]) -> anyhow::Result<Self> {
         let mut bytes = Vec::new();
         let mut writer = Writer::new(&mut bytes);
@@ -100,13 +103,13 @@ impl IndexedBlob {
         Ok(Self { index, storage: Storage::Memory(bytes) })
     }
 
-    /// Its index, with the digest of every file.
+    /// Returns a copy of the index with the digest of every file filled in.
     pub fn hashed_index(&self) -> anyhow::Result<Index> {
         let mut index = self.index.clone();
         index.entries.par_chunks_mut(FILES_PER_TASK).enumerate().try_for_each(
-            |(run, entries)| {
+            |(chunk, entries)| {
                 let mut reader = Reader::open(self)?;
-                for (number, entry) in (run * FILES_PER_TASK..).zip(entries) {
+                for (number, entry) in (chunk * FILES_PER_TASK..).zip(entries) {
                     if let Kind::File { digest, .. } = &mut entry.kind {
                         let mut hashing = Hashing::new(std::io::sink());
                         reader.copy(number, &mut hashing)?;
@@ -120,7 +123,7 @@ impl IndexedBlob {
     }
 }
 
-/// Layers, lowest first, and the tree that they add up to.
+/// Blobs, lowest first, and the tree that they add up to.
 #[derive(Clone)]
 pub struct Stack {
     pub layers: Vec<Arc<IndexedBlob>>,
@@ -128,29 +131,26 @@ pub struct Stack {
 }
 
 impl Stack {
-    pub fn new(layers: Vec<Arc<IndexedBlob>>) -> anyhow::Result<Self> {
-        let tree = Tree::of(layers.iter().map(|layer| layer.index.entries.as_slice()))?;
-        Ok(Self { layers, tree })
+    pub fn new(lowest_first: Vec<Arc<IndexedBlob>>) -> anyhow::Result<Self> {
+        let tree = Tree::of(lowest_first.iter().map(|blob| blob.index.entries.as_slice()))?;
+        Ok(Self { layers: lowest_first, tree })
     }
 
-    pub fn push(&mut self, layer: impl Into<Arc<IndexedBlob>>) -> anyhow::Result<()> {
-        let layer = layer.into();
-        self.tree.apply(&layer.index.entries)?;
-        self.layers.push(layer);
+    pub fn push(&mut self, blob: impl Into<Arc<IndexedBlob>>) -> anyhow::Result<()> {
+        let blob = blob.into();
+        self.tree.apply(&blob.index.entries)?;
+        self.layers.push(blob);
         Ok(())
     }
 
-    /// The content of the file at `path`, if there is one that is small enough to hold in memory.
+    /// Reads the file at `path`, if there is one and it is small enough to hold in memory.
     pub fn read(&self, path: impl AsRef<[u8]>) -> anyhow::Result<Option<Vec<u8>>> {
-        let file = self
-            .tree
-            .follow(path)
-            .filter(|node| matches!(node.kind, Kind::File { size, .. } if size <= 64 << 20));
-        let Some(Origin { layer, entry }) = file.map(|node| node.origin) else {
+        let Some(node) = self.tree.follow(path) else { return Ok(None) };
+        if !matches!(node.kind, Kind::File { size, .. } if size <= MAX_FILE_IN_MEMORY) {
             return Ok(None);
-        };
+        }
         let mut content = Vec::new();
-        Reader::open(&self.layers[layer])?.copy(entry, &mut content)?;
+        Reader::open(&self.layers[node.origin.layer])?.copy(node.origin.entry, &mut content)?;
         Ok(Some(content))
     }
 }

@@ -1,4 +1,4 @@
-//! Reads single members and files out of a layer, through its index.
+//! Reads single members and files out of a blob, through its index.
 
 use std::cell::RefCell;
 use std::io::Write;
@@ -26,10 +26,10 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn open(layer: &'a IndexedBlob) -> Result<Self> {
+    pub fn open(blob: &'a IndexedBlob) -> Result<Self> {
         Ok(Self {
-            index: &layer.index,
-            source: match &layer.storage {
+            index: &blob.index,
+            source: match &blob.storage {
                 Storage::File(path) => Source::File(fs_err::File::open(path)?),
                 Storage::Memory(bytes) => Source::Memory(bytes),
             },
@@ -40,12 +40,14 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// A member's raw deflate data.
+    /// Returns a member's raw deflate data.
     pub fn deflated(&mut self, number: usize) -> Result<&[u8]> {
         let member = self.index.members[number];
         self.deflated.resize(member.deflated, 0);
         match &self.source {
-            Source::File(file) => (file.file().read_exact_at(&mut self.deflated, member.start))
+            Source::File(file) => file
+                .file()
+                .read_exact_at(&mut self.deflated, member.start)
                 .with_context(|| format!("cannot read `{}`", file.path().display()))?,
             Source::Memory(bytes) => {
                 let start = usize::try_from(member.start)?;
@@ -55,7 +57,7 @@ impl<'a> Reader<'a> {
         Ok(&self.deflated)
     }
 
-    /// A member's content, checked against its Adler-32.
+    /// Returns a member's content, checked against its Adler-32.
     pub fn inflated(&mut self, number: usize) -> Result<&[u8]> {
         if self.inflated_member.take() != Some(number) {
             let member = self.index.members[number];
@@ -72,9 +74,9 @@ impl<'a> Reader<'a> {
         Ok(&self.inflated)
     }
 
-    /// The file that is entry number `entry`, to be read at any offset.
+    /// Opens the file that is entry number `entry`, for reading at any offset.
     pub fn file(reader: &RefCell<Self>, entry: usize) -> impl byte_range::ReadAt {
-        (reader, reader.borrow().index.extent(entry))
+        FileReader { reader, extent: reader.borrow().index.extent(entry) }
     }
 
     /// Copies the content of the file that is entry number `entry`.
@@ -90,10 +92,15 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl byte_range::ReadAt for (&RefCell<Reader<'_>>, Extent) {
+struct FileReader<'r, 'a> {
+    reader: &'r RefCell<Reader<'a>>,
+    extent: Extent,
+}
+
+impl byte_range::ReadAt for FileReader<'_, '_> {
     fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let mut reader = self.0.borrow_mut();
-        let Extent { blocks, tail } = &self.1;
+        let mut reader = self.reader.borrow_mut();
+        let Extent { blocks, tail } = &self.extent;
         let block = blocks.start + usize::try_from(offset)? / BLOCK_SIZE;
         let content = match tail {
             Some(tail) if block == blocks.end => &reader.inflated(tail.member)?[tail.bytes.clone()],

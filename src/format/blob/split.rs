@@ -8,8 +8,8 @@ use crate::base::target::{Code, gpus_named_in};
 use crate::format::tree::{Entry, Kind};
 use crate::recipe::spec::PathPatterns;
 
-/// Sorts a change into a neutral part, and a part for each GPU that the path of a kernel file names.
-/// Each part repeats the folders that lead to its entries.
+/// Splits a step's entries into a GPU-neutral part, and a part for each GPU that the path of a kernel
+/// file names. Each part repeats the folders that lead to its entries.
 pub fn split_by_gpu(
     entries: Vec<Entry>,
     kernel_files: &PathPatterns,
@@ -18,16 +18,16 @@ pub fn split_by_gpu(
     let mut folders: Vec<Entry> = Vec::new();
     for entry in entries {
         folders.retain(|folder| is_inside(&entry.path, &folder.path));
-        let mut named: BTreeSet<_> =
-            gpus_named_in(&entry.path).into_iter().map(|it| it.1).collect();
-        let is_one_gpu_s =
-            named.len() == 1 && entry.kind != Kind::Whiteout && kernel_files.matches(&entry.path);
-        let part = parts.entry(named.pop_first().filter(|_| is_one_gpu_s)).or_default();
-        let is_entered = |folder: &Entry| {
+        let mut gpus: BTreeSet<_> =
+            gpus_named_in(&entry.path).into_iter().map(|(_, gpu)| gpu).collect();
+        let is_for_one_gpu =
+            gpus.len() == 1 && entry.kind != Kind::Whiteout && kernel_files.matches(&entry.path);
+        let part = parts.entry(gpus.pop_first().filter(|_| is_for_one_gpu)).or_default();
+        let is_in_part = |folder: &Entry| {
             part.last().is_some_and(|last| last == folder || is_inside(&last.path, &folder.path))
         };
-        let entered = folders.iter().take_while(|folder| is_entered(folder)).count();
-        part.extend_from_slice(&folders[entered..]);
+        let present = folders.iter().take_while(|folder| is_in_part(folder)).count();
+        part.extend_from_slice(&folders[present..]);
         if entry.kind == Kind::Directory {
             folders.push(entry.clone());
         }
@@ -36,8 +36,8 @@ pub fn split_by_gpu(
     parts
 }
 
-/// Cuts a sorted change into parts of at most `limit` bytes of content, unless one file is larger.
-/// Each part repeats the folders that lead to its first entry, so that it is a whole layer.
+/// Splits sorted entries into parts of at most `limit` bytes of content, unless one file is larger.
+/// Each part repeats the folders that lead to its first entry, so that it is a valid blob.
 pub fn split_by_size(entries: Vec<Entry>, limit: u64) -> Vec<Vec<Entry>> {
     let mut parts: Vec<Vec<Entry>> = Vec::new();
     let mut folders: Vec<Entry> = Vec::new();

@@ -1,4 +1,4 @@
-//! Tar headers, built by hand so that every byte is decided here.
+//! Encodes tar headers field by field, so that no upgrade of the tar crate can change a blob's bytes.
 
 use std::io::Write;
 
@@ -12,8 +12,8 @@ use crate::format::tree::{Entry, Kind};
 pub const RECORD_SIZE: usize = 512;
 pub const WHITEOUT_PREFIX: &[u8] = b".wh.";
 pub const OPAQUE_NAME: &[u8] = b".wh..wh..opq";
-/// The room that a header has for a name, and for a link's target.
-const NAME_ROOM: usize = 100;
+/// The size of a header's fields for a name and for a link's target.
+const NAME_FIELD_SIZE: usize = 100;
 
 /// The zeros that follow `size` bytes of content.
 pub fn padding(size: u64) -> &'static [u8] {
@@ -21,7 +21,7 @@ pub fn padding(size: u64) -> &'static [u8] {
     &ZEROS[..(size.wrapping_neg() % 512) as usize]
 }
 
-/// The records that introduce `entry`. Long names use GNU's extension, which takes any bytes.
+/// Encodes the records before an entry's content. Long names use GNU's extension, which takes any bytes.
 pub fn encode(entry: &Entry) -> Result<Vec<u8>> {
     let mut header = Header::new_gnu();
     header.set_mode(entry.meta.mode.into());
@@ -71,13 +71,13 @@ fn name_in_tar(entry: &Entry) -> Result<BString> {
 
 fn put_name(
     name: &[u8],
-    field: &mut [u8; NAME_ROOM],
+    field: &mut [u8; NAME_FIELD_SIZE],
     long_form: EntryType,
     records: &mut Vec<u8>,
 ) -> Result<()> {
-    let fitting = name.len().min(NAME_ROOM);
+    let fitting = name.len().min(NAME_FIELD_SIZE);
     field[..fitting].copy_from_slice(&name[..fitting]);
-    if name.len() > NAME_ROOM {
+    if name.len() > NAME_FIELD_SIZE {
         let size = name.len() as u64 + 1;
         let mut header = Header::new_gnu();
         (&mut header.as_old_mut().name[..]).write_all(b"././@LongLink")?;

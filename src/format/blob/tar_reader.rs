@@ -1,4 +1,4 @@
-//! Reads the entries of anyone's layer, within limits.
+//! Reads the entries of an untrusted tar, within limits.
 //!
 //! The tar crate's reader holds an extended header of any size in memory, and fails on a PAX value
 //! with a newline in it. So only its parser of a single header is used.
@@ -18,14 +18,14 @@ use crate::format::tree::{Entry, Kind, Meta};
 const MAX_PATH: usize = 4096;
 const MAX_NAME: usize = 255;
 const MAX_EXTENDED_HEADER: u64 = 1 << 20;
-/// The largest images have a few hundred thousand.
+/// The largest images have a few hundred thousand entries.
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_PATH_BYTES: usize = 512 << 20;
-/// A tar may be this large, and `MAX_RATIO` times its blob on top. Real layers shrink 2 to 10 times.
-const FREE_EXPANSION: u64 = 16 << 30;
+/// A tar may be this large, and `MAX_RATIO` times its blob on top. Real blobs shrink 2 to 10 times.
+const BASE_SIZE_LIMIT: u64 = 16 << 30;
 const MAX_RATIO: u64 = 200;
 
-/// What extended headers say of the next entry.
+/// The values that GNU and PAX extended headers set for the next entry.
 #[derive(Default)]
 struct Extensions {
     path: Option<BString>,
@@ -36,14 +36,14 @@ struct Extensions {
     mtime: Option<u64>,
 }
 
-/// Calls `take` with each entry, the offset of its content in the tar, and that content.
+/// Calls `visit` with each entry, the offset of its content in the tar, and that content.
 /// Returns the entries, unhashed, and the digest of the whole tar.
 pub fn read_entries(
     tar: impl BufRead,
     blob_size: u64,
-    mut take: impl FnMut(&Entry, u64, &mut dyn Read) -> Result<()>,
+    mut visit: impl FnMut(&Entry, u64, &mut dyn Read) -> Result<()>,
 ) -> Result<(Vec<Entry>, Digest)> {
-    let limit = FREE_EXPANSION.saturating_add(blob_size.saturating_mul(MAX_RATIO));
+    let limit = BASE_SIZE_LIMIT.saturating_add(blob_size.saturating_mul(MAX_RATIO));
     let too_large = "it expands to more than 16 GiB plus 200 times its size";
     let mut tar = Hashing::new(tar);
     let mut entries = Vec::new();
@@ -58,7 +58,7 @@ pub fn read_entries(
         let extensions = std::mem::take(&mut extensions);
         let name = extensions.path.clone().unwrap_or_else(|| header.path_bytes().as_ref().into());
         let in_entry = || format!("in its entry `{:.200}`", name.to_string());
-        let (entry, size) = describe(&header, &name, extensions).with_context(in_entry)?;
+        let (entry, size) = parse_entry(&header, &name, extensions).with_context(in_entry)?;
         headers += 1;
         path_bytes += name.len() + entry.as_ref().map_or(0, link_length);
         ensure!(headers <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
@@ -68,7 +68,7 @@ pub fn read_entries(
         let offset = tar.size();
         let mut content = (&mut tar).take(size);
         if let Some(entry) = &entry {
-            take(entry, offset, &mut content)?;
+            visit(entry, offset, &mut content)?;
         }
         while let filled @ 1.. = content.fill_buf()?.len() {
             content.consume(filled);
@@ -77,9 +77,13 @@ pub fn read_entries(
         entries.extend(entry);
         skip_padding(&mut tar, size)?;
     }
-    let room = limit.saturating_sub(tar.size());
-    ensure!(io::copy(&mut (&mut tar).take(room + 1), &mut io::sink())? <= room, too_large);
-    Ok((entries, tar.digest_and_size().0))
+    let remaining = limit.saturating_sub(tar.size());
+    ensure!(
+        io::copy(&mut (&mut tar).take(remaining + 1), &mut io::sink())? <= remaining,
+        too_large
+    );
+    let (digest, _) = tar.digest_and_size();
+    Ok((entries, digest))
 }
 
 fn link_length(entry: &Entry) -> usize {
@@ -89,7 +93,7 @@ fn link_length(entry: &Entry) -> usize {
     }
 }
 
-/// Some writers leave out the last padding and the closing records.
+/// Accepts an early end, because some writers leave out the last padding and the closing records.
 fn skip_padding(tar: &mut impl Read, size: u64) -> io::Result<usize> {
     tar.take(padding(size).len() as u64).read_to_end(&mut Vec::with_capacity(RECORD_SIZE))
 }
@@ -109,7 +113,7 @@ fn read_header(tar: &mut impl Read) -> Result<Option<Header>> {
 }
 
 impl Extensions {
-    /// Takes in the header if it is an extended one, and says whether it was.
+    /// Consumes `header` and its data if it is an extended header. Returns whether it was one.
     fn read(&mut self, header: &Header, tar: &mut impl Read) -> Result<bool> {
         use EntryType::{GNULongLink, GNULongName, XGlobalHeader, XHeader};
         let entry_type @ (GNULongName | GNULongLink | XHeader | XGlobalHeader) =
@@ -139,7 +143,7 @@ impl Extensions {
                 data.split_at_checked(length.to_str()?.parse()?).context("it is cut")?;
             let pair = record
                 .get(length.len() + 1..)
-                .and_then(|it| it.strip_suffix(b"\n")?.split_once_str("="));
+                .and_then(|line| line.strip_suffix(b"\n")?.split_once_str("="));
             let (key, value) = pair.context("a record has no value")?;
             let number = || value.to_str().ok()?.split('.').next()?.parse().ok();
             match key {
@@ -158,8 +162,12 @@ impl Extensions {
     }
 }
 
-/// The entry, unless it means nothing, and the size of the content that follows its header.
-fn describe(header: &Header, name: &[u8], extensions: Extensions) -> Result<(Option<Entry>, u64)> {
+/// Returns the entry, unless it is to be ignored, and the size of the content after its header.
+fn parse_entry(
+    header: &Header,
+    name: &[u8],
+    extensions: Extensions,
+) -> Result<(Option<Entry>, u64)> {
     let link = extensions
         .link
         .or_else(|| Some(header.link_name_bytes()?.as_ref().into()))
@@ -188,30 +196,28 @@ fn describe(header: &Header, name: &[u8], extensions: Extensions) -> Result<(Opt
         EntryType::Block => device().map(|(major, minor)| Kind::BlockDevice { major, minor })?,
         other => bail!("the tar type `{}` is not supported", char::from(other.as_byte())),
     };
+    let mode = if matches!(kind, Kind::Symlink(_)) { 0o777 } else { header.mode().unwrap_or(0) };
     // Go's tar writer and others leave a zero field blank.
     let meta = Meta {
         uid: extensions.uid.or(header.uid().ok()).unwrap_or(0).try_into()?,
         gid: extensions.gid.or(header.gid().ok()).unwrap_or(0).try_into()?,
         mtime: extensions.mtime.or(header.mtime().ok()).unwrap_or(0).try_into().unwrap_or(u32::MAX),
-        ..Meta::new(if matches!(kind, Kind::Symlink(_)) {
-            0o777
-        } else {
-            header.mode().unwrap_or(0)
-        })
+        ..Meta::new(mode)
     };
     let entry = Entry { path, meta, kind };
     let size = entry.size();
-    Ok((as_deletion(entry), size))
+    Ok((decode_whiteout(entry), size))
 }
 
-fn as_deletion(entry: Entry) -> Option<Entry> {
+/// Turns an entry whose name starts with `.wh.` into the deletion that it marks.
+fn decode_whiteout(entry: Entry) -> Option<Entry> {
     let (folder, name) = split(&entry.path);
     if name == OPAQUE_NAME {
         return Some(Entry::new(folder, 0, Kind::Opaque));
     }
     match name.strip_prefix(WHITEOUT_PREFIX) {
         None => Some(entry),
-        // The other names that start with two marks are aufs's bookkeeping.
+        // The other names that start with `.wh..wh.` are aufs's bookkeeping.
         Some(deleted)
             if matches!(deleted, b"" | b"." | b"..") || deleted.starts_with(WHITEOUT_PREFIX) =>
         {

@@ -1,9 +1,11 @@
+//! Tests that blobs are written, indexed and repacked faithfully, and that hostile tars are refused.
+
 use std::io::Read;
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::format::tree::tests::{layer, seeded};
+use crate::format::tree::tests::{parse_entries, seeded};
 
 /// Bytes that do not compress, and that differ for each `seed`.
 pub fn noise(seed: usize, length: usize) -> Vec<u8> {
@@ -15,27 +17,27 @@ pub fn file(path: &str, content: Vec<u8>) -> (Entry, Vec<u8>) {
     (Entry::file(path, 0o644, &content), content)
 }
 
-pub fn bare(shorthand: &str) -> Vec<(Entry, Vec<u8>)> {
-    layer(shorthand).into_iter().map(|entry| (entry, Vec::new())).collect()
+pub fn without_content(shorthand: &str) -> Vec<(Entry, Vec<u8>)> {
+    parse_entries(shorthand).into_iter().map(|entry| (entry, Vec::new())).collect()
 }
 
-fn bytes(layer: &IndexedBlob) -> &[u8] {
-    let Storage::Memory(bytes) = &layer.storage else { unreachable!() };
+fn bytes(blob: &IndexedBlob) -> &[u8] {
+    let Storage::Memory(bytes) = &blob.storage else { unreachable!() };
     bytes
 }
 
-/// `index`, which was read from a blob with the bytes of `layer`, with its files hashed.
-fn hashed(index: Index, layer: &IndexedBlob) -> Index {
-    assert!(index.entries.iter().any(|it| it.kind.is_unhashed()));
-    IndexedBlob { index, storage: Storage::Memory(bytes(layer).into()) }.hashed_index().unwrap()
+/// Hashes the files of `index`, which was read from the same bytes as `blob` has.
+fn hashed(index: Index, blob: &IndexedBlob) -> Index {
+    assert!(index.entries.iter().any(|entry| entry.kind.is_unhashed()));
+    IndexedBlob { index, storage: Storage::Memory(bytes(blob).into()) }.hashed_index().unwrap()
 }
 
 fn sample() -> IndexedBlob {
     let long = "n".repeat(200);
-    let mut entries = bare(&format!("d/ d/{long}/ d/link->a//b/./{long}/ -d/gone !d"));
+    let mut entries = without_content(&format!("d/ d/{long}/ d/link->a//b/./{long}/ -d/gone !d"));
     entries.push(file("d/text", "a line of text\n".repeat(20_000).into()));
     entries.push(file("d/noise\nand more", noise(0, BLOCK_SIZE + 1)));
-    entries.extend(bare("d/hard=>d/text"));
+    entries.extend(without_content("d/hard=>d/text"));
     IndexedBlob::in_memory(&entries).unwrap()
 }
 
@@ -46,12 +48,12 @@ fn the_bytes_are_pinned() {
 }
 
 #[test]
-fn repacking_our_own_layer_changes_nothing() {
-    let layer = sample();
+fn repacking_our_own_blob_changes_nothing() {
+    let blob = sample();
     let mut again = Vec::new();
-    let (index, diff_id) = repack(bytes(&layer), layer.index.size, &mut again).unwrap();
-    assert_eq!((&hashed(index, &layer), diff_id), (&layer.index, layer.index.diff_id));
-    assert_eq!(again, bytes(&layer));
+    let (index, diff_id) = repack(bytes(&blob), blob.index.size, &mut again).unwrap();
+    assert_eq!((&hashed(index, &blob), diff_id), (&blob.index, blob.index.diff_id));
+    assert_eq!(again, bytes(&blob));
 }
 
 #[test]
@@ -62,30 +64,30 @@ fn a_file_that_ends_early_is_an_error() {
 
 #[test]
 fn a_damaged_member_is_noticed() {
-    let mut layer = IndexedBlob::in_memory(&[file("f", noise(0, BLOCK_SIZE))]).unwrap();
-    let Storage::Memory(bytes) = &mut layer.storage else { unreachable!() };
+    let mut blob = IndexedBlob::in_memory(&[file("f", noise(0, BLOCK_SIZE))]).unwrap();
+    let Storage::Memory(bytes) = &mut blob.storage else { unreachable!() };
     bytes[BLOCK_SIZE / 2] ^= 1;
-    assert!(Reader::open(&layer).unwrap().copy(0, &mut Vec::new()).is_err());
+    assert!(Reader::open(&blob).unwrap().copy(0, &mut Vec::new()).is_err());
 }
 
 #[test]
 fn each_part_of_a_split_change_has_its_folders() {
-    let parts = split_by_size(layer("a/ a/b/ a/b/x=11 a/b/y=22 a/z=3 c=44"), 3);
-    assert_eq!(parts, ["a/ a/b/ a/b/x=11", "a/ a/b/ a/b/y=22 a/z=3", "c=44"].map(layer));
+    let parts = split_by_size(parse_entries("a/ a/b/ a/b/x=11 a/b/y=22 a/z=3 c=44"), 3);
+    assert_eq!(parts, ["a/ a/b/ a/b/x=11", "a/ a/b/ a/b/y=22 a/z=3", "c=44"].map(parse_entries));
 }
 
 #[test]
 fn only_large_equal_files_become_links() {
     let large = vec![7; BLOCK_SIZE];
-    let mut entries = layer("small=1 small-too=1");
+    let mut entries = parse_entries("small=1 small-too=1");
     entries.extend(
         [("a", 0o644), ("b", 0o755), ("c", 0o644)]
             .map(|(path, mode)| Entry::file(path, mode, &large)),
     );
     link_duplicates(&mut entries);
     let links: Vec<_> =
-        entries.into_iter().filter(|it| matches!(it.kind, Kind::HardLink(_))).collect();
-    assert_eq!(links, layer("c=>a"));
+        entries.into_iter().filter(|entry| matches!(entry.kind, Kind::HardLink(_))).collect();
+    assert_eq!(links, parse_entries("c=>a"));
 }
 
 proptest! {
@@ -97,43 +99,44 @@ proptest! {
     ) {
         let sizes = sizes.iter().map(|(blocks, tail)| blocks * BLOCK_SIZE + tail).enumerate();
         let files: Vec<_> = sizes.map(|(number, size)| file(&format!("f{number}"), noise(number, size))).collect();
-        let layer = IndexedBlob::in_memory(&files).unwrap();
-        prop_assert!(layer.index.members.iter().all(|member| member.inflated <= BLOCK_SIZE));
+        let blob = IndexedBlob::in_memory(&files).unwrap();
+        prop_assert!(blob.index.members.iter().all(|member| member.inflated <= BLOCK_SIZE));
 
-        let mut tar = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes(&layer)));
+        let mut tar = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes(&blob)));
         let mut entries = tar.entries().unwrap();
         for (number, (_, content)) in files.iter().enumerate() {
             let mut streamed = Vec::new();
-let mut indexed = Vec::new();
+            let mut indexed = Vec::new();
             entries.next().unwrap().unwrap().read_to_end(&mut streamed).unwrap();
-            Reader::open(&layer).unwrap().copy(number, &mut indexed).unwrap();
+            Reader::open(&blob).unwrap().copy(number, &mut indexed).unwrap();
             prop_assert!(streamed == *content && indexed == *content);
         }
     }
 }
 
 #[test]
-fn our_layer_is_adopted_by_its_bytes_and_no_other_is() {
-    let layer = sample();
-    let adopted = hashed(index(bytes(&layer), layer.index.blob, layer.index.size).unwrap(), &layer);
+fn only_a_blob_in_our_format_is_indexed_without_repacking() {
+    let blob = sample();
+    let indexed = hashed(index(bytes(&blob), blob.index.blob, blob.index.size).unwrap(), &blob);
     assert_eq!(
-        (&adopted.members, &adopted.entries, adopted.diff_id),
-        (&layer.index.members, &layer.index.entries, layer.index.diff_id)
+        (&indexed.members, &indexed.entries, indexed.diff_id),
+        (&blob.index.members, &blob.index.entries, blob.index.diff_id)
     );
-    for entry in (0..adopted.entries.len()).filter(|&it| adopted.entries[it].size() > 0) {
-        assert_eq!(adopted.positions[entry], layer.index.positions[entry]);
+    for entry in (0..indexed.entries.len()).filter(|&entry| indexed.entries[entry].size() > 0) {
+        assert_eq!(indexed.positions[entry], blob.index.positions[entry]);
     }
 
     // Well-formed members that are cut elsewhere, and a member that lies about its Adler-32.
     let mut tar = Vec::new();
-    flate2::read::MultiGzDecoder::new(bytes(&layer)).read_to_end(&mut tar).unwrap();
+    flate2::read::MultiGzDecoder::new(bytes(&blob)).read_to_end(&mut tar).unwrap();
     let recut: Vec<_> =
         tar.chunks(BLOCK_SIZE).flat_map(|chunk| gzip_member::encode(chunk).0).collect();
-    let mut lying = bytes(&layer).to_vec();
+    let mut lying = bytes(&blob).to_vec();
     lying[20] ^= 1;
-    for blob in [recut, lying] {
-        assert!(index(blob.as_slice(), layer.index.blob, 0).is_err());
-        assert_eq!(hashed(repack(blob.as_slice(), 0, Vec::new()).unwrap().0, &layer), layer.index);
+    for foreign in [recut, lying] {
+        assert!(index(foreign.as_slice(), blob.index.blob, 0).is_err());
+        let (repacked, _) = repack(foreign.as_slice(), 0, Vec::new()).unwrap();
+        assert_eq!(hashed(repacked, &blob), blob.index);
     }
 }
 
@@ -162,7 +165,7 @@ fn a_pax_value_may_hold_a_newline() {
 }
 
 #[test]
-fn a_layer_past_a_limit_is_refused_at_its_header() {
+fn a_blob_past_a_limit_is_refused_at_its_header() {
     for (tar, complaint) in [
         (header("bomb", tar::EntryType::Regular, 1 << 40), "expands to more than"),
         (header("pax", tar::EntryType::XHeader, 1 << 30), "extended header"),

@@ -1,4 +1,4 @@
-//! The files that Apptainer looks for in an image, made from the OCI config.
+//! Generates the files that Apptainer looks for in an image, from the OCI config.
 //!
 //! Every value is quoted once and never evaluated, so it arrives byte for byte.
 
@@ -13,17 +13,15 @@ use crate::base::shell_quoting::{STRICT_SHELL, is_identifier, quote};
 use crate::format::oci::{Runtime, label};
 use crate::format::tree::{Entry, Kind, Node, Tree};
 
-const HOME: &str = ".singularity.d";
+const METADATA_FOLDER: &str = ".singularity.d";
 const IMAGE_ENVIRONMENT: &str = "env/10-docker2singularity.sh";
 
 /// Apptainer applies `--env` right after a script of this name, and not at all without one.
-const BASE_ENVIRONMENT: (&str, &str) = (
-    "env/99-base.sh",
-    r#"#!/bin/sh
+const BASE_ENVIRONMENT: &str = "env/99-base.sh";
+const BASE_ENVIRONMENT_SCRIPT: &str = r#"#!/bin/sh
 export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"
 PS1="Apptainer> "
-"#,
-);
+"#;
 
 /// Apptainer mounts over these. Having them spares it an overlay or an underlay.
 const MOUNT_FOLDERS: &[(&str, u32)] = &[
@@ -47,13 +45,13 @@ pub struct Scripts<'a> {
 }
 
 impl<'a> Scripts<'a> {
-    pub fn of(runtime: &'a Runtime) -> Result<Self> {
+    pub fn new(runtime: &'a Runtime) -> Result<Self> {
         let environment = format!("#!/bin/sh\n{}", exports(&runtime.variables())?);
         Ok(Self {
             runtime,
             environment,
-            run: format!("#!/bin/sh\n{}", start(runtime)),
-            test: test(runtime)?,
+            run: format!("#!/bin/sh\n{}", start_script(runtime)),
+            test: test_script(runtime)?,
         })
     }
 
@@ -62,22 +60,22 @@ impl<'a> Scripts<'a> {
         description.map(|text| format!("{text}\n")).unwrap_or_default()
     }
 
-    /// The layer that goes on top of `tree`.
+    /// Returns the entries of the blob that goes on top of `tree`.
     pub fn entries(&self, tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
-        let own = |name: &str| format!("{HOME}/{name}");
+        let metadata_path = |name: &str| format!("{METADATA_FOLDER}/{name}");
 
         let mut entries = mount_points(tree);
         entries.extend([
-            folder(HOME, 0o755),
-            folder(&own("env"), 0o755),
-            file(&own(IMAGE_ENVIRONMENT), 0o755, &self.environment),
-            file(&own(BASE_ENVIRONMENT.0), 0o755, BASE_ENVIRONMENT.1),
-            file(&own("labels.json"), 0o644, &json!(self.runtime.labels).to_string()),
-            folder(&own("libs"), 0o755),
-            file(&own("runscript"), 0o755, &self.run),
-            file(&own("runscript.help"), 0o644, &self.help()),
-            file(&own("startscript"), 0o755, "#!/bin/sh\n"),
-            file(&own("test"), 0o755, &self.test),
+            folder(METADATA_FOLDER, 0o755),
+            folder(&metadata_path("env"), 0o755),
+            file(&metadata_path(IMAGE_ENVIRONMENT), 0o755, &self.environment),
+            file(&metadata_path(BASE_ENVIRONMENT), 0o755, BASE_ENVIRONMENT_SCRIPT),
+            file(&metadata_path("labels.json"), 0o644, &json!(self.runtime.labels).to_string()),
+            folder(&metadata_path("libs"), 0o755),
+            file(&metadata_path("runscript"), 0o755, &self.run),
+            file(&metadata_path("runscript.help"), 0o644, &self.help()),
+            file(&metadata_path("startscript"), 0o755, "#!/bin/sh\n"),
+            file(&metadata_path("test"), 0o755, &self.test),
         ]);
         entries
     }
@@ -86,7 +84,7 @@ impl<'a> Scripts<'a> {
         let mut metadata = json!({
             "type": "container",
             "data": { "attributes": {
-                "environment": { format!("/{HOME}/{IMAGE_ENVIRONMENT}"): self.environment },
+                "environment": { format!("/{METADATA_FOLDER}/{IMAGE_ENVIRONMENT}"): self.environment },
                 "helpfile": self.help(),
                 "labels": self.runtime.labels,
                 "runscript": self.run,
@@ -106,16 +104,19 @@ fn file(path: &str, mode: u32, text: &str) -> (Entry, Vec<u8>) {
     (Entry::file(path, mode, text.as_bytes()), text.into())
 }
 
-/// Those that `tree` lacks and has room for.
+/// Returns the mount points that `tree` does not have, except those whose parent is not a folder.
 pub fn mount_points(tree: &Tree) -> Vec<(Entry, Vec<u8>)> {
     let folders = MOUNT_FOLDERS.iter().map(|(path, mode)| folder(path, *mode));
-    let has_room = |(entry, _): &(Entry, _)| {
-        let parent = split(&entry.path).0;
+    let can_be_added = |(entry, _): &(Entry, _)| {
+        let (parent, _) = split(&entry.path);
         let is_in_folder =
             tree.get(parent).is_none() || tree.follow(parent).is_some_and(Node::is_directory);
         is_in_folder && tree.get(&entry.path).is_none()
     };
-    folders.chain(MOUNT_FILES.iter().map(|path| file(path, 0o644, ""))).filter(has_room).collect()
+    folders
+        .chain(MOUNT_FILES.iter().map(|path| file(path, 0o644, "")))
+        .filter(can_be_added)
+        .collect()
 }
 
 pub fn exports(variables: &BTreeMap<String, String>) -> Result<String> {
@@ -126,8 +127,8 @@ pub fn exports(variables: &BTreeMap<String, String>) -> Result<String> {
     Ok(script)
 }
 
-/// Runs the entrypoint with the user's arguments, or with `Cmd` if there are none.
-pub fn start(runtime: &Runtime) -> String {
+/// Returns a script that runs the entrypoint with the user's arguments, or else with `Cmd`.
+pub fn start_script(runtime: &Runtime) -> String {
     let words = |words: &[String]| words.iter().map(|word| quote(word) + " ").collect::<String>();
     let default = match (&runtime.entrypoint[..], &runtime.cmd[..]) {
         ([], []) => "/bin/sh".into(),
@@ -137,8 +138,8 @@ pub fn start(runtime: &Runtime) -> String {
     format!("[ $# -gt 0 ] || set -- {default}\nexec {entrypoint}\"$@\"\n")
 }
 
-/// Runs each test as the build did: in an empty folder, with its variables.
-fn test(runtime: &Runtime) -> Result<String> {
+/// Returns a script that runs each test as the build did: in an empty folder, with its variables.
+fn test_script(runtime: &Runtime) -> Result<String> {
     let tests = runtime.tests()?;
     if tests.is_empty() {
         return Ok("#!/bin/sh\necho 'this image has no tests'\n".into());

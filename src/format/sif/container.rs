@@ -1,4 +1,4 @@
-//! The SIF file itself: a header, a table of descriptors, and the objects that they describe.
+//! Writes and reads the SIF container: a header, a table of descriptors, and their data objects.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, SeekFrom};
@@ -18,7 +18,7 @@ const MAGIC_AND_VERSION: &[u8] = b"SIF_MAGIC\x0001\0";
 const AMD64: &[u8] = b"02\0";
 const HEADER_SIZE: usize = 128;
 const TABLE_OFFSET: u64 = 4096;
-/// Apptainer's default. The free ones leave room for signatures.
+/// Apptainer writes this many by default. The unused descriptors leave room for signatures.
 const DESCRIPTORS: u64 = 48;
 const DESCRIPTOR_SIZE: u64 = 585;
 const DATA_OFFSET: u64 = TABLE_OFFSET + DESCRIPTORS * DESCRIPTOR_SIZE;
@@ -32,7 +32,7 @@ const SQUASHFS: u32 = 1;
 const PRIMARY_SYSTEM: u32 = 2;
 const TIME: u64 = EPOCH as u64;
 
-pub enum Content {
+pub enum JsonKind {
     Json,
     Spdx,
 }
@@ -45,15 +45,15 @@ struct Object<'a> {
     extra: Vec<u8>,
 }
 
-/// All that comes before a root file system of `size` bytes.
-pub fn head(id: Digest, json: &[(Content, &str, Vec<u8>)], size: u64) -> Result<Vec<u8>> {
+/// Encodes all of a SIF that comes before a root file system of `size` bytes.
+pub fn head(id: Digest, json: &[(JsonKind, &str, Vec<u8>)], size: u64) -> Result<Vec<u8>> {
     let mut objects = Vec::new();
     let mut data = Vec::new();
     let mut offset = DATA_OFFSET;
-    for (content, name, bytes) in json {
-        let (data_type, extra) = match content {
-            Content::Json => (JSON, Vec::new()),
-            Content::Spdx => (SBOM, pack![SPDX_JSON]),
+    for (kind, name, bytes) in json {
+        let (data_type, extra) = match kind {
+            JsonKind::Json => (JSON, Vec::new()),
+            JsonKind::Spdx => (SBOM, pack![SPDX_JSON]),
         };
         let size = bytes.len() as u64;
         data.extend(bytes);
@@ -68,13 +68,14 @@ pub fn head(id: Digest, json: &[(Content, &str, Vec<u8>)], size: u64) -> Result<
     let mut end = DATA_OFFSET;
     for (id, object) in (1u32..).zip(&objects) {
         let Object { data_type, offset, size, .. } = *object;
-        let with_gap = offset + size - end;
+        let size_with_padding = offset + size - end;
         end = offset + size;
-        let place = pack![data_type, 1u8, id, FIRST_GROUP, 0u32, offset, size, with_gap];
+        let location =
+            pack![data_type, 1u8, id, FIRST_GROUP, 0u32, offset, size, size_with_padding];
         let times_and_owner = pack![TIME, TIME, 0u64, 0u64];
         let name = padded(object.name.as_bytes(), 128);
         let extra = padded(&object.extra, 384);
-        descriptors.extend([place, times_and_owner, name, extra].concat());
+        descriptors.extend([location, times_and_owner, name, extra].concat());
     }
 
     let free = DESCRIPTORS - objects.len() as u64;
@@ -111,10 +112,10 @@ fn uuid(digest: Digest) -> Vec<u8> {
     uuid
 }
 
-/// What anyone's SIF holds.
+/// The objects that imgbuild reads from a SIF, whichever tool wrote it.
 #[derive(Default)]
 pub struct Objects {
-    /// By name.
+    /// The JSON objects, by name.
     pub json: BTreeMap<String, Vec<u8>>,
     /// The offset and the size of the root file system, if that is a squashfs.
     pub squashfs: Option<(u64, u64)>,
@@ -136,18 +137,20 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Objects> {
         header.len() == HEADER_SIZE && is_sif(&header),
         Diagnostic::bad_input("it is not a SIF")
     );
-    let stated = word(&header, 112).saturating_add(word(&header, 120));
+    let stated_length = u64_at(&header, 112).saturating_add(u64_at(&header, 120));
     ensure!(
-        length >= stated,
-        Diagnostic::bad_input(format!("it is cut short: {length} of {stated} bytes are there"))
-            .hint("copy or build it again")
+        length >= stated_length,
+        Diagnostic::bad_input(format!(
+            "it is cut short: {length} of {stated_length} bytes are there"
+        ))
+        .hint("copy or build it again")
     );
 
     let mut objects = Objects::default();
-    let table = read(word(&header, 96), word(&header, 104))?;
+    let table = read(u64_at(&header, 96), u64_at(&header, 104))?;
     for descriptor in table.chunks_exact(usize::try_from(DESCRIPTOR_SIZE)?) {
-        let offset = word(descriptor, 17);
-        let size = word(descriptor, 25);
+        let offset = u64_at(descriptor, 17);
+        let size = u64_at(descriptor, 25);
         if [JSON, SBOM].iter().any(|data_type| descriptor.starts_with(&pack![data_type, 1u8])) {
             let name = descriptor[73..201].trim_end_with(|c| c == '\0').to_str_lossy();
             objects.json.insert(name.into(), read(offset, size)?);
@@ -160,6 +163,6 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Objects> {
     Ok(objects)
 }
 
-fn word(record: &[u8], offset: usize) -> u64 {
+fn u64_at(record: &[u8], offset: usize) -> u64 {
     number(&record[offset..offset + 8])
 }

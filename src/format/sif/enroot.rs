@@ -1,31 +1,31 @@
-//! The files that enroot and pyxis look for in a bare squashfs, made from the OCI config.
+//! Generates the files that enroot and pyxis look for in a bare squashfs, from the OCI config.
 
 use std::fmt::Write;
 
 use anyhow::Result;
 
-use super::apptainer::{exports, mount_points, start};
+use super::apptainer::{exports, mount_points, start_script};
 use crate::base::shell_quoting::{is_identifier, quote};
 use crate::format::blob::Stack;
 use crate::format::oci::Runtime;
 use crate::format::tree::Entry;
 
-/// The layer that goes on top of `stack`.
+/// Returns the entries of the blob that goes on top of `stack`.
 pub fn entries(runtime: &Runtime, stack: &Stack) -> Result<Vec<(Entry, Vec<u8>)>> {
     // enroot reads this file by lines, and fills in `${NAME}` from the host. `/etc/rc` sets the rest.
     let mut environment = String::new();
-    let mut unfit = runtime.variables();
+    let mut set_by_rc = runtime.variables();
     for (name, value) in runtime.variables() {
         if is_identifier(&name) && !value.contains('\n') && !value.contains("${") {
             writeln!(environment, "{name}={value}")?;
-            unfit.remove(&name);
+            set_by_rc.remove(&name);
         }
     }
-    let mut rc = exports(&unfit)?;
+    let mut rc = exports(&set_by_rc)?;
     if !runtime.working_dir.is_empty() {
         writeln!(rc, "cd {} || exit", quote(&runtime.working_dir))?;
     }
-    rc.push_str(&start(runtime));
+    rc.push_str(&start_script(runtime));
 
     let mut entries = mount_points(&stack.tree);
     for (path, text) in

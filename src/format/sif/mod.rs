@@ -19,66 +19,79 @@ use crate::format::sbom;
 use crate::format::squashfs::Squashfs;
 use crate::format::tree::Tree;
 use apptainer::Scripts;
-use container::{Content, Objects};
+use container::{JsonKind, Objects};
 
-/// What `apptainer inspect` answers from.
+/// `apptainer inspect` reads this object.
 const INSPECT_OBJECT: &str = "inspect-metadata.json";
 /// The config's runtime part, under the name that Apptainer reads.
 const RUNTIME_OBJECT: &str = "oci-config.json";
 const MANIFEST_OBJECT: &str = "imgbuild-manifest.json";
 const CONFIG_OBJECT: &str = "imgbuild-config.json";
 const SBOM_OBJECT: &str = "sbom.spdx.json";
-/// Which layer each path came from, as runs of `[layer, count]` in the order of [`Tree::walk`].
-const LAYERS_OBJECT: &str = "imgbuild-layers.json";
+/// Which blob each path came from, as runs of `[blob, count]` in the order of [`Tree::walk`].
+const BLOB_RUNS_OBJECT: &str = "imgbuild-layers.json";
 
-/// Writes `image`, whose layers are `stack`.
+/// Writes `image`, whose blobs are `stack`, as a SIF.
 pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
-    let scripts = Scripts::of(&image.config.runtime)?;
+    let scripts = Scripts::new(&image.config.runtime)?;
     stack.push(IndexedBlob::in_memory(&scripts.entries(&stack.tree))?)?;
     let mut objects = vec![
-        (Content::Json, CONFIG_OBJECT, image.config_json.clone()),
-        (Content::Json, MANIFEST_OBJECT, image.manifest_json.clone()),
-        (Content::Json, INSPECT_OBJECT, scripts.inspect_metadata()?),
-        (Content::Json, RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
+        (JsonKind::Json, CONFIG_OBJECT, image.config_json.clone()),
+        (JsonKind::Json, MANIFEST_OBJECT, image.manifest_json.clone()),
+        (JsonKind::Json, INSPECT_OBJECT, scripts.inspect_metadata()?),
+        (JsonKind::Json, RUNTIME_OBJECT, serde_json::to_vec(&image.config.runtime)?),
     ];
-    objects.extend(stack.read(sbom::PATH)?.map(|sbom| (Content::Spdx, SBOM_OBJECT, sbom)));
-    let (root, runs) = both(|| Squashfs::of(&stack), || layer_runs(&stack.tree));
-    objects.push((Content::Json, LAYERS_OBJECT, serde_json::to_vec(&runs)?));
+    if let Some(sbom) = stack.read(sbom::PATH)? {
+        objects.push((JsonKind::Spdx, SBOM_OBJECT, sbom));
+    }
+    let (root, runs) = both(|| Squashfs::new(&stack), || blob_runs(&stack.tree));
+    objects.push((JsonKind::Json, BLOB_RUNS_OBJECT, serde_json::to_vec(&runs)?));
     let root = root?;
     out.write_all(&container::head(image.digest(), &objects, root.size())?)?;
     root.write(out)
 }
 
-fn layer_runs(tree: &Tree) -> Vec<(usize, usize)> {
-    let layers: Vec<_> = tree.nodes().map(|node| node.origin.layer).collect();
-    layers.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
+fn blob_runs(tree: &Tree) -> Vec<(usize, usize)> {
+    let blobs: Vec<_> = tree.nodes().map(|node| node.origin.layer).collect();
+    blobs.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
 }
 
+/// Writes `image`, whose blobs are `stack`, as a bare squashfs.
 pub fn write_for_enroot(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
     stack.push(IndexedBlob::in_memory(&enroot::entries(&image.config.runtime, &stack)?)?)?;
-    Squashfs::of(&stack)?.write(out)
+    Squashfs::new(&stack)?.write(out)
 }
 
 /// What a SIF says about itself.
 pub struct Description {
-    /// The image that imgbuild made it of.
+    /// The OCI image that the SIF was made from. Only a SIF that imgbuild wrote has one.
     pub image: Option<Image>,
     pub runtime: Runtime,
     pub sbom: Option<Vec<u8>>,
+    /// The offset and the size of the root file system.
     pub squashfs: Option<(u64, u64)>,
+    /// Which blob each path came from, as runs of a blob's number and a count.
     pub layer_runs: Vec<(usize, usize)>,
 }
 
 pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
     let Objects { json: mut objects, squashfs } = container::read(file)?;
-    let ours = objects.remove(MANIFEST_OBJECT).zip(objects.remove(CONFIG_OBJECT));
-    let image = ours.map(|(manifest, config)| Image::parse(manifest, config)).transpose()?;
+    let image = match (objects.remove(MANIFEST_OBJECT), objects.remove(CONFIG_OBJECT)) {
+        (Some(manifest), Some(config)) => Some(Image::parse(manifest, config)?),
+        _ => None,
+    };
     let json = |name| objects.get(name).map_or(&b"{}"[..], Vec::as_slice);
     let mut runtime: Runtime = serde_json::from_slice(json(RUNTIME_OBJECT))?;
     let mut metadata: serde_json::Value = serde_json::from_slice(json(INSPECT_OBJECT))?;
     if let Some(labels) = metadata.pointer_mut("/data/attributes/labels") {
         runtime.labels.extend(serde_json::from_value::<BTreeMap<_, _>>(labels.take())?);
     }
-    let layer_runs = serde_json::from_slice(json(LAYERS_OBJECT)).unwrap_or_default();
-    Ok(Description { image, runtime, sbom: objects.remove(SBOM_OBJECT), squashfs, layer_runs })
+    let runs = serde_json::from_slice(json(BLOB_RUNS_OBJECT)).unwrap_or_default();
+    Ok(Description {
+        image,
+        runtime,
+        sbom: objects.remove(SBOM_OBJECT),
+        squashfs,
+        layer_runs: runs,
+    })
 }

@@ -12,28 +12,29 @@ const ZLIB_HEADER: [u8; 2] = [0x78, 0x9c];
 const ZLIB_OVERHEAD: usize = ZLIB_HEADER.len() + size_of::<u32>();
 const STORED_RAW: u32 = 1 << 24;
 
-/// Where a member went.
+/// The place of a gzip member in the squashfs.
 #[derive(Clone, Copy, Default)]
 pub struct Block {
     pub start: u64,
-    /// Its stored size, and whether it is raw.
-    pub word: u32,
-    /// Its number among the fragments, if it is one.
+    /// The stored size, with [`STORED_RAW`] set if the block is not compressed.
+    pub size_field: u32,
+    /// The block's number in the fragment table, if it is a fragment.
     pub fragment: u32,
 }
 
 pub struct Data {
-    /// By layer and member. Those that were left out are zero.
+    /// The blocks, by blob and member. A member that was left out has a zeroed block.
     pub blocks: Vec<Vec<Block>>,
     pub fragments: Vec<Block>,
     pub end: u64,
-    /// By layer and entry: how many paths lead to it. 0 for a folder.
-    pub names: Vec<Vec<u32>>,
-    /// How many there are, with the root.
-    pub folders: usize,
+    /// How many paths lead to each entry, by blob and entry. A folder counts as 0.
+    pub link_counts: Vec<Vec<u32>>,
+    /// The count includes the root.
+    pub folder_count: usize,
     usage: Vec<Vec<Usage>>,
 }
 
+/// How the files of the final tree use one member.
 #[derive(Clone, Default)]
 struct Usage {
     as_block: bool,
@@ -42,15 +43,16 @@ struct Usage {
     dead: Vec<Range<usize>>,
 }
 
-fn usage(index: &Index, names: &[u32]) -> Vec<Usage> {
+fn member_usage(index: &Index, link_counts: &[u32]) -> Vec<Usage> {
     let mut usage = vec![Usage::default(); index.members.len()];
-    for (entry, live) in names.iter().map(|&names| names > 0).enumerate() {
+    for (entry, &links) in link_counts.iter().enumerate() {
+        let is_live = links > 0;
         let extent = index.extent(entry);
         for member in extent.blocks {
-            usage[member].as_block = live;
+            usage[member].as_block = is_live;
         }
         match extent.tail {
-            Some(tail) if live => usage[tail.member].as_fragment = true,
+            Some(tail) if is_live => usage[tail.member].as_fragment = true,
             Some(tail) => usage[tail.member].dead.push(tail.bytes),
             None => {}
         }
@@ -58,49 +60,51 @@ fn usage(index: &Index, names: &[u32]) -> Vec<Usage> {
     usage
 }
 
-/// The members that are kept, with their numbers.
-fn kept(usage: &[Usage]) -> impl Iterator<Item = (usize, &Usage)> {
+/// Returns the members that go into the squashfs, with their numbers.
+fn used_members(usage: &[Usage]) -> impl Iterator<Item = (usize, &Usage)> {
     usage.iter().enumerate().filter(|(_, usage)| usage.as_block || usage.as_fragment)
 }
 
 impl Data {
-    /// Reads nothing but the fragments that have dead bytes.
+    /// Decides where each member goes. It reads only the fragments that have dead bytes.
     pub fn place(stack: &Stack, start: u64) -> Result<Self> {
-        let mut names: Vec<_> =
-            stack.layers.iter().map(|layer| vec![0; layer.index.entries.len()]).collect();
-        let mut folders = 1;
+        let mut link_counts: Vec<_> =
+            stack.layers.iter().map(|blob| vec![0; blob.index.entries.len()]).collect();
+        let mut folder_count = 1;
         for node in stack.tree.nodes() {
             if node.is_directory() {
-                folders += 1;
+                folder_count += 1;
             } else {
-                names[node.origin.layer][node.origin.entry] += 1;
+                link_counts[node.origin.layer][node.origin.entry] += 1;
             }
         }
         let mut data = Self {
             blocks: Vec::new(),
             fragments: Vec::new(),
             end: start,
-            names,
-            folders,
+            link_counts,
+            folder_count,
             usage: Vec::new(),
         };
-        for (layer, names) in stack.layers.iter().zip(&data.names) {
-            let mut reader = Reader::open(layer)?;
-            let usage = usage(&layer.index, names);
+        for (blob, link_counts) in stack.layers.iter().zip(&data.link_counts) {
+            let mut reader = Reader::open(blob)?;
+            let usage = member_usage(&blob.index, link_counts);
             let mut blocks = vec![Block::default(); usage.len()];
-            for (number, usage) in kept(&usage) {
-                let member = layer.index.members[number];
-                let zlib = if usage.dead.is_empty() {
+            for (number, usage) in used_members(&usage) {
+                let member = blob.index.members[number];
+                let zlib_size = if usage.dead.is_empty() {
                     member.deflated + ZLIB_OVERHEAD
                 } else {
-                    deflate_zlib(&without(reader.inflated(number)?, &usage.dead)).len()
+                    deflate_zlib(&zero_ranges(reader.inflated(number)?, &usage.dead)).len()
                 };
-                let size = u32::try_from(zlib.min(member.inflated))?;
-                let word = if zlib < member.inflated { size } else { size | STORED_RAW };
+                let size = u32::try_from(zlib_size.min(member.inflated))?;
+                let size_field = if zlib_size < member.inflated { size } else { size | STORED_RAW };
                 let fragment = u32::try_from(data.fragments.len())?;
-                blocks[number] = Block { start: data.end, word, fragment };
+                blocks[number] = Block { start: data.end, size_field, fragment };
                 data.end += u64::from(size);
-                data.fragments.extend(usage.as_fragment.then_some(blocks[number]));
+                if usage.as_fragment {
+                    data.fragments.push(blocks[number]);
+                }
             }
             data.blocks.push(blocks);
             data.usage.push(usage);
@@ -109,17 +113,19 @@ impl Data {
     }
 
     pub fn copy(&self, stack: &Stack, out: &mut impl Write) -> Result<()> {
-        for ((layer, usage), blocks) in stack.layers.iter().zip(&self.usage).zip(&self.blocks) {
-            let mut reader = Reader::open(layer)?;
-            for (number, Usage { dead, .. }) in kept(usage) {
-                if blocks[number].word & STORED_RAW != 0 {
-                    out.write_all(&without(reader.inflated(number)?, dead))?;
+        for ((blob, usage), blocks) in stack.layers.iter().zip(&self.usage).zip(&self.blocks) {
+            let mut reader = Reader::open(blob)?;
+            for (number, Usage { dead, .. }) in used_members(usage) {
+                if blocks[number].size_field & STORED_RAW != 0 {
+                    out.write_all(&zero_ranges(reader.inflated(number)?, dead))?;
                 } else if dead.is_empty() {
-                    let checksum = layer.index.members[number].adler32.to_be_bytes();
-                    let pieces = [&ZLIB_HEADER, reader.deflated(number)?, &checksum];
-                    pieces.iter().try_for_each(|piece| out.write_all(piece))?;
+                    let checksum = blob.index.members[number].adler32.to_be_bytes();
+                    let deflated = reader.deflated(number)?;
+                    out.write_all(&ZLIB_HEADER)?;
+                    out.write_all(deflated)?;
+                    out.write_all(&checksum)?;
                 } else {
-                    out.write_all(&deflate_zlib(&without(reader.inflated(number)?, dead)))?;
+                    out.write_all(&deflate_zlib(&zero_ranges(reader.inflated(number)?, dead)))?;
                 }
             }
         }
@@ -128,7 +134,7 @@ impl Data {
 }
 
 /// Zeroes the dead ranges instead of cutting them out, so that the live tails keep their offsets.
-fn without(content: &[u8], dead: &[Range<usize>]) -> Vec<u8> {
+fn zero_ranges(content: &[u8], dead: &[Range<usize>]) -> Vec<u8> {
     let mut content = content.to_vec();
     for range in dead {
         content[range.clone()].fill(0);

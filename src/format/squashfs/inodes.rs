@@ -1,4 +1,4 @@
-//! The inode and directory tables. Children are written before the folder that lists them.
+//! Encodes the inode and directory tables. Children are written before the folder that lists them.
 
 use std::collections::BTreeMap;
 
@@ -17,9 +17,9 @@ const SYMLINK: u16 = 3;
 const BLOCK_DEVICE: u16 = 4;
 const CHAR_DEVICE: u16 = 5;
 const FIFO: u16 = 6;
-/// Added to a basic type to get its extended form.
+/// A basic inode type plus this is its extended type.
 const EXTENDED: u16 = 7;
-/// No fragment, or no extended attributes.
+/// This stands for no fragment, or for no extended attributes.
 const NONE: u32 = u32::MAX;
 const MAX_RUN: usize = 256;
 
@@ -51,11 +51,18 @@ struct Encoder<'a> {
 }
 
 pub fn encode(stack: &Stack, data: &Data) -> Result<Tables> {
-    let files = data.names.iter().flatten().filter(|&&names| names > 0).count();
+    let files = data.link_counts.iter().flatten().filter(|&&links| links > 0).count();
     // As mksquashfs does, the root names the first unused number as its parent.
-    let root_parent = u32::try_from(files + data.folders + 1)?;
-    let (inodes, directories, ids, linked) = Default::default();
-    let mut encoder = Encoder { stack, data, inodes, directories, ids, linked, inode_count: 0 };
+    let root_parent = u32::try_from(files + data.folder_count + 1)?;
+    let mut encoder = Encoder {
+        stack,
+        data,
+        inodes: Table::default(),
+        directories: Table::default(),
+        ids: Vec::new(),
+        linked: BTreeMap::new(),
+        inode_count: 0,
+    };
     let root = encoder.directory(&stack.tree.root, root_parent)?.at;
     Ok(Tables {
         inodes: encoder.inodes.finish(),
@@ -72,7 +79,8 @@ impl Encoder<'_> {
         self.inode_count
     }
 
-    fn id(&mut self, id: u32) -> Result<u16> {
+    /// Returns the index of a user or group id in the id table, and adds the id if it is new.
+    fn id_index(&mut self, id: u32) -> Result<u16> {
         let index = self.ids.iter().position(|&known| known == id).unwrap_or_else(|| {
             self.ids.push(id);
             self.ids.len() - 1
@@ -83,8 +91,8 @@ impl Encoder<'_> {
     fn write(&mut self, node: &Node, number: u32, inode_type: u16, body: &[u8]) -> Result<Inode> {
         let at = self.inodes.next();
         let meta = node.meta;
-        let uid = self.id(meta.uid)?;
-        let gid = self.id(meta.gid)?;
+        let uid = self.id_index(meta.uid)?;
+        let gid = self.id_index(meta.gid)?;
         self.inodes.push(&pack![inode_type, meta.mode, uid, gid, meta.mtime, number]);
         self.inodes.push(body);
         let basic_type = if inode_type > EXTENDED { inode_type - EXTENDED } else { inode_type };
@@ -140,7 +148,10 @@ impl Encoder<'_> {
             let mut run = Vec::new();
             for (name, inode) in children.iter().take(MAX_RUN) {
                 let delta = i16::try_from(i64::from(inode.number) - i64::from(first.number));
-                let (Ok(delta), true) = (delta, inode.at.block == first.at.block) else { break };
+                let Ok(delta) = delta else { break };
+                if inode.at.block != first.at.block {
+                    break;
+                }
                 let name_size = u16::try_from(name.len() - 1)?;
                 run.extend(pack![inode.at.offset, delta, inode.basic_type, name_size]);
                 run.extend(name.iter());
@@ -155,7 +166,7 @@ impl Encoder<'_> {
     }
 
     fn leaf(&mut self, node: &Node) -> Result<Inode> {
-        let links = self.data.names[node.origin.layer][node.origin.entry];
+        let links = self.data.link_counts[node.origin.layer][node.origin.entry];
         if let Some(&inode) = self.linked.get(&node.origin) {
             return Ok(inode);
         }
@@ -174,7 +185,9 @@ impl Encoder<'_> {
         };
         let number = self.next_number();
         let inode = self.write(node, number, inode_type, &body)?;
-        self.linked.extend((links > 1).then_some((node.origin, inode)));
+        if links > 1 {
+            self.linked.insert(node.origin, inode);
+        }
         Ok(inode)
     }
 
@@ -191,7 +204,7 @@ impl Encoder<'_> {
             (Ok(start), Ok(size), 1) => (FILE, pack![start, fragment, offset, size]),
             _ => (FILE + EXTENDED, pack![start, size, 0u64, links, fragment, offset, NONE]),
         };
-        body.extend(blocks.iter().flat_map(|block| block.word.to_le_bytes()));
+        body.extend(blocks.iter().flat_map(|block| block.size_field.to_le_bytes()));
         Ok((inode_type, body))
     }
 }

@@ -1,4 +1,4 @@
-//! A squashfs table: one stream of records, cut into blocks that are compressed one by one.
+//! Writes a squashfs metadata table: one stream of records, cut into blocks that are compressed one by one.
 
 use crate::format::blob::deflate_zlib;
 
@@ -8,47 +8,47 @@ const STORED_RAW: u16 = 0x8000;
 /// The address of a record.
 #[derive(Clone, Copy)]
 pub struct Reference {
-    /// Where its block starts in the table.
+    /// Where the record's block starts in the table.
     pub block: u32,
     pub offset: u16,
 }
 
 #[derive(Default)]
 pub struct Table {
-    closed: Vec<u8>,
-    open: Vec<u8>,
+    written: Vec<u8>,
+    pending: Vec<u8>,
 }
 
 impl Table {
     /// The address that the next record will have.
     pub fn next(&self) -> Reference {
         Reference {
-            block: u32::try_from(self.closed.len()).expect("a table is far below 4 GiB"),
-            offset: u16::try_from(self.open.len()).expect("an open block is not full"),
+            block: u32::try_from(self.written.len()).expect("a table is far below 4 GiB"),
+            offset: u16::try_from(self.pending.len()).expect("an open block is not full"),
         }
     }
 
     pub fn push(&mut self, record: &[u8]) {
-        self.open.extend(record);
-        while self.open.len() >= BLOCK_SIZE {
-            self.close_block(BLOCK_SIZE);
+        self.pending.extend(record);
+        while self.pending.len() >= BLOCK_SIZE {
+            self.write_block(BLOCK_SIZE);
         }
     }
 
-    fn close_block(&mut self, length: usize) {
-        let raw = &self.open[..length];
+    fn write_block(&mut self, length: usize) {
+        let raw = &self.pending[..length];
         let zlib = deflate_zlib(raw);
         let (stored, flag) = if zlib.len() < length { (&zlib[..], 0) } else { (raw, STORED_RAW) };
         let size = u16::try_from(stored.len()).expect("a block is at most 8 KiB");
-        self.closed.extend((size | flag).to_le_bytes());
-        self.closed.extend(stored);
-        self.open.drain(..length);
+        self.written.extend((size | flag).to_le_bytes());
+        self.written.extend(stored);
+        self.pending.drain(..length);
     }
 
     pub fn finish(mut self) -> Vec<u8> {
-        if !self.open.is_empty() {
-            self.close_block(self.open.len());
+        if !self.pending.is_empty() {
+            self.write_block(self.pending.len());
         }
-        self.closed
+        self.written
     }
 }

@@ -1,4 +1,4 @@
-//! Writes a stack of layers as a gzip squashfs 4.0, copying their compressed bytes.
+//! Writes a stack of blobs as a gzip squashfs 4.0, copying their compressed bytes.
 //!
 //! Only the tables are compressed anew, and the few fragments that hold bytes of a deleted file.
 
@@ -25,37 +25,40 @@ const ABSENT: u64 = u64::MAX;
 /// A loop device rounds its size down, so the image is padded to a whole page.
 const PADDING: u64 = 4096;
 
-/// Little-endian fields, packed.
+/// Concatenates the little-endian bytes of each field.
 macro_rules! pack {
     ($($field:expr),* $(,)?) => { [$(&$field.to_le_bytes()[..]),*].concat() };
 }
 pub(crate) use pack;
 
-/// Laid out in full before it is written, so that it can be written and hashed in one pass.
+/// A squashfs that is laid out in full before it is written, so that it can be written and hashed in one pass.
 pub struct Squashfs<'a> {
     stack: &'a Stack,
     superblock: Vec<u8>,
     data: Data,
-    tail: Tail,
+    trailer: Trailer,
 }
 
 impl<'a> Squashfs<'a> {
-    pub fn of(stack: &'a Stack) -> Result<Self> {
+    pub fn new(stack: &'a Stack) -> Result<Self> {
         let data = Data::place(stack, SUPERBLOCK_SIZE)?;
         let tables = inodes::encode(stack, &data)?;
 
-        // The kernel finds each table's end from the next one's start: this order, and no gaps.
-        let mut tail = Tail { start: data.end, bytes: Vec::new() };
-        let inode_table = tail.append(&tables.inodes);
-        let directory_table = tail.append(&tables.directories);
-        let fragments =
-            data.fragments.iter().flat_map(|block| pack![block.start, block.word, 0u32]);
-        let fragment_table = tail.append_lookup(&fragments.collect::<Vec<_>>());
-        let ids = tables.ids.iter().flat_map(|id| id.to_le_bytes());
-        let id_table = tail.append_lookup(&ids.collect::<Vec<_>>());
-        let used = tail.position();
+        // The kernel finds each table's end from the next one's start, so keep this order with no gaps.
+        let mut trailer = Trailer { start: data.end, bytes: Vec::new() };
+        let inode_table = trailer.append(&tables.inodes);
+        let directory_table = trailer.append(&tables.directories);
+        let fragments: Vec<_> = data
+            .fragments
+            .iter()
+            .flat_map(|block| pack![block.start, block.size_field, 0u32])
+            .collect();
+        let fragment_table = trailer.append_lookup(&fragments);
+        let ids: Vec<_> = tables.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let id_table = trailer.append_lookup(&ids);
+        let used = trailer.position();
         let length = used.next_multiple_of(PADDING);
-        tail.bytes.resize(usize::try_from(length - tail.start)?, 0);
+        trailer.bytes.resize(usize::try_from(length - trailer.start)?, 0);
 
         let superblock = pack![
             u32::from_le_bytes(*b"hsqs"),
@@ -78,27 +81,27 @@ impl<'a> Squashfs<'a> {
             fragment_table,
             ABSENT,
         ];
-        Ok(Self { stack, superblock, data, tail })
+        Ok(Self { stack, superblock, data, trailer })
     }
 
     pub fn size(&self) -> u64 {
-        self.tail.position()
+        self.trailer.position()
     }
 
     pub fn write(&self, out: &mut impl Write) -> Result<()> {
         out.write_all(&self.superblock)?;
         self.data.copy(self.stack, out)?;
-        Ok(out.write_all(&self.tail.bytes)?)
+        Ok(out.write_all(&self.trailer.bytes)?)
     }
 }
 
 /// The tables that follow the data.
-struct Tail {
+struct Trailer {
     start: u64,
     bytes: Vec<u8>,
 }
 
-impl Tail {
+impl Trailer {
     fn position(&self) -> u64 {
         self.start + self.bytes.len() as u64
     }

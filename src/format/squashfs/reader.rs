@@ -1,4 +1,4 @@
-//! Reads anyone's squashfs 4.0: its tree, and any part of any file.
+//! Reads an untrusted squashfs 4.0: its tree, and any part of any file.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,29 +15,35 @@ use crate::format::tree::{Entry, Kind};
 
 const XZ: u16 = 4;
 const ZSTD: u16 = 6;
+const DIRECTORY: u64 = 1;
+const FILE: u64 = 2;
+const SYMLINK: u64 = 3;
+const EXTENDED_DIRECTORY: u64 = 8;
+const EXTENDED_FILE: u64 = 9;
+const EXTENDED_SYMLINK: u64 = 10;
 const RAW_DATA: u64 = 1 << 24;
 const RAW_METADATA: u64 = 1 << 15;
 const NO_FRAGMENT: u64 = 0xffff_ffff;
 const FRAGMENT_RECORD: u64 = 16;
-/// Twice what an image of two million files takes.
+/// This is twice what an image of two million files takes.
 const MAX_METADATA_READ: usize = 1 << 30;
 const MAX_ENTRIES: usize = 2_000_000;
-/// A terabyte, at the usual block size.
+/// This many blocks are a terabyte, at the usual block size.
 const MAX_BLOCKS: u64 = 1 << 23;
-const LONGEST_PATH: usize = 4096;
+const MAX_PATH_LENGTH: usize = 4096;
 const BROKEN: Corrupt = Corrupt("its squashfs is damaged");
 
 #[derive(Clone, Copy)]
 struct Block {
     start: u64,
-    /// Its stored size, and whether it is raw.
-    word: u64,
+    /// The stored size, with [`RAW_DATA`] set if the block is not compressed.
+    size_field: u64,
 }
 
 /// Where a file's content lies.
 struct Extent {
     blocks: Vec<Block>,
-    /// A fragment, and an offset in it.
+    /// The fragment that holds the file's tail, and the tail's offset in it.
     tail: Option<(Block, u64)>,
 }
 
@@ -50,7 +56,7 @@ pub struct Listing {
 pub struct Contents {
     compressor: u16,
     block_size: u64,
-    /// By entry.
+    /// The extent of each file, by the number of its entry.
     extents: BTreeMap<usize, Extent>,
 }
 
@@ -58,7 +64,7 @@ pub struct Contents {
 pub struct Reader<'a> {
     image: ByteRange<'a>,
     contents: &'a Contents,
-    last: RefCell<Option<(u64, Vec<u8>)>>,
+    last_block: RefCell<Option<(u64, Vec<u8>)>>,
 }
 
 impl Listing {
@@ -76,12 +82,14 @@ impl Listing {
         let contents = Contents { compressor, block_size, extents: BTreeMap::new() };
         let mut walk = Walk {
             tables: Tables { image, compressor, blocks: BTreeMap::new(), read: 0 },
-            starts: [64, 72, 80].map(|at| number(&header[at..at + 8])),
+            inode_table: number(&header[64..72]),
+            directory_table: number(&header[72..80]),
+            fragment_table: number(&header[80..88]),
             listing: Self { entries: Vec::new(), contents },
             pending: vec![(BString::default(), number(&header[32..40]))],
             files: BTreeMap::new(),
             folders: BTreeSet::new(),
-            blocks: 0,
+            block_count: 0,
         };
         while let Some((path, inode)) = walk.pending.pop() {
             walk.visit(path, inode)?;
@@ -102,18 +110,20 @@ struct Tables<'a> {
 }
 
 impl Tables<'_> {
-    fn bytes(&mut self, (block, offset): &mut Cursor, length: u64) -> Result<Vec<u8>> {
+    /// Reads `length` bytes at `cursor`, and moves it past them.
+    fn bytes(&mut self, cursor: &mut Cursor, length: u64) -> Result<Vec<u8>> {
+        let (block, offset) = cursor;
         let mut bytes = Vec::new();
         let length = usize::try_from(length)?;
         while bytes.len() < length {
             if !self.blocks.contains_key(block) {
-                let word = number(&self.image.read(*block, 2)?);
-                let mut content = self.image.read(*block + 2, word & !RAW_METADATA)?;
-                if word & RAW_METADATA == 0 {
+                let size_field = number(&self.image.read(*block, 2)?);
+                let mut content = self.image.read(*block + 2, size_field & !RAW_METADATA)?;
+                if size_field & RAW_METADATA == 0 {
                     content = inflate(self.compressor, &content, metadata::BLOCK_SIZE as u64)?;
                 }
                 self.read += metadata::BLOCK_SIZE;
-                self.blocks.insert(*block, (content, *block + 2 + (word & !RAW_METADATA)));
+                self.blocks.insert(*block, (content, *block + 2 + (size_field & !RAW_METADATA)));
             }
             let (content, next) = &self.blocks[block];
             let rest = content.get(*offset..).context(BROKEN)?;
@@ -123,13 +133,14 @@ impl Tables<'_> {
             ensure!(self.read < MAX_METADATA_READ && !content.is_empty(), BROKEN);
             *offset += piece.len();
             if *offset == content.len() {
-                (*block, *offset) = (*next, 0);
+                *block = *next;
+                *offset = 0;
             }
         }
         Ok(bytes)
     }
 
-    /// Numbers of these widths.
+    /// Reads consecutive little-endian numbers, whose `widths` are in bytes.
     fn fields<const N: usize>(&mut self, at: &mut Cursor, widths: [u64; N]) -> Result<[u64; N]> {
         let mut fields = [0; N];
         for (field, width) in fields.iter_mut().zip(widths) {
@@ -141,38 +152,40 @@ impl Tables<'_> {
 
 struct Walk<'a> {
     tables: Tables<'a>,
-    /// Of the inode, directory and fragment tables.
-    starts: [u64; 3],
+    inode_table: u64,
+    directory_table: u64,
+    fragment_table: u64,
     listing: Listing,
-    /// Paths, and references to their inodes.
+    /// The paths that are yet to be visited, with references to their inodes.
     pending: Vec<(BString, u64)>,
     /// The entry that first had each inode.
     files: BTreeMap<u64, usize>,
     folders: BTreeSet<u64>,
-    blocks: u64,
+    block_count: u64,
 }
 
 impl Walk<'_> {
     fn visit(&mut self, path: BString, inode: u64) -> Result<()> {
         let at =
-            &mut (self.starts[0].saturating_add(inode >> 16), usize::try_from(inode & 0xffff)?);
-        let [kind, mode, _, _] = self.tables.fields(at, [2, 2, 8, 4])?;
-        let kind = match (kind, self.files.get(&inode)) {
+            &mut (self.inode_table.saturating_add(inode >> 16), usize::try_from(inode & 0xffff)?);
+        let [inode_type, mode, _, _] = self.tables.fields(at, [2, 2, 8, 4])?;
+        let kind = match (inode_type, self.files.get(&inode)) {
             (_, Some(&first)) => Kind::HardLink(self.listing.entries[first].path.clone()),
-            (1 | 8, _) => {
+            (DIRECTORY | EXTENDED_DIRECTORY, _) => {
                 ensure!(self.folders.insert(inode), BROKEN);
-                self.folder(&path, at, kind == 8).map(|()| Kind::Directory)?
+                self.folder(&path, at, inode_type == EXTENDED_DIRECTORY)?;
+                Kind::Directory
             }
-            (2 | 9, _) => {
+            (FILE | EXTENDED_FILE, _) => {
                 self.files.insert(inode, self.listing.entries.len());
-                Kind::unhashed_file(self.file(at, kind == 9)?)
+                Kind::unhashed_file(self.file(at, inode_type == EXTENDED_FILE)?)
             }
-            (3 | 10, _) => {
+            (SYMLINK | EXTENDED_SYMLINK, _) => {
                 let [_, length] = self.tables.fields(at, [4, 4])?;
-                ensure!(length <= LONGEST_PATH as u64, BROKEN);
+                ensure!(length <= MAX_PATH_LENGTH as u64, BROKEN);
                 Kind::Symlink(self.tables.bytes(at, length)?.into())
             }
-            // No reader of this tree tells the kinds without content apart.
+            // No caller needs to tell devices, FIFOs and sockets apart.
             _ => Kind::Fifo,
         };
         self.listing.entries.push(Entry::new(path, mode.try_into()?, kind));
@@ -187,7 +200,8 @@ impl Walk<'_> {
             let [block, _, size, offset] = self.tables.fields(at, [4, 4, 2, 2])?;
             (block, offset, size)
         };
-        let at = &mut (self.starts[1].saturating_add(block), usize::try_from(offset)?);
+        let at = &mut (self.directory_table.saturating_add(block), usize::try_from(offset)?);
+        // The size counts `.` and `..`, which are not stored.
         let mut read = 3;
         while read < size {
             let [count, inodes, _] = self.tables.fields(at, [4, 4, 4])?;
@@ -196,7 +210,7 @@ impl Walk<'_> {
                 let [offset, _, length] = self.tables.fields(at, [2, 4, 2])?;
                 let child = join(path, &self.tables.bytes(at, length + 1)?);
                 let entries = self.listing.entries.len() + self.pending.len();
-                ensure!(child.len() <= LONGEST_PATH && entries < MAX_ENTRIES, BROKEN);
+                ensure!(child.len() <= MAX_PATH_LENGTH && entries < MAX_ENTRIES, BROKEN);
                 self.pending.push((child, inodes << 16 | offset));
                 read += 9 + length;
             }
@@ -219,12 +233,12 @@ impl Walk<'_> {
             NO_FRAGMENT => (size.div_ceil(block_size), None),
             _ => (size / block_size, Some((self.fragment(fragment)?, offset))),
         };
-        self.blocks = self.blocks.saturating_add(count);
-        ensure!(self.blocks < MAX_BLOCKS, BROKEN);
-        let words = self.tables.bytes(at, count * 4)?;
-        let blocks = words.chunks(4).map(number).map(|word| {
-            let block = Block { start, word };
-            start = start.saturating_add(word & !RAW_DATA);
+        self.block_count = self.block_count.saturating_add(count);
+        ensure!(self.block_count < MAX_BLOCKS, BROKEN);
+        let size_fields = self.tables.bytes(at, count * 4)?;
+        let blocks = size_fields.chunks(4).map(number).map(|size_field| {
+            let block = Block { start, size_field };
+            start = start.saturating_add(size_field & !RAW_DATA);
             block
         });
         let extent = Extent { blocks: blocks.collect(), tail };
@@ -235,46 +249,55 @@ impl Walk<'_> {
     fn fragment(&mut self, index: u64) -> Result<Block> {
         let position = index * FRAGMENT_RECORD;
         let per_block = metadata::BLOCK_SIZE as u64;
-        let pointer = self.tables.image.after(self.starts[2])?.read(position / per_block * 8, 8)?;
+        let pointer =
+            self.tables.image.after(self.fragment_table)?.read(position / per_block * 8, 8)?;
         let at = &mut (number(&pointer), usize::try_from(position % per_block)?);
-        let [start, word] = self.tables.fields(at, [8, 4])?;
-        Ok(Block { start, word })
+        let [start, size_field] = self.tables.fields(at, [8, 4])?;
+        Ok(Block { start, size_field })
     }
 }
 
 impl Contents {
     pub fn reader<'a>(&'a self, image: ByteRange<'a>) -> Reader<'a> {
-        Reader { image, contents: self, last: RefCell::default() }
+        Reader { image, contents: self, last_block: RefCell::default() }
     }
 
-    /// Reading files in this order inflates each fragment once.
+    /// Returns where a file's fragment starts. Reading files in this order inflates each fragment once.
     pub fn position(&self, entry: usize) -> Option<u64> {
-        Some(self.extents.get(&entry)?.tail?.0.start)
+        let (fragment, _) = self.extents.get(&entry)?.tail?;
+        Some(fragment.start)
     }
 }
 
 impl Reader<'_> {
     pub fn file(&self, entry: usize) -> impl ReadAt {
-        (self, &self.contents.extents[&entry])
+        FileReader { reader: self, extent: &self.contents.extents[&entry] }
     }
 }
 
-impl ReadAt for (&Reader<'_>, &Extent) {
+struct FileReader<'r, 'a> {
+    reader: &'r Reader<'a>,
+    extent: &'r Extent,
+}
+
+impl ReadAt for FileReader<'_, '_> {
     fn read_some(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let (Reader { image, contents, last }, extent) = self;
+        let Self { reader: Reader { image, contents, last_block }, extent } = self;
         let size = contents.block_size;
         let whole = extent.blocks.get(usize::try_from(offset / size)?).map(|block| (*block, 0));
-        let (Block { start, word }, skipped) = whole.or(extent.tail).context(BROKEN)?;
-        if word == 0 {
+        let (Block { start, size_field }, skipped) = whole.or(extent.tail).context(BROKEN)?;
+        // A sparse block is not stored.
+        if size_field == 0 {
             return Ok(copy_from(&vec![0; size.try_into()?], offset % size, buffer));
         }
-        let mut last = last.borrow_mut();
-        let content = match last.take().filter(|(at, _)| *at == start) {
+        let mut last_block = last_block.borrow_mut();
+        let content = match last_block.take().filter(|(at, _)| *at == start) {
             Some((_, content)) => content,
-            None if word & RAW_DATA != 0 => image.read(start, word & !RAW_DATA)?,
-            None => inflate(contents.compressor, &image.read(start, word)?, size)?,
+            None if size_field & RAW_DATA != 0 => image.read(start, size_field & !RAW_DATA)?,
+            None => inflate(contents.compressor, &image.read(start, size_field)?, size)?,
         };
-        Ok(copy_from(&last.insert((start, content)).1, skipped + offset % size, buffer))
+        let (_, content) = last_block.insert((start, content));
+        Ok(copy_from(content, skipped + offset % size, buffer))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The writer is checked by the reference reader, unsquashfs.
+//! Tests the writer against the reference reader, unsquashfs.
 
 use std::process::Command;
 
@@ -7,14 +7,14 @@ use bstr::ByteSlice;
 use super::*;
 use crate::base::digest::Digest;
 use crate::format::blob::IndexedBlob;
-use crate::format::blob::tests::{bare, file, noise};
+use crate::format::blob::tests::{file, noise, without_content};
 use crate::format::tree::{Entry, Kind, Meta};
 
-fn squash(layers: &[Vec<(Entry, Vec<u8>)>]) -> Vec<u8> {
-    let layers =
-        layers.iter().map(|entries| IndexedBlob::in_memory(entries).unwrap().into()).collect();
+fn squash(blobs: &[Vec<(Entry, Vec<u8>)>]) -> Vec<u8> {
+    let blobs =
+        blobs.iter().map(|entries| IndexedBlob::in_memory(entries).unwrap().into()).collect();
     let mut image = Vec::new();
-    Squashfs::of(&Stack::new(layers).unwrap()).unwrap().write(&mut image).unwrap();
+    Squashfs::new(&Stack::new(blobs).unwrap()).unwrap().write(&mut image).unwrap();
     image
 }
 
@@ -30,9 +30,9 @@ fn unsquashfs(image: &[u8], options: &[&str], paths: &[&str]) -> Vec<u8> {
 
 #[test]
 fn every_kind_of_inode_is_listed() {
-    let mut entries = bare("dir/ dir/empty/ link->dir/text");
+    let mut entries = without_content("dir/ dir/empty/ link->dir/text");
     entries.push(file("dir/text", "text\n".repeat(60_000).into()));
-    entries.extend(bare("hard=>dir/text"));
+    entries.extend(without_content("hard=>dir/text"));
     let meta = Meta { mode: 0o4750, uid: 42, gid: 70_000, mtime: 1_000_000_000 };
     for (path, kind) in [
         ("block", Kind::BlockDevice { major: 8, minor: 1 }),
@@ -50,8 +50,10 @@ fn every_kind_of_inode_is_listed() {
 fn files_of_every_size_read_back() {
     let sizes = [0, 1, BLOCK_SIZE - 1, BLOCK_SIZE, BLOCK_SIZE + 1, 3 * BLOCK_SIZE + 77];
     let contents = sizes.iter().flat_map(|&size| [noise(size, size), vec![b'x'; size]]);
-    let files: Vec<_> =
-        contents.enumerate().map(|(number, it)| file(&format!("f{number}"), it)).collect();
+    let files: Vec<_> = contents
+        .enumerate()
+        .map(|(number, content)| file(&format!("f{number}"), content))
+        .collect();
     let image = squash(&[files[..5].to_vec(), files[5..].to_vec()]);
     for (entry, content) in files {
         assert!(
@@ -67,7 +69,7 @@ fn a_large_folder_spans_many_runs_and_blocks() {
     let names: Vec<_> = (0..40_000).map(|number| format!("name-{number:05}")).collect();
     let mut files: Vec<_> = names.iter().map(|name| file(name, name.clone().into())).collect();
     // Its inode number is too far from its neighbours' for one run.
-    files.extend(bare("name-39998-link=>name-00000"));
+    files.extend(without_content("name-39998-link=>name-00000"));
     let image = squash(&[files]);
     assert_eq!(unsquashfs(&image, &["-l"], &[]).lines().count(), names.len() + 2);
     assert_eq!(unsquashfs(&image, &["-cat"], &["name-39999"]), b"name-39999");
@@ -79,7 +81,7 @@ fn deleted_bytes_do_not_survive() {
     // Noise does not compress, so an image that held a block or a tail of it would be larger.
     let kept = noise(1, 60_000);
     let lower = vec![file("secret", noise(2, BLOCK_SIZE + 60_000)), file("kept", kept.clone())];
-    for upper in [bare("-secret"), vec![file("secret", "new".into())]] {
+    for upper in [without_content("-secret"), vec![file("secret", "new".into())]] {
         let image = squash(&[lower.clone(), upper]);
         assert!(image.len() < kept.len() + 4096);
         assert!(unsquashfs(&image, &["-cat"], &["kept"]) == kept);

@@ -1,4 +1,4 @@
-//! What a folder holds. Copies of a tree share it until one of them changes it.
+//! The children of a folder, which copies of a tree share until one copy changes them.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -14,11 +14,11 @@ type Map = BTreeMap<BString, Node>;
 pub struct Children(Option<Arc<Map>>);
 
 impl Children {
-    pub(super) fn edit(&mut self) -> &mut Map {
+    pub(super) fn make_mut(&mut self) -> &mut Map {
         Arc::make_mut(self.0.get_or_insert_default())
     }
 
-    /// If so, nothing beneath differs.
+    /// Whether both are the same map, in which case nothing beneath them differs.
     pub(super) fn is_shared_with(&self, other: &Self) -> bool {
         std::ptr::eq::<Map>(&raw const **self, &raw const **other)
     }
@@ -28,7 +28,7 @@ impl Deref for Children {
     type Target = Map;
 
     fn deref(&self) -> &Map {
-        static NONE: Map = Map::new();
-        self.0.as_deref().unwrap_or(&NONE)
+        static EMPTY: Map = Map::new();
+        self.0.as_deref().unwrap_or(&EMPTY)
     }
 }

@@ -1,7 +1,7 @@
 //! Finds layers that were built apart and disagree on a path.
 //!
-//! Stacking a change is a three-way merge. It may cover what it saw when it was made, and it may
-//! repeat what is there. Covering anything else would make the image depend on the stack's order.
+//! Stacking a change is a three-way merge. A change may overwrite what it was built on, and it may
+//! repeat what is there. Overwriting anything else would make the image depend on the stack's order.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::base::image_path::join;
 /// One step's output.
 pub struct Change<'a> {
     pub entries: Vec<&'a Entry>,
-    /// The changes that lay beneath it when it was made, lowest first. `None` trusts it as it lies.
+    /// The changes that this one was built on, lowest first. With `None`, it is not checked.
     pub saw: Option<&'a [usize]>,
 }
 
@@ -25,21 +25,29 @@ pub struct Conflict {
     pub difference: &'static str,
 }
 
-/// What the change with this number makes of a path.
-type Version<'a> = (usize, &'a Entry);
+/// The entry that one change has for a path.
+#[derive(Clone, Copy)]
+struct Version<'a> {
+    change: usize,
+    entry: &'a Entry,
+}
 
-/// The first conflict in `stack`, whose numbers are keys of `changes`.
+/// Returns the lowest conflict in `stack`, whose numbers are keys of `changes`.
 pub fn find_conflict(changes: &BTreeMap<usize, Change<'_>>, stack: &[usize]) -> Option<Conflict> {
-    let numbered = changes.iter().flat_map(|(&id, it)| it.entries.iter().map(move |&it| (id, it)));
-    let mut all = Vec::from_iter(numbered);
-    all.sort_by_key(|(_, entry)| &entry.path);
-    let merges = stack.iter().enumerate().filter_map(|(height, &upper)| {
-        Some(Merge { all: &all, beneath: &stack[..height], saw: changes.get(&upper)?.saw?, upper })
-    });
-    let mut merges = Vec::from_iter(merges);
+    let mut all = Vec::new();
+    for (&change, Change { entries, .. }) in changes {
+        all.extend(entries.iter().map(|&entry| Version { change, entry }));
+    }
+    all.sort_by_key(|version| &version.entry.path);
+    let mut merges = Vec::new();
+    for (height, &upper) in stack.iter().enumerate() {
+        if let Some(base) = changes.get(&upper).and_then(|change| change.saw) {
+            merges.push(Merge { all: &all, beneath: &stack[..height], base, upper });
+        }
+    }
     let mut later = &all[..];
     let mut lowest = None;
-    for versions in by_path(&all) {
+    for versions in group_by_path(&all) {
         later = &later[versions.len()..];
         let check =
             |(number, merge): (usize, &Merge<'_>)| Some((number, merge.check(versions, later)?));
@@ -52,64 +60,73 @@ pub fn find_conflict(changes: &BTreeMap<usize, Change<'_>>, stack: &[usize]) -> 
     lowest
 }
 
-fn by_path<'a>(sorted: &'a [Version<'a>]) -> impl Iterator<Item = &'a [Version<'a>]> {
-    sorted.chunk_by(|a, b| a.1.path == b.1.path)
+fn group_by_path<'a>(sorted: &'a [Version<'a>]) -> impl Iterator<Item = &'a [Version<'a>]> {
+    sorted.chunk_by(|a, b| a.entry.path == b.entry.path)
 }
 
-/// Those of `sorted` whose paths start with `prefix`.
+/// Returns the versions whose paths start with `prefix`.
 fn starting_with<'a>(sorted: &'a [Version<'a>], prefix: &[u8]) -> &'a [Version<'a>] {
-    let rest = &sorted[sorted.partition_point(|it| it.1.path.as_slice() < prefix)..];
-    &rest[..rest.partition_point(|it| it.1.path.starts_with(prefix))]
+    let rest = &sorted[sorted.partition_point(|version| version.entry.path.as_slice() < prefix)..];
+    &rest[..rest.partition_point(|version| version.entry.path.starts_with(prefix))]
 }
 
+/// Returns the last of `versions` that belongs to `change`.
+fn last_in_change<'a>(versions: &[Version<'a>], change: usize) -> Option<Version<'a>> {
+    versions.iter().rfind(|version| version.change == change).copied()
+}
+
+/// The merge of the change `upper`, which was built on `base`, onto the changes now `beneath` it.
 struct Merge<'a> {
-    /// By path.
+    /// The versions in all changes, sorted by path.
     all: &'a [Version<'a>],
     beneath: &'a [usize],
-    saw: &'a [usize],
+    base: &'a [usize],
     upper: usize,
 }
 
 impl<'a> Merge<'a> {
-    /// `later` are the versions of all paths that sort after this one.
+    /// Checks the `versions` of one path. `later` are the versions of all paths that sort after it.
     fn check(&self, versions: &[Version<'a>], later: &'a [Version<'a>]) -> Option<Conflict> {
-        let new = self.top(versions, &[self.upper])?.1;
+        let new = self.topmost(versions, &[self.upper])?.entry;
         let conflict = |path: &BString, lower, difference| {
             Some(Conflict { path: path.clone(), lower, upper: self.upper, difference })
         };
-        let path = &versions[0].1.path;
-        if let Some((lower, old)) = self.unseen(versions)
-            && let Some(difference) = difference(old, new)
+        let path = &versions[0].entry.path;
+        if let Some(old) = self.changed_since_base(versions)
+            && let Some(difference) = difference(old.entry, new)
         {
-            return conflict(path, lower, difference);
+            return conflict(path, old.change, difference);
         }
-        if new.kind == Kind::Directory || !later.first()?.1.path.starts_with(path) {
+        // Anything but a folder also deletes all that lies below its path.
+        if new.kind == Kind::Directory || !later.first()?.entry.path.starts_with(path) {
             return None;
         }
-        by_path(starting_with(later, &join(path, b""))).find_map(|versions| {
-            let (lower, _) = self.unseen(versions).filter(|(_, old)| old.kind != Kind::Whiteout)?;
-            conflict(&versions[0].1.path, lower, DELETES)
+        group_by_path(starting_with(later, &join(path, b""))).find_map(|versions| {
+            let old =
+                self.changed_since_base(versions).filter(|old| old.entry.kind != Kind::Whiteout)?;
+            conflict(&versions[0].entry.path, old.change, DELETES)
         })
     }
 
-    /// The highest version in `stack`, with a hard link replaced by its file.
-    fn top(&self, versions: &[Version<'a>], stack: &[usize]) -> Option<Version<'a>> {
-        let of = |id: &usize| versions.iter().rfind(|it| it.0 == *id);
-        let &(id, entry) = stack.iter().rev().find_map(of)?;
-        let Kind::HardLink(file) = &entry.kind else { return Some((id, entry)) };
-        let file = by_path(starting_with(self.all, file)).next().filter(|it| it[0].1.path == *file);
-        let file = file.and_then(|versions| versions.iter().rfind(|it| it.0 == id));
-        Some(file.copied().unwrap_or((id, entry)))
+    /// Returns the highest version in `stack`, with a hard link replaced by its file.
+    fn topmost(&self, versions: &[Version<'a>], stack: &[usize]) -> Option<Version<'a>> {
+        let top = stack.iter().rev().find_map(|&change| last_in_change(versions, change))?;
+        let Kind::HardLink(target) = &top.entry.kind else { return Some(top) };
+        let file = group_by_path(starting_with(self.all, target))
+            .next()
+            .filter(|versions| versions[0].entry.path == *target)
+            .and_then(|versions| last_in_change(versions, top.change));
+        Some(file.unwrap_or(top))
     }
 
-    /// The version that lies beneath, unless the upper change saw it or its equal.
-    fn unseen(&self, versions: &[Version<'a>]) -> Option<Version<'a>> {
-        let (lower, old) = self.top(versions, self.beneath)?;
-        let seen = self.saw.contains(&lower)
+    /// Returns the version that lies beneath, unless the upper change was built on it or its equal.
+    fn changed_since_base(&self, versions: &[Version<'a>]) -> Option<Version<'a>> {
+        let old = self.topmost(versions, self.beneath)?;
+        let is_in_base = self.base.contains(&old.change)
             || self
-                .top(versions, self.saw)
-                .is_some_and(|(_, seen)| difference(seen, old).is_none());
-        (!seen).then_some((lower, old))
+                .topmost(versions, self.base)
+                .is_some_and(|base| difference(base.entry, old.entry).is_none());
+        (!is_in_base).then_some(old)
     }
 }
 

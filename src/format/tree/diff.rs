@@ -1,14 +1,14 @@
-//! The smallest layer that turns one tree into another.
+//! Computes the fewest entries that turn one tree into another.
 
 use std::collections::BTreeSet;
 
 use super::{EPOCH, Entry, Kind, Meta, Node, Tree};
 use crate::base::image_path::join;
 
-/// The changed paths, each after the folders that lead to it.
+/// Returns the changed paths, each after the folders that lead to it.
 ///
 /// Times and owners are no change, since a step controls neither. A path keeps the owner that it had.
-/// There is no opaque mark, which would hide what an unrelated layer has in the same folder.
+/// There is no opaque whiteout, which would hide what an unrelated layer has in the same folder.
 pub fn diff(before: &Tree, after: &Tree) -> Vec<Entry> {
     let mut changes = Vec::new();
     diff_folder(b"", Some(&before.root), &after.root, &mut changes);

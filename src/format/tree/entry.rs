@@ -1,4 +1,4 @@
-//! One path of a layer, with everything about it but its content.
+//! One path of a blob, with everything about it but its content.
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,8 @@ pub struct Meta {
 }
 
 impl Meta {
-    /// Owned by root and dated [`EPOCH`]. Any file type bits in `mode` are dropped.
+    /// Returns metadata with root as the owner and [`EPOCH`] as the time. Any file type bits in `mode`
+    /// are dropped.
     pub const fn new(mode: u32) -> Self {
         Self { mode: (mode & 0o7777) as u16, uid: 0, gid: 0, mtime: EPOCH }
     }
@@ -44,9 +45,9 @@ pub enum Kind {
     Fifo,
     /// Another name for the file at this path.
     HardLink(BString),
-    /// Deletes the path from the layers below.
+    /// Deletes the path from the blobs below.
     Whiteout,
-    /// Deletes what the layers below have in this folder.
+    /// Deletes what the blobs below have in this folder.
     Opaque,
 }
 
@@ -71,7 +72,7 @@ impl Kind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
-    /// Relative to the root, with no `.`, `..` or empty component. Empty for the root itself.
+    /// The path is relative to the root, with no `.`, `..` or empty component. The root's own is empty.
     pub path: BString,
     pub meta: Meta,
     pub kind: Kind,

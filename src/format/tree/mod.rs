@@ -1,4 +1,4 @@
-//! The metadata of a file system: what a stack of layers adds up to.
+//! The metadata of a file system: what a stack of blobs adds up to.
 //!
 //! One tree feeds the squashfs writer, the unpacker and the difference that becomes a step's output.
 //! It holds no content, only the [`Origin`] at which each file's content lies.
@@ -25,20 +25,20 @@ const MAX_LINKS: usize = 40;
 /// Trees are walked by recursion, so their depth is bounded.
 const MAX_DEPTH: usize = 256;
 
-/// The entry that made a node. Hard links share one.
+/// The blob and the entry that a node came from, by their numbers. Hard links share one origin.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
     pub layer: usize,
     pub entry: usize,
 }
 
-/// Its kind is never a hard link or a deletion: those are resolved when a layer is applied.
+/// One path of a tree. It is never a hard link or a deletion: applying a blob resolves those.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub meta: Meta,
     pub kind: Kind,
     pub origin: Origin,
-    /// The layer that put it at its path. A hard link's file may come from a lower one.
+    /// The blob that put the node at its path. A hard link's file may come from a lower blob.
     placed_by: usize,
     pub children: Children,
 }
@@ -52,64 +52,67 @@ impl Node {
         matches!(self.kind, Kind::Directory)
     }
 
-    /// Drops all that layers before `layer` put here, and says whether anything is left.
-    fn keep_only(&mut self, layer: usize) -> bool {
+    /// Drops all that blobs below `blob` put here. Returns whether anything is left.
+    fn retain_from_blob(&mut self, blob: usize) -> bool {
         if self.is_directory() {
-            self.children.edit().retain(|_, child| child.keep_only(layer));
+            self.children.make_mut().retain(|_, child| child.retain_from_blob(blob));
         }
-        self.placed_by == layer || !self.children.is_empty()
+        self.placed_by == blob || !self.children.is_empty()
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Tree {
     pub root: Node,
-    layers: usize,
+    blob_count: usize,
 }
 
 impl Tree {
-    /// The tree that `layers` give, lowest first, by the rules of the OCI layer specification.
-    pub fn of<'a>(layers: impl IntoIterator<Item = &'a [Entry]>) -> Result<Self> {
+    /// Applies `blobs`, lowest first, to an empty tree, by the rules of the OCI layer specification.
+    pub fn of<'a>(blobs: impl IntoIterator<Item = &'a [Entry]>) -> Result<Self> {
         let root = Node::new(Meta::new(0o755), Kind::Directory, Origin::default());
-        let mut tree = Self { root, layers: 0 };
-        for layer in layers {
-            tree.apply(layer)?;
+        let mut tree = Self { root, blob_count: 0 };
+        for entries in blobs {
+            tree.apply(entries)?;
         }
         Ok(tree)
     }
 
+    /// Applies the entries of one more blob.
     pub fn apply(&mut self, entries: &[Entry]) -> Result<()> {
-        let layer = self.layers;
-        self.layers += 1;
+        let blob_number = self.blob_count;
+        self.blob_count += 1;
+        let origin = |entry| Origin { layer: blob_number, entry };
         let mut entries = entries.iter().enumerate().peekable();
         while let Some((number, entry)) = entries.next() {
-            self.apply_entry(entry, Origin { layer, entry: number })
+            self.apply_entry(entry, origin(number))
                 .with_context(|| format!("cannot apply the layer's entry `/{}`", entry.path))?;
-            // Most entries are files that follow one of the same folder, which is looked up once.
-            let folder = split(&entry.path).0;
-            let is_beside = |(_, next): &(usize, &Entry)| {
-                let (its_folder, name) = split(&next.path);
-                matches!(next.kind, Kind::File { .. }) && its_folder == folder && !name.is_empty()
+            // Most entries are files that follow a sibling, so their folder is looked up only once.
+            let (folder, _) = split(&entry.path);
+            let is_sibling_file = |(_, next): &(usize, &Entry)| {
+                let (next_folder, name) = split(&next.path);
+                matches!(next.kind, Kind::File { .. }) && next_folder == folder && !name.is_empty()
             };
             if !matches!(entry.kind, Kind::Whiteout | Kind::Opaque)
-                && entries.peek().is_some_and(is_beside)
-                && let Some(siblings) = self.plain_folder(folder)
+                && entries.peek().is_some_and(is_sibling_file)
+                && let Some(siblings) = self.children_of_real_folder(folder)
             {
-                while let Some((entry, file)) = entries.next_if(is_beside) {
-                    let node = Node::new(file.meta, file.kind.clone(), Origin { layer, entry });
-                    siblings.insert(split(&file.path).1.into(), node);
+                while let Some((number, file)) = entries.next_if(is_sibling_file) {
+                    let (_, name) = split(&file.path);
+                    let node = Node::new(file.meta, file.kind.clone(), origin(number));
+                    siblings.insert(name.into(), node);
                 }
             }
         }
         Ok(())
     }
 
-    /// What the folder at `path` holds, if it is there and no link leads to it.
-    fn plain_folder(&mut self, path: &[u8]) -> Option<&mut BTreeMap<BString, Node>> {
+    /// Returns the children of the folder at `path`, if it exists and the path has no symbolic link.
+    fn children_of_real_folder(&mut self, path: &[u8]) -> Option<&mut BTreeMap<BString, Node>> {
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
-        names.try_fold(self.root.children.edit(), |siblings, name| {
+        names.try_fold(self.root.children.make_mut(), |siblings, name| {
             let node = siblings.get_mut(name.as_bstr()).filter(|node| node.is_directory())?;
-            Some(node.children.edit())
+            Some(node.children.make_mut())
         })
     }
 
@@ -130,30 +133,34 @@ impl Tree {
             self.root.meta = node.meta;
             return Ok(());
         }
-        let siblings = self.make_folder(folder, origin)?.children.edit();
+        let siblings = self.make_folder(folder, origin)?.children.make_mut();
         match siblings.get_mut(name) {
             Some(old) if old.is_directory() && node.is_directory() => {
-                (old.meta, old.origin, old.placed_by) = (node.meta, origin, origin.layer);
+                old.meta = node.meta;
+                old.origin = origin;
+                old.placed_by = origin.layer;
             }
-            _ => drop(siblings.insert(name.into(), node)),
+            _ => {
+                siblings.insert(name.into(), node);
+            }
         }
         Ok(())
     }
 
-    /// Deletes what lower layers have at `name` in `folder`, or in all of `folder`.
-    fn delete(&mut self, folder: &[u8], name: Option<&BStr>, layer: usize) -> Result<()> {
+    /// Deletes what the blobs below `blob` have at `name` in `folder`, or in all of `folder`.
+    fn delete(&mut self, folder: &[u8], name: Option<&BStr>, blob: usize) -> Result<()> {
         let names = self.resolve(folder)?;
-        let folder =
-            names.iter().try_fold(&mut self.root, |node, name| node.children.edit().get_mut(name));
-        match (folder, name) {
-            (None, _) => {}
-            (Some(folder), None) => drop(folder.keep_only(layer)),
-            (Some(folder), Some(name)) => {
-                let siblings = folder.children.edit();
-                if siblings.get_mut(name).is_some_and(|node| !node.keep_only(layer)) {
-                    siblings.remove(name);
-                }
+        let folder = names
+            .iter()
+            .try_fold(&mut self.root, |node, name| node.children.make_mut().get_mut(name));
+        let Some(folder) = folder else { return Ok(()) };
+        if let Some(name) = name {
+            let siblings = folder.children.make_mut();
+            if siblings.get_mut(name).is_some_and(|node| !node.retain_from_blob(blob)) {
+                siblings.remove(name);
             }
+        } else {
+            folder.retain_from_blob(blob);
         }
         Ok(())
     }
@@ -164,7 +171,7 @@ impl Tree {
         let mut node = &mut self.root;
         for name in names {
             let implied = || Node::new(Meta::new(0o755), Kind::Directory, origin);
-            node = node.children.edit().entry(name).or_insert_with(implied);
+            node = node.children.make_mut().entry(name).or_insert_with(implied);
             ensure!(node.is_directory(), "a part of its path is not a folder");
         }
         Ok(node)
@@ -222,25 +229,27 @@ impl Tree {
 
     /// The nodes of [`Self::walk`], without the cost of their paths.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
-        let mut pending = Vec::from_iter(self.root.children.values().rev());
+        let mut pending: Vec<_> = self.root.children.values().rev().collect();
         std::iter::from_fn(move || {
-            pending.pop().inspect(|node| pending.extend(node.children.values().rev()))
+            let node = pending.pop()?;
+            pending.extend(node.children.values().rev());
+            Some(node)
         })
     }
 
     /// Every node but the root, with its path. A folder comes before what it holds.
     pub fn walk(&self) -> impl Iterator<Item = (BString, &Node)> {
-        let mut open = vec![(BString::default(), self.root.children.iter())];
+        let mut ancestors = vec![(BString::default(), self.root.children.iter())];
         std::iter::from_fn(move || {
             loop {
-                let (folder, children) = open.last_mut()?;
+                let (folder, children) = ancestors.last_mut()?;
                 let Some((name, node)) = children.next() else {
-                    open.pop();
+                    ancestors.pop();
                     continue;
                 };
                 let path = join(folder, name);
                 if node.is_directory() {
-                    open.push((path.clone(), node.children.iter()));
+                    ancestors.push((path.clone(), node.children.iter()));
                 }
                 return Some((path, node));
             }

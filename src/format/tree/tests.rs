@@ -1,10 +1,12 @@
+//! Tests how blobs are applied to a tree, and the differences and conflicts between trees.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// Entries in shorthand: `dir/`, `file=content`, `link->target`, `hard=>file`, `-deleted`, `!opaque`.
-pub fn layer(shorthand: &str) -> Vec<Entry> {
+/// Parses a shorthand: `dir/`, `file=content`, `link->target`, `hard=>file`, `-deleted`, `!opaque`.
+pub fn parse_entries(shorthand: &str) -> Vec<Entry> {
     let entry = |word: &str| {
         if let Some(path) = word.strip_prefix('-') {
             Entry::new(path, 0, Kind::Whiteout)
@@ -28,9 +30,9 @@ pub fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
 }
 
-fn tree(layers: &[&str]) -> Tree {
-    let layers: Vec<_> = layers.iter().map(|shorthand| layer(shorthand)).collect();
-    Tree::of(layers.iter().map(Vec::as_slice)).unwrap()
+fn tree(blobs: &[&str]) -> Tree {
+    let blobs: Vec<_> = blobs.iter().map(|shorthand| parse_entries(shorthand)).collect();
+    Tree::of(blobs.iter().map(Vec::as_slice)).unwrap()
 }
 
 fn flat(tree: &Tree) -> Vec<Entry> {
@@ -39,8 +41,8 @@ fn flat(tree: &Tree) -> Vec<Entry> {
 }
 
 #[test]
-fn layers_follow_the_oci_rules() {
-    for (layers, expected) in [
+fn blobs_follow_the_oci_rules() {
+    for (blobs, expected) in [
         (["a/ a/x=1 b=1", "-a"], "b=1"),
         (["a/ a/x=1", "a/ a/y=2 !a"], "a/ a/y=2"),
         (["a=1", "a=2 -a"], "a=2"),
@@ -51,14 +53,14 @@ fn layers_follow_the_oci_rules() {
         (["a=1", "b=>a -a"], "b=1"),
         (["t/ t/x=1 l->t", "l/ !l"], "l/ t/ t/x=1"),
     ] {
-        assert_eq!(flat(&tree(&layers)), layer(expected), "{layers:?}");
+        assert_eq!(flat(&tree(&blobs)), parse_entries(expected), "{blobs:?}");
     }
 }
 
 #[test]
 fn impossible_entries_are_errors() {
     for shorthand in ["a->b b->a a/x=1", "a=1 a/x=1", "a=>missing", "d/ a=>d"] {
-        assert!(Tree::of([layer(shorthand).as_slice()]).is_err(), "{shorthand}");
+        assert!(Tree::of([parse_entries(shorthand).as_slice()]).is_err(), "{shorthand}");
     }
 }
 
@@ -66,13 +68,13 @@ fn impossible_entries_are_errors() {
 fn a_difference_has_whiteouts_and_no_unchanged_copy() {
     let lower = "d/ d/gone=1 d/same=1 e/ e/same=1";
     let after = tree(&[lower, "d/ !d d/new=1 d/same=1 e/ e/same=1"]);
-    assert_eq!(diff(&tree(&[lower]), &after), layer("d/ -d/gone d/new=1"));
+    assert_eq!(diff(&tree(&[lower]), &after), parse_entries("d/ -d/gone d/new=1"));
 }
 
-/// Layer 0 is the base. Layers 1 and 2 were each built on it alone.
-fn sibling_conflict(layers: [&str; 3]) -> Option<(String, &'static str)> {
-    let layers = layers.map(layer);
-    let changes = layers.iter().enumerate().map(|(id, entries)| {
+/// Blob 0 is the base. Blobs 1 and 2 were each built on it alone.
+fn sibling_conflict(blobs: [&str; 3]) -> Option<(String, &'static str)> {
+    let blobs = blobs.map(parse_entries);
+    let changes = blobs.iter().enumerate().map(|(id, entries)| {
         (id, Change { entries: entries.iter().collect(), saw: (id > 0).then_some(&[0]) })
     });
     let conflict = find_conflict(&changes.collect(), &[0, 1, 2])?;
@@ -81,7 +83,7 @@ fn sibling_conflict(layers: [&str; 3]) -> Option<(String, &'static str)> {
 
 #[test]
 fn siblings_conflict_only_where_they_disagree() {
-    for (layers, expected) in [
+    for (blobs, expected) in [
         (["f=0", "f=1", "g=1"], None),
         (["", "f=1", "f=1"], None),
         (["f=0", "-f", "-f"], None),
@@ -92,7 +94,7 @@ fn siblings_conflict_only_where_they_disagree() {
         (["d/", "d/ d/f=1", "-d"], Some(("d/f", "one deletes it"))),
     ] {
         let expected = expected.map(|(path, difference)| (path.to_owned(), difference));
-        assert_eq!(sibling_conflict(layers), expected, "{layers:?}");
+        assert_eq!(sibling_conflict(blobs), expected, "{blobs:?}");
     }
 }
 
@@ -101,7 +103,7 @@ fn any_tree() -> impl Strategy<Value = Tree> {
         let mut tree = tree(&[]);
         for word in words {
             // A path through a file is refused, and leaves the tree valid.
-            tree.apply(&layer(&word)).ok();
+            tree.apply(&parse_entries(&word)).ok();
         }
         tree
     })
