@@ -1,4 +1,4 @@
-//! What a step may do: its network, its capabilities and its system calls.
+//! Confines a step: it sets up loopback, drops capabilities and installs the seccomp filter.
 #![expect(unsafe_code, reason = "bringing an interface up is an ioctl")]
 
 use std::collections::BTreeMap;
@@ -13,8 +13,9 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-/// Only one id is mapped, so these would fail. Packages and installers expect them to work.
-const PRETENDED: [i64; 11] = [
+/// These calls succeed without effect. With only one id mapped they would fail, and installers
+/// expect them to work.
+const FAKED_CALLS: [i64; 11] = [
     libc::SYS_chown,
     libc::SYS_fchown,
     libc::SYS_fchownat,
@@ -28,9 +29,9 @@ const PRETENDED: [i64; 11] = [
     libc::SYS_setuid,
 ];
 /// No namespace separates the user's keyring, which may hold Kerberos tickets.
-const KEYRING: [i64; 3] = [libc::SYS_add_key, libc::SYS_keyctl, libc::SYS_request_key];
+const KEYRING_CALLS: [i64; 3] = [libc::SYS_add_key, libc::SYS_keyctl, libc::SYS_request_key];
 
-pub fn raise_loopback() -> io::Result<()> {
+pub fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: all zeros is a valid `ifreq`.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -48,7 +49,7 @@ pub fn restrict() -> Result<()> {
     filter_system_calls().context("cannot install the seccomp filter")
 }
 
-/// Leaves root's power over files. Without `SYS_ADMIN`, what is mounted read-only stays so.
+/// Keeps root's power over files. Without `SYS_ADMIN`, what is mounted read-only stays so.
 fn drop_capabilities() -> io::Result<()> {
     let kept = CapabilitySet::CHOWN
         | CapabilitySet::DAC_OVERRIDE
@@ -60,9 +61,9 @@ fn drop_capabilities() -> io::Result<()> {
         | CapabilitySet::SETGID
         | CapabilitySet::SETUID
         | CapabilitySet::SYS_CHROOT;
-    let held = thread::capabilities(None)?.permitted;
+    let permitted = thread::capabilities(None)?.permitted;
     for bit in (0..u64::BITS).map(|number| CapabilitySet::from_bits_retain(1 << number)) {
-        if held.contains(bit) && !kept.contains(bit) {
+        if permitted.contains(bit) && !kept.contains(bit) {
             thread::remove_capability_from_bounding_set(bit)?;
         }
     }
@@ -74,7 +75,7 @@ fn drop_capabilities() -> io::Result<()> {
 fn filter_system_calls() -> Result<()> {
     let always =
         |calls: &[i64]| calls.iter().map(|&call| (call, Vec::new())).collect::<BTreeMap<_, _>>();
-    let when = |argument, value| {
+    let when_argument_is = |argument, value| {
         SeccompRule::new(vec![SeccompCondition::new(
             argument,
             SeccompCmpArgLen::Dword,
@@ -82,13 +83,16 @@ fn filter_system_calls() -> Result<()> {
             value,
         )?])
     };
-    let mut refused = always(&KEYRING);
+    let mut refused = always(&KEYRING_CALLS);
     // These would type into the terminal of a user who opened a shell in the sandbox.
-    refused.insert(libc::SYS_ioctl, vec![when(1, libc::TIOCSTI)?, when(1, libc::TIOCLINUX)?]);
+    refused.insert(
+        libc::SYS_ioctl,
+        vec![when_argument_is(1, libc::TIOCSTI)?, when_argument_is(1, libc::TIOCLINUX)?],
+    );
     // A virtual machine's sockets to its hypervisor belong to no network namespace.
-    refused.insert(libc::SYS_socket, vec![when(0, libc::AF_VSOCK.try_into()?)?]);
+    refused.insert(libc::SYS_socket, vec![when_argument_is(0, libc::AF_VSOCK.try_into()?)?]);
 
-    for (calls, errno) in [(always(&PRETENDED), 0), (refused, libc::EPERM.try_into()?)] {
+    for (calls, errno) in [(always(&FAKED_CALLS), 0), (refused, libc::EPERM.try_into()?)] {
         let action = SeccompAction::Errno(errno);
         let filter = SeccompFilter::new(calls, SeccompAction::Allow, action, TargetArch::x86_64)?;
         seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;

@@ -1,7 +1,8 @@
-//! The root where there is no overlay: a copy of the lower folders. What a task changes in it is
+//! The fallback without overlayfs: the root is a copy of the lower folders. What a task changes is
 //! written to the upper folder afterwards, so the rest of imgbuild sees no difference.
 //!
-//! This runs inside the user namespace, where no mode is an obstacle, and starts in the sandbox's folder.
+//! This runs inside the user namespace, where file modes restrict nothing. Paths are relative to the
+//! sandbox's folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -18,18 +19,26 @@ use crate::format::tree::Meta;
 use crate::storage::scratch::{make_folder, make_whiteout, remove_tree, set_meta, set_time};
 use crate::system::host;
 
-/// The file that describes the copy as it was made. It is there once the copy is whole.
+/// The file that describes the copy as it was made. It exists once the copy is complete.
 pub const STAMPS: &str = "stamps";
 
-/// No task can change a file and keep both its inode and its ctime.
+/// The state of a file, or of a folder and all that is in it, when it was copied.
 #[derive(Default, Serialize, Deserialize)]
 struct Stamp {
-    state: (u64, (i64, i64)),
+    state: FileState,
     children: BTreeMap<OsString, Self>,
 }
 
-fn state(file: &Metadata) -> (u64, (i64, i64)) {
-    (file.ino(), (file.ctime(), file.ctime_nsec()))
+/// No task can change a file and keep both its inode and its ctime.
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+struct FileState {
+    inode: u64,
+    /// Seconds and nanoseconds.
+    ctime: (i64, i64),
+}
+
+fn state(metadata: &Metadata) -> FileState {
+    FileState { inode: metadata.ino(), ctime: (metadata.ctime(), metadata.ctime_nsec()) }
 }
 
 /// Fills `root`, unless an earlier task has. `lowers` come highest first.
@@ -42,7 +51,7 @@ pub fn merge(lowers: &[PathBuf]) -> Result<()> {
     let stamp = merge_folders(lowers, Path::new("root"))?;
     fs_err::write(STAMPS, postcard::to_stdvec(&stamp)?)?;
     // A change within the same tick of the file system's clock would not show.
-    while state(&fs_err::metadata(STAMPS)?).1 == stamp.state.1 {
+    while state(&fs_err::metadata(STAMPS)?).ctime == stamp.state.ctime {
         std::thread::sleep(Duration::from_millis(2));
         set_time(Path::new(STAMPS), 0)?;
     }
@@ -50,27 +59,28 @@ pub fn merge(lowers: &[PathBuf]) -> Result<()> {
 }
 
 fn merge_folders(folders: &[PathBuf], to: &Path) -> Result<Stamp> {
-    let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut paths_by_name: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for folder in folders {
         for name in host::list(folder)? {
-            holders.entry(name.clone()).or_default().push(folder.join(name));
+            paths_by_name.entry(name.clone()).or_default().push(folder.join(name));
         }
     }
     let mut children = BTreeMap::new();
-    for (name, mut paths) in holders {
+    for (name, mut paths) in paths_by_name {
         let highest = fs_err::symlink_metadata(&paths[0])?;
-        let place = to.join(&name);
-        let is_folder = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        let destination = to.join(&name);
+        let is_folder =
+            |path: &PathBuf| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
         if highest.is_dir() {
-            paths.truncate(paths.iter().take_while(|it| is_folder(it)).count());
-            fs_err::create_dir(&place)?;
-            children.insert(name, merge_folders(&paths, &place)?);
-        } else if copy_file(&paths[0], &highest, &place)? {
-            let state = state(&fs_err::symlink_metadata(&place)?);
+            paths.truncate(paths.iter().take_while(|path| is_folder(path)).count());
+            fs_err::create_dir(&destination)?;
+            children.insert(name, merge_folders(&paths, &destination)?);
+        } else if copy_file(&paths[0], &highest, &destination)? {
+            let state = state(&fs_err::symlink_metadata(&destination)?);
             children.insert(name, Stamp { state, ..Stamp::default() });
         }
     }
-    set_meta(to, meta(&fs_err::metadata(&folders[0])?))?;
+    set_meta(to, meta_from(&fs_err::metadata(&folders[0])?))?;
     Ok(Stamp { state: state(&fs_err::metadata(to)?), children })
 }
 
@@ -84,7 +94,7 @@ pub fn write_changes() -> Result<()> {
 }
 
 fn write_folder(folder: &Path, before: &Stamp, upper: &Path) -> Result<()> {
-    let names = BTreeSet::from_iter(host::list(folder)?);
+    let names: BTreeSet<_> = host::list(folder)?.into_iter().collect();
     let new = Stamp::default();
     for name in before.children.keys().filter(|name| !names.contains(*name)) {
         fs_err::create_dir_all(upper)?;
@@ -92,42 +102,42 @@ fn write_folder(folder: &Path, before: &Stamp, upper: &Path) -> Result<()> {
     }
     for name in names {
         let path = folder.join(&name);
-        let place = upper.join(&name);
-        let found = fs_err::symlink_metadata(&path)?;
+        let destination = upper.join(&name);
+        let metadata = fs_err::symlink_metadata(&path)?;
         let before = before.children.get(&name);
-        if found.is_dir() {
-            write_folder(&path, before.unwrap_or(&new), &place)?;
-        } else if before.is_none_or(|it| it.state != state(&found)) {
+        if metadata.is_dir() {
+            write_folder(&path, before.unwrap_or(&new), &destination)?;
+        } else if before.is_none_or(|before| before.state != state(&metadata)) {
             fs_err::create_dir_all(upper)?;
-            if !copy_file(&path, &found, &place)? {
-                make_whiteout(&place)?;
+            if !copy_file(&path, &metadata, &destination)? {
+                make_whiteout(&destination)?;
             }
         }
     }
-    let found = fs_err::metadata(folder)?;
-    if upper.exists() || before.state != state(&found) {
-        make_folder(upper, found.mode())?;
+    let metadata = fs_err::metadata(folder)?;
+    if upper.exists() || before.state != state(&metadata) {
+        make_folder(upper, metadata.mode())?;
     }
     Ok(())
 }
 
-/// Says whether it is of a kind that an image can hold. Any other stands for a deletion.
-fn copy_file(path: &Path, found: &Metadata, to: &Path) -> Result<bool> {
-    if found.is_symlink() {
+/// Copies a file, a symbolic link or a FIFO. Returns `false` for anything else, which marks a deletion.
+fn copy_file(path: &Path, metadata: &Metadata, to: &Path) -> Result<bool> {
+    if metadata.is_symlink() {
         fs_err::os::unix::fs::symlink(fs_err::read_link(path)?, to)?;
-        set_time(to, meta(found).mtime)?;
+        set_time(to, meta_from(metadata).mtime)?;
         return Ok(true);
-    } else if found.is_file() {
+    } else if metadata.is_file() {
         fs_err::copy(path, to)?;
-    } else if found.file_type().is_fifo() {
+    } else if metadata.file_type().is_fifo() {
         rustix::fs::mknodat(CWD, to, FileType::Fifo, Mode::empty(), 0)?;
     } else {
         return Ok(false);
     }
-    set_meta(to, meta(found))?;
+    set_meta(to, meta_from(metadata))?;
     Ok(true)
 }
 
-fn meta(found: &Metadata) -> Meta {
-    Meta { mtime: found.mtime().try_into().unwrap_or_default(), ..Meta::new(found.mode()) }
+fn meta_from(metadata: &Metadata) -> Meta {
+    Meta { mtime: metadata.mtime().try_into().unwrap_or_default(), ..Meta::new(metadata.mode()) }
 }

@@ -1,6 +1,8 @@
-//! The helper process, its init, and the task's process.
+//! The sandbox's three processes: the helper enters the namespaces, its init mounts the root, and
+//! init's child runs the task.
 #![expect(unsafe_code, reason = "fork and unshare have no safe form")]
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
@@ -11,8 +13,8 @@ use rustix::thread::{CpuSet, UnshareFlags};
 use serde::de::DeserializeOwned;
 
 use super::{
-    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE, PROCESS_ID_SHIFT, REQUEST_FILE, Request,
-    confine, copied_root, mounts,
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE_STATUS, PROCESS_ID_SHIFT, REQUEST_FILE,
+    Request, confine, copied_root, mounts,
 };
 
 /// Whether this process was started by [`super::Sandbox`].
@@ -20,42 +22,54 @@ pub fn is_helper() -> bool {
     std::env::args_os().next().is_some_and(|name| name == HELPER_NAME)
 }
 
-/// The helper's `main`. It must be called before any thread starts. `run` is called inside.
+/// The helper's `main`, which calls `run` inside the sandbox. It must be called before any thread starts.
 pub fn serve<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
     // SAFETY: nothing in this process owns a descriptor yet. The user's shell may have left some open.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     let Ok(mut errors) = File::create(ERROR_FILE) else { return ExitCode::FAILURE };
-    let (outcome, report): (_, &mut dyn Write) = match enter() {
-        Ok(Role::Ended(status)) => return status.into(),
+    match enter() {
+        Ok(Role::Exited(status)) => status.into(),
         Ok(Role::Task(task)) => {
             drop(errors);
-            (run(task), &mut io::stderr())
-        }
-        Err(error) => (Err(error), &mut errors),
-    };
-    outcome.map_or_else(
-        |error| {
-            writeln!(report, "{error:#}").ok();
+            let Err(error) = run(task) else { return ExitCode::SUCCESS };
+            writeln!(io::stderr(), "{error:#}").ok();
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+        Err(error) => {
+            writeln!(errors, "{error:#}").ok();
+            if error.is::<NoUserNamespace>() {
+                NO_NAMESPACE_STATUS.into()
+            } else {
+                ExitCode::FAILURE
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct NoUserNamespace;
+
+impl fmt::Display for NoUserNamespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("cannot make a user namespace")
+    }
 }
 
 /// [`enter`] returns in three processes: in the task's, and in the two that wait for it.
 enum Role<T> {
     Task(T),
-    Ended(u8),
+    /// This process has waited for its child, and exits with the same status.
+    Exited(u8),
 }
 
 fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     let request: Request<T> = serde_json::from_slice(&fs_err::read(REQUEST_FILE)?)?;
-    enter_namespaces().context(NO_NAMESPACE)?;
+    enter_namespaces().context(NoUserNamespace)?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(process::getppid()) == request.parent, "imgbuild has ended");
 
     let owns_terminal = request.on_terminal && io::stdin().is_terminal();
-    let (mut lifeline, helper_end) = io::pipe()?;
+    let (mut init_end, helper_end) = io::pipe()?;
     if let Some(init) = fork()? {
         let status = wait_for(init)?;
         if owns_terminal {
@@ -64,14 +78,15 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
         if status == 0 && !request.on_terminal && !request.is_read_only {
             copied_root::write_changes().context("cannot collect the changes")?;
         }
-        return Ok(Role::Ended(status));
+        return Ok(Role::Exited(status));
     }
 
     // When init dies, the kernel kills all that is left in its namespace.
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     drop(helper_end);
-    rustix::io::ioctl_fionbio(&lifeline, true)?;
-    ensure!(lifeline.read(&mut [0]).is_err(), "the helper has ended");
+    // The helper may have died before that signal was set. The pipe is then at its end.
+    rustix::io::ioctl_fionbio(&init_end, true)?;
+    ensure!(init_end.read(&mut [0]).is_err(), "the helper has ended");
     if owns_terminal {
         // A shell hands the terminal back to its first group, which must be one that it can see.
         process::setpgid(None, None)?;
@@ -84,19 +99,19 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     mounts::assemble(request.lowers, &request.inputs, request.is_read_only)?;
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
     rustix::system::setdomainname(b"(none)")?;
-    confine::raise_loopback().context("cannot bring up the loopback interface")?;
+    confine::bring_up_loopback().context("cannot bring up the loopback interface")?;
     confine::restrict()?;
     // Otherwise /proc/1 would lead to the host's copy of imgbuild.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if let Some(cores) = request.unusual_cores {
-        keep_to_cores(cores)?;
+        limit_cores(cores)?;
         for _ in 0..PROCESS_ID_SHIFT {
-            let Some(child) = fork()? else { return Ok(Role::Ended(0)) };
+            let Some(child) = fork()? else { return Ok(Role::Exited(0)) };
             wait_for(child)?;
         }
     }
     if let Some(task) = fork()? {
-        return Ok(Role::Ended(wait_for(task)?));
+        return Ok(Role::Exited(wait_for(task)?));
     }
     for (name, value) in &request.env {
         // SAFETY: this process has one thread.
@@ -123,14 +138,16 @@ fn enter_namespaces() -> Result<()> {
     Ok(())
 }
 
-fn keep_to_cores(count: usize) -> io::Result<()> {
+fn limit_cores(count: usize) -> io::Result<()> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
     let mut kept = CpuSet::new();
-    (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it)).take(count).for_each(|it| kept.set(it));
+    for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).take(count) {
+        kept.set(core);
+    }
     Ok(rustix::thread::sched_setaffinity(None, &kept)?)
 }
 
-/// The child's id in the parent, and `None` in the child.
+/// Returns the child's id in the parent, and `None` in the child.
 fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: this process has one thread, so the child may do anything.
     match unsafe { libc::fork() } {
@@ -143,7 +160,7 @@ fn fork() -> io::Result<Option<Pid>> {
 fn wait_for(child: Pid) -> Result<u8> {
     loop {
         let ended = rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?;
-        if let Some((_, status)) = ended.filter(|(ended, _)| *ended == child) {
+        if let Some((_, status)) = ended.filter(|(pid, _)| *pid == child) {
             let code =
                 status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             return Ok(code.unwrap_or(1).try_into()?);

@@ -24,7 +24,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::format::tree::Meta;
 use crate::storage::scratch::{make_folder, remove_tree, set_meta};
 
-/// Where a step starts. It is no part of the output.
+/// The folder in which a step starts. It is not part of the output.
 pub const BUILD: &str = "/build";
 /// Where the inputs are, read-only. `/dev` is the one folder that no layer can affect.
 pub const INPUTS: &str = "/dev/imgbuild";
@@ -32,16 +32,18 @@ pub const INPUTS: &str = "/dev/imgbuild";
 pub const MOUNT_POINTS: [(&str, u32); 5] =
     [("build", 0o755), ("dev", 0o755), ("proc", 0o755), ("sys", 0o755), ("tmp", 0o1777)];
 
-/// How much higher process ids are in an unusual sandbox.
+/// How much higher process ids are when [`Sandbox::unusual_cores`] is set.
 pub const PROCESS_ID_SHIFT: u64 = 1000;
 
-const NO_NAMESPACE: &str = "cannot make a user namespace";
+/// The helper exits with this status, and writes to [`ERROR_FILE`], if it cannot make a user namespace.
+const NO_NAMESPACE_STATUS: u8 = 125;
 const HELPER_NAME: &str = "imgbuild-sandbox";
 const HOST_NAME: &str = "imgbuild";
 const REQUEST_FILE: &str = "request.json";
+/// This file is empty unless the sandbox itself failed. A task's own errors go to its output.
 const ERROR_FILE: &str = "setup-error";
 
-/// What the helper is told. Paths are relative to the sandbox's folder, where it starts.
+/// The helper's instructions. Paths are relative to the sandbox's folder, where it starts.
 #[derive(Serialize, Deserialize)]
 struct Request<T> {
     parent: i32,
@@ -63,12 +65,13 @@ pub struct Sandbox {
     inputs: Vec<String>,
     /// Whether only `/build` and `/tmp` can be written to.
     pub is_read_only: bool,
-    /// To bring out what a task should not depend on: it gets this many cores, and other process ids.
+    /// If this is set, the task gets this many cores and higher process ids. That exposes a build
+    /// whose output depends on either.
     pub unusual_cores: Option<usize>,
 }
 
 impl Sandbox {
-    /// Sets a sandbox up in `folder`, keeping what an earlier one wrote there. Lowest first.
+    /// Sets a sandbox up in `folder`, keeping what an earlier one wrote there. `lowers` come lowest first.
     pub fn new(folder: &Path, lowers: &[PathBuf]) -> Result<Self> {
         for name in ["l", "inputs"] {
             remove_tree(&folder.join(name))?;
@@ -88,7 +91,7 @@ impl Sandbox {
         for (number, path) in (1..).zip(lowers) {
             fs_err::os::unix::fs::symlink(path, lower(number))?;
         }
-        // On top, so that no layer can turn a mount point into a link.
+        // The mount points lie on top, so that no layer can turn a mount point into a link.
         for (name, mode) in MOUNT_POINTS {
             make_folder(&lower(lowers.len() + 1).join(name), mode)?;
         }
@@ -101,7 +104,7 @@ impl Sandbox {
         })
     }
 
-    /// All that was written outside `/build` and `/tmp`.
+    /// The folder with all that was written outside `/build` and `/tmp`.
     pub fn upper(&self) -> PathBuf {
         self.folder.join("upper")
     }
@@ -111,12 +114,12 @@ impl Sandbox {
         self.folder.join(copied_root::STAMPS).exists()
     }
 
-    /// What the sandbox sees as `/build`.
+    /// The folder that the sandbox sees as `/build`.
     pub fn build_folder(&self) -> PathBuf {
         self.folder.join("build")
     }
 
-    /// Shows a file to the sandbox, and returns its path there.
+    /// Mounts a file read-only in the sandbox, and returns its path there.
     pub fn add_input(&mut self, name: &str, file: &Path) -> Result<PathBuf> {
         fs_err::os::unix::fs::symlink(file, self.folder.join("inputs").join(name))?;
         self.inputs.push(name.into());
@@ -141,7 +144,7 @@ impl Sandbox {
             helper.wait()?;
             return Err(error).context("cannot write the step's log");
         }
-        self.outcome(helper.wait()?)
+        self.exit_status(helper.wait()?)
     }
 
     /// Runs `task` with the user's own input and output.
@@ -150,7 +153,9 @@ impl Sandbox {
         task: &impl Serialize,
         env: &BTreeMap<String, String>,
     ) -> Result<i32> {
-        self.outcome(self.command(task, env, true)?.status().context("cannot start the sandbox")?)
+        self.exit_status(
+            self.command(task, env, true)?.status().context("cannot start the sandbox")?,
+        )
     }
 
     fn command(
@@ -178,9 +183,9 @@ impl Sandbox {
         Ok(command)
     }
 
-    fn outcome(&self, status: ExitStatus) -> Result<i32> {
+    fn exit_status(&self, status: ExitStatus) -> Result<i32> {
         let error = fs_err::read_to_string(self.folder.join(ERROR_FILE))?;
-        if error.starts_with(NO_NAMESPACE) {
+        if !error.is_empty() && status.code() == Some(NO_NAMESPACE_STATUS.into()) {
             bail!(
                 Diagnostic::failure(error.trim_end())
                     .hint("building needs them: `unshare -Urm true` must work. Ask for `user.max_user_namespaces` above 0, and on Ubuntu for `kernel.apparmor_restrict_unprivileged_userns=0`")

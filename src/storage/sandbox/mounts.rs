@@ -1,7 +1,7 @@
 //! Mounts the sandbox's root and moves into it.
 
 use std::ffi::CString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err::os::unix::fs::symlink;
@@ -14,12 +14,14 @@ const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
 /// Runtimes and compilers count the cores here. It is all that a step sees of `/sys`.
 const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
-/// Starts in the sandbox's folder, and ends in `/build` with the host's files out of reach.
+/// Mounts the root. It starts in the sandbox's folder, and ends in `/build` with the host's files
+/// out of reach.
 pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let lowers: Vec<_> = (0..lowers).rev().map(|number| format!("l/{number}")).collect();
     if Path::new(copied_root::STAMPS).exists() || mount_overlay(&lowers, is_read_only).is_err() {
-        copied_root::merge(&Vec::from_iter(lowers.iter().map(Into::into)))?;
+        let lowers: Vec<_> = lowers.iter().map(PathBuf::from).collect();
+        copied_root::merge(&lowers)?;
         if is_read_only {
             bind_read_only("root", "root")?;
         } else {
@@ -28,11 +30,11 @@ pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<
     }
     mount::mount_bind("build", "root/build")?;
     mount::mount_bind("tmp", "root/tmp")?;
-    // Read-only, because the host's root could otherwise write to the kernel's settings.
-    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    mount_new("proc", "root/proc", inert | MountFlags::RDONLY, "")?;
+    // `/proc` is read-only, because the host's root could otherwise write to the kernel's settings.
+    let restricted = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount_new("proc", "root/proc", restricted | MountFlags::RDONLY, "")?;
     mount_devices()?;
-    mount_new("tmpfs", "root/sys", inert, "mode=755")?;
+    mount_new("tmpfs", "root/sys", restricted, "mode=755")?;
     if Path::new(CPU_TOPOLOGY).is_dir() {
         fs_err::create_dir_all(format!("root{CPU_TOPOLOGY}"))?;
         bind_read_only(CPU_TOPOLOGY, &format!("root{CPU_TOPOLOGY}"))?;
@@ -49,9 +51,9 @@ pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<
 }
 
 fn mount_overlay(lowers: &[String], is_read_only: bool) -> Result<()> {
-    // Without extended attributes it mounts, and then fails when a folder is replaced.
+    // Without extended attributes an overlay mounts, and then fails when a folder is replaced.
     rustix::fs::setxattr("work", "user.imgbuild", b"", XattrFlags::empty())?;
-    // Volatile, because the output is synced when it is packed.
+    // The overlay is volatile, because the output is synced when it is packed.
     let options =
         format!("lowerdir={},upperdir=upper,workdir=work,userxattr,volatile", lowers.join(":"));
     let flags = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
@@ -59,7 +61,7 @@ fn mount_overlay(lowers: &[String], is_read_only: bool) -> Result<()> {
 }
 
 fn mount_devices() -> Result<()> {
-    // Not sticky: there, an ordinary user's `>/dev/null` would fail.
+    // In a sticky `/dev`, an ordinary user's `>/dev/null` would fail.
     mount_new("tmpfs", "root/dev", MountFlags::NOSUID, "mode=755")?;
     for name in DEVICES {
         bind_file(&format!("/dev/{name}"), &format!("root/dev/{name}"))?;

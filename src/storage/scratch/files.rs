@@ -12,12 +12,12 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use crate::format::tree::Meta;
 use crate::system::host;
 
-/// Where a tree's `path` lies when the tree is unpacked at `root`.
+/// Returns where a tree's `path` lies when the tree is unpacked at `root`.
 pub fn at(root: &Path, path: &[u8]) -> PathBuf {
     root.join(OsStr::from_bytes(path))
 }
 
-/// `path` counted from `root`, which no `..` can leave.
+/// Joins `path` to `root` in such a way that no `..` can lead out of `root`.
 pub fn below(root: &Path, path: &Path) -> PathBuf {
     at(root, &crate::base::image_path::normalize(path.as_os_str().as_bytes()))
 }
@@ -26,7 +26,7 @@ pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs_err::set_permissions(path, Permissions::from_mode(mode))
 }
 
-/// Does not follow a symbolic link.
+/// Sets the access and modification times, without following a symbolic link.
 pub fn set_time(path: &Path, seconds: u32) -> io::Result<()> {
     let time = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
@@ -44,8 +44,8 @@ pub fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     set_meta(path, Meta::new(mode))
 }
 
-/// Marks a deletion with overlayfs's device. Where none may be made there is no overlay either, and a
-/// socket, which no image can hold, does as well.
+/// Marks a deletion with overlayfs's character device. Where that cannot be made there is no overlay
+/// either, so a socket stands in for it: no image can hold one.
 pub fn make_whiteout(path: &Path) -> io::Result<()> {
     let make = |kind| rustix::fs::mknodat(CWD, path, kind, Mode::empty(), 0);
     Ok(make(FileType::CharacterDevice).or_else(|_| make(FileType::Socket))?)
@@ -56,17 +56,19 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     match fs_err::remove_dir_all(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            open_folders(path)?;
+            make_folders_writable(path)?;
             fs_err::remove_dir_all(path)
         }
         result => result,
     }
 }
 
-fn open_folders(path: &Path) -> io::Result<()> {
+fn make_folders_writable(path: &Path) -> io::Result<()> {
     if fs_err::symlink_metadata(path)?.is_dir() {
         set_mode(path, 0o700)?;
-        host::list(path)?.iter().try_for_each(|name| open_folders(&path.join(name)))?;
+        for name in host::list(path)? {
+            make_folders_writable(&path.join(name))?;
+        }
     }
     Ok(())
 }

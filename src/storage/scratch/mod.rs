@@ -37,14 +37,15 @@ use crate::storage::store::{Output, Store};
 use crate::system::host;
 
 const FORMAT: &str = "v1";
+/// This file in a tool's folder says how many files the folder had when it was unpacked.
 const COUNT_FILE: &str = ".files";
 
 pub struct Scratch {
     root: PathBuf,
     /// The root, with a shared lock that keeps `cache gc` out.
     handle: File,
-    /// Whether this process has found each tree whole.
-    checked: Mutex<BTreeMap<Digest, Arc<Mutex<bool>>>>,
+    /// Whether this process has already found each tree intact.
+    verified: Mutex<BTreeMap<Digest, Arc<Mutex<bool>>>>,
 }
 
 /// A private folder. Dropping it deletes it.
@@ -74,7 +75,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// With all that earlier boots and killed commands have left in it.
+    /// Opens the scratch space without removing what earlier boots and killed commands have left.
     pub fn unswept(folder: &Path) -> Result<Self> {
         Self::prepare(folder).with_context(|| {
             Diagnostic::failure("cannot open the scratch space")
@@ -93,7 +94,7 @@ impl Scratch {
         let handle = File::open(&root)?;
         // Without locks, nothing is pruned.
         handle.lock_shared().ok();
-        Ok(Self { root, handle, checked: Mutex::default() })
+        Ok(Self { root, handle, verified: Mutex::default() })
     }
 
     pub fn work(&self) -> Result<Work> {
@@ -112,7 +113,8 @@ impl Scratch {
         self.root.join("failed").join(identity.hex())
     }
 
-    /// The lasting folder with this identity and its lock, if it is sure that no other builder uses it.
+    /// Returns the persistent `/build` folder with this identity, and its lock. Returns `None` if it
+    /// cannot be locked, since another builder may then be using it.
     pub fn build_folder(&self, identity: Digest) -> Result<Option<(PathBuf, File)>> {
         let path = self.root.join("builds").join(identity.hex());
         fs_err::create_dir_all(&path)?;
@@ -128,7 +130,7 @@ impl Scratch {
         Ok(folder)
     }
 
-    /// The folder of a program that `unpack` has put there, now or earlier.
+    /// Returns the folder of a tool. `unpack` fills it, unless an earlier call has.
     pub fn tool(
         &self,
         identity: Digest,
@@ -137,8 +139,8 @@ impl Scratch {
         let path = self.index_folder(identity)?.join("tools");
         // A cleaner of temporary folders may have taken some of its files.
         let count = |folder: &Path| prune::total(folder, &|_| 1).to_string();
-        let stated = std::fs::read_to_string(path.join(COUNT_FILE));
-        if path.exists() && !stated.is_ok_and(|it| it == count(&path)) {
+        let recorded = std::fs::read_to_string(path.join(COUNT_FILE));
+        if path.exists() && !recorded.is_ok_and(|recorded| recorded == count(&path)) {
             remove_tree(&path)?;
         }
         self.make_once(&path, |folder| {
@@ -149,32 +151,35 @@ impl Scratch {
         Ok(path)
     }
 
-    /// The folder appears whole or not at all.
+    /// Creates the folder at `path` atomically, unless it exists.
     fn make_once(&self, path: &Path, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         if path.exists() {
             return Ok(());
         }
         let work = self.work()?;
-        let made = work.path.join("made");
-        make(&made)?;
-        // Another process may have been first.
-        Ok(fs_err::rename(made, path).or_else(|error| path.exists().then_some(()).ok_or(error))?)
+        let staged = work.path.join("made");
+        make(&staged)?;
+        match fs_err::rename(staged, path) {
+            // Another process may have been first.
+            Err(_) if path.exists() => Ok(()),
+            result => Ok(result?),
+        }
     }
 
     pub fn tree_path(&self, output: &Output) -> PathBuf {
         self.root.join("trees").join(output.content().hex())
     }
 
-    /// Sees to it that `output` lies whole at its [`Self::tree_path`]. Files are taken from
-    /// `just_built`, the folder that the output was packed from, before they are inflated.
+    /// Makes sure that `output` lies intact at its [`Self::tree_path`]. To save inflating them, files
+    /// are moved from `just_built`, the folder that the output was packed from.
     pub fn unpack(&self, store: &Store, output: &Output, just_built: Option<&Path>) -> Result<()> {
         let path = self.tree_path(output);
-        let checked = lock(&self.checked).entry(output.content()).or_default().clone();
-        let mut checked = lock(&checked);
-        if *checked {
+        let verified = lock(&self.verified).entry(output.content()).or_default().clone();
+        let mut verified = lock(&verified);
+        if *verified {
             return Ok(());
         }
-        let stack = Stack::new(store.layers(&output.blobs)?)?;
+        let stack = Stack::new(store.open_blobs(&output.blobs)?)?;
         let whiteouts = if output.is_whole { Vec::new() } else { unpack::whiteouts(&stack) };
         // Cleaners of temporary folders delete old files one by one.
         if path.exists() && !unpack::is_intact(&path, &stack.tree, &whiteouts) {
@@ -182,12 +187,12 @@ impl Scratch {
         }
         self.make_once(&path, |root| unpack::unpack(root, &stack, &whiteouts, just_built))
             .context("cannot unpack a layer")?;
-        *checked = true;
+        *verified = true;
         Ok(())
     }
 }
 
-/// This user's folder inside a shared one, with nothing that new files would inherit.
+/// Creates this user's folder inside a shared one, with nothing that new files would inherit.
 pub fn private_folder(shared: &Path) -> Result<PathBuf> {
     let uid = rustix::process::geteuid();
     let gid = rustix::process::getegid();
@@ -198,8 +203,12 @@ pub fn private_folder(shared: &Path) -> Result<PathBuf> {
         .mode(0o700)
         .create(&path)
         .with_context(|| path.display().to_string())?;
-    let found = fs_err::symlink_metadata(&path)?;
-    ensure!(found.is_dir() && found.uid() == uid.as_raw(), "`{}` is not yours", path.display());
+    let metadata = fs_err::symlink_metadata(&path)?;
+    ensure!(
+        metadata.is_dir() && metadata.uid() == uid.as_raw(),
+        "`{}` is not yours",
+        path.display()
+    );
     // A project's set-gid bit or default ACL would give files a group that the sandbox cannot map.
     rustix::fs::removexattr(&path, "system.posix_acl_default").ok();
     set_meta(&path, Meta::new(0o700))?;

@@ -15,48 +15,48 @@ use crate::system::host;
 
 const OPAQUE: &str = "user.overlay.opaque";
 
-/// The upper folder as a layer. While it lives, the user can read every file, even one of mode 000.
+/// The entries of an upper folder. While a scan lives, the user can read every file, even one of mode 000.
 pub struct Scan {
     root: PathBuf,
     /// Files have no digest until [`Scan::hash`] gives them one.
     pub entries: Vec<Entry>,
-    /// What had to be opened up, with its own mode.
-    opened: Vec<(PathBuf, u32)>,
+    /// The paths that had to be made readable, with the modes to restore.
+    original_modes: Vec<(PathBuf, u32)>,
 }
 
 impl Scan {
     pub fn of(upper: &Path) -> Result<Self> {
-        let mut scan = Self { root: upper.into(), entries: Vec::new(), opened: Vec::new() };
-        scan.grant(upper, fs_err::metadata(upper)?.mode(), 0o700)?;
-        scan.folder(b"")?;
+        let mut scan = Self { root: upper.into(), entries: Vec::new(), original_modes: Vec::new() };
+        scan.ensure_access(upper, fs_err::metadata(upper)?.mode(), 0o700)?;
+        scan.scan_folder(b"")?;
         Ok(scan)
     }
 
-    fn folder(&mut self, folder: &[u8]) -> Result<()> {
+    fn scan_folder(&mut self, folder: &[u8]) -> Result<()> {
         for name in host::list(&at(&self.root, folder))? {
             let path = join(folder, &name.into_vec());
-            let place = at(&self.root, &path);
-            let found = fs_err::symlink_metadata(&place)?;
-            let file_type = found.file_type();
-            let mode = found.mode();
+            let on_disk = at(&self.root, &path);
+            let metadata = fs_err::symlink_metadata(&on_disk)?;
+            let file_type = metadata.file_type();
+            let mode = metadata.mode();
             if file_type.is_dir() {
-                self.grant(&place, mode, 0o700)?;
+                self.ensure_access(&on_disk, mode, 0o700)?;
                 self.entries.push(Entry::new(path.clone(), mode, Kind::Directory));
-                if is_opaque(&place) {
+                if is_opaque(&on_disk) {
                     self.entries.push(Entry::new(path.clone(), 0, Kind::Opaque));
                 }
-                self.folder(&path)?;
+                self.scan_folder(&path)?;
                 continue;
             }
             let kind = if file_type.is_file() {
-                self.grant(&place, mode, 0o400)?;
-                Kind::unhashed_file(found.len())
+                self.ensure_access(&on_disk, mode, 0o400)?;
+                Kind::unhashed_file(metadata.len())
             } else if file_type.is_symlink() {
-                Kind::Symlink(fs_err::read_link(&place)?.into_os_string().into_vec().into())
+                Kind::Symlink(fs_err::read_link(&on_disk)?.into_os_string().into_vec().into())
             } else if file_type.is_fifo() {
                 Kind::Fifo
             } else {
-                // Overlayfs's whiteout, or a socket, which no image can hold.
+                // This is overlayfs's whiteout, or a socket, which no image can hold.
                 Kind::Whiteout
             };
             self.entries.push(Entry::new(path, mode, kind));
@@ -64,10 +64,10 @@ impl Scan {
         Ok(())
     }
 
-    fn grant(&mut self, place: &Path, mode: u32, needed: u32) -> Result<()> {
+    fn ensure_access(&mut self, on_disk: &Path, mode: u32, needed: u32) -> Result<()> {
         if mode & needed != needed {
-            set_mode(place, mode | needed)?;
-            self.opened.push((place.into(), mode));
+            set_mode(on_disk, mode | needed)?;
+            self.original_modes.push((on_disk.into(), mode));
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Scan {
         self.entries.par_iter_mut().try_for_each(|entry| {
             if let Kind::File { digest, .. } = &mut entry.kind {
                 let file = fs_err::File::open(at(&self.root, &entry.path))?;
-                // Only the bare file can fill a buffer that was not zeroed.
+                // Unlike its `fs_err` wrapper, std's file reads into a buffer without zeroing it first.
                 (*digest, _) = Digest::of_reader(file.file())
                     .with_context(|| format!("cannot read `/{}`", entry.path))?;
             }
@@ -87,9 +87,9 @@ impl Scan {
 
 impl Drop for Scan {
     fn drop(&mut self) {
-        for (place, mode) in self.opened.iter().rev() {
+        for (on_disk, mode) in self.original_modes.iter().rev() {
             // A file that was moved into a tree is gone from here.
-            set_mode(place, *mode).ok();
+            set_mode(on_disk, *mode).ok();
         }
     }
 }

@@ -10,25 +10,25 @@ use anyhow::Result;
 use super::{Scratch, remove_tree};
 use crate::system::{atomic_file, host};
 
-/// The store gives these back in seconds.
+/// These folders are remade from the store in seconds.
 const CHEAP: [&str; 2] = ["images", "trees"];
-/// These took a compile or a download.
-const DEAR: [&str; 3] = ["builds", "failed", "indexes"];
+/// These folders took a compile or a download.
+const EXPENSIVE: [&str; 3] = ["builds", "failed", "indexes"];
 
 impl Scratch {
     pub fn size(&self) -> u64 {
-        size_of(self.all_boots())
+        disk_usage(self.all_boots())
     }
 
     fn all_boots(&self) -> &Path {
         atomic_file::folder_of(&self.root)
     }
 
-    /// What earlier boots and killed commands have left.
+    /// Lists what earlier boots and killed commands have left.
     fn leftovers(&self) -> impl Iterator<Item = PathBuf> {
         let earlier_boots = paths_in(self.all_boots()).filter(|path| *path != self.root);
         earlier_boots
-            .chain(paths_in(&self.root.join("work")).filter(|it| atomic_file::is_abandoned(it)))
+            .chain(paths_in(&self.root.join("work")).filter(|path| atomic_file::is_abandoned(path)))
     }
 
     pub(super) fn sweep(&self) {
@@ -41,54 +41,61 @@ impl Scratch {
     /// Removes what is cheap to make again, and the rest if it is older than `age`. Returns the bytes
     /// that this frees, or `None` if another command may be using the scratch space.
     pub fn prune(self, age: Duration, is_dry_run: bool) -> Result<Option<u64>> {
-        let left_over: u64 = self.leftovers().map(|it| size_of(&it)).sum();
+        let leftover_size: u64 = self.leftovers().map(|path| disk_usage(&path)).sum();
         if !is_dry_run {
             self.sweep();
         }
         if self.handle.try_lock().is_err() {
             return Ok(None);
         }
-        let mut doomed: Vec<PathBuf> = Vec::new();
-        for name in CHEAP.into_iter().chain(DEAR) {
+        let mut to_remove: Vec<PathBuf> = Vec::new();
+        for name in CHEAP.into_iter().chain(EXPENSIVE) {
             let paths = paths_in(&self.root.join(name));
-            doomed.extend(paths.filter(|it| CHEAP.contains(&name) || host::age(it) >= Some(age)));
+            to_remove
+                .extend(paths.filter(|path| CHEAP.contains(&name) || host::age(path) >= Some(age)));
         }
-        let freed =
-            |doomed: &[PathBuf]| doomed.iter().map(|it| size_of(it)).sum::<u64>() + left_over;
+        let freed = |paths: &[PathBuf]| {
+            paths.iter().map(|path| disk_usage(path)).sum::<u64>() + leftover_size
+        };
         if is_dry_run {
-            return Ok(Some(freed(&doomed)));
+            return Ok(Some(freed(&to_remove)));
         }
-        // Moved aside first, so that no build waits for the removal, or finds half a folder.
+        // The folders are moved aside first, so that no build waits for the removal, or finds half a folder.
         // A full disk has no room for that.
-        let bin = self.work().ok();
-        if let Some(bin) = &bin {
-            for (number, path) in doomed.iter_mut().enumerate() {
-                let aside = bin.path.join(number.to_string());
+        let trash = self.work().ok();
+        if let Some(trash) = &trash {
+            for (number, path) in to_remove.iter_mut().enumerate() {
+                let aside = trash.path.join(number.to_string());
                 fs_err::rename(&*path, &aside)?;
                 *path = aside;
             }
             self.handle.unlock()?;
         }
-        let size = freed(&doomed);
-        doomed.iter().try_for_each(|it| remove_tree(it))?;
+        let size = freed(&to_remove);
+        for path in &to_remove {
+            remove_tree(path)?;
+        }
         Ok(Some(size))
     }
 }
 
-/// Nothing, if the folder cannot be read.
+/// Lists a folder. One that cannot be read counts as empty.
 fn paths_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let names = host::list(folder).unwrap_or_default();
     let folder = folder.to_owned();
     names.into_iter().map(move |name| folder.join(name))
 }
 
-fn size_of(path: &Path) -> u64 {
+fn disk_usage(path: &Path) -> u64 {
     total(path, &|file| file.blocks() * 512)
 }
 
-/// The sum over `path` and all below it, as far as that can be read.
+/// Sums `measure` over `path` and all below it, as far as that can be read.
 pub(super) fn total(path: &Path, measure: &impl Fn(&Metadata) -> u64) -> u64 {
-    let Ok(found) = path.symlink_metadata() else { return 0 };
-    let inner = found.is_dir().then(|| paths_in(path)).into_iter().flatten();
-    measure(&found) + inner.map(|it| total(&it, measure)).sum::<u64>()
+    let Ok(metadata) = path.symlink_metadata() else { return 0 };
+    let mut sum = measure(&metadata);
+    if metadata.is_dir() {
+        sum += paths_in(path).map(|child| total(&child, measure)).sum::<u64>();
+    }
+    sum
 }

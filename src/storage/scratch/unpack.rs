@@ -1,10 +1,10 @@
-//! Lays a tree out on disk as one lower folder of an overlay.
+//! Unpacks a tree to disk as one lower folder of an overlay.
 //!
 //! A step must see the same files whether its inputs were just built or came from the store, so both
 //! take this one route. There are no hard links, no extended attributes and no devices.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -19,11 +19,12 @@ use crate::base::image_path::split;
 use crate::format::blob::{FILES_PER_TASK, Reader, Stack};
 use crate::format::tree::{Kind, Meta, Node, Tree};
 
+/// Returns the paths that `stack` deletes from the lower folders beneath it.
 pub fn whiteouts(stack: &Stack) -> Vec<BString> {
-    let entries = stack.layers.iter().flat_map(|layer| &layer.index.entries);
-    // A layer from a cache is anyone's. Through a link, its whiteout would land outside the tree.
+    let entries = stack.layers.iter().flat_map(|blob| &blob.index.entries);
+    // A blob from a cache is untrusted. Through a link, its whiteout would land outside the tree.
     let is_in_place = |path: &BString| {
-        let folder = split(path).0;
+        let (folder, _) = split(path);
         stack.tree.get(path).is_none()
             && stack.tree.real_path(folder).is_ok_and(|real| real == folder)
     };
@@ -41,20 +42,20 @@ pub fn unpack(
     let mut folders = Vec::new();
     let mut files = Vec::new();
     for (path, node) in stack.tree.walk() {
-        let place = at(root, &path);
+        let on_disk = at(root, &path);
         match &node.kind {
             Kind::Directory => {
-                fs_err::create_dir(&place)?;
-                folders.push((place, node.meta));
+                fs_err::create_dir(&on_disk)?;
+                folders.push((on_disk, node.meta));
             }
             Kind::File { .. } => files.push((path, node)),
             Kind::Symlink(target) => {
-                fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &place)?;
-                set_time(&place, node.meta.mtime)?;
+                fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), &on_disk)?;
+                set_time(&on_disk, node.meta.mtime)?;
             }
             Kind::Fifo => {
-                mknodat(CWD, &place, FileType::Fifo, Mode::empty(), 0)?;
-                set_meta(&place, node.meta)?;
+                mknodat(CWD, &on_disk, FileType::Fifo, Mode::empty(), 0)?;
+                set_meta(&on_disk, node.meta)?;
             }
             _ => {}
         }
@@ -64,76 +65,84 @@ pub fn unpack(
     }
 
     files.sort_by_key(|(_, node)| node.origin);
-    let by_layer = files.chunk_by(|(_, a), (_, b)| a.origin.layer == b.origin.layer);
-    let tasks: Vec<_> = by_layer.flat_map(|files| files.chunks(FILES_PER_TASK)).collect();
-    tasks.into_par_iter().try_for_each(|files| plant_files(root, stack, files, just_built))?;
+    let by_blob = files.chunk_by(|(_, a), (_, b)| a.origin.layer == b.origin.layer);
+    let tasks: Vec<_> = by_blob.flat_map(|files| files.chunks(FILES_PER_TASK)).collect();
+    tasks.into_par_iter().try_for_each(|files| unpack_files(root, stack, files, just_built))?;
 
-    for (place, meta) in folders.iter().rev() {
-        set_meta(place, *meta)?;
+    for (on_disk, meta) in folders.iter().rev() {
+        set_meta(on_disk, *meta)?;
     }
     Ok(set_meta(root, Meta::new(0o755))?)
 }
 
-fn plant_files(
+/// Unpacks `files`, which all come from one blob.
+fn unpack_files(
     root: &Path,
     stack: &Stack,
     files: &[(BString, &Node)],
     just_built: Option<&Path>,
 ) -> Result<()> {
-    let mut reader = Reader::open(&stack.layers[files[0].1.origin.layer])?;
+    let (_, first) = files[0];
+    let mut reader = Reader::open(&stack.layers[first.origin.layer])?;
     for (path, node) in files {
-        let place = at(root, path);
-        match just_built.map(|built| at(built, path)).filter(|built| is_plain(built)) {
-            Some(built) => fs_err::rename(built, &place)?,
-            None => reader.copy(node.origin.entry, &mut fs_err::File::create(&place)?)?,
+        let on_disk = at(root, path);
+        match just_built.map(|built| at(built, path)).filter(|built| is_plain_file(built)) {
+            Some(built) => fs_err::rename(built, &on_disk)?,
+            None => reader.copy(node.origin.entry, &mut fs_err::File::create(&on_disk)?)?,
         }
-        set_meta(&place, node.meta)?;
+        set_meta(&on_disk, node.meta)?;
     }
     Ok(())
 }
 
-/// Whether a file is just what inflating it would give.
-fn is_plain(file: &Path) -> bool {
+/// Whether a file has no other hard link and no extended attribute, just like an inflated one.
+fn is_plain_file(file: &Path) -> bool {
     let no_buffer: &mut [u8] = &mut [];
-    file.symlink_metadata().is_ok_and(|found| found.is_file() && found.nlink() == 1)
+    file.symlink_metadata().is_ok_and(|metadata| metadata.is_file() && metadata.nlink() == 1)
         && rustix::fs::llistxattr(file, no_buffer).is_ok_and(|length| length == 0)
 }
 
 /// Whether every path is still there, and every file has its size and time.
+///
+/// A path in a folder that only root can enter cannot be checked, and counts as intact.
 pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
     is_folder_intact(root, &tree.root)
-        && whiteouts.iter().all(|path| {
-            at(root, path).symlink_metadata().map_or_else(|it| is_closed(&it), |_| true)
+        && whiteouts.iter().all(|path| match at(root, path).symlink_metadata() {
+            Ok(_) => true,
+            Err(error) => is_permission_denied(&error),
         })
 }
 
-fn is_folder_intact(place: &Path, folder: &Node) -> bool {
-    let are_files_intact = || {
-        // Names are looked up from here, which costs half as much as whole paths.
-        let opened = rustix::fs::open(place, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        for (name, node) in folder.children.iter() {
-            let stat = || rustix::fs::statat(&opened, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
-            match node.kind {
-                Kind::File { size, .. } => {
-                    let found = stat()?;
-                    if (found.st_size.cast_unsigned(), found.st_mtime)
-                        != (size, node.meta.mtime.into())
-                    {
-                        return Ok(false);
-                    }
-                }
-                Kind::Symlink(_) | Kind::Fifo => _ = stat()?,
-                _ => {}
-            }
-        }
-        std::io::Result::Ok(true)
-    };
-    let inner = Vec::from_iter(folder.children.iter().filter(|(_, node)| node.is_directory()));
-    are_files_intact().unwrap_or_else(|error| is_closed(&error))
-        && inner.into_par_iter().all(|(name, node)| is_folder_intact(&at(place, name), node))
+fn is_folder_intact(on_disk: &Path, folder: &Node) -> bool {
+    let subfolders: Vec<_> =
+        folder.children.iter().filter(|(_, node)| node.is_directory()).collect();
+    are_files_intact(on_disk, folder).unwrap_or_else(|error| is_permission_denied(&error))
+        && subfolders.into_par_iter().all(|(name, node)| is_folder_intact(&at(on_disk, name), node))
 }
 
-/// It lies in a folder that only root can enter.
-fn is_closed(error: &std::io::Error) -> bool {
+fn are_files_intact(on_disk: &Path, folder: &Node) -> io::Result<bool> {
+    // Looking names up from an open folder costs half as much as looking up whole paths.
+    let opened = rustix::fs::open(on_disk, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    for (name, node) in folder.children.iter() {
+        let stat = || rustix::fs::statat(&opened, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
+        match node.kind {
+            Kind::File { size, .. } => {
+                let found = stat()?;
+                if found.st_size.cast_unsigned() != size
+                    || found.st_mtime != i64::from(node.meta.mtime)
+                {
+                    return Ok(false);
+                }
+            }
+            Kind::Symlink(_) | Kind::Fifo => {
+                stat()?;
+            }
+            _ => {}
+        }
+    }
+    Ok(true)
+}
+
+fn is_permission_denied(error: &io::Error) -> bool {
     error.kind() == ErrorKind::PermissionDenied
 }

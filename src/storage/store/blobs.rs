@@ -1,4 +1,4 @@
-//! Layers in the store, and their indexes.
+//! Adds image blobs to the store, opens them, and caches their indexes.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek};
@@ -20,25 +20,25 @@ const INDEX_VERSION: u32 = 2;
 const BUFFER_SIZE: usize = 1 << 20;
 
 impl Store {
-    /// Stores the layer that `fill` writes.
+    /// Stores the blob that `fill` writes.
     pub fn add_layer(
         &self,
         fill: impl FnOnce(&mut Writer<BufWriter<&File>>) -> Result<()>,
     ) -> Result<Blob> {
-        let draft = self.draft()?;
-        let index = draft.fill(|file| {
+        let staged = self.draft()?;
+        let index = staged.fill(|file| {
             let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, file));
             fill(&mut writer)?;
             writer.finish()
         })?;
         let descriptor = Descriptor::new(GZIP_LAYER_TYPE, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
-        draft.commit(&self.blob_path(index.blob))?;
-        self.keep(&blob, index)?;
+        staged.commit(&self.blob_path(index.blob))?;
+        self.save_index(&blob, index)?;
         Ok(blob)
     }
 
-    /// Copies a blob in, unless it is there. One that does not match its digest never enters.
+    /// Copies a blob into the store, unless it is there. A blob that does not match its digest is refused.
     pub fn add_blob<R: Read>(
         &self,
         wanted: &Descriptor,
@@ -47,8 +47,8 @@ impl Store {
         if self.has_blob(wanted.digest, wanted.size) {
             return Ok(());
         }
-        let mut draft = self.draft()?;
-        let mut hashing = Hashing::new(&mut draft);
+        let mut staged = self.draft()?;
+        let mut hashing = Hashing::new(&mut staged);
         let source = open()?.take(wanted.size.saturating_add(1));
         io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, source), &mut hashing)?;
         let (digest, size) = hashing.digest_and_size();
@@ -57,109 +57,121 @@ impl Store {
             "the blob {} does not match its digest and size",
             wanted.digest
         );
-        draft.commit(&self.blob_path(digest))
+        staged.commit(&self.blob_path(digest))
     }
 
-    /// Opens a stored layer. The first time, it is indexed, or repacked if another tool wrote it.
+    /// Opens a stored blob. The first time, it is indexed, or repacked if another tool wrote it.
     pub fn layer(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
         self.layer_from(blob, || fs_err::File::open(self.blob_path(blob.descriptor.digest)))
     }
 
-    /// Like [`Self::layer`]. What `open` gives must not end before the blob is in the store.
+    /// Opens a blob that may still be downloading. The reader that `open` returns must not end before
+    /// the blob is in the store.
     pub fn layer_from<R: Read + Seek>(
         &self,
         blob: &Blob,
         open: impl FnOnce() -> io::Result<R>,
     ) -> Result<Arc<IndexedBlob>> {
         let digest = blob.descriptor.digest;
-        if let Some(layer) = lock(&self.open_layers).get(&digest) {
-            return Ok(layer.clone());
+        if let Some(indexed) = lock(&self.blob_cache).get(&digest) {
+            return Ok(indexed.clone());
         }
         match self.read_index(digest, blob.diff_id) {
-            Some(index) => Ok(self.remember(digest, index)),
-            None => {
-                self.index(blob, open).with_context(|| format!("cannot read the layer {digest}"))
-            }
+            Some(index) => Ok(self.cache_blob(digest, index)),
+            None => self
+                .index_or_repack(blob, open)
+                .with_context(|| format!("cannot read the layer {digest}")),
         }
     }
 
-    /// Like [`Self::layer`], with every file hashed. Only a build compares files, so a pull is spared that.
+    /// Opens a blob with every file hashed. Only a build compares files, so a pull is spared that.
     pub fn hashed_layer(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
-        let _one_at_a_time = lock(&self.hashing);
-        let layer = self.layer(blob)?;
-        if layer.index.entries.iter().any(|entry| entry.kind.is_unhashed()) {
-            return self.keep(blob, layer.hashed_index()?);
+        let _one_at_a_time = lock(&self.hashing_lock);
+        let indexed = self.layer(blob)?;
+        if indexed.index.entries.iter().any(|entry| entry.kind.is_unhashed()) {
+            return self.save_index(blob, indexed.hashed_index()?);
         }
-        Ok(layer)
+        Ok(indexed)
     }
 
-    pub fn layers<'a>(
+    pub fn open_blobs<'a>(
         &self,
         blobs: impl IntoIterator<Item = &'a Blob>,
     ) -> Result<Vec<Arc<IndexedBlob>>> {
         blobs.into_iter().map(|blob| self.layer(blob)).collect()
     }
 
-    /// Frees their memory on another thread, since a command that is about to end need not wait for that.
+    /// Frees the open blobs on another thread, so that a command that is about to end need not wait.
     pub fn close_layers(&self) {
-        let open =
-            (std::mem::take(&mut *lock(&self.open_layers)), lock(&self.tallest_stack).take());
-        std::thread::Builder::new().spawn(move || drop(open)).ok();
+        let blobs = std::mem::take(&mut *lock(&self.blob_cache));
+        let stack = lock(&self.tallest_stack).take();
+        std::thread::Builder::new().spawn(move || drop((blobs, stack))).ok();
     }
 
     pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
-        self.stack_of(self.layers(blobs)?)
+        self.build_stack(self.open_blobs(blobs)?)
     }
 
     pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<Stack> {
-        self.stack_of(blobs.iter().map(|blob| self.hashed_layer(blob)).collect::<Result<_>>()?)
+        self.build_stack(blobs.iter().map(|blob| self.hashed_layer(blob)).collect::<Result<_>>()?)
     }
 
-    fn stack_of(&self, layers: Vec<Arc<IndexedBlob>>) -> Result<Stack> {
+    /// Stacks `blobs`. If they start with the tallest stack so far, that one is extended.
+    fn build_stack(&self, blobs: Vec<Arc<IndexedBlob>>) -> Result<Stack> {
         let mut tallest = lock(&self.tallest_stack);
         let height = tallest.as_ref().map_or(0, |stack| stack.layers.len());
-        if layers.len() < height {
+        if blobs.len() < height {
             drop(tallest);
-            return Stack::new(layers);
+            return Stack::new(blobs);
         }
-        let is_beneath = |it: &Stack| it.layers.iter().zip(&layers).all(|(a, b)| Arc::ptr_eq(a, b));
-        let mut stack = tallest.take().filter(is_beneath).map_or_else(|| Stack::new(vec![]), Ok)?;
-        layers.into_iter().skip(stack.layers.len()).try_for_each(|layer| stack.push(layer))?;
+        let is_prefix =
+            |stack: &Stack| stack.layers.iter().zip(&blobs).all(|(a, b)| Arc::ptr_eq(a, b));
+        let mut stack = match tallest.take().filter(is_prefix) {
+            Some(stack) => stack,
+            None => Stack::new(Vec::new())?,
+        };
+        for blob in blobs.into_iter().skip(stack.layers.len()) {
+            stack.push(blob)?;
+        }
         Ok(tallest.insert(stack).clone())
     }
 
-    /// What `derive` makes of a layer, which is kept under `name` and made only once.
+    /// Returns what `derive` computes from `blob`, and caches it on disk under a name and a version.
     pub fn derived<T: Serialize + DeserializeOwned>(
         &self,
-        layer: &IndexedBlob,
-        name: (&str, u32),
+        blob: &IndexedBlob,
+        name_and_version: (&str, u32),
         derive: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let path = self.path("indexes", Digest::of_value(&(name, layer.index.blob)));
-        if let Some(kept) = read_sealed(&path).and_then(|it| postcard::from_bytes(&it).ok()) {
-            return Ok(kept);
+        let path = self.path("indexes", Digest::of_value(&(name_and_version, blob.index.blob)));
+        if let Some(bytes) = read_checksummed(&path)
+            && let Ok(cached) = postcard::from_bytes(&bytes)
+        {
+            return Ok(cached);
         }
         let derived = derive()?;
-        self.draft_with(&sealed(&derived)?)?.commit(&path)?;
+        self.file_with_content(&encode_with_checksum(&derived)?)?.commit(&path)?;
         Ok(derived)
     }
 
-    /// The digest of a blob's tar, if it has an index that can be believed.
-    pub(super) fn indexed_tar(&self, digest: Digest) -> Option<Digest> {
-        let bytes = read_sealed(&self.path("indexes", digest))?;
-        Some(postcard::from_bytes::<(u32, Digest)>(&bytes).ok()?.1)
+    /// Returns the digest of a blob's tar, if the blob has an index whose checksum is right.
+    pub(super) fn indexed_diff_id(&self, digest: Digest) -> Option<Digest> {
+        let bytes = read_checksummed(&self.path("indexes", digest))?;
+        let (_version, diff_id): (u32, Digest) = postcard::from_bytes(&bytes).ok()?;
+        Some(diff_id)
     }
 
     fn read_index(&self, digest: Digest, diff_id: Digest) -> Option<Index> {
-        let bytes = read_sealed(&self.path("indexes", digest))?;
+        let bytes = read_checksummed(&self.path("indexes", digest))?;
         let ((version, found), rest) = postcard::take_from_bytes::<(u32, Digest)>(&bytes).ok()?;
-        let index: Index = (version == INDEX_VERSION && found == diff_id)
-            .then(|| postcard::from_bytes(rest))?
-            .ok()?;
+        if version != INDEX_VERSION || found != diff_id {
+            return None;
+        }
+        let index: Index = postcard::from_bytes(rest).ok()?;
         self.has_blob(index.blob, index.size).then_some(index)
     }
 
-    fn index<R: Read + Seek>(
+    fn index_or_repack<R: Read + Seek>(
         &self,
         blob: &Blob,
         open: impl FnOnce() -> io::Result<R>,
@@ -167,52 +179,52 @@ impl Store {
         let Descriptor { digest, size, .. } = blob.descriptor;
         // A buffer smaller than a member lets most bytes go straight to their place.
         let mut bytes = BufReader::new(open()?);
-        if let Some(index) =
-            blob::index(&mut bytes, digest, size).ok().filter(|it| it.diff_id == blob.diff_id)
+        if let Ok(index) = blob::index(&mut bytes, digest, size)
+            && index.diff_id == blob.diff_id
         {
-            return self.keep(blob, index);
+            return self.save_index(blob, index);
         }
         let mut bytes = BufReader::with_capacity(BUFFER_SIZE, bytes.into_inner());
         bytes.rewind()?;
-        let draft = self.draft()?;
-        let (index, diff_id) = draft
+        let staged = self.draft()?;
+        let (index, diff_id) = staged
             .fill(|file| blob::repack(bytes, size, BufWriter::with_capacity(BUFFER_SIZE, file)))?;
         ensure!(
             diff_id == blob.diff_id,
             "its tar is {diff_id}, and its image says {}",
             blob.diff_id
         );
-        draft.commit(&self.blob_path(index.blob))?;
-        self.keep(blob, index)
+        staged.commit(&self.blob_path(index.blob))?;
+        self.save_index(blob, index)
     }
 
-    /// Keeps `index`, and with it the blob that it describes, as the readable form of `blob`.
-    fn keep(&self, blob: &Blob, index: Index) -> Result<Arc<IndexedBlob>> {
+    /// Stores `index` as the index of `blob`. If `blob` was repacked, it describes the repacked copy.
+    fn save_index(&self, blob: &Blob, index: Index) -> Result<Arc<IndexedBlob>> {
         let digest = blob.descriptor.digest;
-        let bytes = sealed(&(INDEX_VERSION, blob.diff_id, &index))?;
-        self.draft_with(&bytes)?.commit(&self.path("indexes", digest))?;
-        Ok(self.remember(digest, index))
+        let bytes = encode_with_checksum(&(INDEX_VERSION, blob.diff_id, &index))?;
+        self.file_with_content(&bytes)?.commit(&self.path("indexes", digest))?;
+        Ok(self.cache_blob(digest, index))
     }
 
-    fn remember(&self, digest: Digest, index: Index) -> Arc<IndexedBlob> {
-        let layer =
-            Arc::new(IndexedBlob { storage: Storage::File(self.blob_path(index.blob)), index });
-        lock(&self.open_layers).insert(digest, layer.clone());
-        layer
+    fn cache_blob(&self, digest: Digest, index: Index) -> Arc<IndexedBlob> {
+        let storage = Storage::File(self.blob_path(index.blob));
+        let indexed = Arc::new(IndexedBlob { index, storage });
+        lock(&self.blob_cache).insert(digest, indexed.clone());
+        indexed
     }
 }
 
-/// A value, and then the digest of that.
-fn sealed(value: &impl Serialize) -> Result<Vec<u8>> {
+/// Encodes `value`, and appends the digest of that encoding.
+fn encode_with_checksum(value: &impl Serialize) -> Result<Vec<u8>> {
     let mut bytes = postcard::to_stdvec(value)?;
     bytes.extend(Digest::of(&bytes).bytes());
     Ok(bytes)
 }
 
-fn read_sealed(path: &Path) -> Option<Vec<u8>> {
-    std::fs::read(path).ok().filter(|bytes| is_sealed(bytes))
+fn read_checksummed(path: &Path) -> Option<Vec<u8>> {
+    std::fs::read(path).ok().filter(|bytes| has_valid_checksum(bytes))
 }
 
-pub(super) fn is_sealed(bytes: &[u8]) -> bool {
-    bytes.split_last_chunk().is_some_and(|(value, seal)| Digest::of(value).bytes() == seal)
+pub(super) fn has_valid_checksum(bytes: &[u8]) -> bool {
+    bytes.split_last_chunk().is_some_and(|(value, checksum)| Digest::of(value).bytes() == checksum)
 }

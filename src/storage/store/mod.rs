@@ -1,9 +1,9 @@
 //! The store: few, large, immutable files, named by content.
 //!
 //! ```text
-//! v1/blobs/HEX      downloads and layers, by SHA-256
-//! v1/results/HEX    a step's key -> the layers of its output
-//! v1/indexes/HEX    a layer -> its entries and members, or what `check` found in it; can be remade
+//! v1/blobs/HEX      downloads and image blobs, by SHA-256
+//! v1/results/HEX    a step's key -> the blobs of its output
+//! v1/indexes/HEX    a blob -> its entries and members, or what `check` found in it; can be remade
 //! v1/notes/HEX      what earlier runs did; may be lost
 //! v1/logs/          the steps' output
 //! v1/partial/       what is being written
@@ -21,7 +21,7 @@ mod step_results;
 mod usage_journal;
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -42,16 +42,17 @@ use group_sharing::Group;
 use usage_journal::Journal;
 
 const FORMAT: &str = "v1";
-/// Those that hold what is stored.
+/// The folders that hold stored files.
 pub const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "partial", "results"];
 
 pub struct Store {
     root: PathBuf,
     group: Group,
     journal: Option<Journal>,
-    open_layers: Mutex<BTreeMap<Digest, Arc<IndexedBlob>>>,
-    hashing: Mutex<()>,
-    /// A build asks for ever taller stacks of the same layers.
+    blob_cache: Mutex<BTreeMap<Digest, Arc<IndexedBlob>>>,
+    /// Only one blob is hashed at a time.
+    hashing_lock: Mutex<()>,
+    /// A build asks for ever taller stacks of the same blobs, so the tallest one is extended.
     tallest_stack: Mutex<Option<Stack>>,
 }
 
@@ -70,27 +71,36 @@ impl Store {
         Ok(store.recording_uses())
     }
 
-    /// Has `cache gc` count what is asked for as used, where the store is there and can be written.
-    pub fn recording_uses(self) -> Self {
-        let journal = self.root.is_dir().then(|| Journal::start(&self.root, self.group).ok());
-        Self { journal: journal.flatten(), ..self }
+    /// Records for `cache gc` which files this command uses, if the store exists and can be written.
+    pub fn recording_uses(mut self) -> Self {
+        if self.root.is_dir() {
+            self.journal = Journal::start(&self.root, self.group).ok();
+        }
+        self
     }
 
-    /// A store that may be another user's, or not there at all.
+    /// Opens a store without creating anything. It may be another user's, or not exist at all.
     pub fn for_reading(folder: &Path) -> Self {
         Self {
             root: folder.join(FORMAT),
-            group: Group::of(folder),
+            group: Group::from_folder(folder),
             journal: None,
-            open_layers: Mutex::default(),
-            hashing: Mutex::default(),
+            blob_cache: Mutex::default(),
+            hashing_lock: Mutex::default(),
             tallest_stack: Mutex::default(),
         }
     }
 
-    /// While uses are recorded, whatever is asked for here is safe from `cache gc`.
+    /// Keeps `cache gc` from removing the files with this digest, if uses are being recorded.
+    fn claim(&self, digest: Digest) {
+        if let Some(journal) = &self.journal {
+            journal.claim(digest);
+        }
+    }
+
+    /// Returns the path of a stored file, and claims that file.
     fn path(&self, folder: &str, digest: Digest) -> PathBuf {
-        self.journal.iter().for_each(|journal| journal.claim(digest));
+        self.claim(digest);
         self.root.join(folder).join(digest.hex())
     }
 
@@ -102,7 +112,7 @@ impl Store {
         self.blob_path(digest).metadata().is_ok_and(|file| file.len() == size)
     }
 
-    /// A blob that is read whole, if it is here and matches its digest.
+    /// Reads a blob into memory, if it is here and matches its digest.
     pub fn small_blob(&self, digest: Digest) -> Option<Vec<u8>> {
         let path = self.blob_path(digest);
         crate::format::oci::check_json_size(path.metadata().ok()?.len()).ok()?;
@@ -112,34 +122,35 @@ impl Store {
     pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
         let digest = Digest::of(bytes);
         if self.small_blob(digest).is_none() {
-            self.draft_with(bytes)?.commit(&self.blob_path(digest))?;
+            self.file_with_content(bytes)?.commit(&self.blob_path(digest))?;
         }
         Ok(digest)
     }
 
+    /// Creates a file in `partial/`, which enters the store when it is committed.
     pub fn draft(&self) -> Result<AtomicFile> {
-        let draft = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
-        self.group.share(draft.file(), atomic_file::READ_ONLY);
-        Ok(draft)
+        let file = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
+        self.group.share(file.file(), atomic_file::READ_ONLY);
+        Ok(file)
     }
 
-    /// Each node has its own, since a lock may not show on the others.
+    /// Each node has its own partial file, since a lock may not show on other nodes.
     fn partial_path(&self, digest: Digest) -> PathBuf {
         self.path("partial", Digest::of(digest.hex() + &atomic_file::on_this_node()))
     }
 
-    /// What an interrupted download has of this blob. Only for the holder of its lock.
+    /// Opens what an interrupted download left of this blob. The caller must hold the blob's lock.
     pub fn open_partial(&self, digest: Digest) -> Option<File> {
         self.group.open(&self.partial_path(digest)).ok()
     }
 
-    /// Makes a blob of a download that is whole and checked.
+    /// Moves a complete and verified download into `blobs/`.
     pub fn commit_partial(&self, digest: Digest, file: &File) -> Result<()> {
         let partial = self.partial_path(digest);
         let blob = self.blob_path(digest);
         file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
         fs_err::rename(partial, &blob)?;
-        // Last, since a read-only part could not be resumed. Only its owner can do it.
+        // This comes last, since a read-only download could not be resumed. It works only for the owner.
         let mut permissions = file.metadata()?.permissions();
         permissions.set_readonly(true);
         file.set_permissions(permissions).ok();
@@ -147,7 +158,7 @@ impl Store {
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {
-        self.journal.iter().for_each(|journal| journal.claim(Digest::of(name)));
+        self.claim(Digest::of(name));
         self.root.join("logs").join(name)
     }
 
@@ -157,34 +168,38 @@ impl Store {
         Ok(self.group.open(path)?)
     }
 
-    /// Waits until nobody else works on `subject`. `None` if the file system cannot lock.
-    pub fn lock(&self, subject: Digest, on_wait: impl FnOnce()) -> Option<File> {
-        let file = self.group.open(&self.path("locks", subject)).ok()?;
-        if let Err(error) = file.try_lock() {
-            matches!(error, std::fs::TryLockError::WouldBlock).then(on_wait)?;
-            file.lock().ok()?;
+    /// Waits until nobody else works on `key`. Returns `None` if the file system cannot lock.
+    pub fn lock(&self, key: Digest, on_wait: impl FnOnce()) -> Option<File> {
+        let file = self.group.open(&self.path("locks", key)).ok()?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                on_wait();
+                file.lock().ok()?;
+            }
+            Err(TryLockError::Error(_)) => return None,
         }
         Some(file)
     }
 
-    /// A note that cannot be read is as good as none.
-    pub fn note<T: DeserializeOwned>(&self, subject: &impl Serialize) -> Option<T> {
-        let json = std::fs::read(self.path("notes", Digest::of_value(subject))).ok()?;
+    /// Reads what an earlier run noted under `key`. A note that cannot be read counts as missing.
+    pub fn note<T: DeserializeOwned>(&self, key: &impl Serialize) -> Option<T> {
+        let json = std::fs::read(self.path("notes", Digest::of_value(key))).ok()?;
         serde_json::from_slice(&json).ok()
     }
 
-    pub fn set_note(&self, subject: &impl Serialize, note: &impl Serialize) -> Result<()> {
-        let path = self.path("notes", Digest::of_value(subject));
+    pub fn set_note(&self, key: &impl Serialize, note: &impl Serialize) -> Result<()> {
+        let path = self.path("notes", Digest::of_value(key));
         let json = serde_json::to_vec(note)?;
         if std::fs::read(&path).is_ok_and(|old| old == json) {
             return Ok(());
         }
-        self.draft_with(&json)?.commit(&path)
+        self.file_with_content(&json)?.commit(&path)
     }
 
-    fn draft_with(&self, content: &[u8]) -> Result<AtomicFile> {
-        let mut draft = self.draft()?;
-        draft.write_all(content)?;
-        Ok(draft)
+    fn file_with_content(&self, content: &[u8]) -> Result<AtomicFile> {
+        let mut file = self.draft()?;
+        file.write_all(content)?;
+        Ok(file)
     }
 }

@@ -1,4 +1,4 @@
-//! From a step's key to its output.
+//! The build cache, which maps a step's key to its output.
 
 use std::collections::BTreeMap;
 
@@ -13,11 +13,11 @@ use crate::recipe::plan::Key;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
-    /// Empty if the step changed nothing.
+    /// There are no blobs if the step changed nothing.
     pub blobs: Vec<Blob>,
     /// Whether the blobs are a whole image, with nothing beneath for a whiteout to hide.
     pub is_whole: bool,
-    /// Whether it, or something that it was built on, was made in an earlier build's folder.
+    /// Whether the output, or something that it was built on, was made in an earlier build's folder.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_resumed: bool,
     /// The blobs, by position, that hold one GPU's kernel files.
@@ -26,13 +26,13 @@ pub struct Output {
 }
 
 impl Output {
-    /// Equal for outputs that give a step the same files.
+    /// Returns a digest that is equal for outputs that give a step the same files.
     pub fn content(&self) -> Digest {
-        let tars: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
-        Digest::of_value(&(tars, self.is_whole, self.is_resumed))
+        let diff_ids: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
+        Digest::of_value(&(diff_ids, self.is_whole, self.is_resumed))
     }
 
-    /// Without the parts that are of no use to `target`.
+    /// Returns the output without the blobs that are of no use to `target`.
     pub fn for_target(&self, target: Option<&Target>) -> Self {
         let mut kept =
             Self { is_whole: self.is_whole, is_resumed: self.is_resumed, ..Self::default() };
@@ -45,7 +45,7 @@ impl Output {
         kept
     }
 
-    /// The neutral part and each GPU's, if they have files.
+    /// Splits the output into its GPU-neutral part and one part for each GPU. No part is empty.
     pub fn parts(&self) -> Vec<Self> {
         let mut parts: BTreeMap<_, Self> = BTreeMap::new();
         for (number, blob) in self.blobs.iter().enumerate() {
@@ -57,7 +57,9 @@ impl Output {
     }
 
     pub fn push(&mut self, blob: Blob, only_for: Option<Code>) {
-        self.only_for.extend(only_for.map(|code| (self.blobs.len(), code)));
+        if let Some(code) = only_for {
+            self.only_for.insert(self.blobs.len(), code);
+        }
         self.blobs.push(blob);
     }
 
@@ -77,22 +79,23 @@ impl Store {
         output.blobs.iter().all(|blob| self.has_blob(blob.descriptor.digest, blob.descriptor.size))
     }
 
+    /// The output stored for `key`, if all of its blobs are here too.
     pub fn whole_result(&self, key: Key) -> Option<Output> {
         self.result(key).filter(|output| self.has_output(output))
     }
 
-    /// Returns the output that now stands for `key`. The first one stored wins, so that builders who
-    /// race on a script that is not deterministic go on from the same bytes.
+    /// Stores `output` for `key`, and returns the output to use. The first one stored wins, so that
+    /// builders who race on a script that is not deterministic go on from the same bytes.
     pub fn set_result(&self, key: Key, output: &Output) -> Result<Output> {
         let path = self.path("results", key.0);
         let json = serde_json::to_vec(output)?;
-        self.draft_with(&json)?.commit_unless_present(&path)?;
+        self.file_with_content(&json)?.commit_unless_present(&path)?;
         if let Some(first) =
             self.result(key).filter(|first| first == output || self.has_output(first))
         {
             return Ok(first);
         }
-        self.draft_with(&json)?.commit(&path)?;
+        self.file_with_content(&json)?.commit(&path)?;
         self.result(key).context("the store lost a result as it was written")
     }
 }

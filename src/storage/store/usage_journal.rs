@@ -1,4 +1,4 @@
-//! Which files each command uses. `cache gc` learns their age from this, and what it must leave.
+//! Records which files each command uses, so that `cache gc` knows their age and which are in use.
 //!
 //! A command writes a digest into its journal, and then looks for the collector's flag. The collector
 //! raises the flag, and then reads the journals. So one of them sees the other, with no lock.
@@ -19,11 +19,12 @@ use crate::system::{atomic_file, host};
 const FOLDER: &str = "uses";
 const FLAG: &str = "collecting";
 /// How long the flag stays up at a time.
-pub const ROUND: Duration = Duration::from_secs(1);
+pub const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// A flag that stays up this long was left by a collector that was killed.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STALE_FLAG_AGE: Duration = Duration::from_secs(10);
 
-/// It is `NAME@NODE` while its command runs, and then is named by its content.
+/// One command's list of digests. Its file is `NAME@NODE` while the command runs, and is then
+/// renamed after its content.
 pub struct Journal {
     path: PathBuf,
     flag: PathBuf,
@@ -41,7 +42,7 @@ impl Journal {
             .permissions(Permissions::from_mode(atomic_file::WRITABLE));
         let (file, path) = builder.tempfile_in(root.join(FOLDER))?.keep()?;
         group.share(&file, atomic_file::WRITABLE);
-        // Without locks, it counts as running for longer.
+        // Without locks, the journal of a killed command counts as running for longer.
         file.try_lock().ok();
         Ok(Self { path, flag: root.join(FLAG), claims: (file, BTreeSet::new()).into() })
     }
@@ -50,16 +51,16 @@ impl Journal {
         let (file, claimed) = &mut *lock(&self.claims);
         // On a full disk the build fails by itself, with a better message.
         if claimed.insert(digest) && file.write_all(digest.bytes()).is_ok() {
-            self.wait_for_the_round_to_end();
+            self.wait_for_collector();
         }
     }
 
-    fn wait_for_the_round_to_end(&self) {
-        let raised = || self.flag.metadata().and_then(|it| it.modified()).ok();
-        let round = raised();
+    fn wait_for_collector(&self) {
+        let raised_at = || self.flag.metadata().and_then(|metadata| metadata.modified()).ok();
+        let first_seen = raised_at();
         let start = Instant::now();
-        while round.is_some() && raised() == round {
-            if start.elapsed() > PATIENCE {
+        while first_seen.is_some() && raised_at() == first_seen {
+            if start.elapsed() > STALE_FLAG_AGE {
                 std::fs::remove_file(&self.flag).ok();
                 return;
             }
@@ -71,39 +72,42 @@ impl Journal {
 impl Drop for Journal {
     fn drop(&mut self) {
         // Commands that used the same files leave one record between them.
-        let name = Digest::of_value(&lock(&self.claims).1).hex();
+        let (_, claimed) = &*lock(&self.claims);
+        let name = Digest::of_value(claimed).hex();
         std::fs::rename(&self.path, self.path.with_file_name(name)).ok();
     }
 }
 
 /// What one command used.
-pub struct Use {
+pub struct Record {
     pub path: PathBuf,
     pub time: SystemTime,
     pub is_running: bool,
     pub digests: Vec<Digest>,
 }
 
-pub fn read(root: &Path, also_ended: bool) -> io::Result<Vec<Use>> {
-    let mut uses = Vec::new();
+pub fn read(root: &Path, include_ended: bool) -> io::Result<Vec<Record>> {
+    let mut records = Vec::new();
     for name in host::list(&root.join(FOLDER))? {
         let path = root.join(FOLDER).join(&name);
         let is_running = name.to_string_lossy().contains(atomic_file::ON_NODE)
             && atomic_file::may_be_written(&path);
-        if !is_running && !also_ended {
+        if !is_running && !include_ended {
             continue;
         }
-        // It may have ended since it was listed.
+        // The command may have ended since it was listed.
         let Some(bytes) = host::read_if_present(&path)? else { continue };
-        let Ok(time) = path.metadata().and_then(|it| it.modified()) else { continue };
-        let digests = bytes.as_chunks().0.iter().copied().map(Digest::from).collect();
-        uses.push(Use { path, time, is_running, digests });
+        let Ok(time) = path.metadata().and_then(|metadata| metadata.modified()) else { continue };
+        let (chunks, _) = bytes.as_chunks();
+        let digests = chunks.iter().copied().map(Digest::from).collect();
+        records.push(Record { path, time, is_running, digests });
     }
-    Ok(uses)
+    Ok(records)
 }
 
-/// Calls `remove` with all that running commands have claimed. For a [`ROUND`], they claim no more.
-pub fn holding_claims(
+/// Calls `remove` with all that running commands have claimed. Meanwhile they claim no more,
+/// so `remove` should return within [`MAX_PAUSE`].
+pub fn with_claims_paused(
     root: &Path,
     remove: impl FnOnce(BTreeSet<Digest>) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -115,6 +119,6 @@ pub fn holding_claims(
         _ => {}
     }
     let running = read(root, false)?.into_iter();
-    let result = remove(running.flat_map(|it| it.digests).collect());
+    let result = remove(running.flat_map(|record| record.digests).collect());
     host::remove_if_present(&flag).and(result)
 }
