@@ -5,7 +5,7 @@
 //!                                                      SIF <--copy-- OCI image <--+
 //! ```
 //!
-//! The command line is the interface, and [`main`] is all that this library exports. Each folder
+//! The command line is the interface, and [`main`] is all that this library offers. Each folder
 //! below imports only from those before it. `docs/design/architecture.md` follows one `make` through them.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
@@ -32,6 +32,13 @@ mod image;
 mod ops;
 
 mod cli;
+
+/// The entry points of the fuzz targets in `fuzz/`.
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::format::fuzzing::{binary, blob, reference, sif, squashfs};
+}
 
 /// Runs imgbuild with this process's arguments.
 ///

@@ -3,6 +3,8 @@
 pub mod binary;
 pub mod blob;
 pub mod compression;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod oci;
 pub mod sbom;
 pub mod sif;
