@@ -11,7 +11,9 @@ use super::output::count;
 use super::{Terminal, exit_code};
 use crate::base::target::Target;
 use crate::ops;
-use crate::ops::check::{CheckRequest, CheckResult, CheckedImage, Level, Verdict, describe};
+use crate::ops::check::{
+    CheckRequest, CheckResult, CheckedImage, GpuSupport, Level, Verdict, describe,
+};
 
 #[derive(Args)]
 pub struct Check {
@@ -53,8 +55,8 @@ impl Display for CheckedImage {
             }
         }
 
-        let describe_target = |target: &str| match report.serves.get(target)?.as_str() {
-            "native" => Some(target.to_owned()),
+        let describe_target = |target: &str| match report.serves.get(target)? {
+            GpuSupport::Native => Some(target.to_owned()),
             how => Some(format!("{target} ({how})")),
         };
         let served: Vec<_> = Target::processors().filter_map(describe_target).collect();

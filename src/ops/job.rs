@@ -54,7 +54,8 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
         name: request.name.clone().unwrap_or_else(default_name),
         nodes: request.nodes,
         tasks_per_node: tasks_per_node.unwrap_or(1).max(1),
-        run: (program, run_options(&settings)?),
+        program,
+        run_options: run_options(&settings)?,
     };
     let script = job.script()?;
     if !settings.skips_check {

@@ -3,10 +3,7 @@
 //! In each ecosystem's folder, `solve` chooses packages, `archive` reads a package's file, and
 //! `install` runs inside the sandbox. `pypi` builds on `conda`, which supplies uv and most Pythons.
 
-mod command;
 pub mod conda;
 pub mod deb;
 pub mod pypi;
 pub mod solver;
-
-pub use command::run;

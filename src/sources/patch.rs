@@ -1,5 +1,6 @@
 //! Applies a patch to a source. It runs inside the sandbox, and needs no `patch` program there.
 
+use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,16 @@ use diffy::patch_set::{FileMode, FileOperation, FilePatch, ParseOptions, PatchKi
 use crate::base::image_path::{normalize, split};
 use crate::format::tree::{EPOCH, Meta};
 use crate::storage::scratch::{at, set_meta};
+
+/// The source has the patch's change already.
+#[derive(Debug)]
+pub struct AlreadyApplied(String);
+
+impl fmt::Display for AlreadyApplied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// Applies `patch` to the files in `folder`. A hunk may have moved, but its context must match
 /// exactly.
@@ -108,7 +119,7 @@ fn apply_to_file(patch: &FilePatch<'_, [u8]>, folder: &Path, has_prefix: bool) -
             (fs_err::read(path)?, Meta { mtime, ..Meta::new(metadata.mode()) })
         }
         None if paths.new.as_deref().is_some_and(Path::exists) => {
-            bail!("`{name}` is there already")
+            bail!(AlreadyApplied(format!("`{name}` is there already")))
         }
         None => (Vec::new(), Meta::new(0o644)),
     };
@@ -117,7 +128,7 @@ fn apply_to_file(patch: &FilePatch<'_, [u8]>, folder: &Path, has_prefix: bool) -
         PatchKind::Text(text) => match diffy::apply_bytes(&old, text) {
             Ok(new) => new,
             Err(_) if diffy::apply_bytes(&old, &text.reverse()).is_ok() => {
-                bail!("`{name}` has this change already")
+                bail!(AlreadyApplied(format!("`{name}` has this change already")))
             }
             Err(error) => bail!("`{name}` has other lines than it expects: {error}"),
         },

@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 pub mod cachedir_tag;
+pub mod command;
 pub mod config;
 pub mod glibc;
 pub mod gpus;

@@ -30,30 +30,14 @@ const FILTER_PREFIXES: [&str; 3] = ["SINFO_", "SQUEUE_", "SCANCEL_"];
 pub type JobId = u64;
 
 /// The scheduler options that a user can give for any job.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Scheduler")]
 pub struct Allocation {
-    /// The project to charge
-    #[arg(short = 'A', long)]
     pub account: Option<String>,
-    /// The queue, or partition
-    #[arg(long, visible_alias = "partition")]
+    /// The queue, which Slurm calls a partition.
     pub queue: Option<String>,
-    /// The time limit: `2h`, `90min`, or as the scheduler writes it
-    #[arg(short, long, value_parser = parse_time_limit)]
+    /// The time limit, as the scheduler writes it.
     pub time: Option<String>,
-    /// Any other option of the scheduler, as in `--option=--qos=debug`; may be repeated
-    #[arg(long = "option", value_name = "OPTION", allow_hyphen_values = true)]
+    /// Any other options of the scheduler.
     pub options: Vec<String>,
-}
-
-fn parse_time_limit(text: &str) -> Result<String, &'static str> {
-    if !text.is_empty() && text.chars().all(|c| c.is_ascii_digit() || ":-".contains(c)) {
-        return Ok(text.into());
-    }
-    let signed = text.parse::<jiff::SignedDuration>().ok();
-    let duration = signed.and_then(|duration| duration.try_into().ok());
-    duration.map(clock).ok_or("expected a length of time, such as `2h`, `90min` or `02:00:00`")
 }
 
 /// Formats a duration as `HH:MM:SS`, which Slurm and PBS both read.

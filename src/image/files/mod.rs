@@ -24,10 +24,10 @@ use crate::base::target::Target;
 use crate::format::binary::Facts;
 use crate::format::blob::FILES_PER_TASK;
 use crate::format::tree::{Node, Origin, Tree};
+use crate::recipe::plan::label;
 use crate::recipe::spec::Waiver;
 use crate::storage::scratch::at;
 use contents::{Contents, FileLocation, read_from_disk};
-use created_by::CreatedBy;
 use package_owners::PackageOwners;
 
 /// No more than this is read of a package list or a script.
@@ -50,7 +50,7 @@ pub struct Files {
     scan_mode: Depth,
     contents: Contents,
     /// What created each blob, by the blob's number.
-    history: Vec<CreatedBy>,
+    history: Vec<String>,
     /// The number of the blob that each node of a SIF came from, which its origin does not tell.
     sif_blob_numbers: Option<BTreeMap<Origin, usize>>,
     owners: OnceCell<PackageOwners>,
@@ -171,10 +171,6 @@ impl Files {
 
     /// The step or the command that created `path`, as text to show.
     pub fn maker(&self, path: &[u8]) -> Option<&String> {
-        Some(&self.history_entry(path)?.text)
-    }
-
-    fn history_entry(&self, path: &[u8]) -> Option<&CreatedBy> {
         let origin = self.tree.get(path)?.origin;
         let blob_number = match &self.sif_blob_numbers {
             Some(numbers) => *numbers.get(&origin)?,
@@ -190,7 +186,7 @@ impl Files {
 
     /// The name of the layer whose script created `path`.
     pub fn script_layer(&self, path: &[u8]) -> Option<&str> {
-        self.history_entry(path)?.script_layer()
+        label::script_layer(self.maker(path)?)
     }
 
     /// The package that installed `path`, as text to show.

@@ -11,7 +11,7 @@ use bstr::{BString, ByteSlice};
 use rustix::fs::Access;
 
 use super::contents::{Contents, FileLocation};
-use super::created_by::CreatedBy;
+use super::created_by;
 use super::{Depth, Files, environment};
 use crate::base::byte_range::ByteRange;
 use crate::base::diagnostic::Diagnostic;
@@ -33,7 +33,7 @@ impl Files {
     /// Opens an image whose blobs are in the store.
     pub fn of_image(store: &Store, image: &Image, scan_mode: Depth) -> Result<Self> {
         let mut files = Self::of_blobs(store, &image.blobs(), scan_mode)?;
-        files.history = CreatedBy::from_history(image);
+        files.history = created_by::from_history(image);
         files.apply_config(&image.config.runtime)?;
         Ok(files)
     }
@@ -46,7 +46,7 @@ impl Files {
         waivers: Vec<Waiver>,
     ) -> Result<Self> {
         Ok(Self {
-            history: vec![CreatedBy::new(step_name.into()); blobs.len()],
+            history: vec![step_name.into(); blobs.len()],
             waivers,
             ..Self::of_blobs(store, blobs, Depth::Whole)?
         })
@@ -90,7 +90,7 @@ impl Files {
             let blob_numbers =
                 sif.layer_runs.iter().flat_map(|&(blob, count)| std::iter::repeat_n(blob, count));
             files.sif_blob_numbers = Some(origins.zip(blob_numbers).collect());
-            files.history = CreatedBy::from_history(image);
+            files.history = created_by::from_history(image);
         } else {
             files.env = environment::from_startup_scripts(&files);
         }

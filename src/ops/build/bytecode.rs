@@ -16,8 +16,8 @@ use super::copied_bytecode;
 use crate::base::digest::Digest;
 use crate::base::image_path::split;
 use crate::format::tree::{EPOCH, Entry, Kind, Tree};
-use crate::packages::run;
 use crate::storage::scratch::{Scan, at};
+use crate::system::command::run;
 use crate::system::host;
 
 /// Bytecode depends on what its process compiled before, so the batches must not depend on the cores.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Build;
-use super::unpack_sources::PATCH_ERROR;
+use super::unpack_sources::{PATCH_ALREADY_APPLIED, PATCH_FAILED};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::quote_if_needed;
 use crate::recipe::plan::{Action, Step, StepId};
@@ -36,13 +36,16 @@ const SYMPTOMS: [(&[&str], &str); 3] = [
     ),
 ];
 
-pub fn source_failure(label: &str, tail: &str) -> Diagnostic {
-    let hint = if !tail.contains(PATCH_ERROR) {
-        "check that the file is whole, and is what its name says"
-    } else if tail.contains("already") {
-        "this version of the source needs no such patch; remove it from `patches`"
-    } else {
-        "make it anew against this version of the source, with `git diff` or `diff -ru a b`, or remove it from `patches`"
+pub fn source_failure(label: &str, status: i32, tail: &str) -> Diagnostic {
+    let hint = match u8::try_from(status) {
+        Ok(PATCH_ALREADY_APPLIED) => {
+            "this version of the source needs no such patch; remove it from `patches`"
+        }
+        Ok(PATCH_FAILED) => {
+            "make it anew against this version of the source, with `git diff` or `diff -ru a b`, or \
+             remove it from `patches`"
+        }
+        _ => "check that the file is whole, and is what its name says",
     };
     Diagnostic::failure(format!("cannot prepare the sources of `{label}`")).quote(tail).hint(hint)
 }

@@ -81,7 +81,7 @@ impl Build<'_> {
                 return anyhow::Ok(());
             }
             if is_unpacking {
-                bail!(source_failure(&label, &log.tail()));
+                bail!(source_failure(&label, status, &log.tail()));
             }
             work.move_to(&failed_path)?;
             bail!(self.script_failure(id, status, &log.tail(), &log_path))

@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::unpack_sources::Sources;
 use super::{HOME, bytecode, conda_activation};
 use crate::base::shell_quoting::STRICT_SHELL;
-use crate::packages::{conda, deb, pypi, run};
+use crate::packages::{conda, deb, pypi};
 use crate::recipe::lock::Package;
 use crate::storage::sandbox::{INPUTS, Sandbox};
 use crate::storage::scratch::Scratch;
+use crate::system::command::run;
 
 /// What the sandbox's process is sent.
 #[derive(Serialize, Deserialize)]

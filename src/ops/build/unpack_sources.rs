@@ -18,14 +18,15 @@ use crate::base::image_path::join;
 use crate::format::tree::EPOCH;
 use crate::ops::resolve::provenance::NATIVE_SOURCES;
 use crate::sources::{archive, patch};
-use crate::storage::sandbox::BUILD;
+use crate::storage::sandbox::{BUILD, TaskError};
 use crate::storage::scratch::{at, remove_tree, set_time};
 use crate::system::host;
 
 /// The folder of `/build` in which sources are prepared. Folders are copied there from outside.
 pub const INCOMING: &str = ".incoming";
-/// Every error about a patch starts with this. The step's log is all that leaves the sandbox.
-pub const PATCH_ERROR: &str = "cannot apply the patch";
+/// The exit statuses of a task whose patch does not fit, and of one whose patch is not needed.
+pub const PATCH_FAILED: u8 = 3;
+pub const PATCH_ALREADY_APPLIED: u8 = 4;
 /// The file in the home folder that lists the sources as they were before the script ran.
 const MANIFEST_FILE: &str = ".sources";
 const NATIVE_EXTENSIONS: [&str; 10] =
@@ -74,8 +75,13 @@ impl Sources {
             archive::unpack(file, file_name, &incoming.join(source))?;
         }
         for Patch { name, text, source } in &self.patches {
-            patch::apply(text, &incoming.join(source))
-                .with_context(|| format!("{PATCH_ERROR} `{name}` to `{source}`"))?;
+            patch::apply(text, &incoming.join(source)).map_err(|error| {
+                let is_applied = error.is::<patch::AlreadyApplied>();
+                error.context(TaskError {
+                    status: if is_applied { PATCH_ALREADY_APPLIED } else { PATCH_FAILED },
+                    message: format!("cannot apply the patch `{name}` to `{source}`"),
+                })
+            })?;
         }
         let mut manifest = Manifest::new();
         add_to_manifest(&incoming, b"", &mut manifest)?;

@@ -39,20 +39,16 @@ impl GpuSupport {
             Fit::Unknown | Fit::No => None,
         }
     }
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Native => "native",
-            Self::Generic => "generic",
-            Self::Jit => "jit",
-            Self::UnusualFeatures => "unusual-features",
-        }
-    }
 }
 
 impl Display for GpuSupport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
+        f.write_str(match self {
+            Self::Native => "native",
+            Self::Generic => "generic",
+            Self::Jit => "jit",
+            Self::UnusualFeatures => "unusual-features",
+        })
     }
 }
 

@@ -25,6 +25,7 @@ use anyhow::Result;
 
 pub use command::{CheckRequest, CheckResult, CheckedImage, check};
 pub use finding::{Finding, Level, describe};
+pub use gpu_coverage::GpuSupport;
 pub use loader::{Loader, Object, Process, is_driver_library};
 pub use report::{Report, Verdict};
 pub use site_compatibility::COLLECTIVE_LIBRARIES;

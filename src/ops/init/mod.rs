@@ -1,7 +1,7 @@
 //! Writes the first files of a project. An existing file is never replaced.
 
-mod command;
 mod catalogue_copy;
+mod command;
 mod discover;
 
 use std::collections::BTreeMap;
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-pub use command::{InitRequest, InitResult, init};
 pub use catalogue_copy::{copy_layer, copy_site};
+pub use command::{InitRequest, InitResult, init};
 pub use discover::{Choice, Discovery};
 
 use crate::base::diagnostic::Diagnostic;

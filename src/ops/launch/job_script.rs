@@ -12,6 +12,7 @@ use super::host_libraries::HostLibraries;
 use super::{Bind, LINE_CONTINUATION, Request, Runnable, WritableEnv};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::{quote_if_needed, words};
+use crate::image::outputs::Format;
 use crate::ops::check::{self, Destination};
 use crate::recipe::spec::{Check, Runtime, Scheduler, Text};
 use crate::system::slurm::Allocation;
@@ -23,8 +24,10 @@ pub struct Job<'a> {
     pub name: String,
     pub nodes: NonZero<usize>,
     pub tasks_per_node: usize,
-    /// The path of imgbuild, and the options to give to `imgbuild run`.
-    pub run: (String, Vec<String>),
+    /// The path of imgbuild.
+    pub program: String,
+    /// The options to give to `imgbuild run`.
+    pub run_options: Vec<String>,
 }
 
 impl Job<'_> {
@@ -90,7 +93,7 @@ impl Job<'_> {
             let start = self.write_pyxis_setup(&mut script)?;
             writeln!(script, "\n{launcher}{LINE_CONTINUATION}{start}{LINE_CONTINUATION}{command}")?;
         } else {
-            let (program, options) = &self.run;
+            let Self { program, run_options: options, .. } = self;
             let program = quote_if_needed(program);
             let options = words(options);
             let command = if command.is_empty() {
@@ -211,7 +214,7 @@ fi"#
                 None | Some("/tmp") => "/tmp".into(),
                 Some(scratch) => format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp"),
             };
-            let extension = runtime.format();
+            let extension = Format::for_runtime(*runtime).extension();
             writeln!(
                 script,
                 r#"

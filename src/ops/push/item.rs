@@ -15,6 +15,7 @@ use crate::format::sbom;
 use crate::image::{Source, describe_sif};
 use crate::net::registry::Upload;
 use crate::ops::Context;
+use crate::recipe::plan;
 
 pub struct PushItem {
     pub target: Option<Target>,
@@ -69,8 +70,9 @@ impl PushItem {
 /// Our own images have their bill of materials in their last blob, which is small.
 fn read_sbom(context: &Context<'_>, source: &Source<'_>, image: &Image) -> Result<Option<Vec<u8>>> {
     let last = image.config.history.last();
-    let is_ours =
-        last.is_some_and(|last| last.created_by.strip_prefix(History::OURS) == Some("finish"));
+    let is_ours = last.is_some_and(|last| {
+        last.created_by.strip_prefix(History::OURS) == Some(plan::label::FINISH)
+    });
     let Some(blob) = image.blobs().pop().filter(|_| is_ours) else { return Ok(None) };
     let blobs = [blob];
     source.import(&blobs)?;

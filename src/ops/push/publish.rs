@@ -102,7 +102,10 @@ impl Publisher<'_> {
         if let Some(sbom) = sbom {
             repository.attach(manifest, sbom::MEDIA_TYPE, sbom, &[])?;
         }
-        if let Some(key) = self.key {
+        // No two ECDSA signatures are equal, so each push would otherwise attach one more.
+        if let Some(key) = self.key
+            && !repository.is_signed(manifest.digest, &key.public())?
+        {
             let bundle = key.sign(manifest.digest)?;
             repository.attach(
                 manifest,

@@ -14,9 +14,9 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use super::META_FOLDER;
-use crate::packages::run;
 use crate::recipe::lock::Package;
 use crate::recipe::spec::{CONDA_PREFIX, DEFAULT_PATH};
+use crate::system::command::run;
 use crate::system::{cachedir_tag, host};
 
 /// Packages are extracted on the prefix's mount, so that their files can be hard-linked into it.

@@ -10,8 +10,8 @@ use rayon::prelude::*;
 
 use super::STATUS_PATH;
 use super::archive::Deb;
-use crate::packages::run;
 use crate::recipe::lock::Package;
+use crate::system::command::run;
 use crate::system::host;
 
 /// This package makes `/bin` and `/lib` links into `/usr`, which every other package relies on.

@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 use super::archive::{wheel_files, wheel_name, wheel_version};
 use super::from_conda;
 use super::metadata::public_version;
-use crate::packages::{conda, run};
+use crate::packages::conda;
 use crate::recipe::lock::Package;
 use crate::recipe::spec::{BUILT_FOLDER, CONDA_PREFIX, PROJECT_FOLDER};
 use crate::storage::scratch::remove_tree;
+use crate::system::command::run;
 use crate::system::host;
 
 /// uv's cache is on Python's mount, so that files can be hard-linked from it.

@@ -19,8 +19,11 @@ impl Metadata {
     /// Parses `fields`. Older setuptools lists the requirements only in `requires_txt`.
     pub fn parse(fields: &str, requires_txt: Option<&str>) -> Self {
         let mut metadata = Self::default();
-        let fields = fields.lines().take_while(|line| !line.is_empty());
-        for (key, value) in fields.filter_map(|line| line.split_once(':')) {
+        let text = fields.replace("\r\n", "\n");
+        let (header, _description) = text.split_once("\n\n").unwrap_or((&text, ""));
+        // A line that starts with white space continues the one before it.
+        let header = header.replace("\n ", " ").replace("\n\t", " ");
+        for (key, value) in header.lines().filter_map(|line| line.split_once(':')) {
             let value = value.trim();
             match key.to_lowercase().as_str() {
                 "name" => metadata.name = Ecosystem::Pypi.package_in(value),
@@ -76,5 +79,18 @@ pub fn is_met(requirement: &Requirement, version: &str) -> bool {
     match (&requirement.version_or_url, version.parse()) {
         (Some(VersionOrUrl::VersionSpecifier(allowed)), Ok(version)) => allowed.contains(&version),
         _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folded_field_is_read_whole() {
+        let fields = "Name: a\r\nLicense: MIT\r\n        Version: 9\r\nRequires-Dist: b ;\r\n extra == 'c'\r\n";
+        let metadata = Metadata::parse(fields, None);
+        assert_eq!(metadata.version, "");
+        assert_eq!(metadata.requires, ["b ; extra == 'c'"]);
     }
 }

@@ -4,6 +4,7 @@
 //! use them.
 
 mod cache_key;
+pub mod label;
 mod planner;
 mod step;
 

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::label;
 use super::step::{Action, SourceInput, Step, StepId, StepUsage, ToolPins};
 use super::{Plan, PlannedImage, VariantInputs};
 use crate::base::diagnostic::Diagnostic;
@@ -54,7 +55,7 @@ pub fn plan_image(
     let finish = Step {
         visible_target: visible_target.clone(),
         env: if activates { env.clone() } else { Env::new() },
-        ..Step::new("finish", TOP_LAYER, Action::Finish { record, activates }, &stack)
+        ..Step::new(label::FINISH, TOP_LAYER, Action::Finish { record, activates }, &stack)
     };
     stack.push(planner.add(finish));
     if with_tests {
@@ -250,11 +251,11 @@ impl<'a> Planner<'a> {
 }
 
 fn layer_step(layer: &Layer, purpose: Purpose, action: Action, sees: &[StepId]) -> Step {
-    let (prefix, kernel_files) = match purpose {
-        Purpose::Image => ("", layer.kernel_files.clone()),
-        Purpose::Build => ("build ", Vec::new()),
+    let (is_for_build, kernel_files) = match purpose {
+        Purpose::Image => (false, layer.kernel_files.clone()),
+        Purpose::Build => (true, Vec::new()),
     };
-    let name = format!("{}: {prefix}{}", layer.name, action.kind());
+    let name = label::for_layer(&layer.name, &action, is_for_build);
     Step { kernel_files, ..Step::new(&name, &layer.name, action, sees) }
 }
 

@@ -153,7 +153,8 @@ impl Spec {
         written: &Variant,
         expansion: &Expansion,
         selection: &Selection,
-        (library, catalogue): (&dyn Library, &Catalogue),
+        library: &dyn Library,
+        catalogue: &Catalogue,
     ) -> Result<Variant> {
         let context = graph::ExpansionContext { expansion, written, catalogue };
         let adds_nothing = expansion.is_empty() && expansion.constraints.is_empty();

@@ -128,15 +128,6 @@ impl Runtime {
             Self::Pyxis => "pyxis",
         }
     }
-
-    /// The file extension of the output of `make` that this runtime runs.
-    pub fn format(self) -> &'static str {
-        match self {
-            Self::Apptainer | Self::Singularity => "sif",
-            Self::Podman | Self::PodmanHpc => "oci",
-            Self::Pyxis => "sqsh",
-        }
-    }
 }
 
 impl Site {

@@ -33,7 +33,7 @@ pub fn serve<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
             drop(errors);
             let Err(error) = run(task) else { return ExitCode::SUCCESS };
             writeln!(io::stderr(), "{error:#}").ok();
-            ExitCode::FAILURE
+            error.downcast_ref::<TaskError>().map_or(ExitCode::FAILURE, |error| error.status.into())
         }
         Err(error) => {
             writeln!(errors, "{error:#}").ok();
@@ -43,6 +43,19 @@ pub fn serve<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
                 ExitCode::FAILURE
             }
         }
+    }
+}
+
+/// An error that ends a task with a status of its own, by which the caller can tell it from others.
+#[derive(Debug)]
+pub struct TaskError {
+    pub status: u8,
+    pub message: String,
+}
+
+impl fmt::Display for TaskError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 

@@ -18,7 +18,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use helper::{is_helper, serve};
+pub use helper::{TaskError, is_helper, serve};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::format::tree::Meta;

@@ -112,7 +112,7 @@ fn request_digest(written: &Variant, base: Option<&BaseImage>) -> Result<String>
 impl Expander<'_, '_> {
     fn evaluate(&self, expansion: &Expansion) -> Result<Variant> {
         let Locker { found, selection, .. } = &*self.locker;
-        found.spec.expand(self.written, expansion, selection, (&found.project, &self.catalogue))
+        found.spec.expand(self.written, expansion, selection, &found.project, &self.catalogue)
     }
 
     /// Locks the variant with the lock's expansion. Returns `None` if that is missing or outdated.

@@ -160,6 +160,9 @@ fn a_pyproject_brings_its_python_extras_groups_sources_and_indexes() {
         "conda python=3.12 | --override numpy<2 | torch | pytest | ruff | einops | rich | \
          tool[\"cli\"] @ git+https://example.com/tool@v1 | member[] @ libs/a | https://example.com/whl/cu124 [\"torch\"]"
     );
+    let with_slash = PYPROJECT.replace("libs/*", "a/");
+    let moved = [("pyproject.toml", &*with_slash), ("a/pyproject.toml", files[1].1)];
+    assert!(requirements("project = '.'", &moved).contains("member[] @ a |"));
     assert!(
         requirements("requirements = 'pyproject.toml'", &files)
             .starts_with("--override numpy<2 | torch | tool")

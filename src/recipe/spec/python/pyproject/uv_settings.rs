@@ -237,8 +237,8 @@ impl Importer<'_> {
         let root = file.location().sibling("");
         let mut folders: Vec<Location> = Vec::new();
         for pattern in &settings.workspace.members {
-            let (parent, last) =
-                pattern.trim_end_matches('/').rsplit_once('/').unwrap_or(("", pattern));
+            let folder = pattern.trim_end_matches('/');
+            let (parent, last) = folder.rsplit_once('/').unwrap_or(("", folder));
             let glob = globset::Glob::new(last)
                 .map_err(|error| file.find(pattern).error(format!("bad pattern: {error}")))?
                 .compile_matcher();
