@@ -1,4 +1,5 @@
-//! Downloads and registries.
+//! Everything that uses the network: downloads, and OCI registries.
 
 pub mod fetch;
 pub mod registry;
+mod retry;

@@ -1,24 +1,28 @@
-//! The one downloader. It fetches exactly the files that a lock names, and checks each by hash.
+//! Downloads the files that a lock names into the store, and checks each against its digest.
 
-mod download;
+mod downloader;
 pub mod http;
 mod mirrors;
 mod partial_file;
-mod probe;
+mod reachability;
 mod system_mirrors;
+pub(super) mod urls;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Seek;
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 use url::Url;
 
-pub use download::{Gateway, Missing};
-pub use mirrors::{Mirrors, Origin, join, redacted};
-pub use probe::Needs;
+pub use downloader::{Body, Missing, RemoteFile};
+pub use mirrors::Mirrors;
+pub use reachability::Needs;
 pub use system_mirrors::debian_codename;
+pub use urls::join;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -29,25 +33,48 @@ use crate::recipe::lock::{Package, RepoRequest};
 use crate::storage::store::Store;
 use crate::system::atomic_file;
 use crate::system::config::Config;
-use download::Downloader;
-use partial_file::{Arriving, News, PartialFile};
+use downloader::Downloader;
+use partial_file::{PartialFile, Progress, TailReader};
+use urls::redacted;
 
-const CONNECTIONS: usize = 8;
+const MAX_CONNECTIONS: usize = 8;
 
+/// A file that the store must have, and where to get it.
 pub struct Download {
+    /// What messages call the file.
     pub name: String,
     pub digest: Digest,
     pub size: u64,
     pub origin: Origin,
 }
 
+type LookUpUrl = dyn Fn(&Fetcher<'_>) -> Result<Url> + Sync;
+type GenerateFile = dyn Fn(&Fetcher<'_>, &File) -> Result<()> + Sync;
+
+/// Where a download comes from.
+pub enum Origin {
+    Url(Url),
+    /// A blob in a registry. Messages show the URL.
+    Registry(Url, Box<dyn RemoteFile>),
+    /// The function looks the URL up, in a package index for example.
+    Found(Box<LookUpUrl>),
+    /// No server has the file, and the function writes it. An export from git is an example.
+    Made(Box<GenerateFile>),
+    /// A file in a package repository.
+    Repo {
+        name: String,
+        /// The URL that the recipe gives. Debian's repositories and conda-forge have none.
+        address: Option<Url>,
+        path: String,
+        /// When the index that listed the file was made.
+        date: Option<Timestamp>,
+    },
+}
+
 impl Download {
-    /// A file of an apt repository or of conda-forge. `date` is when its index was made.
-    pub fn of(
-        package: &Package,
-        repo: Option<&RepoRequest>,
-        date: Option<jiff::Timestamp>,
-    ) -> Self {
+    /// Describes a package of an apt repository or a conda channel. `date` is when the index that
+    /// listed it was made.
+    pub fn of(package: &Package, repo: Option<&RepoRequest>, date: Option<Timestamp>) -> Self {
         let address = repo.and_then(RepoRequest::url);
         let origin =
             Origin::Repo { name: package.repo.clone(), address, path: package.path.clone(), date };
@@ -60,12 +87,13 @@ impl Download {
     }
 }
 
+/// Brings files into the store, over a limited number of connections.
 pub struct Fetcher<'a> {
     pub config: &'a Config,
     pub mirrors: Mirrors<'a>,
     pub store: &'a Store,
     pub observer: &'a dyn Observer,
-    client: Downloader<'a>,
+    downloader: Downloader<'a>,
     connections: Semaphore,
 }
 
@@ -76,100 +104,119 @@ impl<'a> Fetcher<'a> {
         observer: &'a dyn Observer,
         offline: bool,
     ) -> Self {
-        let client = Downloader::new(observer, offline);
-        let connections = Semaphore::new(CONNECTIONS);
-        Self { config, mirrors: Mirrors::new(config), store, observer, client, connections }
+        Self {
+            config,
+            mirrors: Mirrors::new(config),
+            store,
+            observer,
+            downloader: Downloader::new(observer, offline),
+            connections: Semaphore::new(MAX_CONNECTIONS),
+        }
     }
 
     pub fn is_offline(&self) -> bool {
-        self.client.offline
+        self.downloader.offline
     }
 
-    /// Refuses a network address under `--offline`.
+    /// Fails for a URL on the network under `--offline`.
     pub fn permit(&self, url: &Url) -> Result<()> {
-        self.client.permit(url)
+        self.downloader.check_offline(url)
     }
 
-    /// Makes every transfer give up soon. What they got is kept for the next run.
+    /// Makes every transfer give up soon. What has arrived is kept for the next run.
     pub fn cancel(&self) {
-        self.client.cancel();
+        self.downloader.cancel();
     }
 
-    /// Brings into the store those of `downloads` that it lacks.
+    /// Fetches those of `downloads` that are not in the store yet.
     pub fn fetch_all(&self, downloads: &[Download]) -> Result<()> {
-        self.in_turns(downloads, |number| self.fetch(&downloads[number], None))
+        self.for_each_in_parallel(downloads, |index| self.fetch(&downloads[index], None))
     }
 
-    /// Like [`Self::fetch_all`] for the blobs of `layers`, which are made readable as they come.
-    pub fn fetch_layers(&self, downloads: &[Download], layers: &[Blob]) -> Result<()> {
-        self.in_turns(downloads, |number| {
-            let (reader, arriving) = Arriving::new();
-            let (fetched, layer) = both(
-                || self.fetch(&downloads[number], Some(reader)),
-                || self.store.layer_from(&layers[number], || Ok(arriving)),
+    /// Like [`Self::fetch_all`], but also indexes each of `blobs` while its download arrives.
+    pub fn fetch_and_index(&self, downloads: &[Download], blobs: &[Blob]) -> Result<()> {
+        self.for_each_in_parallel(downloads, |index| {
+            let (progress, reader) = TailReader::new();
+            let (fetched, indexed) = both(
+                || self.fetch(&downloads[index], Some(progress)),
+                || self.store.layer_from(&blobs[index], || Ok(reader)),
             );
             fetched?;
-            // It could not be read along if it was there already, or had to start again.
-            layer.or_else(|_| self.store.layer(&layers[number])).map(drop)
+            // Reading along fails if the blob was stored already, or its download started again.
+            if indexed.is_err() {
+                self.store.layer(&blobs[index])?;
+            }
+            Ok(())
         })
     }
 
-    fn in_turns(
+    /// Calls `fetch` with the index of each download, the largest first, and reports the total.
+    fn for_each_in_parallel(
         &self,
         downloads: &[Download],
         fetch: impl Fn(usize) -> Result<()> + Sync,
     ) -> Result<()> {
-        let mut largest_first: Vec<_> = downloads.iter().enumerate().collect();
-        largest_first.sort_by_key(|(_, download)| std::cmp::Reverse(download.size));
-        let missing: BTreeMap<_, _> =
-            downloads.iter().filter(|it| !self.has(it)).map(|it| (it.digest, it.size)).collect();
+        let mut largest_first: Vec<_> = (0..downloads.len()).collect();
+        largest_first.sort_by_key(|&index| Reverse(downloads[index].size));
+        let missing: BTreeMap<_, _> = downloads
+            .iter()
+            .filter(|download| !self.is_stored(download))
+            .map(|download| (download.digest, download.size))
+            .collect();
         transfers(self.observer, Direction::Down, missing.len(), missing.values().sum(), || {
-            side_by_side(downloads.len(), CONNECTIONS, |turn| fetch(largest_first[turn].0))
+            side_by_side(downloads.len(), MAX_CONNECTIONS, |rank| fetch(largest_first[rank]))
         })
     }
 
-    fn has(&self, download: &Download) -> bool {
+    fn is_stored(&self, download: &Download) -> bool {
         self.store.has_blob(download.digest, download.size)
     }
 
-    fn fetch(&self, download: &Download, reader: Option<Sender<News>>) -> Result<()> {
-        if self.has(download) {
+    fn fetch(&self, download: &Download, progress: Option<Sender<Progress>>) -> Result<()> {
+        if self.is_stored(download) {
             return Ok(());
         }
-        self.fetch_missing(download, reader)
+        self.fetch_missing(download, progress)
             .with_context(|| format!("cannot fetch `{}`", download.name))
     }
 
-    fn fetch_missing(&self, download: &Download, reader: Option<Sender<News>>) -> Result<()> {
-        // Before a connection is taken: finding an address can take downloads of its own.
-        let addresses = self.addresses(&download.origin)?;
+    fn fetch_missing(&self, download: &Download, progress: Option<Sender<Progress>>) -> Result<()> {
+        // Finding a URL can take downloads of its own, so it comes before a connection is taken.
+        let urls = self.urls(&download.origin)?;
         let _connection = self.connections.take();
-        let exclusive = self.store.lock(download.digest, || ());
-        if self.has(download) {
+        let blob_lock = self.store.lock(download.digest, || ());
+        if self.is_stored(download) {
             return Ok(());
         }
-        let blob = self.store.blob_path(download.digest);
-        let complete = |file: &File| self.fetch_into(download, &addresses, file, reader);
-        // Without the lock, or where the part is another user's, nothing can be resumed.
-        let part = exclusive.as_ref().and_then(|_| self.store.open_partial(download.digest));
-        let reader = if let Some(file) = part {
-            let reader =
-                atomic_file::syncing_meanwhile(&file, atomic_file::folder_of(&blob), complete)?;
-            self.store.commit_partial(download.digest, &file).map(|()| reader)
+        let path = self.store.blob_path(download.digest);
+        let complete = |file: &File| self.fetch_into(download, &urls, file, progress);
+        // Nothing can be resumed without the lock, or if the partial file is another user's.
+        let progress = if blob_lock.is_some()
+            && let Some(file) = self.store.open_partial(download.digest)
+        {
+            let progress =
+                atomic_file::syncing_meanwhile(&file, atomic_file::folder_of(&path), complete)?;
+            self.store.commit_partial(download.digest, &file)?;
+            progress
         } else {
-            let draft = self.store.draft()?;
-            let reader = draft.fill(complete)?;
-            draft.commit(&blob).map(|()| reader)
+            let temporary = self.store.draft()?;
+            let progress = temporary.fill(complete)?;
+            temporary.commit(&path)?;
+            progress
         };
-        reader?.map(|reader| reader.send(News::Stored));
+        if let Some(progress) = progress {
+            // The reader may have stopped.
+            progress.send(Progress::Stored).ok();
+        }
         Ok(())
     }
 
-    fn addresses(&self, origin: &Origin) -> Result<Vec<Url>> {
+    /// Returns the URLs to try, in order.
+    fn urls(&self, origin: &Origin) -> Result<Vec<Url>> {
         Ok(match origin {
             Origin::Url(url) => vec![self.mirrors.redirect(url)],
-            Origin::Guarded(url, _) => vec![url.clone()],
-            Origin::Found(find) => vec![self.mirrors.redirect(&find(self)?)],
+            Origin::Registry(url, _) => vec![url.clone()],
+            Origin::Found(look_up) => vec![self.mirrors.redirect(&look_up(self)?)],
             Origin::Repo { name, address, path, date } => {
                 self.mirrors.addresses(name, address.as_ref(), path, *date)?
             }
@@ -177,37 +224,38 @@ impl<'a> Fetcher<'a> {
         })
     }
 
-    /// Completes `file` from the first address that has the right bytes. Returns the `reader` if those
-    /// are all that it has read.
+    /// Completes `file` from the first URL that has the right bytes. Gives `progress` back if its
+    /// reader has seen no other bytes than those.
     fn fetch_into(
         &self,
         download: &Download,
-        addresses: &[Url],
+        urls: &[Url],
         file: &File,
-        reader: Option<Sender<News>>,
-    ) -> Result<Option<Sender<News>>> {
-        if let Origin::Made(make) = &download.origin {
-            let (digest, _) = fill(file, || make(self, file))?;
+        progress: Option<Sender<Progress>>,
+    ) -> Result<Option<Sender<Progress>>> {
+        if let Origin::Made(generate) = &download.origin {
+            let (digest, _) = write_and_hash(file, || generate(self, file))?;
             ensure!(
                 digest == download.digest,
                 "it has other content than it had when it was locked"
             );
             return Ok(None);
         }
-        let mut intake = PartialFile::of(file, reader)?;
+        let mut partial = PartialFile::new(file, progress)?;
         let mut first_error = None;
-        for url in addresses {
-            match self.fetch_from(url, download, &mut intake) {
-                Ok(()) => return Ok(intake.into_reader()),
-                Err(error) => drop(first_error.get_or_insert(error)),
-            }
+        for url in urls {
+            let Err(error) = self.fetch_from(url, download, &mut partial) else {
+                return Ok(partial.into_progress());
+            };
+            first_error.get_or_insert(error);
         }
-        match (first_error.context("it has no address")?, &download.origin) {
-            (error, Origin::Repo { name, .. }) if error.is::<Missing>() => Err(error.context(
+        let error = first_error.context("it has no address")?;
+        match &download.origin {
+            Origin::Repo { name, .. } if error.is::<Missing>() => Err(error.context(
                 Diagnostic::failure(format!("`{name}` no longer has it"))
                     .hint("`imgbuild lock --update` chooses packages that are there today"),
             )),
-            (error, _) => Err(error),
+            _ => Err(error),
         }
     }
 
@@ -215,17 +263,21 @@ impl<'a> Fetcher<'a> {
         &self,
         url: &Url,
         download: &Download,
-        intake: &mut PartialFile<'_>,
+        partial: &mut PartialFile<'_>,
     ) -> Result<()> {
+        let remote = match &download.origin {
+            Origin::Registry(_, remote) => Some(remote.as_ref()),
+            _ => None,
+        };
         loop {
-            let was_resumed = intake.size() > 0;
-            self.client.download(url, download.origin.gateway(), intake, Some(download.size))?;
-            let (digest, size) = intake.digest_and_size();
+            let was_resumed = partial.size() > 0;
+            self.downloader.download(url, remote, partial, Some(download.size))?;
+            let (digest, size) = partial.digest_and_size();
             if (digest, size) == (download.digest, download.size) {
                 return Ok(());
             }
-            intake.start_again()?;
-            // The fault may lie in the part that an earlier run left.
+            partial.truncate()?;
+            // A resumed download gets another try, since the part from an earlier run may be bad.
             if !was_resumed {
                 bail!(
                     Diagnostic::failure(format!(
@@ -242,33 +294,34 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    /// Fetches into the store a file whose hash is not known yet, and returns its hash and size.
+    /// Fetches a file whose digest is not known yet into the store. Returns its digest and size.
     pub fn fetch_unlocked(&self, url: &Url) -> Result<(Digest, u64)> {
         self.keep(|file| self.fetch_index(&self.mirrors.redirect(url), file))
     }
 
-    /// Stores what `write` puts into a file, and returns its hash and size.
+    /// Stores what `write` puts into a file. Returns its digest and size.
     pub fn keep(&self, write: impl FnOnce(&File) -> Result<()>) -> Result<(Digest, u64)> {
-        let draft = self.store.draft()?;
-        let (digest, size) = fill(draft.file(), || write(draft.file()))?;
-        draft.commit(&self.store.blob_path(digest))?;
+        let temporary = self.store.draft()?;
+        let (digest, size) = write_and_hash(temporary.file(), || write(temporary.file()))?;
+        temporary.commit(&self.store.blob_path(digest))?;
         Ok((digest, size))
     }
 
-    /// A web page, and the address from which its links count.
+    /// Returns the base URL of a web page's links, and the page's text.
     pub fn page(&self, url: &Url) -> Result<(Url, String)> {
-        self.client.page(url)
+        self.downloader.fetch_page(url)
     }
 
-    /// Fetches a file that changes over time.
+    /// Fetches a file that changes over time, and so has no digest to check.
     pub fn fetch_index(&self, url: &Url, file: &File) -> Result<()> {
         transfers(self.observer, Direction::Down, 1, 0, || {
-            self.client.download(url, None, &mut PartialFile::of(file, None)?, None)
+            self.downloader.download(url, None, &mut PartialFile::new(file, None)?, None)
         })
     }
 }
 
-fn fill(mut file: &File, write: impl FnOnce() -> Result<()>) -> Result<(Digest, u64)> {
+/// Empties `file`, lets `write` fill it, and returns its digest and size.
+fn write_and_hash(mut file: &File, write: impl FnOnce() -> Result<()>) -> Result<(Digest, u64)> {
     file.set_len(0)?;
     write()?;
     file.rewind()?;

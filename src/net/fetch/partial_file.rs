@@ -7,29 +7,30 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::base::digest::{Digest, Hashing};
 
-/// What the reader hears. If the sender hangs up before [`News::Stored`], what was read is void.
-pub enum News {
-    Begun(File),
-    GrownTo(u64),
-    /// It matches its digest, and is in the store.
+/// What a download tells its [`TailReader`]. If the channel closes before [`Progress::Stored`],
+/// the bytes that were read are invalid.
+pub enum Progress {
+    Started(File),
+    GrewTo(u64),
+    /// The file matches its digest, and is in the store.
     Stored,
 }
 
 pub struct PartialFile<'f> {
     file: &'f File,
     hashing: Hashing<io::Sink>,
-    reader: Option<Sender<News>>,
+    progress: Option<Sender<Progress>>,
 }
 
 impl<'f> PartialFile<'f> {
-    /// Goes on from what `file` holds.
-    pub fn of(mut file: &'f File, reader: Option<Sender<News>>) -> io::Result<Self> {
-        let mut intake = Self { file, hashing: Hashing::new(io::sink()), reader };
+    /// Hashes what `file` already holds, so that a download can continue after it.
+    pub fn new(mut file: &'f File, progress: Option<Sender<Progress>>) -> io::Result<Self> {
+        let mut partial = Self { file, hashing: Hashing::new(io::sink()), progress };
         file.rewind()?;
-        io::copy(&mut BufReader::with_capacity(1 << 17, file), &mut intake.hashing)?;
-        intake.tell(News::Begun(file.try_clone()?));
-        intake.tell(News::GrownTo(intake.size()));
-        Ok(intake)
+        io::copy(&mut BufReader::with_capacity(1 << 17, file), &mut partial.hashing)?;
+        partial.notify(Progress::Started(file.try_clone()?));
+        partial.notify(Progress::GrewTo(partial.size()));
+        Ok(partial)
     }
 
     pub fn size(&self) -> u64 {
@@ -43,65 +44,68 @@ impl<'f> PartialFile<'f> {
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, self.size())?;
         self.hashing.write_all(bytes)?;
-        self.tell(News::GrownTo(self.size()));
+        self.notify(Progress::GrewTo(self.size()));
         Ok(())
     }
 
-    pub fn start_again(&mut self) -> io::Result<()> {
+    /// Empties the file. A reader that may have seen the discarded bytes is disconnected.
+    pub fn truncate(&mut self) -> io::Result<()> {
         if self.size() > 0 {
-            (self.hashing, self.reader) = (Hashing::new(io::sink()), None);
+            self.hashing = Hashing::new(io::sink());
+            self.progress = None;
         }
         self.file.set_len(0)
     }
 
-    /// The reader, unless it may have read bytes that were thrown away.
-    pub fn into_reader(self) -> Option<Sender<News>> {
-        self.reader
+    /// Returns the channel to the reader, unless [`Self::truncate`] has disconnected it.
+    pub fn into_progress(self) -> Option<Sender<Progress>> {
+        self.progress
     }
 
-    fn tell(&self, news: News) {
-        if let Some(reader) = &self.reader {
-            // It may have stopped reading.
-            reader.send(news).ok();
+    fn notify(&self, progress: Progress) {
+        if let Some(sender) = &self.progress {
+            // The reader may have stopped.
+            sender.send(progress).ok();
         }
     }
 }
 
-/// A download's bytes as they come. They end only once they are known to be right.
-pub struct Arriving {
-    news: Receiver<News>,
+/// Reads a download while it grows, like `tail -f`. It reaches the end of the file only once the
+/// download is known to match its digest.
+pub struct TailReader {
+    progress: Receiver<Progress>,
     file: Option<File>,
     offset: u64,
     length: u64,
     is_stored: bool,
 }
 
-impl Arriving {
-    pub fn new() -> (Sender<News>, Self) {
-        let (sender, news) = channel();
-        (sender, Self { news, file: None, offset: 0, length: 0, is_stored: false })
+impl TailReader {
+    pub fn new() -> (Sender<Progress>, Self) {
+        let (sender, progress) = channel();
+        (sender, Self { progress, file: None, offset: 0, length: 0, is_stored: false })
     }
 }
 
-impl Read for Arriving {
+impl Read for TailReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.offset >= self.length && !self.is_stored {
-            match self.news.recv().map_err(io::Error::other)? {
-                News::Begun(file) => self.file = Some(file),
-                News::GrownTo(length) => self.length = length,
-                News::Stored => self.is_stored = true,
+            match self.progress.recv().map_err(io::Error::other)? {
+                Progress::Started(file) => self.file = Some(file),
+                Progress::GrewTo(length) => self.length = length,
+                Progress::Stored => self.is_stored = true,
             }
         }
-        let room = usize::try_from(self.length.saturating_sub(self.offset)).unwrap_or(usize::MAX);
-        let wanted = room.min(buffer.len());
+        let available = self.length.saturating_sub(self.offset);
+        let count = usize::try_from(available).unwrap_or(usize::MAX).min(buffer.len());
         let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        file.read_exact_at(&mut buffer[..wanted], self.offset)?;
-        self.offset += wanted as u64;
-        Ok(wanted)
+        file.read_exact_at(&mut buffer[..count], self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
     }
 }
 
-impl Seek for Arriving {
+impl Seek for TailReader {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let SeekFrom::Start(offset) = to else { return Err(io::ErrorKind::Unsupported.into()) };
         self.offset = offset;
@@ -113,26 +117,31 @@ impl Seek for Arriving {
 mod tests {
     use super::*;
 
-    /// What the reader gets of a download that `goes` this way, after the part "one ".
-    fn read_along(goes: impl FnOnce(&mut PartialFile<'_>)) -> io::Result<String> {
-        let (sender, arriving) = Arriving::new();
+    /// Returns what a reader gets when `download` completes a file that already holds "one ".
+    fn read_along(download: impl FnOnce(&mut PartialFile<'_>)) -> io::Result<String> {
+        let (sender, reader) = TailReader::new();
         let mut file = tempfile::tempfile()?;
         file.write_all(b"one ")?;
-        let mut intake = PartialFile::of(&file, Some(sender))?;
-        goes(&mut intake);
-        assert_eq!(intake.digest_and_size(), (Digest::of("one two"), 7));
-        intake.into_reader().map(|reader| reader.send(News::Stored));
-        io::read_to_string(arriving)
+        let mut partial = PartialFile::new(&file, Some(sender))?;
+        download(&mut partial);
+        assert_eq!(partial.digest_and_size(), (Digest::of("one two"), 7));
+        if let Some(sender) = partial.into_progress() {
+            sender.send(Progress::Stored).unwrap();
+        }
+        io::read_to_string(reader)
     }
 
     #[test]
     fn a_resumed_download_is_read_from_its_start() {
-        assert_eq!(read_along(|it| it.append(b"two").unwrap()).unwrap(), "one two");
+        assert_eq!(read_along(|file| file.append(b"two").unwrap()).unwrap(), "one two");
     }
 
     #[test]
     fn a_download_that_started_again_never_ends_for_its_reader() {
-        let read = read_along(|it| it.start_again().and_then(|()| it.append(b"one two")).unwrap());
+        let read = read_along(|file| {
+            file.truncate().unwrap();
+            file.append(b"one two").unwrap();
+        });
         assert!(read.is_err());
     }
 }

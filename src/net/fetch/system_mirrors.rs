@@ -1,70 +1,75 @@
-//! The mirrors that this machine's own apt, conda and pip are set up with.
+//! Finds the mirrors that this machine's own apt, conda and pip are set up with.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rattler_conda_types::ChannelConfig;
 use serde::Deserialize;
 use url::Url;
 
-use super::mirrors::join;
+use super::urls::join;
 use crate::system::host;
 
-/// Anaconda's own channel, which is asked only if a project names it.
+/// Anaconda's own channel, which is used only if a project names it.
 const DEFAULTS: &str = "defaults";
-const DEFAULTS_ADDRESS: &str = "https://repo.anaconda.com/pkgs/main";
+const DEFAULTS_URL: &str = "https://repo.anaconda.com/pkgs/main";
 
-/// The addresses of `debian` and `debian-security`, as far as the machine's apt has them.
+/// Returns the URLs of `debian` and `debian-security`, as far as the machine's apt has them.
 pub fn debian() -> BTreeMap<&'static str, Url> {
-    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let own_suite = debian_codename(&release);
-    let targets = |extra: &[&str]| {
-        let format = "$(REPO_URI)|$(RELEASE)|$(COMPONENT)|$(ORIGIN)";
-        let output =
-            Command::new("apt-get").args(["indextargets", "--format", format]).args(extra).output();
-        output
-            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-            .unwrap_or_default()
-    };
-    // Only an index that has been downloaded tells who made it.
-    let mut found = debian_in(&targets(&["--no-release-info"]), own_suite);
-    found.extend(debian_in(&targets(&[]), None));
-    found
+    let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    // apt knows the origin only of an index that it has downloaded. The others are recognised by
+    // the machine's own codename.
+    let configured = apt_index_targets(&["--no-release-info"]);
+    let mut mirrors = parse_index_targets(&configured, debian_codename(&os_release));
+    mirrors.extend(parse_index_targets(&apt_index_targets(&[]), None));
+    mirrors
 }
 
-/// The release that an `os-release` file names, if it is Debian's.
+/// Returns the codename in an `os-release` file, if the file is Debian's.
 pub fn debian_codename(os_release: &str) -> Option<&str> {
     let value =
         |key| Some(os_release.lines().find_map(|line| line.strip_prefix(key))?.trim_matches('"'));
-    value("VERSION_CODENAME=").filter(|_| value("ID=") == Some("debian"))
+    if value("ID=")? == "debian" { value("VERSION_CODENAME=") } else { None }
 }
 
-fn debian_in(targets: &str, own_suite: Option<&str>) -> BTreeMap<&'static str, Url> {
-    let mut found = BTreeMap::new();
+/// Lists the indexes of the machine's apt, one on each line. The list is empty if there is no apt.
+fn apt_index_targets(options: &[&str]) -> String {
+    let format = "$(REPO_URI)|$(RELEASE)|$(COMPONENT)|$(ORIGIN)";
+    Command::new("apt-get")
+        .args(["indextargets", "--format", format])
+        .args(options)
+        .output()
+        .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
+        .unwrap_or_default()
+}
+
+fn parse_index_targets(targets: &str, host_codename: Option<&str>) -> BTreeMap<&'static str, Url> {
+    let mut mirrors = BTreeMap::new();
     for line in targets.lines() {
-        let [address, suite, "main", origin] = line.split('|').collect::<Vec<_>>()[..] else {
-            continue;
-        };
-        let (release, name) = match suite.strip_suffix("-security") {
-            Some(release) => (release, "debian-security"),
+        let fields: Vec<_> = line.split('|').collect();
+        let [uri, suite, "main", origin] = fields[..] else { continue };
+        let (codename, name) = match suite.strip_suffix("-security") {
+            Some(codename) => (codename, "debian-security"),
             None => (suite, "debian"),
         };
-        let is_own = own_suite == Some(release) && address.contains("debian");
-        if let Some(url) = fetchable(address).filter(|_| origin == "Debian" || is_own) {
-            found.entry(name).or_insert(url);
+        let is_debian =
+            origin == "Debian" || (host_codename == Some(codename) && uri.contains("debian"));
+        if is_debian && let Some(url) = parse_apt_uri(uri) {
+            mirrors.entry(name).or_insert(url);
         }
     }
-    found
+    mirrors
 }
 
-/// Cloud images name a file that lists their mirrors.
-fn fetchable(address: &str) -> Option<Url> {
-    if let Some(list) = address.strip_prefix("mirror+file:") {
-        let list = std::fs::read_to_string(list.trim_end_matches('/')).ok()?;
-        return list.split_whitespace().find_map(fetchable);
+/// Returns a URL that imgbuild can download from.
+fn parse_apt_uri(uri: &str) -> Option<Url> {
+    // Cloud images name a file that lists their mirrors.
+    if let Some(path) = uri.strip_prefix("mirror+file:") {
+        let list = std::fs::read_to_string(path.trim_end_matches('/')).ok()?;
+        return list.split_whitespace().find_map(parse_apt_uri);
     }
-    Url::parse(address).ok().filter(|url| ["http", "https", "file"].contains(&url.scheme()))
+    Url::parse(uri).ok().filter(|url| ["http", "https", "file"].contains(&url.scheme()))
 }
 
 #[derive(Default, Deserialize)]
@@ -78,59 +83,79 @@ struct Condarc {
 }
 
 impl Condarc {
+    fn read(path: &Path) -> Option<Self> {
+        serde_saphyr::from_slice(&std::fs::read(path).ok()?).ok()
+    }
+
     fn channel(&self, name: &str) -> Option<Url> {
-        let under = |base: &String| Some(join(&base.parse().ok()?, name));
         let mirrored = self.mirrored_channels.get(name).into_iter().flatten();
-        let listed = self
-            .channels
-            .iter()
-            .filter(|it| it.trim_end_matches('/').ends_with(&format!("/{name}")));
-        (mirrored.chain(listed).find_map(|address| address.parse().ok()))
-            .or_else(|| under(self.custom_channels.get(name)?))
-            .or_else(|| self.default_channels.first().filter(|_| name == DEFAULTS)?.parse().ok())
-            .or_else(|| under(self.channel_alias.as_ref().filter(|_| name != DEFAULTS)?))
+        let suffix = format!("/{name}");
+        let listed =
+            self.channels.iter().filter(|url| url.trim_end_matches('/').ends_with(&suffix));
+        if let Some(url) = mirrored.chain(listed).find_map(|url| url.parse().ok()) {
+            return Some(url);
+        }
+        if let Some(base) = self.custom_channels.get(name)
+            && let Ok(base) = base.parse()
+        {
+            return Some(join(&base, name));
+        }
+        if name == DEFAULTS {
+            return self.default_channels.first()?.parse().ok();
+        }
+        Some(join(&self.channel_alias.as_ref()?.parse().ok()?, name))
     }
 }
 
-pub fn pypi() -> Option<Url> {
-    let in_file = |path: PathBuf| {
-        let text = std::fs::read_to_string(path).ok()?;
-        let mut settings = text.lines().filter_map(|line| line.split_once(['=', ':']));
-        Some(
-            settings
-                .find(|(key, _)| key.trim().replace('_', "-") == "index-url")?
-                .1
-                .trim()
-                .to_owned(),
-        )
-    };
-    let files = [
-        host::path_variable("PIP_CONFIG_FILE"),
-        host::user_folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("pip/pip.conf")),
-        host::path_variable("HOME").map(|it| it.join(".pip/pip.conf")),
-        Some("/etc/pip.conf".into()),
-    ];
-    let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"].map(host::text_variable);
-    let mut addresses =
-        variables.into_iter().flatten().chain(files.into_iter().flatten().filter_map(in_file));
-    addresses.find_map(|address| address.parse().ok())
+/// Returns the URL of a conda channel, from conda's and mamba's settings or else by default.
+pub fn conda_channel(name: &str) -> Url {
+    let channel_alias =
+        host::text_variable("CONDA_CHANNEL_ALIAS").or(host::text_variable("MAMBA_CHANNEL_ALIAS"));
+    let from_variables = Condarc { channel_alias, ..Condarc::default() };
+    let from_files = condarc_paths().into_iter().filter_map(|path| Condarc::read(&path));
+    let mut settings = std::iter::once(from_variables).chain(from_files);
+    if let Some(url) = settings.find_map(|condarc| condarc.channel(name)) {
+        return url;
+    }
+    if name == DEFAULTS {
+        return DEFAULTS_URL.parse().expect("the constant is a URL");
+    }
+    join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, name)
 }
 
-pub fn channel(name: &str) -> Url {
-    let alias =
-        host::text_variable("CONDA_CHANNEL_ALIAS").or(host::text_variable("MAMBA_CHANNEL_ALIAS"));
-    let home = host::path_variable("HOME");
-    let in_home = [".mambarc", ".condarc", ".conda/.condarc", ".config/conda/.condarc"];
-    let files = (["MAMBARC", "CONDARC"].into_iter().filter_map(host::path_variable))
-        .chain(in_home.into_iter().filter_map(|name| Some(home.as_ref()?.join(name))))
-        .chain(["/etc/conda/.condarc", "/etc/conda/condarc"].map(PathBuf::from));
-    let settings = files.filter_map(|path| serde_yaml::from_slice(&std::fs::read(path).ok()?).ok());
-    ([Condarc { channel_alias: alias, ..Condarc::default() }].into_iter().chain(settings))
-        .find_map(|settings| settings.channel(name))
-        .or_else(|| DEFAULTS_ADDRESS.parse().ok().filter(|_| name == DEFAULTS))
-        .unwrap_or_else(|| {
-            join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, name)
-        })
+/// Lists conda's and mamba's files of settings, in order of precedence.
+fn condarc_paths() -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        ["MAMBARC", "CONDARC"].into_iter().filter_map(host::path_variable).collect();
+    if let Some(home) = host::path_variable("HOME") {
+        let names = [".mambarc", ".condarc", ".conda/.condarc", ".config/conda/.condarc"];
+        paths.extend(names.map(|name| home.join(name)));
+    }
+    paths.extend(["/etc/conda/.condarc", "/etc/conda/condarc"].map(PathBuf::from));
+    paths
+}
+
+/// Returns the index that uv's variables, or pip's variable and files, put in place of PyPI.
+pub fn pypi() -> Option<Url> {
+    let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
+    let paths = [
+        host::path_variable("PIP_CONFIG_FILE"),
+        host::user_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("pip/pip.conf")),
+        host::path_variable("HOME").map(|home| home.join(".pip/pip.conf")),
+        Some("/etc/pip.conf".into()),
+    ];
+    let from_variables = variables.into_iter().filter_map(host::text_variable);
+    let from_files = paths.into_iter().flatten().filter_map(|path| pip_index_url(&path));
+    from_variables.chain(from_files).find_map(|url| url.parse().ok())
+}
+
+fn pip_index_url(pip_conf: &Path) -> Option<String> {
+    let text = std::fs::read_to_string(pip_conf).ok()?;
+    let (_, url) = text
+        .lines()
+        .filter_map(|line| line.split_once(['=', ':']))
+        .find(|(key, _)| matches!(key.trim(), "index-url" | "index_url"))?;
+    Some(url.trim().to_owned())
 }
 
 #[cfg(test)]
@@ -142,22 +167,26 @@ mod tests {
         let targets = "https://vendor.example/linux/debian/|bookworm|stable|$(ORIGIN)\n\
                        https://mirror.example/debian/|bookworm|main|$(ORIGIN)\n\
                        https://mirror.example/security/|trixie-security|main|Debian\n";
-        let found = debian_in(targets, Some("bookworm"));
+        let found = parse_index_targets(targets, Some("bookworm"));
         assert_eq!(found["debian"].as_str(), "https://mirror.example/debian/");
         assert_eq!(found["debian-security"].as_str(), "https://mirror.example/security/");
-        assert!(debian_in("https://mirror.example/ubuntu/|noble|main|Ubuntu", None).is_empty());
+        assert!(
+            parse_index_targets("https://mirror.example/ubuntu/|noble|main|Ubuntu", None)
+                .is_empty()
+        );
     }
 
     #[test]
     fn a_condarc_can_name_the_mirror_in_four_ways() {
         for yaml in [
             "channel_alias: https://mirror.example/c",
+            "# A comment\nssl_verify: no\nchannels:\nchannel_alias: https://mirror.example/c",
             "custom_channels: {conda-forge: 'https://mirror.example/c/'}",
             "mirrored_channels: {conda-forge: ['https://mirror.example/c/conda-forge']}",
             "channels: [defaults, 'https://mirror.example/c/conda-forge']",
         ] {
             let url =
-                serde_yaml::from_str::<Condarc>(yaml).unwrap().channel("conda-forge").unwrap();
+                serde_saphyr::from_str::<Condarc>(yaml).unwrap().channel("conda-forge").unwrap();
             assert_eq!(url.as_str(), "https://mirror.example/c/conda-forge", "{yaml}");
         }
     }

@@ -1,30 +1,39 @@
-//! Finds what the user has logged in with: in Podman's, Apptainer's and Docker's files and their
-//! helpers, and then in Apptainer's variables.
+//! Finds the user's credentials for a registry: in Podman's, Apptainer's and Docker's files and
+//! their helpers, and then in Apptainer's variables.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use docker_credential::{
-    CredentialRetrievalError as Failure, DockerCredential, get_credential_from_reader,
-};
+use docker_credential::{CredentialRetrievalError, DockerCredential, get_credential_from_reader};
+use percent_encoding::percent_decode_str;
+use url::Url;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::DOCKER_HUB;
 use crate::system::host;
 
-/// It has no `Debug`, so that it cannot be printed.
+/// This type has no `Debug`, so that it cannot be printed.
 pub enum Credentials {
     Anonymous,
     Password(String, String),
     RefreshToken(String),
 }
 
+impl Credentials {
+    /// Returns the user name and password that `url` holds, if it has a password.
+    pub fn from_url(url: &Url) -> Option<Self> {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        Some(Self::Password(decode(url.username()), decode(url.password()?)))
+    }
+}
+
 pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
-    for path in files() {
+    for path in auth_files() {
         // A file that cannot be read is another user's, as after `su`.
-        let Some(json) = std::fs::read(&path).ok().filter(|it| !it.trim_ascii().is_empty()) else {
+        let Ok(json) = std::fs::read(&path) else { continue };
+        if json.trim_ascii().is_empty() {
             continue;
-        };
+        }
         let server = server_key(&json, registry, repository);
         let problem = match get_credential_from_reader(json.as_slice(), &server) {
             Ok(DockerCredential::UsernamePassword(user, password)) => {
@@ -33,17 +42,17 @@ pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
             Ok(DockerCredential::IdentityToken(token)) => {
                 return Ok(Credentials::RefreshToken(token));
             }
-            Err(Failure::NoCredentialConfigured) => continue,
-            Err(Failure::HelperFailure { stdout, .. })
+            Err(CredentialRetrievalError::NoCredentialConfigured) => continue,
+            Err(CredentialRetrievalError::HelperFailure { stdout, .. })
                 if stdout.contains("credentials not found") =>
             {
                 continue;
             }
             // What a helper prints may be a secret, so none of it is repeated.
             Err(
-                Failure::HelperFailure { .. }
-                | Failure::HelperCommunicationError
-                | Failure::MalformedHelperResponse,
+                CredentialRetrievalError::HelperFailure { .. }
+                | CredentialRetrievalError::HelperCommunicationError
+                | CredentialRetrievalError::MalformedHelperResponse,
             ) => "its credential helper is missing or failed",
             Err(_) => "it is damaged",
         };
@@ -55,18 +64,20 @@ pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
             .hint("log in again, or remove the entry")
         );
     }
-    // They name no registry, so a login for this very one comes first.
-    let variable = |name| {
-        ["APPTAINER", "SINGULARITY"]
-            .iter()
-            .find_map(|it| host::text_variable(&format!("{it}_DOCKER_{name}")))
-    };
-    let both = variable("USERNAME").zip(variable("PASSWORD"));
-    Ok(both
-        .map_or(Credentials::Anonymous, |(user, password)| Credentials::Password(user, password)))
+    // The variables name no registry, so they come after any login for this one.
+    Ok(match (apptainer_variable("USERNAME"), apptainer_variable("PASSWORD")) {
+        (Some(user), Some(password)) => Credentials::Password(user, password),
+        _ => Credentials::Anonymous,
+    })
 }
 
-fn files() -> impl Iterator<Item = PathBuf> {
+fn apptainer_variable(name: &str) -> Option<String> {
+    host::text_variable(&format!("APPTAINER_DOCKER_{name}"))
+        .or_else(|| host::text_variable(&format!("SINGULARITY_DOCKER_{name}")))
+}
+
+/// Lists the files in which logins are kept, in order of precedence.
+fn auth_files() -> impl Iterator<Item = PathBuf> {
     let inside = |folder: Option<PathBuf>, name| Some(folder?.join(name));
     [
         host::path_variable("REGISTRY_AUTH_FILE"),
@@ -80,13 +91,16 @@ fn files() -> impl Iterator<Item = PathBuf> {
     .flatten()
 }
 
-/// The name under which a file knows the registry. Podman can log in to one namespace of it.
+/// Returns the key under which an auth file has the registry's login.
 fn server_key(json: &[u8], registry: &str, repository: &str) -> String {
     let file: serde_json::Value = serde_json::from_slice(json).unwrap_or_default();
-    let whole = format!("{registry}/{repository}/");
-    let mut namespaces = whole.rmatch_indices('/').map(|(end, _)| &whole[..end]);
+    if file["credHelpers"].get(registry).is_some() {
+        return registry.into();
+    }
+    // Podman can log in to one namespace of a registry. The longest match wins.
+    let path = format!("{registry}/{repository}/");
+    let mut namespaces = path.rmatch_indices('/').map(|(end, _)| &path[..end]);
     match namespaces.find(|key| file["auths"].get(key).is_some()) {
-        _ if file["credHelpers"].get(registry).is_some() => registry.into(),
         Some(key) => key.into(),
         None if registry == DOCKER_HUB => "https://index.docker.io/v1/".into(),
         None => registry.into(),

@@ -1,76 +1,117 @@
-//! A client of the OCI distribution protocol, for one repository.
+//! Pulls from and pushes to one repository of an OCI registry.
 //!
-//! It is written on reqwest because a long transfer needs what oci-client lacks: retries, a new token
-//! midway, and uploads that go on where they stopped.
+//! oci-client speaks the protocol. The code around it adds what that crate lacks: retries, a new
+//! token after a 401, and uploads that resume. The async runtime never leaves this folder.
 
-mod auth;
-mod connection;
+mod blocking_client;
 mod credentials;
+mod download;
+mod endpoint;
 mod referrers;
+mod refusal;
+mod requests;
+mod session;
 mod upload;
 
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use oci_client::Reference;
+use oci_client::errors::OciDistributionError;
+use oci_client::secrets::RegistryAuth;
 use reqwest::StatusCode;
-use reqwest::blocking::Response;
-use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::header::HeaderValue;
 
-pub use connection::Access;
 pub use upload::Upload;
 
-use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::parallel::{lock, side_by_side};
-use crate::format::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name};
-use crate::net::fetch::http::{self, AttemptError};
-use crate::net::fetch::{Download, Fetcher, Gateway, Origin};
-use connection::Connection;
+use crate::format::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name, check_json_size};
+use crate::net::fetch::http::{self, READ_TIMEOUT};
+use crate::net::fetch::{Download, Fetcher, Origin};
+use crate::net::retry::retry;
+use download::RemoteBlob;
+use endpoint::Endpoint;
+use session::Session;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Only reads, and so goes through the registry's entry in `[mirrors]` if it has one.
+    Pull,
+    Push,
+}
 
 pub struct Repository<'a> {
     fetcher: &'a Fetcher<'a>,
     pub name: Name,
     access: Access,
-    /// Made on first use, so that what is cached costs no request.
-    connection: Mutex<Option<Arc<Connection>>>,
+    /// It is opened on first use, so that what is cached costs no request and no thread.
+    session: Mutex<Option<Arc<Session>>>,
 }
 
 impl<'a> Repository<'a> {
     pub fn new(fetcher: &'a Fetcher<'a>, name: &Name, access: Access) -> Self {
-        Self { fetcher, name: name.clone(), access, connection: Mutex::default() }
+        Self { fetcher, name: name.clone(), access, session: Mutex::default() }
     }
 
-    fn connection(&self) -> Result<Arc<Connection>> {
-        let mut slot = lock(&self.connection);
-        if let Some(connection) = &*slot {
-            return Ok(connection.clone());
+    fn session(&self) -> Result<Arc<Session>> {
+        let mut slot = lock(&self.session);
+        if let Some(session) = &*slot {
+            return Ok(session.clone());
         }
         ensure!(!self.fetcher.is_offline(), http::offline_error());
-        Ok(slot
-            .insert(Connection::open(self.fetcher.config, &self.name, self.access)?.into())
-            .clone())
+        let endpoint = Endpoint::new(self.fetcher.config, &self.name, self.access)?;
+        Ok(slot.insert(Arc::new(Session::open(endpoint, self.access)?)).clone())
     }
 
-    /// The manifest or index with this tag or digest, if there is one.
+    /// Returns the exact bytes of the manifest or index with this tag or digest, if there is one.
     pub fn manifest(&self, reference: &str) -> Result<Option<Vec<u8>>> {
-        let json = self.small(&format!("manifests/{reference}"))?;
-        if let Some((json, digest)) =
-            json.as_ref().zip(reference.starts_with("sha256:").then(|| reference.parse::<Digest>()))
-        {
-            ensure!(
-                Digest::of(json) == digest?,
-                "the registry's manifest {reference} does not match its digest"
-            );
-        }
-        Ok(json)
+        let session = self.session()?;
+        let path = format!("manifests/{reference}");
+        retry(&self.label(), || {
+            let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
+                // Given a digest, oci-client checks the manifest against it.
+                let image = if reference.starts_with("sha256:") {
+                    repository.clone_with_digest(reference.into())
+                } else {
+                    with_tag(repository, reference)
+                };
+                // The session has logged in already, so these credentials are not used.
+                let auth = RegistryAuth::Anonymous;
+                match client.pull_manifest_raw(&image, &auth, &MANIFEST_TYPES).await {
+                    Ok((json, _)) => Ok(Ok(json)),
+                    Err(OciDistributionError::DigestError(_)) => Ok(Err(anyhow!(
+                        "the registry's manifest {reference} does not match its digest"
+                    ))),
+                    Err(error) => Err(error),
+                }
+            })?;
+            let json = match reply {
+                Ok(verified) => verified?,
+                Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Ok(None),
+                Err(refusal) => return Err(refusal.into()),
+            };
+            check_json_size(json.len() as u64)?;
+            Ok(Some(json.into()))
+        })
     }
 
-    /// A config, or another blob that is read whole.
+    /// Reads a config, or another blob that is small enough to hold in memory.
     pub fn small_blob(&self, digest: Digest) -> Result<Vec<u8>> {
-        let Some(blob) = self.small(&format!("blobs/{digest}"))? else {
-            bail!("the registry lacks the blob {digest}")
-        };
+        let session = self.session()?;
+        let blob = retry(&self.label(), || {
+            let reader = match session.open_blob(digest)? {
+                Ok(reader) => reader,
+                Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Ok(None),
+                Err(refusal) => return Err(refusal.into()),
+            };
+            let mut blob = Vec::new();
+            reader.take(MAX_JSON_SIZE + 1).read_to_end(&mut blob).map_err(http::body_error)?;
+            check_json_size(blob.len() as u64)?;
+            Ok(Some(blob))
+        })?;
+        let Some(blob) = blob else { bail!("the registry lacks the blob {digest}") };
         ensure!(
             Digest::of(&blob) == digest,
             "the registry's blob {digest} does not match its digest"
@@ -78,42 +119,23 @@ impl<'a> Repository<'a> {
         Ok(blob)
     }
 
-    fn small(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let connection = self.connection()?;
-        let url = connection.url(path);
-        http::retry(&self.subject(), || {
-            let response = connection.send(&url, &|client| {
-                Ok(client.get(url.clone()).header(ACCEPT, MANIFEST_TYPES.join(", ")))
-            })?;
-            match response.status() {
-                StatusCode::NOT_FOUND => Ok(None),
-                StatusCode::OK => {
-                    let mut body = Vec::new();
-                    response
-                        .take(MAX_JSON_SIZE + 1)
-                        .read_to_end(&mut body)
-                        .map_err(AttemptError::passing)?;
-                    crate::format::oci::check_json_size(body.len() as u64)?;
-                    Ok(Some(body))
+    /// Stores the exact bytes of a manifest or index under a tag or its digest.
+    pub fn put_manifest(&self, reference: &str, media_type: &str, json: &[u8]) -> Result<()> {
+        let session = self.session()?;
+        let path = format!("manifests/{reference}");
+        let media_type = HeaderValue::try_from(media_type)?;
+        retry(&self.label(), || {
+            let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
+                // A digest goes in the tag's place too. Otherwise oci-client panics if the response
+                // has no `Location`, as ECR's has not.
+                let image = with_tag(repository, reference);
+                match client.push_manifest_raw(&image, json.to_vec(), media_type.clone()).await {
+                    // The violation is a success with another status than 201.
+                    Ok(_) | Err(OciDistributionError::SpecViolationError(_)) => Ok(()),
+                    Err(error) => Err(error),
                 }
-                _ => Err(refusal(response).into()),
-            }
-        })
-    }
-
-    /// Returns whether the registry keeps track of the manifest's subject by itself.
-    pub fn put_manifest(&self, reference: &str, media_type: &str, json: &[u8]) -> Result<bool> {
-        let connection = self.connection()?;
-        let url = connection.url(&format!("manifests/{reference}"));
-        http::retry(&self.subject(), || {
-            let put = |client: &reqwest::blocking::Client| {
-                Ok(client.put(url.clone()).header(CONTENT_TYPE, media_type).body(json.to_vec()))
-            };
-            let response = connection.send(&url, &put)?;
-            if !response.status().is_success() {
-                return Err(refusal(response).into());
-            }
-            Ok(response.headers().contains_key("oci-subject"))
+            })?;
+            Ok(reply?)
         })
     }
 
@@ -122,52 +144,40 @@ impl<'a> Repository<'a> {
         if self.is_stored(blob) { Ok(()) } else { self.fetcher.fetch_all(&[self.download(blob)?]) }
     }
 
-    /// Brings layers into the store, and makes them readable.
-    pub fn import(&self, layers: &[Blob]) -> Result<()> {
-        let blobs = layers.iter().map(|layer| &layer.descriptor);
-        if blobs.clone().all(|blob| self.is_stored(blob)) {
-            let open = |number: usize| self.fetcher.store.layer(&layers[number]).map(drop);
-            return side_by_side(layers.len(), rayon::current_num_threads(), open);
+    /// Brings an image's blobs into the store, and indexes them so that their files can be read.
+    pub fn import(&self, blobs: &[Blob]) -> Result<()> {
+        if blobs.iter().all(|blob| self.is_stored(&blob.descriptor)) {
+            return side_by_side(blobs.len(), rayon::current_num_threads(), |index| {
+                self.fetcher.store.layer(&blobs[index]).map(drop)
+            });
         }
-        let downloads: Vec<_> = blobs.map(|blob| self.download(blob)).collect::<Result<_>>()?;
-        self.fetcher.fetch_layers(&downloads, layers)
+        let downloads: Vec<_> =
+            blobs.iter().map(|blob| self.download(&blob.descriptor)).collect::<Result<_>>()?;
+        self.fetcher.fetch_and_index(&downloads, blobs)
     }
 
     fn is_stored(&self, blob: &Descriptor) -> bool {
         self.fetcher.store.has_blob(blob.digest, blob.size)
     }
 
-    /// It connects to the registry, if nothing has yet.
-    fn download(&self, blob: &Descriptor) -> Result<Download> {
-        let connection = self.connection()?;
+    /// Describes the download of a blob. This connects to the registry, if nothing has yet.
+    fn download(&self, &Descriptor { digest, size, .. }: &Descriptor) -> Result<Download> {
+        let session = self.session()?;
+        let url = session.endpoint.url(&format!("blobs/{digest}"));
         Ok(Download {
-            name: format!("{}@{}", self.subject(), blob.digest),
-            digest: blob.digest,
-            size: blob.size,
-            origin: Origin::Guarded(connection.url(&format!("blobs/{}", blob.digest)), connection),
+            name: format!("{}@{digest}", self.label()),
+            digest,
+            size,
+            origin: Origin::Registry(url, Box::new(RemoteBlob { session, digest, size })),
         })
     }
 
-    fn subject(&self) -> String {
+    /// Names the repository in messages.
+    fn label(&self) -> String {
         format!("{}/{}", self.name.registry, self.name.repository)
     }
 }
 
-/// What a registry says when it will not do something.
-fn refusal(response: Response) -> Diagnostic {
-    let status = response.status();
-    let body: serde_json::Value =
-        serde_json::from_reader(response.take(1 << 16)).unwrap_or_default();
-    let errors = body["errors"].as_array().into_iter().flatten();
-    let said: Vec<_> = errors
-        .filter_map(|error| error["message"].as_str())
-        .map(|it| it.replace(char::is_control, " "))
-        .collect();
-    let refusal =
-        Diagnostic::failure(format!("the registry answered {status}")).quote(&said.join("\n"));
-    match status {
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => refusal
-            .hint("check the repository's name, and log in with `docker login`, `podman login` or `apptainer registry login`"),
-        _ => refusal,
-    }
+fn with_tag(repository: &Reference, tag: &str) -> Reference {
+    Reference::with_tag(repository.registry().into(), repository.repository().into(), tag.into())
 }

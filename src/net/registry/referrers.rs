@@ -1,20 +1,25 @@
-//! What is attached to a manifest: its signatures and its bill of materials.
+//! Attaches signatures and bills of materials to a manifest, and finds its signatures.
 //!
 //! A registry without the referrers API keeps the list in an index, tagged with the subject's digest.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use reqwest::header::CONTENT_TYPE;
 
 use super::Repository;
+use super::refusal::Refusal;
 use crate::base::digest::Digest;
 use crate::format::oci::{
     Descriptor, EMPTY_JSON, EMPTY_TYPE, INDEX_TYPE, Index, MANIFEST_TYPE, Manifest,
 };
 use crate::format::signature::{BUNDLE_TYPE, PublicKey};
+use crate::net::fetch::http::READ_TIMEOUT;
+use crate::net::retry::retry;
 
-/// Whoever can push can attach any number.
+/// How many referrers are read at most, since whoever can push can attach any number.
 const MAX_REFERRERS: usize = 200;
 
 impl Repository<'_> {
+    /// Pushes `content` as an artifact that refers to the manifest `subject`.
     pub fn attach(
         &self,
         subject: &Descriptor,
@@ -40,34 +45,70 @@ impl Repository<'_> {
         let Manifest { artifact_type, annotations, .. } = manifest;
         let entry =
             Descriptor { artifact_type, annotations, ..Descriptor::of(MANIFEST_TYPE, &json) };
-        if self.put_manifest(&entry.digest.to_string(), MANIFEST_TYPE, &json)? {
+        if self.put_referrer(entry.digest, &json)? {
             return Ok(());
         }
         let tag = fallback_tag(subject.digest);
         let mut entries = Index::entries_of(self.manifest(&tag)?.as_deref())?;
-        if entries.iter().all(|it| it.digest != entry.digest) {
+        if entries.iter().all(|other| other.digest != entry.digest) {
             entries.push(entry);
             self.put_manifest(&tag, INDEX_TYPE, &serde_json::to_vec(&Index::new(entries))?)?;
         }
         Ok(())
     }
 
+    /// Pushes a manifest that has a subject. Returns whether the registry lists it as a referrer by
+    /// itself, which it says in a header that oci-client does not pass on.
+    fn put_referrer(&self, digest: Digest, json: &[u8]) -> Result<bool> {
+        let session = self.session()?;
+        let url = session.endpoint.url(&format!("manifests/{digest}"));
+        retry(&self.label(), || {
+            let response = session.send(&url, |client, url| {
+                Ok(client.put(url).header(CONTENT_TYPE, MANIFEST_TYPE).body(json.to_vec()))
+            })?;
+            if !response.status().is_success() {
+                return Err(Refusal::from_response(response).into());
+            }
+            Ok(response.headers().contains_key("oci-subject"))
+        })
+    }
+
+    /// Whether a signature by `key` is attached to the manifest `subject`.
     pub fn is_signed(&self, subject: Digest, key: &PublicKey) -> Result<bool> {
-        let listed = self.small(&format!("referrers/{subject}")).ok().flatten();
-        let listed = listed
-            .map_or_else(|| self.manifest(&fallback_tag(subject)), |listed| Ok(Some(listed)))?;
         // cosign lists its bundles with the wrong artifact type, so each manifest is read.
-        for entry in Index::entries_of(listed.as_deref())?.iter().rev().take(MAX_REFERRERS) {
-            let json = self.manifest(&entry.digest.to_string())?.unwrap_or_default();
-            let layers =
-                serde_json::from_slice::<Manifest>(&json).map(|it| it.layers).unwrap_or_default();
-            if let Some(bundle) = layers.first().filter(|layer| layer.media_type == BUNDLE_TYPE)
+        for referrer in self.referrers(subject)?.iter().rev().take(MAX_REFERRERS) {
+            if let Some(json) = self.manifest(&referrer.to_string())?
+                && let Ok(manifest) = serde_json::from_slice::<Manifest>(&json)
+                && let Some(bundle) = manifest.layers.first()
+                && bundle.media_type == BUNDLE_TYPE
                 && key.has_signed(subject, &self.small_blob(bundle.digest)?)
             {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    fn referrers(&self, subject: Digest) -> Result<Vec<Digest>> {
+        let session = self.session()?;
+        let path = format!("referrers/{subject}");
+        let listed = retry(&self.label(), || {
+            session.call(&path, READ_TIMEOUT, async |client, repository| {
+                client
+                    .pull_referrers(&repository.clone_with_digest(subject.to_string()), None)
+                    .await
+            })
+        });
+        if let Ok(Ok(index)) = listed
+            && !index.manifests.is_empty()
+        {
+            let entries = index.manifests.iter();
+            return entries.map(|entry| entry.digest.parse().context("bad image index")).collect();
+        }
+        // oci-client tries the fallback tag only after a 404, though registries refuse the API in
+        // other ways too. It also takes a refusal to read that tag for an empty list.
+        let entries = Index::entries_of(self.manifest(&fallback_tag(subject))?.as_deref())?;
+        Ok(entries.iter().map(|entry| entry.digest).collect())
     }
 }
 
