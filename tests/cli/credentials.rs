@@ -1,13 +1,17 @@
-//! The real registry with TLS and a password.
+//! Tests logins and private CAs, against the real registry with TLS and a password.
+
+use std::path::Path;
 
 use crate::harness::registry::Registry;
 use crate::harness::{Project, Run};
 
+/// `alice:hunter2` in base64.
 const RIGHT: &str = "YWxpY2U6aHVudGVyMg==";
+/// `alice:wrong` in base64.
 const WRONG: &str = "YWxpY2U6d3Jvbmc=";
 
-/// A command that finds no login but those under the project.
-fn at_home(project: &Project, arguments: &str) -> std::process::Command {
+/// Returns an imgbuild command that finds no logins but those in the project's folder.
+fn isolated(project: &Project, arguments: &str) -> std::process::Command {
     let mut command = project.imgbuild(arguments);
     command.env("HOME", &project.root).env("XDG_RUNTIME_DIR", project.path("run"));
     command
@@ -17,7 +21,7 @@ fn at_home(project: &Project, arguments: &str) -> std::process::Command {
     command
 }
 
-fn trusting(registry: &Registry) -> Project {
+fn project_trusting(registry: &Registry) -> Project {
     let project = Project::new();
     project.write(
         &format!(".config/containers/certs.d/{}/ca.crt", registry.address),
@@ -34,7 +38,7 @@ fn auths(key: &str, auth: &str) -> String {
 fn a_private_ca_must_be_known() {
     let registry = Registry::secure();
     let project = Project::new();
-    let push = || at_home(&project, &format!("push oci:base {}", registry.docker("app")));
+    let push = || isolated(&project, &format!("push oci:base {}", registry.docker("app")));
     project.write(".docker/config.json", format!("{{{}}}", auths(&registry.address, RIGHT)));
     push().fails(1, "certificate is not trusted");
     push().env("SSL_CERT_FILE", registry.folder.path("ca.crt")).succeeds();
@@ -47,10 +51,24 @@ fn a_private_ca_must_be_known() {
 }
 
 #[test]
-fn every_tool_s_login_is_found() {
+fn a_machine_with_no_ca_certificates_needs_ssl_cert_file() {
     let registry = Registry::secure();
-    let project = trusting(&registry);
-    let push = || at_home(&project, &format!("push oci:base {}", registry.docker("team/app")));
+    let project = project_trusting(&registry);
+    project.write(".docker/config.json", format!("{{{}}}", auths(&registry.address, RIGHT)));
+    let push = |ca_file: &Path| {
+        let mut command = isolated(&project, &format!("push oci:base {}", registry.docker("app")));
+        command.env("SSL_CERT_FILE", ca_file).env_remove("SSL_CERT_DIR");
+        command
+    };
+    push(Path::new("/dev/null")).fails(1, "set `SSL_CERT_FILE`");
+    push(&registry.folder.path("ca.crt")).succeeds();
+}
+
+#[test]
+fn the_login_of_every_tool_is_found() {
+    let registry = Registry::secure();
+    let project = project_trusting(&registry);
+    let push = || isolated(&project, &format!("push oci:base {}", registry.docker("team/app")));
     push().fails(1, "log in with");
     for (file, key) in [
         (".docker/config.json", format!("https://{}/v1/", registry.address)),
@@ -68,7 +86,7 @@ fn every_tool_s_login_is_found() {
 #[test]
 fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
     let registry = Registry::secure();
-    let project = trusting(&registry);
+    let project = project_trusting(&registry);
     let helper = |name: &str, password: &str, status: u8| {
         let path = format!("bin/docker-credential-{name}");
         let script = format!(
@@ -76,19 +94,19 @@ fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
         );
         project.write(&path, script).chmod(&path, 0o755);
     };
-    let all = format!(
+    let config = format!(
         r#"{{{}, "credsStore": "general", "credHelpers": {{"{}": "own"}}}}"#,
         auths(&registry.address, WRONG),
         registry.address
     );
-    project.write(".docker/config.json", all);
+    project.write(".docker/config.json", config);
     helper("general", "wrong", 0);
     helper("own", "hunter2", 0);
-    at_home(&project, &format!("push oci:base {}", registry.docker("base"))).succeeds();
+    isolated(&project, &format!("push oci:base {}", registry.docker("base"))).succeeds();
 
     project.write("specs/app.toml", format!("base = '{}'", registry.docker("base")));
-    let ran = at_home(&project, "make app").outcome();
-    assert!(ran.status == 0 && !ran.stderr.contains("hunter2"));
+    let outcome = isolated(&project, "make app").outcome();
+    assert!(outcome.status == 0 && !outcome.stderr.contains("hunter2"));
     let search = format!(
         "umoci raw unpack --rootless --image out/app.oci root; ! grep -rq -e hunter2 -e {RIGHT} specs store out root"
     );
@@ -96,7 +114,7 @@ fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
 
     helper("own", "hunter2", 1);
     assert!(
-        !at_home(&project, &format!("pull {}", registry.docker("base")))
+        !isolated(&project, &format!("pull {}", registry.docker("base")))
             .fails(1, "helper")
             .contains("hunter2")
     );

@@ -1,4 +1,4 @@
-//! The downloader, against servers that misbehave.
+//! Tests the downloader against servers that misbehave.
 
 use std::sync::Barrier;
 
@@ -9,8 +9,8 @@ fn content() -> Vec<u8> {
     (0..50_000).flat_map(|number: u32| format!("{number}\n").into_bytes()).collect()
 }
 
-/// A locked project with an empty store, whose source now comes from a server that gives `answer`.
-fn locked(
+/// Returns a locked project with an empty store, and the server that its source now comes from.
+fn locked_project(
     answer: impl Fn(&Request, usize) -> Vec<u8> + Send + Sync + 'static,
 ) -> (Project, Server) {
     let project = Project::new();
@@ -32,17 +32,17 @@ fn cut(mut response: Vec<u8>, missing: usize) -> Vec<u8> {
     response
 }
 
-fn starts(server: &Server) -> Vec<Option<usize>> {
+fn range_starts(server: &Server) -> Vec<Option<usize>> {
     server.requests().iter().map(Request::range_start).collect()
 }
 
 #[test]
 fn a_cut_download_resumes() {
-    let (project, server) = locked(|request, number| {
+    let (project, server) = locked_project(|request, number| {
         cut(ranged(request, &content()), if number == 0 { 1000 } else { 0 })
     });
     project.make();
-    assert_eq!(starts(&server), [None, Some(content().len() - 1000)]);
+    assert_eq!(range_starts(&server), [None, Some(content().len() - 1000)]);
     assert!(project.cat("data").as_bytes() == content());
     assert!(project.make().is_empty());
     assert_eq!(server.requests().len(), 2);
@@ -50,61 +50,63 @@ fn a_cut_download_resumes() {
 
 #[test]
 fn a_server_that_ignores_the_range_is_read_from_the_start() {
-    let (project, _server) =
-        locked(|_, number| cut(response(200, &[], &content()), if number == 0 { 1000 } else { 0 }));
+    let (project, _server) = locked_project(|_, number| {
+        cut(response(200, &[], &content()), if number == 0 { 1000 } else { 0 })
+    });
     project.make();
     assert!(project.cat("data").as_bytes() == content());
 }
 
 #[test]
 fn the_next_run_goes_on_where_a_failed_one_stopped() {
-    let (project, server) = locked(|request, number| match number {
+    let (project, server) = locked_project(|request, number| match number {
         0 => cut(ranged(request, &content()), 1000),
         1 => response(401, &[], b""),
         _ => ranged(request, &content()),
     });
     project.imgbuild("make app").fails(1, "401");
     project.make();
-    assert_eq!(starts(&server)[2], Some(content().len() - 1000));
+    assert_eq!(range_starts(&server)[2], Some(content().len() - 1000));
 }
 
 #[test]
 fn a_bad_leftover_is_thrown_away() {
-    let (project, server) = locked(|request, _| ranged(request, &content()));
+    let (project, server) = locked_project(|request, _| ranged(request, &content()));
     let node = project.sh("uname -n").succeeds();
     let part = sha256(format!("{}@{}", sha256(content()), node.trim()));
     project.write(&format!("store/v1/partial/{part}"), "junk").make();
     assert!(!project.path("store/v1/partial").join(part).exists());
-    assert_eq!(starts(&server), [Some(4), None]);
+    assert_eq!(range_starts(&server), [Some(4), None]);
 }
 
 #[test]
 fn a_busy_server_is_asked_again_but_not_for_ever() {
     let busy = |status| response(status, &[("Retry-After", "0")], b"");
-    let (project, _server) = locked(move |request, number| match number {
+    let (project, _server) = locked_project(move |request, number| match number {
         0 => busy(429),
         1 => busy(503),
         _ => ranged(request, &content()),
     });
     project.make();
 
-    let (project, server) = locked(move |_, _| busy(503));
+    let (project, server) = locked_project(move |_, _| busy(503));
     assert!(!project.imgbuild("make app").fails(1, "failed 5 times").contains("hunter2"));
-    assert_eq!(Vec::from_iter(server.requests().iter().map(|it| &it.method)), ["GET"; 5]);
+    let methods: Vec<_> = server.requests().into_iter().map(|request| request.method).collect();
+    assert_eq!(methods, ["GET"; 5]);
     assert!(server.requests()[0].header("authorization").is_some());
 }
 
 #[test]
 fn changed_bytes_are_named_and_never_stored() {
-    let (project, _server) = locked(|_, _| response(200, &[], b"other bytes"));
-    let said = project.imgbuild("make app").fails(1, "cannot fetch `a`");
-    assert!(said.contains(&sha256(content())) && said.contains(&sha256("other bytes")));
+    let (project, _server) = locked_project(|_, _| response(200, &[], b"other bytes"));
+    let stderr = project.imgbuild("make app").fails(1, "cannot fetch `a`");
+    assert!(stderr.contains(&sha256(content())) && stderr.contains(&sha256("other bytes")));
     assert!(!project.path(&format!("store/v1/blobs/{}", sha256(content()))).exists());
 }
 
 #[test]
 fn offline_makes_no_request() {
-    let (project, server) = locked(|request, _| ranged(request, &content()));
+    let (project, server) = locked_project(|request, _| ranged(request, &content()));
     project.imgbuild("make app --offline").fails(1, "`--offline` is set");
     assert!(server.requests().is_empty());
 }
@@ -112,10 +114,10 @@ fn offline_makes_no_request() {
 #[test]
 fn downloads_run_in_parallel() {
     // No answer comes until three requests are open at once.
-    let all_asked = Barrier::new(3);
+    let all_open = Barrier::new(3);
     let server = Server::start(move |request, number| {
         if number >= 3 {
-            all_asked.wait();
+            all_open.wait();
         }
         response(200, &[], request.path.as_bytes())
     });
@@ -142,9 +144,9 @@ fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed(
     );
     project
         .spec("layers = ['long']\nsources.far.url = 'https://far.invalid/far'\nbuild.run = 'true'");
-    let make_without = || {
+    let assert_unreachable = || {
         project.configure(&format!("mirrors.'https://far.invalid' = 'http://{closed}'"));
-        let said = project.imgbuild("make app").fails(1, &format!("NO ANSWER  {closed}"));
+        let stderr = project.imgbuild("make app").fails(1, &format!("NO ANSWER  {closed}"));
         let expected = [
             server.address(),
             "for far",
@@ -154,12 +156,12 @@ fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed(
             "imgbuild bundle",
         ];
         assert!(
-            expected.iter().all(|it| said.contains(it)) && !said.contains("long: script"),
-            "{said}"
+            expected.iter().all(|text| stderr.contains(text)) && !stderr.contains("long: script"),
+            "{stderr}"
         );
     };
-    make_without();
+    assert_unreachable();
     project.configure(&format!("mirrors.'https://far.invalid' = '{}'", server.url));
     project.sh("imgbuild lock app; rm -r store").succeeds();
-    make_without();
+    assert_unreachable();
 }

@@ -1,9 +1,10 @@
-//! `push` and `pull`, with the real registry and the peers at its other end.
+//! Tests `push` and `pull` with the real registry, and with other tools at its other end.
 
 use crate::harness::peers::{self, APPTAINERS, apptainer};
 use crate::harness::registry::{CONTAINERS, Registry};
 use crate::harness::{Project, Run};
 
+/// Returns a project with two variants, and a registry that has them as `team/app:v1`.
 fn pushed() -> (Project, Registry) {
     let project = Project::new().with_two_variants();
     let registry = Registry::start();
@@ -13,50 +14,55 @@ fn pushed() -> (Project, Registry) {
 
 #[test]
 fn pull_gives_the_very_bytes_that_make_wrote() {
-    let (maker, registry) = pushed();
+    let (publisher, registry) = pushed();
     let user = Project::empty().with_unprivileged_user();
     let image = registry.docker("team/app:v1");
     user.imgbuild(&format!("pull {image} --gpu MI250X")).succeeds();
-    assert_eq!(user.digest_of("app_v1-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
+    assert_eq!(user.digest_of("app_v1-gfx90a.sif"), publisher.digest_of("out/app-gfx90a.sif"));
     user.imgbuild(&format!("pull {image}-sm_80")).succeeds();
-    assert_eq!(user.digest_of("app_v1-sm_80.sif"), maker.digest_of("out/app-sm_80.sif"));
+    assert_eq!(user.digest_of("app_v1-sm_80.sif"), publisher.digest_of("out/app-sm_80.sif"));
 
-    maker.imgbuild("make app --format sqsh").succeeds();
+    publisher.imgbuild("make app --format sqsh").succeeds();
     user.imgbuild(&format!("pull {image} --site perlmutter -o app.sqsh")).succeeds();
-    assert_eq!(user.digest_of("app.sqsh"), maker.digest_of("out/app-sm_80.sqsh"));
+    assert_eq!(user.digest_of("app.sqsh"), publisher.digest_of("out/app-sm_80.sqsh"));
     assert_eq!(
         user.imgbuild(&format!("inspect {image} --gpu sm_80")).succeeds(),
-        maker.imgbuild("inspect app --gpu sm_80").succeeds()
+        publisher.imgbuild("inspect app --gpu sm_80").succeeds()
     );
 }
 
 #[test]
 fn only_changed_blobs_travel_in_either_direction() {
-    let (maker, registry) = pushed();
+    let (publisher, registry) = pushed();
     let user = Project::empty();
-    let front = registry.watched();
-    let image = format!("docker://{}/team/app:v1", front.address());
+    let proxy = registry.watched();
+    let image = format!("docker://{}/team/app:v1", proxy.address());
     user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).succeeds();
-    assert_eq!(maker.imgbuild(&format!("push app {image} --json")).json()["sent"], 0);
+    assert_eq!(publisher.imgbuild(&format!("push app {image} --json")).json()["sent"], 0);
 
-    maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
+    publisher
+        .write("specs/app.toml", publisher.read("specs/app.toml").replace("echo", "echo new"))
+        .make();
     assert!(
-        maker.imgbuild(&format!("push app {image} --json")).json()["sent"].as_u64().unwrap()
+        publisher.imgbuild(&format!("push app {image} --json")).json()["sent"].as_u64().unwrap()
             < 20_000
     );
-    let before = front.requests().len();
+    let before = proxy.requests().len();
     user.imgbuild(&format!("pull {image} --gpu sm_80 -o app.sif")).succeeds();
-    // The config, the edited layer and the finish.
+    // These are the config, and the blobs of the edited layer and of the finishing step.
     assert_eq!(
-        front.requests()[before..].iter().filter(|it| it.path.contains("/blobs/")).count(),
+        proxy.requests()[before..]
+            .iter()
+            .filter(|request| request.path.contains("/blobs/"))
+            .count(),
         3
     );
-    assert_eq!(user.digest_of("app.sif"), maker.digest_of("out/app-sm_80.sif"));
+    assert_eq!(user.digest_of("app.sif"), publisher.digest_of("out/app-sm_80.sif"));
 }
 
 #[test]
 fn the_variant_follows_the_gpu_or_the_choices_are_listed() {
-    let (_maker, registry) = pushed();
+    let (_publisher, registry) = pushed();
     let user = Project::empty();
     let pull = |options: &str| {
         user.imgbuild(&format!("pull {} {options} --json", registry.docker("team/app:v1")))
@@ -80,51 +86,49 @@ fn the_variant_follows_the_gpu_or_the_choices_are_listed() {
 
 #[test]
 fn variants_can_be_pushed_one_at_a_time() {
-    let maker = Project::new().with_two_variants();
+    let publisher = Project::new().with_two_variants();
     let registry = Registry::start();
     let image = registry.docker("app");
-    maker
+    publisher
         .sh(&format!(
             "imgbuild push app {image} --gpu sm_80; imgbuild push out/app-gfx90a.sif {image}"
         ))
         .succeeds();
-    let index = maker.sh(&format!("skopeo inspect --raw --tls-verify=false {image}")).json();
-    let targets = index["manifests"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|it| &it["annotations"]["imgbuild.target"]);
-    assert_eq!(Vec::from_iter(targets), ["gfx90a", "sm_80"]);
+    let index = publisher.sh(&format!("skopeo inspect --raw --tls-verify=false {image}")).json();
+    let entries = index["manifests"].as_array().unwrap();
+    let targets: Vec<_> =
+        entries.iter().map(|entry| &entry["annotations"]["imgbuild.target"]).collect();
+    assert_eq!(targets, ["gfx90a", "sm_80"]);
 
-    // A whole spec replaces them, and only in the form that was made last.
-    maker.spec("gpus = ['gfx90a']").imgbuild("make app --format sif").succeeds();
-    maker.sh(&format!("imgbuild push app {image}; imgbuild pull {image} -o new.sif; cmp new.sif out/app-gfx90a.sif")).succeeds();
+    // Pushing a whole spec replaces the variants, and takes only the output that was made last.
+    publisher.spec("gpus = ['gfx90a']").imgbuild("make app --format sif").succeeds();
+    publisher.sh(&format!("imgbuild push app {image}; imgbuild pull {image} -o new.sif; cmp new.sif out/app-gfx90a.sif")).succeeds();
 }
 
 #[test]
-fn a_team_s_registry_serves_images_by_name() {
-    let maker = Project::new().with_two_variants();
+fn a_configured_registry_serves_images_by_name() {
+    let publisher = Project::new().with_two_variants();
     let user = Project::empty();
     let registry = Registry::start();
     user.imgbuild("pull app").fails(2, "set `registry`");
-    maker.configure("registry = 'shorthost/team'");
-    maker.imgbuild("make app --offline").fails(2, "a host's full name");
-    for project in [&maker, &user] {
+    publisher.configure("registry = 'shorthost/team'");
+    publisher.imgbuild("make app --offline").fails(2, "a host's full name");
+    for project in [&publisher, &user] {
         project.configure(&format!("registry = '{}/team'", registry.address));
     }
-    maker.imgbuild("push app").succeeds();
+    publisher.imgbuild("push app").succeeds();
     user.imgbuild("pull app --site lumi").succeeds();
-    assert_eq!(user.digest_of("app-gfx90a.sif"), maker.digest_of("out/app-gfx90a.sif"));
+    assert_eq!(user.digest_of("app-gfx90a.sif"), publisher.digest_of("out/app-gfx90a.sif"));
 }
 
 #[test]
 fn apptainer_takes_what_we_push_and_we_take_its_sif() {
-    let (maker, registry) = pushed();
+    let (publisher, registry) = pushed();
     let oras = |name| format!("oras://{}/{name}", registry.address);
-    maker.imgbuild(&format!("push app {}", oras("sifs:v1"))).succeeds();
+    publisher.imgbuild(&format!("push app {}", oras("sifs:v1"))).succeeds();
     for version in APPTAINERS {
         let pull = |name: &str, image: &str| {
-            let sif = maker.path(&format!("{name}-{version}.sif"));
+            let sif = publisher.path(&format!("{name}-{version}.sif"));
             apptainer(version, &["pull", "--no-https", "--disable-cache"], &sif)
                 .arg(image)
                 .env("APPTAINER_USERNS", "1")
@@ -138,20 +142,23 @@ fn apptainer_takes_what_we_push_and_we_take_its_sif() {
         );
         pull("oras", &oras("sifs:v1-gfx90a"));
         assert_eq!(
-            maker.digest_of(&format!("oras-{version}.sif")),
-            maker.digest_of("out/app-gfx90a.sif")
+            publisher.digest_of(&format!("oras-{version}.sif")),
+            publisher.digest_of("out/app-gfx90a.sif")
         );
 
         apptainer(version, &["push", "--no-https", "--allow-unsigned"], &converted)
             .arg(oras("theirs:v1"))
             .succeeds();
-        maker.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).succeeds();
-        assert_eq!(maker.digest_of("back.sif"), maker.digest_of(&format!("docker-{version}.sif")));
-        maker.sh("cp back.sif base.sif; imgbuild pull oci:base").fails(2, "another tool's SIF");
-        assert_eq!(maker.imgbuild("inspect back.sif --json").json()["target"], "sm_80");
+        publisher.imgbuild(&format!("pull {} -o back.sif", oras("theirs:v1"))).succeeds();
+        assert_eq!(
+            publisher.digest_of("back.sif"),
+            publisher.digest_of(&format!("docker-{version}.sif"))
+        );
+        publisher.sh("cp back.sif base.sif; imgbuild pull oci:base").fails(2, "another tool's SIF");
+        assert_eq!(publisher.imgbuild("inspect back.sif --json").json()["target"], "sm_80");
     }
-    maker.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).succeeds();
-    assert_eq!(maker.digest_of("ours.sif"), maker.digest_of("out/app-sm_80.sif"));
+    publisher.imgbuild(&format!("pull {} --gpu sm_80 -o ours.sif", oras("sifs:v1"))).succeeds();
+    assert_eq!(publisher.digest_of("ours.sif"), publisher.digest_of("out/app-sm_80.sif"));
 }
 
 #[test]
@@ -189,21 +196,23 @@ fn podman_buildah_and_skopeo_take_ours_and_we_take_theirs() {
 
 #[test]
 fn a_base_in_a_registry_is_locked_by_digest_and_asked_for_once() {
-    let (maker, registry) = pushed();
+    let (publisher, registry) = pushed();
     let user = Project::empty();
-    let front = registry.watched();
+    let proxy = registry.watched();
     let spec = format!(
         "base = 'docker://{}/team/app:v1'\ngpus = ['sm_80']\nbuild.run = 'cp /target /seen'",
-        front.address()
+        proxy.address()
     );
     user.write("specs/app.toml", spec).make();
     let seen = || user.imgbuild("shell app -- cat /seen").succeeds();
-    let requests = front.requests().len();
+    let requests = proxy.requests().len();
     assert_eq!((user.make(), seen()), (vec![], "sm_80\n".into()));
-    assert_eq!(front.requests().len(), requests);
+    assert_eq!(proxy.requests().len(), requests);
 
-    maker.write("specs/app.toml", maker.read("specs/app.toml").replace("echo", "echo new")).make();
-    maker.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).succeeds();
+    publisher
+        .write("specs/app.toml", publisher.read("specs/app.toml").replace("echo", "echo new"))
+        .make();
+    publisher.imgbuild(&format!("push app {}", registry.docker("team/app:v1"))).succeeds();
     user.sh("rm -rf store").succeeds();
     assert_eq!(seen(), "sm_80\n");
     user.imgbuild("lock app --update base").succeeds();

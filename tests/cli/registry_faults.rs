@@ -1,4 +1,7 @@
-//! The real registry, behind a server that misbehaves.
+//! Tests `push` and `pull` against the real registry, behind a proxy that misbehaves.
+
+mod oci_client_gaps;
+mod protocol_variants;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -9,10 +12,10 @@ use crate::harness::registry::Registry;
 use crate::harness::server::{Request, Server, response};
 use crate::harness::{Project, Run};
 
-/// More than two of the chunks in which a blob is sent.
+/// A blob of this size is sent in three chunks.
 const LARGE: usize = 140 << 20;
 
-/// `large.sif`, whose tail of zeros makes it large.
+/// Returns a project with `large.sif`, which is padded with zeros.
 fn with_large_sif() -> Project {
     let project = Project::new();
     project
@@ -21,8 +24,8 @@ fn with_large_sif() -> Project {
     project
 }
 
-fn push(project: &Project, front: &Server) -> std::process::Command {
-    project.imgbuild(&format!("push large.sif oras://{}/large", front.address()))
+fn push(project: &Project, proxy: &Server) -> std::process::Command {
+    project.imgbuild(&format!("push large.sif oras://{}/large", proxy.address()))
 }
 
 #[track_caller]
@@ -32,9 +35,9 @@ fn assert_arrived(project: &Project, registry: &Registry) {
     assert_eq!(user.digest_of("large.sif"), project.digest_of("large.sif"));
 }
 
-/// The bytes of the large blob that reached the server, whether it took them or not.
-fn sent(front: &Server) -> usize {
-    front.requests().iter().map(|request| request.length).filter(|&length| length > 100_000).sum()
+/// Counts the bytes of the large blob that reached the proxy, whether they were accepted or not.
+fn sent(proxy: &Server) -> usize {
+    proxy.requests().iter().map(|request| request.length).filter(|&length| length > 100_000).sum()
 }
 
 fn is_chunk(request: &Request) -> bool {
@@ -47,7 +50,7 @@ fn a_token_that_expires_in_a_push_is_renewed_and_nothing_is_sent_twice() {
     let registry = Registry::start();
     let valid = Arc::new(AtomicUsize::new(0));
     let issued = valid.clone();
-    let front = registry.behind(move |request, pass_on| {
+    let proxy = registry.behind(move |request, forward| {
         let token = valid.load(SeqCst);
         if request.path.starts_with("/token?") {
             assert!(request.path.contains("scope=repository%3Alarge%3Apull%2Cpush"));
@@ -64,38 +67,38 @@ fn a_token_that_expires_in_a_push_is_renewed_and_nothing_is_sent_twice() {
             return response(401, &[("WWW-Authenticate", &challenge)], b"");
         }
         valid.fetch_add(is_chunk(request).into(), SeqCst);
-        pass_on()
+        forward()
     });
-    push(&project, &front).succeeds();
+    push(&project, &proxy).succeeds();
     assert!(issued.load(SeqCst) >= 2);
-    assert_eq!(sent(&front), LARGE);
+    assert_eq!(sent(&proxy), LARGE);
     assert_arrived(&project, &registry);
 }
 
 #[test]
 fn odd_answers_to_a_chunk_do_not_stop_a_push() {
-    type Meddler = fn(&Request, &dyn Fn() -> Vec<u8>) -> Vec<u8>;
-    let meddlers: [Meddler; 4] = [
-        |request, pass_on| {
-            if is_chunk(request) { pass_on().replacen(" 202 ", " 201 ", 1) } else { pass_on() }
+    type Handler = fn(&Request, &dyn Fn() -> Vec<u8>) -> Vec<u8>;
+    let handlers: [Handler; 4] = [
+        |request, forward| {
+            if is_chunk(request) { forward().replacen(" 202 ", " 201 ", 1) } else { forward() }
         },
-        |request, pass_on| if is_chunk(request) { response(416, &[], b"") } else { pass_on() },
-        |request, pass_on| {
-            if request.length > 20 << 20 { response(413, &[], b"") } else { pass_on() }
+        |request, forward| if is_chunk(request) { response(416, &[], b"") } else { forward() },
+        |request, forward| {
+            if request.length > 20 << 20 { response(413, &[], b"") } else { forward() }
         },
-        // This one cannot say how far an upload has come.
-        |request, pass_on| {
+        // This registry cannot say how far an upload has come.
+        |request, forward| {
             if request.method == "GET" && request.path.contains("/uploads/") {
                 response(405, &[], b"")
             } else {
-                pass_on()
+                forward()
             }
         },
     ];
     let project = with_large_sif();
-    for meddler in meddlers {
+    for handler in handlers {
         let registry = Registry::start();
-        push(&project, &registry.behind(meddler)).succeeds();
+        push(&project, &registry.behind(handler)).succeeds();
         assert_arrived(&project, &registry);
     }
 }
@@ -104,17 +107,17 @@ fn odd_answers_to_a_chunk_do_not_stop_a_push() {
 fn a_cap_on_blob_size_is_explained() {
     let project = with_large_sif();
     let registry = Registry::start();
-    let front =
+    let proxy =
         registry.behind(
-            |request, pass_on| {
-                if request.length > 100_000 { response(413, &[], b"") } else { pass_on() }
+            |request, forward| {
+                if request.length > 100_000 { response(413, &[], b"") } else { forward() }
             },
         );
-    project.configure(&format!("registries.'{}'.max_blob_size = '100 MB'", front.address()));
-    push(&project, &front).fails(1, &format!("a blob has {LARGE} bytes"));
-    assert!(front.requests().iter().all(|request| request.length == 0));
+    project.configure(&format!("registries.'{}'.max_blob_size = '100 MB'", proxy.address()));
+    push(&project, &proxy).fails(1, &format!("a blob has {LARGE} bytes"));
+    assert!(proxy.requests().iter().all(|request| request.length == 0));
     project.configure("");
-    push(&project, &front).fails(1, &format!("does not take a blob of {LARGE} bytes"));
+    push(&project, &proxy).fails(1, &format!("does not take a blob of {LARGE} bytes"));
 }
 
 #[test]
@@ -122,23 +125,23 @@ fn a_killed_push_goes_on_from_where_it_was() {
     let project = with_large_sif();
     let registry = Registry::start();
     let chunks = AtomicUsize::new(0);
-    let victim = Arc::new(Mutex::new(None::<std::process::Child>));
-    let target = victim.clone();
-    let front = registry.behind(move |request, pass_on| {
+    let child = Arc::new(Mutex::new(None::<std::process::Child>));
+    let shared_child = child.clone();
+    let proxy = registry.behind(move |request, forward| {
         if is_chunk(request) && chunks.fetch_add(1, SeqCst) == 1 {
-            let mut victim = target.lock().unwrap().take().unwrap();
-            victim.kill().and_then(|()| victim.wait()).unwrap();
+            let mut child = shared_child.lock().unwrap().take().unwrap();
+            child.kill().and_then(|()| child.wait()).unwrap();
             return Vec::new();
         }
-        pass_on()
+        forward()
     });
-    *victim.lock().unwrap() = Some(push(&project, &front).arg("--quiet").spawn().unwrap());
-    while victim.lock().unwrap().as_mut().is_some_and(|it| it.try_wait().unwrap().is_none()) {
+    *child.lock().unwrap() = Some(push(&project, &proxy).arg("--quiet").spawn().unwrap());
+    while child.lock().unwrap().as_mut().is_some_and(|child| child.try_wait().unwrap().is_none()) {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
-    let before = sent(&front);
-    push(&project, &front).succeeds();
-    assert_eq!(sent(&front) - before, LARGE - (64 << 20));
+    let before = sent(&proxy);
+    push(&project, &proxy).succeeds();
+    assert_eq!(sent(&proxy) - before, LARGE - (64 << 20));
     assert_arrived(&project, &registry);
 }
 
@@ -148,29 +151,33 @@ fn a_blob_that_the_registry_drops_after_a_cut_chunk_is_sent_again() {
     let registry = Registry::start();
     let chunks = AtomicUsize::new(0);
     let address = registry.address.clone();
-    let front = registry.behind(move |request, pass_on| {
+    let proxy = registry.behind(move |request, forward| {
         if is_chunk(request) && chunks.fetch_add(1, SeqCst) == 0 {
             request.forward_half(&address);
             return Vec::new();
         }
-        pass_on()
+        forward()
     });
-    let ran = push(&project, &front).outcome();
-    assert!(ran.status == 0 && ran.stderr.contains("sending it again"), "{}", ran.stderr);
+    let outcome = push(&project, &proxy).outcome();
+    assert!(
+        outcome.status == 0 && outcome.stderr.contains("sending it again"),
+        "{}",
+        outcome.stderr
+    );
     assert_arrived(&project, &registry);
 }
 
-/// A registry that has `app`, and the digest of the SIF that it must give.
+/// Returns a registry that has `app`, and the digest of the SIF that a pull must give.
 fn with_image() -> (Registry, String) {
-    let maker = Project::new();
+    let publisher = Project::new();
     let registry = Registry::start();
-    maker.spec("").make();
-    maker.imgbuild(&format!("push app {}", registry.docker("app"))).succeeds();
-    (registry, maker.digest_of("out/app.sif"))
+    publisher.spec("").make();
+    publisher.imgbuild(&format!("push app {}", registry.docker("app"))).succeeds();
+    (registry, publisher.digest_of("out/app.sif"))
 }
 
-fn pull(user: &Project, front: &Server) -> std::process::Command {
-    user.imgbuild(&format!("pull docker://{}/app", front.address()))
+fn pull(user: &Project, proxy: &Server) -> std::process::Command {
+    user.imgbuild(&format!("pull docker://{}/app", proxy.address()))
 }
 
 #[test]
@@ -179,7 +186,7 @@ fn a_download_cut_at_half_resumes_or_restarts() {
     for honours_range in [true, false] {
         let was_cut = AtomicBool::new(false);
         let address = registry.address.clone();
-        let front = Server::start(move |request, _| {
+        let proxy = Server::start(move |request, _| {
             let mut request = request.clone();
             request.headers.retain(|(name, _)| honours_range || name != "range");
             let mut answer = request.forward(&address);
@@ -189,9 +196,9 @@ fn a_download_cut_at_half_resumes_or_restarts() {
             answer
         });
         let user = Project::empty();
-        pull(&user, &front).succeeds();
+        pull(&user, &proxy).succeeds();
         assert_eq!(user.digest_of("app.sif"), digest);
-        assert!(front.requests().iter().any(|request| request.range_start() > Some(200_000)));
+        assert!(proxy.requests().iter().any(|request| request.range_start() > Some(200_000)));
     }
 }
 
@@ -204,7 +211,7 @@ fn too_many_requests_means_a_bounded_wait() {
     pull(
         &user,
         &registry.behind(
-            move |_, pass_on| if count.fetch_add(1, SeqCst) % 4 == 1 { busy() } else { pass_on() },
+            move |_, forward| if count.fetch_add(1, SeqCst) % 4 == 1 { busy() } else { forward() },
         ),
     )
     .succeeds();
@@ -218,44 +225,44 @@ fn credentials_do_not_follow_a_redirect_to_another_origin() {
     let (registry, digest) = with_image();
     let storage = registry.watched();
     let elsewhere = storage.url.clone();
-    let front = registry.behind(move |request, pass_on| match request.header("authorization") {
+    let proxy = registry.behind(move |request, forward| match request.header("authorization") {
         None => response(401, &[("WWW-Authenticate", "Basic realm=\"test\"")], b""),
         Some(_) if request.path.contains("/blobs/") => {
             response(307, &[("Location", &format!("{elsewhere}{}", request.path))], b"")
         }
-        Some(_) => pass_on(),
+        Some(_) => forward(),
     });
     let user = Project::empty();
-    pull(&user, &front)
+    pull(&user, &proxy)
         .env("APPTAINER_DOCKER_USERNAME", "alice")
         .env("APPTAINER_DOCKER_PASSWORD", "hunter2")
         .succeeds();
     assert_eq!(user.digest_of("app.sif"), digest);
     assert!(
         storage.requests().len() >= 3
-            && storage.requests().iter().all(|it| it.header("authorization").is_none())
+            && storage.requests().iter().all(|request| request.header("authorization").is_none())
     );
 }
 
 #[test]
 fn what_does_not_match_its_digest_never_enters_the_store() {
     let (registry, _) = with_image();
-    let front = registry.behind(|_, pass_on| {
-        let mut answer = pass_on();
+    let proxy = registry.behind(|_, forward| {
+        let mut answer = forward();
         if let Some(byte) = answer.get_mut(500_000) {
             *byte ^= 1;
         }
         answer
     });
     let user = Project::empty();
-    pull(&user, &front).fails(1, "does not match its digest");
+    pull(&user, &proxy).fails(1, "does not match its digest");
     user.sh("test ! -e app.sif; cd store/v1/blobs; for blob in *; do echo \"$blob  $blob\" | sha256sum -c; done").succeeds();
 
-    let huge = registry.behind(|request, pass_on| {
+    let huge = registry.behind(|request, forward| {
         if request.path.contains("/manifests/") {
             response(200, &[], &vec![b' '; 17 << 20])
         } else {
-            pass_on()
+            forward()
         }
     });
     pull(&user, &huge).fails(1, "larger than 16 MiB");
@@ -264,11 +271,11 @@ fn what_does_not_match_its_digest_never_enters_the_store() {
 #[test]
 fn a_proxy_is_used_and_plain_http_needs_a_flag() {
     let (registry, digest) = with_image();
-    let proxy = registry.behind(|request, pass_on| {
+    let proxy = registry.behind(|request, forward| {
         if request.method == "CONNECT" {
             b"HTTP/1.1 200 -\r\n\r\nno TLS here".into()
         } else {
-            pass_on()
+            forward()
         }
     });
     let user = Project::empty();
@@ -285,9 +292,12 @@ fn a_proxy_is_used_and_plain_http_needs_a_flag() {
 
 #[test]
 fn a_mirror_stands_in_for_a_registry() {
-    let maker = Project::new();
+    let publisher = Project::new();
     let registry = Registry::start();
-    maker.imgbuild(&format!("push oci:base {}", registry.docker("proxied/team/app"))).succeeds();
-    maker.configure(&format!("mirrors.'registry.invalid' = 'http://{}/proxied'", registry.address));
-    maker.sh("imgbuild pull docker://registry.invalid/team/app; imgbuild pull oci:base; cmp app.sif base.sif").succeeds();
+    publisher
+        .imgbuild(&format!("push oci:base {}", registry.docker("proxied/team/app")))
+        .succeeds();
+    publisher
+        .configure(&format!("mirrors.'registry.invalid' = 'http://{}/proxied'", registry.address));
+    publisher.sh("imgbuild pull docker://registry.invalid/team/app; imgbuild pull oci:base; cmp app.sif base.sif").succeeds();
 }

@@ -1,4 +1,4 @@
-//! Debian's docker-registry, on loopback.
+//! Runs Debian's docker-registry on loopback.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::server::{Request, Server};
 use super::{Project, Run};
 
-/// podman and buildah with a storage of their own.
+/// The start of a script that gives podman and buildah a storage of their own.
 pub const CONTAINERS: &str = r#"
 echo '{"default": [{"type": "insecureAcceptAnything"}]}' > policy.json
 printf '[engine]\nhelper_binaries_dir = ["%s"]\nevents_logger = "none"\n' "$(dirname "$(command -v podman)")/../lib/podman" > containers.conf
@@ -19,17 +19,18 @@ flags="--signature-policy policy.json --tls-verify=false --quiet"
 pub struct Registry {
     /// `HOST:PORT`
     pub address: String,
-    /// Holds its data, and `ca.crt` if it has TLS.
+    /// This folder holds the registry's data, and `ca.crt` if it has TLS.
     pub folder: Project,
     process: Child,
 }
 
 impl Registry {
     pub fn start() -> Self {
-        Self::with(Project::empty(), "", "")
+        Self::spawn(Project::empty(), "", "")
     }
 
-    /// With a certificate from a private CA, and for the user `alice` with the password `hunter2` only.
+    /// Starts a registry with a certificate from a private CA. Its only user is `alice`, with the
+    /// password `hunter2`.
     pub fn secure() -> Self {
         let folder = Project::empty();
         folder
@@ -39,14 +40,14 @@ impl Registry {
                 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE
             htpasswd -cbB users alice hunter2")
             .succeeds();
-        Self::with(
+        Self::spawn(
             folder,
             ", tls: { certificate: tls.crt, key: tls.key }",
             "auth: { htpasswd: { realm: test, path: users } }",
         )
     }
 
-    fn with(folder: Project, http: &str, rest: &str) -> Self {
+    fn spawn(folder: Project, tls: &str, auth: &str) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let storage = format!(
             "storage: {{ filesystem: {{ rootdirectory: {}/data }} }}",
@@ -54,7 +55,7 @@ impl Registry {
         );
         folder.write(
             "config.yml",
-            format!("version: 0.1\n{storage}\nhttp: {{ addr: '{address}'{http} }}\n{rest}"),
+            format!("version: 0.1\n{storage}\nhttp: {{ addr: '{address}'{tls} }}\n{auth}"),
         );
         let mut command = Command::new("docker-registry");
         command
@@ -70,23 +71,24 @@ impl Registry {
         Self { address, folder, process }
     }
 
-    /// `docker://…/NAME`
+    /// Returns the reference `docker://HOST:PORT/NAME`.
     pub fn docker(&self, name: &str) -> String {
         format!("docker://{}/{name}", self.address)
     }
 
-    /// A server in front of it. `meddle` gets each request, and a way to pass it on.
+    /// Starts a reverse proxy for the registry. `handler` gets each request, and a function that
+    /// forwards it.
     pub fn behind(
         &self,
-        meddle: impl Fn(&Request, &dyn Fn() -> Vec<u8>) -> Vec<u8> + Send + Sync + 'static,
+        handler: impl Fn(&Request, &dyn Fn() -> Vec<u8>) -> Vec<u8> + Send + Sync + 'static,
     ) -> Server {
         let address = self.address.clone();
-        Server::start(move |request, _| meddle(request, &|| request.forward(&address)))
+        Server::start(move |request, _| handler(request, &|| request.forward(&address)))
     }
 
-    /// A server in front of it that only keeps a log.
+    /// Starts a reverse proxy that only logs the requests.
     pub fn watched(&self) -> Server {
-        self.behind(|_, pass_on| pass_on())
+        self.behind(|_, forward| forward())
     }
 }
 

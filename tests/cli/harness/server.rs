@@ -1,4 +1,4 @@
-//! An HTTP server on loopback whose every answer a test decides, down to where it breaks off.
+//! An HTTP server on loopback. A test decides each response, down to where it breaks off.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,21 +10,22 @@ pub struct Request {
     pub path: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
-    /// The body's. A server's log keeps this, and not the body.
+    /// The length of the body. A server's log keeps the length, but not the body.
     pub length: usize,
 }
 
 impl Request {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1.as_str())
+        let (_, value) = self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+        Some(value)
     }
 
-    /// Where the `Range` header asks to start.
+    /// Returns the offset at which the `Range` header asks to start.
     pub fn range_start(&self) -> Option<usize> {
         self.header("range")?.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()
     }
 
-    /// The answer of the server at `address` to this request.
+    /// Sends this request to the server at `address`, and returns its response.
     pub fn forward(&self, address: &str) -> Vec<u8> {
         self.send(address, &self.body)
     }
@@ -32,6 +33,16 @@ impl Request {
     /// Sends half of the body, and hangs up.
     pub fn forward_half(&self, address: &str) {
         self.send(address, &self.body[..self.body.len() / 2]);
+    }
+
+    fn without_body(&self) -> Self {
+        Self {
+            method: self.method.clone(),
+            path: self.path.clone(),
+            headers: self.headers.clone(),
+            body: Vec::new(),
+            length: self.length,
+        }
     }
 
     fn send(&self, address: &str, body: &[u8]) -> Vec<u8> {
@@ -50,13 +61,18 @@ impl Request {
     fn read(stream: &TcpStream) -> Option<Self> {
         let mut reader = BufReader::new(stream);
         // A TLS handshake has no end of line to wait for.
-        reader.fill_buf().ok()?.first().filter(|byte| byte.is_ascii_uppercase())?;
+        if !reader.fill_buf().ok()?.first()?.is_ascii_uppercase() {
+            return None;
+        }
         let mut lines =
             reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let first = lines.next()?;
-        let headers =
-            lines.filter_map(|it| it.split_once(": ").map(|(a, b)| (a.into(), b.into()))).collect();
-        let mut words = first.split(' ').map(String::from);
+        let request_line = lines.next()?;
+        let headers = lines
+            .filter_map(|line| {
+                line.split_once(": ").map(|(name, value)| (name.into(), value.into()))
+            })
+            .collect();
+        let mut words = request_line.split(' ').map(String::from);
         let mut request = Self {
             method: words.next()?,
             path: words.next()?,
@@ -70,7 +86,7 @@ impl Request {
     }
 }
 
-/// A whole response. Truncate it to cut the connection.
+/// Builds a whole response. Truncate it to cut the connection.
 pub fn response(status: u16, headers: &[(&str, &str)], body: &[u8]) -> Vec<u8> {
     let mut head =
         vec![format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}", body.len())];
@@ -78,7 +94,7 @@ pub fn response(status: u16, headers: &[(&str, &str)], body: &[u8]) -> Vec<u8> {
     [head.join("\r\n").as_bytes(), b"\r\n\r\n", body].concat()
 }
 
-/// `content`, or the part of it that the request's `Range` asks for.
+/// Responds with `content`, or with the part of it that the request's `Range` asks for.
 pub fn ranged(request: &Request, content: &[u8]) -> Vec<u8> {
     let Some(start) = request.range_start() else { return response(200, &[], content) };
     let range = format!("bytes {start}-{}/{}", content.len() - 1, content.len());
@@ -105,17 +121,8 @@ impl Server {
                 std::thread::spawn(move || {
                     let request = Request::read(&stream)?;
                     let mut log = log.lock().unwrap();
-                    let method = request.method.clone();
-                    let path = request.path.clone();
-                    let headers = request.headers.clone();
-                    log.push(Request {
-                        method,
-                        path,
-                        headers,
-                        body: Vec::new(),
-                        length: request.length,
-                    });
-                    let number = log.len() - 1;
+                    let number = log.len();
+                    log.push(request.without_body());
                     drop(log);
                     stream.write_all(&answer(&request, number)).ok()
                 });
@@ -134,7 +141,7 @@ impl Server {
         })
     }
 
-    /// `HOST:PORT`
+    /// Returns `HOST:PORT`.
     pub fn address(&self) -> &str {
         &self.url["http://".len()..]
     }
