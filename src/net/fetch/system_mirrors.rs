@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rattler_conda_types::ChannelConfig;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use url::Url;
 
 use super::urls::join;
@@ -75,11 +75,24 @@ fn parse_apt_uri(uri: &str) -> Option<Url> {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Condarc {
+    #[serde(deserialize_with = "null_as_empty")]
     mirrored_channels: BTreeMap<String, Vec<String>>,
+    #[serde(deserialize_with = "null_as_empty")]
     custom_channels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "null_as_empty")]
     channels: Vec<String>,
+    #[serde(deserialize_with = "null_as_empty")]
     default_channels: Vec<String>,
     channel_alias: Option<String>,
+}
+
+/// A key with no value, such as a list whose items are commented out, must not spoil the file.
+fn null_as_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 impl Condarc {
