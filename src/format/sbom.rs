@@ -116,7 +116,7 @@ fn download_location(origin: &SourceOrigin) -> Option<String> {
     let location = if let Some(url) = &origin.url {
         url.clone()
     } else {
-        let repository = origin.ask.as_ref()?.strip_prefix("git:")?.split(' ').next()?;
+        let repository = origin.git_repository()?;
         let commit = origin.commit.as_ref()?;
         format!("git+{repository}@{commit}")
     };

@@ -1,7 +1,8 @@
 //! Pulls from and pushes to one repository of an OCI registry.
 //!
 //! oci-client speaks the protocol. The code around it adds what that crate lacks: retries, a new
-//! token after a 401, and uploads that resume. The async runtime never leaves this folder.
+//! token after a 401, uploads that resume, and a limit on the size of a manifest.
+//! The async runtime never leaves this folder.
 
 mod blocking_client;
 mod credentials;
@@ -16,12 +17,11 @@ mod upload;
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use oci_client::Reference;
 use oci_client::errors::OciDistributionError;
-use oci_client::secrets::RegistryAuth;
 use reqwest::StatusCode;
-use reqwest::header::HeaderValue;
+use reqwest::header::{ACCEPT, HeaderValue};
 
 pub use upload::Upload;
 
@@ -30,9 +30,10 @@ use crate::base::parallel::{lock, side_by_side};
 use crate::format::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name, check_json_size};
 use crate::net::fetch::http::{self, READ_TIMEOUT};
 use crate::net::fetch::{Download, Fetcher, Origin};
-use crate::net::retry::retry;
+use crate::net::retry::{AttemptError, retry};
 use download::RemoteBlob;
 use endpoint::Endpoint;
+use refusal::Refusal;
 use session::Session;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,33 +68,29 @@ impl<'a> Repository<'a> {
 
     /// Returns the exact bytes of the manifest or index with this tag or digest, if there is one.
     pub fn manifest(&self, reference: &str) -> Result<Option<Vec<u8>>> {
+        let json = self.get_json(&format!("manifests/{reference}"))?;
+        if let (Some(json), Ok(digest)) = (&json, reference.parse()) {
+            ensure!(
+                Digest::of(json) == digest,
+                "the registry's manifest {reference} does not match its digest"
+            );
+        }
+        Ok(json)
+    }
+
+    /// Returns `None` for a 404. This does not use oci-client, which would read any size into memory.
+    fn get_json(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let session = self.session()?;
-        let path = format!("manifests/{reference}");
+        let url = session.endpoint.url(path);
         retry(&self.label(), || {
-            let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
-                // Given a digest, oci-client checks the manifest against it.
-                let image = if reference.starts_with("sha256:") {
-                    repository.clone_with_digest(reference.into())
-                } else {
-                    with_tag(repository, reference)
-                };
-                // The session has logged in already, so these credentials are not used.
-                let auth = RegistryAuth::Anonymous;
-                match client.pull_manifest_raw(&image, &auth, &MANIFEST_TYPES).await {
-                    Ok((json, _)) => Ok(Ok(json)),
-                    Err(OciDistributionError::DigestError(_)) => Ok(Err(anyhow!(
-                        "the registry's manifest {reference} does not match its digest"
-                    ))),
-                    Err(error) => Err(error),
-                }
+            let response = session.send(&url, |client, url| {
+                Ok(client.get(url).header(ACCEPT, MANIFEST_TYPES.join(", ")))
             })?;
-            let json = match reply {
-                Ok(verified) => verified?,
-                Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Ok(None),
-                Err(refusal) => return Err(refusal.into()),
-            };
-            check_json_size(json.len() as u64)?;
-            Ok(Some(json.into()))
+            match response.status() {
+                StatusCode::NOT_FOUND => Ok(None),
+                status if status.is_success() => Ok(Some(read_json(response)?)),
+                _ => Err(Refusal::from_response(response).into()),
+            }
         })
     }
 
@@ -106,10 +103,7 @@ impl<'a> Repository<'a> {
                 Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Ok(None),
                 Err(refusal) => return Err(refusal.into()),
             };
-            let mut blob = Vec::new();
-            reader.take(MAX_JSON_SIZE + 1).read_to_end(&mut blob).map_err(http::body_error)?;
-            check_json_size(blob.len() as u64)?;
-            Ok(Some(blob))
+            Ok(Some(read_json(reader)?))
         })?;
         let Some(blob) = blob else { bail!("the registry lacks the blob {digest}") };
         ensure!(
@@ -176,6 +170,13 @@ impl<'a> Repository<'a> {
     fn label(&self) -> String {
         format!("{}/{}", self.name.registry, self.name.repository)
     }
+}
+
+fn read_json(body: impl Read) -> Result<Vec<u8>, AttemptError> {
+    let mut json = Vec::new();
+    body.take(MAX_JSON_SIZE + 1).read_to_end(&mut json).map_err(http::body_error)?;
+    check_json_size(json.len() as u64)?;
+    Ok(json)
 }
 
 fn with_tag(repository: &Reference, tag: &str) -> Reference {

@@ -2,7 +2,7 @@
 //!
 //! A registry without the referrers API keeps the list in an index, tagged with the subject's digest.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use reqwest::header::CONTENT_TYPE;
 
 use super::Repository;
@@ -12,7 +12,6 @@ use crate::format::oci::{
     Descriptor, EMPTY_JSON, EMPTY_TYPE, INDEX_TYPE, Index, MANIFEST_TYPE, Manifest,
 };
 use crate::format::signature::{BUNDLE_TYPE, PublicKey};
-use crate::net::fetch::http::READ_TIMEOUT;
 use crate::net::retry::retry;
 
 /// How many referrers are read at most, since whoever can push can attach any number.
@@ -90,24 +89,12 @@ impl Repository<'_> {
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Digest>> {
-        let session = self.session()?;
-        let path = format!("referrers/{subject}");
-        let listed = retry(&self.label(), || {
-            session.call(&path, READ_TIMEOUT, async |client, repository| {
-                client
-                    .pull_referrers(&repository.clone_with_digest(subject.to_string()), None)
-                    .await
-            })
-        });
-        if let Ok(Ok(index)) = listed
-            && !index.manifests.is_empty()
-        {
-            let entries = index.manifests.iter();
-            return entries.map(|entry| entry.digest.parse().context("bad image index")).collect();
+        // Registries refuse the API in many ways, so any failure leads to the fallback tag.
+        let listed = self.get_json(&format!("referrers/{subject}")).ok().flatten();
+        let mut entries = Index::entries_of(listed.as_deref()).unwrap_or_default();
+        if entries.is_empty() {
+            entries = Index::entries_of(self.manifest(&fallback_tag(subject))?.as_deref())?;
         }
-        // oci-client tries the fallback tag only after a 404, though registries refuse the API in
-        // other ways too. It also takes a refusal to read that tag for an empty list.
-        let entries = Index::entries_of(self.manifest(&fallback_tag(subject))?.as_deref())?;
         Ok(entries.iter().map(|entry| entry.digest).collect())
     }
 }

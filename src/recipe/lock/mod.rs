@@ -15,7 +15,7 @@ pub use changes::{Change, Versions};
 pub use request::{RepoRequest, Request};
 
 use crate::base::digest::Digest;
-use crate::recipe::spec::{Ecosystem, Expansion};
+use crate::recipe::spec::{Ecosystem, Expansion, SourceAddress};
 
 /// The conda channel that is always searched.
 pub const CONDA_FORGE: &str = "conda-forge";
@@ -87,6 +87,11 @@ pub struct SourceOrigin {
 }
 
 impl SourceOrigin {
+    /// The repository's address, if this is a git source.
+    pub fn git_repository(&self) -> Option<&str> {
+        SourceAddress::git_repository_in(self.ask.as_ref()?)
+    }
+
     /// The URL or the request that a recipe gives for a source that is downloaded.
     pub fn remote(&self) -> Option<&String> {
         self.url.as_ref().or(self.ask.as_ref())

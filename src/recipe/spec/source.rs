@@ -159,6 +159,11 @@ fn git(repository: &Text, keys: &keys::Source, scope: &Scope) -> Result<SourceAd
 }
 
 impl SourceAddress {
+    /// Reads the repository back from the text that identifies a git source in a lock.
+    pub fn git_repository_in(request: &str) -> Option<&str> {
+        request.strip_prefix("git:")?.split(' ').next()
+    }
+
     /// The text that identifies this source in a lock, if the source has to be looked up.
     pub fn ask(&self) -> Option<String> {
         match self {
