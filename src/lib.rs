@@ -46,7 +46,7 @@ pub mod fuzzing {
 #[must_use]
 pub fn main() -> std::process::ExitCode {
     if storage::sandbox::is_helper() {
-        storage::sandbox::serve(ops::build::run_task)
+        storage::sandbox::helper_main(ops::build::run_task)
     } else {
         cli::main()
     }

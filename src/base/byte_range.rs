@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, ensure};
 
 /// The most bytes that are read at once. The largest real symbol tables are a third of this.
-pub const MAX_PIECE: u64 = 64 << 20;
+pub const MAX_READ_SIZE: u64 = 64 << 20;
 
 /// A source of bytes that can be read at any offset.
 pub trait ReadAt {
@@ -31,19 +31,19 @@ impl<'a> ByteRange<'a> {
         Self { source, start: 0, len }
     }
 
-    pub fn part(self, offset: u64, len: u64) -> Result<Self> {
+    pub fn slice(self, offset: u64, len: u64) -> Result<Self> {
         let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
         ensure!(fits, Corrupt("a part of it lies beyond its end"));
         Ok(Self { start: self.start + offset, len, ..self })
     }
 
-    pub fn after(self, offset: u64) -> Result<Self> {
-        self.part(offset, self.len.saturating_sub(offset))
+    pub fn skip(self, offset: u64) -> Result<Self> {
+        self.slice(offset, self.len.saturating_sub(offset))
     }
 
     pub fn read(self, offset: u64, len: u64) -> Result<Vec<u8>> {
-        let part = self.part(offset, len)?;
-        ensure!(len <= MAX_PIECE, Corrupt("one of its tables is larger than 64 MiB"));
+        let part = self.slice(offset, len)?;
+        ensure!(len <= MAX_READ_SIZE, Corrupt("one of its tables is larger than 64 MiB"));
         let mut bytes = vec![0; usize::try_from(len)?];
         let mut filled = 0;
         while filled < bytes.len() {
@@ -60,11 +60,11 @@ impl<'a> ByteRange<'a> {
     }
 
     /// Skips the zero bytes at the start of the range.
-    pub fn without_padding(mut self) -> Result<Self> {
+    pub fn skip_zeros(mut self) -> Result<Self> {
         loop {
             let head = self.head(4096)?;
             let zeros = head.iter().take_while(|&&byte| byte == 0).count();
-            self = self.after(zeros as u64)?;
+            self = self.skip(zeros as u64)?;
             if zeros < head.len() || self.len == 0 {
                 return Ok(self);
             }
@@ -73,7 +73,7 @@ impl<'a> ByteRange<'a> {
 }
 
 /// Decodes a little-endian number of up to eight bytes.
-pub fn number(bytes: &[u8]) -> u64 {
+pub fn read_le(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte))
 }
 

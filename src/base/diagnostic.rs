@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 /// A span of a file that the user wrote.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct FileSpan {
     pub file: Arc<str>,
     pub text: Arc<str>,
     pub span: Range<usize>,
@@ -15,16 +15,16 @@ pub struct Place {
 
 /// The kind of an error, which decides the exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum ErrorCategory {
     BadInput,
     Failure,
 }
 
 #[derive(Debug)]
 pub struct Diagnostic {
-    pub fault: Fault,
+    pub category: ErrorCategory,
     pub message: String,
-    pub place: Option<Box<Place>>,
+    pub place: Option<Box<FileSpan>>,
     /// Output of another program, such as a solver's explanation or the end of a log.
     pub quote: Option<String>,
     pub hints: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Diagnostic {
 impl Diagnostic {
     pub fn bad_input(message: impl Into<String>) -> Self {
         Self {
-            fault: Fault::BadInput,
+            category: ErrorCategory::BadInput,
             message: message.into(),
             place: None,
             quote: None,
@@ -42,7 +42,7 @@ impl Diagnostic {
     }
 
     pub fn failure(message: impl Into<String>) -> Self {
-        Self { fault: Fault::Failure, ..Self::bad_input(message) }
+        Self { category: ErrorCategory::Failure, ..Self::bad_input(message) }
     }
 
     /// Reports a name that is not among the `known` ones. The hint suggests the nearest, or else
@@ -57,7 +57,7 @@ impl Diagnostic {
         }
     }
 
-    pub fn at(mut self, place: &Place) -> Self {
+    pub fn at(mut self, place: &FileSpan) -> Self {
         self.place = Some(Box::new(place.clone()));
         self
     }

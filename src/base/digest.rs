@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+    pub fn from_content(bytes: impl AsRef<[u8]>) -> Self {
         Self::from_hasher(digest::digest(&SHA256, bytes.as_ref()))
     }
 
@@ -22,12 +22,12 @@ impl Digest {
     }
 
     /// The digest of a value's JSON form.
-    pub fn of_value(value: &impl Serialize) -> Self {
-        Self::of(serde_json::to_vec(value).expect("hashed values have string keys"))
+    pub fn from_value(value: &impl Serialize) -> Self {
+        Self::from_content(serde_json::to_vec(value).expect("hashed values have string keys"))
     }
 
     /// The digest and the length of everything that `reader` yields.
-    pub fn of_reader(reader: impl Read) -> io::Result<(Self, u64)> {
+    pub fn from_reader(reader: impl Read) -> io::Result<(Self, u64)> {
         let mut hashing = Hashing::new(io::sink());
         io::copy(&mut io::BufReader::with_capacity(1 << 17, reader), &mut hashing)?;
         Ok(hashing.digest_and_size())

@@ -34,8 +34,8 @@ pub enum Event<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Direction {
-    Down,
-    Up,
+    Download,
+    Upload,
 }
 
 pub trait Observer: Sync {
@@ -43,7 +43,7 @@ pub trait Observer: Sync {
 }
 
 /// Runs `work` between a `Started` and an `Ended` event.
-pub fn activity<T>(
+pub fn with_activity<T>(
     observer: &dyn Observer,
     label: &str,
     work: impl FnOnce() -> anyhow::Result<T>,
@@ -56,7 +56,7 @@ pub fn activity<T>(
 }
 
 /// Runs `work` between a `TransferQueued` and a `TransferEnded` event.
-pub fn transfers<T>(
+pub fn with_transfers<T>(
     observer: &dyn Observer,
     direction: Direction,
     files: usize,

@@ -16,7 +16,7 @@ impl Semaphore {
         Self { free: Mutex::new(count), freed: Condvar::new() }
     }
 
-    pub fn take(&self) -> Permit<'_> {
+    pub fn acquire(&self) -> Permit<'_> {
         let free = self.freed.wait_while(lock(&self.free), |free| *free == 0);
         *free.unwrap_or_else(PoisonError::into_inner) -= 1;
         Permit(self)
@@ -36,7 +36,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Runs `here` on this thread and `beside` on another, and returns both results.
-pub fn both<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
+pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
     std::thread::scope(|scope| {
         let beside = scope.spawn(beside);
         (here(), beside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -45,7 +45,7 @@ pub fn both<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + S
 
 /// Calls `work` with each index below `count`, on up to `threads` threads. No call starts after one
 /// has failed.
-pub fn side_by_side(
+pub fn try_for_each_index(
     count: usize,
     threads: usize,
     work: impl Fn(usize) -> anyhow::Result<()> + Sync,

@@ -23,7 +23,7 @@ pub fn is_identifier(name: &str) -> bool {
 }
 
 /// Joins words into a command that people can read and paste.
-pub fn words(words: &[String]) -> String {
+pub fn join_quoted(words: &[String]) -> String {
     let quoted: Vec<_> = words.iter().map(|word| quote_if_needed(word)).collect();
     quoted.join(" ")
 }

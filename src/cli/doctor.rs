@@ -9,7 +9,7 @@ use clap::Args;
 use super::output::table;
 use super::{Terminal, exit_code};
 use crate::ops;
-use crate::ops::doctor::{DoctorRequest, DoctorResult, Symptom};
+use crate::ops::doctor::{DoctorRequest, DoctorResult, Probe};
 use crate::ops::request::file_name;
 
 #[derive(Args)]
@@ -33,7 +33,7 @@ impl Doctor {
 impl Display for DoctorResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut rows = Vec::new();
-        for Symptom { name, found, remedy, .. } in &self.symptoms {
+        for Probe { name, found, remedy, .. } in &self.symptoms {
             let verdict = if remedy.is_some() { "lacks" } else { "ok" };
             rows.push([verdict.into(), name.clone(), found.clone()]);
             if let Some(remedy) = remedy {

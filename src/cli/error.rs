@@ -5,14 +5,14 @@ use std::process::ExitCode;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-use crate::base::diagnostic::{Diagnostic, Fault};
+use crate::base::diagnostic::{Diagnostic, ErrorCategory};
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
     let renderer =
         if console::colors_enabled_stderr() { Renderer::styled() } else { Renderer::plain() };
     writeln!(io::stderr(), "{}", render(error, &renderer)).ok();
-    match error.downcast_ref::<Diagnostic>().map(|diagnostic| diagnostic.fault) {
-        Some(Fault::BadInput) => ExitCode::from(2),
+    match error.downcast_ref::<Diagnostic>().map(|diagnostic| diagnostic.category) {
+        Some(ErrorCategory::BadInput) => ExitCode::from(2),
         _ => ExitCode::FAILURE,
     }
 }

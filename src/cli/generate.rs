@@ -52,9 +52,9 @@ impl Man {
 impl Schema {
     pub fn run(&self) -> Result<()> {
         let schema = match self.file {
-            Kind::Spec => json_schema::of_spec(),
-            Kind::Layer => json_schema::of_layer(),
-            Kind::Site => json_schema::of_site(),
+            Kind::Spec => json_schema::spec_schema(),
+            Kind::Layer => json_schema::layer_schema(),
+            Kind::Site => json_schema::site_schema(),
         };
         Output { json: true }.print(&schema.to_value())
     }

@@ -10,7 +10,7 @@ use super::arguments::parse_targets;
 use super::progress::Progress;
 use crate::base::diagnostic::quoted_list;
 use crate::ops;
-use crate::ops::init::{Choice, Discovery, InitRequest, InitResult, Start};
+use crate::ops::init::{DependencyOptions, Discovery, InitRequest, InitResult, SpecParent};
 
 #[derive(Args)]
 pub struct Init {
@@ -65,11 +65,11 @@ impl Init {
         Ok(InitRequest::Spec {
             name: self.name.as_deref(),
             start: match &self.extends {
-                Some(spec) => Start::Spec(spec),
-                None => Start::Base(self.base.as_deref()),
+                Some(spec) => SpecParent::Spec(spec),
+                None => SpecParent::Base(self.base.as_deref()),
             },
             targets: parse_targets(&self.gpus)?,
-            choice: Choice {
+            choice: DependencyOptions {
                 requirements: &self.requirements,
                 environment: self.environment.as_deref(),
                 extras: &self.extras,
@@ -80,10 +80,10 @@ impl Init {
 }
 
 fn print_notes(progress: &Progress, name: &str, found: &Discovery) {
-    if !found.took.is_empty() {
-        progress.note(&format!("Took {}", quoted_list(&found.took)));
+    if !found.used_files.is_empty() {
+        progress.note(&format!("Took {}", quoted_list(&found.used_files)));
     }
-    if found.is_blank {
+    if found.lists_no_packages {
         progress.warn(
             "found no `pyproject.toml`, `setup.py`, requirements or environment file that lists \
              anything, so the spec has no packages",
@@ -92,8 +92,8 @@ fn print_notes(progress: &Progress, name: &str, found: &Discovery) {
     if found.is_project {
         progress.note("This folder goes into the image, less what git ignores");
     }
-    if !found.left.is_empty() {
-        let left = found.left.join("\n  ");
+    if !found.unused_options.is_empty() {
+        let left = found.unused_options.join("\n  ");
         progress.note(&format!("Left out, each with the flag of `init` that takes it:\n  {left}"));
     }
     progress.note(&format!("Next, run `imgbuild make {name}`"));

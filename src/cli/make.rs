@@ -102,9 +102,9 @@ fn print_notes(terminal: &Terminal, result: &MakeResult) {
             "this build was resumed, and cannot be reproduced; make it without `--resume` to publish it",
         );
     }
-    for image in result.images.iter().filter(|image| image.left_out > 0) {
+    for image in result.images.iter().filter(|image| image.omitted_kernel_bytes > 0) {
         let name = file_stem(&image.name, image.target.as_ref());
-        let saved = size(image.left_out);
+        let saved = size(image.omitted_kernel_bytes);
         terminal.progress.note(&format!("Left {saved} of other GPUs' kernel files out of {name}"));
     }
     let ran = count(result.ran.len(), "step");

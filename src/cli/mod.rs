@@ -115,7 +115,7 @@ fn exit_code(succeeded: bool) -> ExitCode {
 }
 
 pub fn main() -> ExitCode {
-    crate::system::glibc::avoid_name_plugins();
+    crate::system::glibc::disable_nss_plugins();
     let Cli { command, json, quiet, plain_http } = Cli::parse();
     let terminal =
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };

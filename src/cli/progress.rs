@@ -84,8 +84,8 @@ impl Progress {
         match event {
             Event::TransferQueued { direction, files, bytes } => {
                 bar.set_prefix(match direction {
-                    Direction::Down => "Download",
-                    Direction::Up => "Upload",
+                    Direction::Download => "Download",
+                    Direction::Upload => "Upload",
                 });
                 transfers.files += files;
                 transfers.pending += 1;

@@ -11,7 +11,7 @@ use super::Terminal;
 use super::arguments::TargetArguments;
 use super::output::size;
 use crate::ops;
-use crate::ops::export::Form;
+use crate::ops::export::FileFormat;
 use crate::ops::pull::{PullRequest, PullResult};
 
 #[derive(Args)]
@@ -49,8 +49,8 @@ impl Pull {
             target: self.target.into_request()?,
             out: self.out,
             form: self.format.map(|format| match format {
-                Format::Sif => Form::Sif,
-                Format::Sqsh => Form::Sqsh,
+                Format::Sif => FileFormat::Sif,
+                Format::Sqsh => FileFormat::Sqsh,
             }),
             jobs: self.jobs,
             key: self.key,

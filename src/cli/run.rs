@@ -92,7 +92,7 @@ impl RunArguments {
                 .collect::<Result<_, _>>()?,
             writable_env: match self.writable_env {
                 None => WritableEnv::None,
-                Some(None) => WritableEnv::OfImage,
+                Some(None) => WritableEnv::PerImage,
                 Some(Some(folder)) => WritableEnv::At(std::path::absolute(folder)?),
             },
             skips_check: self.no_check,

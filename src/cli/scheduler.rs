@@ -3,7 +3,7 @@
 use clap::Args;
 use jiff::SignedDuration;
 
-use crate::system::slurm::{Allocation, clock};
+use crate::system::slurm::{Allocation, format_time_limit};
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduler")]
@@ -33,5 +33,7 @@ fn time_limit(text: &str) -> Result<String, &'static str> {
         return Ok(text.into());
     }
     let length = text.parse::<SignedDuration>().ok().and_then(|length| length.try_into().ok());
-    length.map(clock).ok_or("expected a length of time, such as `2h`, `90min` or `02:00:00`")
+    length
+        .map(format_time_limit)
+        .ok_or("expected a length of time, such as `2h`, `90min` or `02:00:00`")
 }

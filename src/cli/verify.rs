@@ -11,7 +11,7 @@ use super::arguments::BuildArguments;
 use super::output::{count, table};
 use super::{Terminal, exit_code};
 use crate::ops;
-use crate::ops::compare::{Difference, DifferingFile};
+use crate::ops::compare::{DifferingFile, StepDifference};
 use crate::ops::verify::VerifyResult;
 
 /// How many files are shown for each step. `--json` has them all.
@@ -36,7 +36,7 @@ impl Verify {
 impl Display for VerifyResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut causes = BTreeSet::new();
-        for Difference { step, files } in &self.differences {
+        for StepDifference { step, files } in &self.differences {
             writeln!(f, "differs: {step}")?;
             f.write_str(&table(files.iter().take(MAX_FILES).map(row)))?;
             if files.len() > MAX_FILES {

@@ -15,13 +15,13 @@ use crate::format::squashfs::{Listing, Squashfs};
 pub fn binary(bytes: &[u8]) {
     let bytes = bytes.to_vec();
     let file = ByteRange::new(&bytes, bytes.len() as u64);
-    Facts::of(file).expect("damage is recorded, and is not an error");
+    Facts::parse(file).expect("damage is recorded, and is not an error");
 }
 
 /// Indexes and repacks a blob, and reads back whatever was accepted.
 pub fn blob(bytes: &[u8]) {
     let size = bytes.len() as u64;
-    if let Ok(accepted) = index(bytes, Digest::of(bytes), size) {
+    if let Ok(accepted) = index(bytes, Digest::from_content(bytes), size) {
         read_back(accepted, bytes.into());
     }
     let mut repacked = Vec::new();
@@ -62,7 +62,7 @@ pub fn sif(bytes: &[u8]) {
 pub fn squashfs(bytes: &[u8]) {
     let bytes = bytes.to_vec();
     let image = ByteRange::new(&bytes, bytes.len() as u64);
-    let Ok(listing) = Listing::of(image) else { return };
+    let Ok(listing) = Listing::read(image) else { return };
     let reader = listing.contents.reader(image);
     for (number, entry) in listing.entries.iter().enumerate().filter(|(_, entry)| entry.size() > 0)
     {

@@ -57,7 +57,7 @@ pub fn spdx(name: &str, variant: &Variant, lock: &Lock) -> Result<Vec<u8>> {
             Role::ForBuild => relationship(&id, "BUILD_DEPENDENCY_OF", IMAGE_ID),
         });
     }
-    let identity = Digest::of(format!("{name}\n{lock}")).hex();
+    let identity = Digest::from_content(format!("{name}\n{lock}")).hex();
     let mut document = json!({
         "spdxVersion": "SPDX-2.3",
         "dataLicense": "CC0-1.0",

@@ -61,7 +61,7 @@ impl PrivateKey {
             "subject": [{ "digest": { "sha256": manifest.hex() } }],
         }))?;
         let signature = self.0.sign(&SystemRandom::new(), &dsse_message(&statement))?;
-        let hint = Digest::of(self.0.public_key().as_der()?.as_ref());
+        let hint = Digest::from_content(self.0.public_key().as_der()?.as_ref());
         Ok(serde_json::to_vec(&json!({
             "dsseEnvelope": {
                 "payload": BASE64_STANDARD.encode(statement),

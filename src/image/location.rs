@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::format::oci::{Form, Reference, layout};
+use crate::format::oci::{LocalFormat, Reference, layout};
 
 #[derive(Clone)]
 pub enum Location {
@@ -15,7 +15,11 @@ impl Location {
     /// A folder is taken as an OCI layout.
     pub fn from_path(path: &Path) -> Self {
         if path.is_dir() {
-            Self::Reference(Reference::Local { form: Form::Layout, path: path.into(), tag: None })
+            Self::Reference(Reference::Local {
+                form: LocalFormat::Layout,
+                path: path.into(),
+                tag: None,
+            })
         } else {
             Self::File(path.into())
         }

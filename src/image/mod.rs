@@ -9,7 +9,7 @@ pub mod outputs;
 mod source;
 pub mod variant;
 
-pub use files::{Depth, Files};
+pub use files::{Files, ScanMode};
 pub use location::{Location, is_layout};
 pub use name::NameOrLocation;
 pub use opened::{Opened, describe_sif};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::variant::Selector;
-use super::{Artifact, Depth, Files, Location, Source};
+use super::{Artifact, Files, Location, ScanMode, Source};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
 use crate::format::oci::Image;
@@ -40,7 +40,7 @@ impl Opened {
             Artifact::Image(image) => {
                 source.import(&image.blobs())?;
                 Ok(Self {
-                    files: Files::of_image(fetcher.store, &image, Depth::Glance)?,
+                    files: Files::from_image(fetcher.store, &image, ScanMode::Lazy)?,
                     size: image.manifest.layers.iter().map(|blob| blob.size).sum(),
                     image: Some(*image),
                     sif: None,
@@ -50,7 +50,7 @@ impl Opened {
     }
 
     fn from_file(path: &Path) -> Result<Self> {
-        let files = Files::at(path, Depth::Glance)?;
+        let files = Files::open(path, ScanMode::Lazy)?;
         ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
         let image = describe_sif(path).ok().and_then(|description| description.image);
         Ok(Self { files, image, size: fs_err::metadata(path)?.len(), sif: Some(path.into()) })

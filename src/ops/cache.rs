@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{GlobalContext, build};
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::storage::scratch::Scratch;
-use crate::storage::store::{FOLDERS, Item, Limits, Store};
+use crate::storage::store::{FOLDERS, GcLimits, Store, StoredFile};
 use crate::system::config::Config;
 
 const DEFAULT_MAX_AGE: Duration = Duration::from_hours(30 * 24);
@@ -24,7 +24,7 @@ pub struct DiskUsage {
 }
 
 impl DiskUsage {
-    fn sum<'a>(items: impl IntoIterator<Item = &'a Item>) -> Self {
+    fn sum<'a>(items: impl IntoIterator<Item = &'a StoredFile>) -> Self {
         items.into_iter().fold(Self { files: 0, size: 0 }, |sum, item| Self {
             files: sum.files + 1,
             size: sum.size + item.size,
@@ -47,7 +47,7 @@ pub struct CacheInfo {
 
 pub fn cache_info() -> Result<CacheInfo> {
     let config = Config::load()?;
-    let items = Store::for_reading(&config.store).items()?;
+    let items = Store::open_read_only(&config.store).list_files()?;
     let in_folder = |name| (name, DiskUsage::sum(items.iter().filter(|item| item.folder == name)));
     Ok(CacheInfo {
         store: config.store.display().to_string(),
@@ -56,7 +56,7 @@ pub fn cache_info() -> Result<CacheInfo> {
         in_use: DiskUsage::sum(items.iter().filter(|item| item.is_claimed)),
         oldest_use: items.first().map(|item| item.used.try_into()).transpose()?,
         scratch: config.scratch.display().to_string(),
-        scratch_size: Scratch::unswept(&config.scratch)?.size(),
+        scratch_size: Scratch::open_without_cleanup(&config.scratch)?.size(),
     })
 }
 
@@ -78,19 +78,19 @@ pub struct GcResult {
 pub fn cache_gc(request: &GcRequest) -> Result<GcResult> {
     let &GcRequest { older_than, max_size, dry_run } = request;
     let config = Config::load()?;
-    let store = Store::for_reading(&config.store);
-    let items = store.items()?;
+    let store = Store::open_read_only(&config.store);
+    let items = store.list_files()?;
     let before = DiskUsage::sum(&items);
 
     let age = if max_size.is_some() { older_than } else { older_than.or(Some(DEFAULT_MAX_AGE)) };
-    let excess = Limits { age, size: max_size }.excess(items);
+    let excess = GcLimits { age, size: max_size }.files_to_evict(items);
     let removed = DiskUsage::sum(&if dry_run { excess } else { store.remove(excess)? });
     let kept = DiskUsage { files: before.files - removed.files, size: before.size - removed.size };
 
     if !dry_run {
-        build::sweep_memory();
+        build::clean_tmpfs_scratch();
     }
-    let scratch = Scratch::unswept(&config.scratch)?;
+    let scratch = Scratch::open_without_cleanup(&config.scratch)?;
     let scratch_freed = scratch.prune(older_than.unwrap_or(DEFAULT_MAX_AGE), dry_run)?;
     Ok(GcResult { dry_run, removed, kept, scratch_freed })
 }
@@ -109,9 +109,10 @@ pub struct DamagedFile {
 }
 
 pub fn cache_check(global: &GlobalContext<'_>) -> Result<CacheCheckResult> {
-    let store = Store::for_reading(&Config::load()?.store);
-    let items = store.items()?;
-    let damaged = activity(global.observer, "check the store", || store.drop_damaged(&items))?;
+    let store = Store::open_read_only(&Config::load()?.store);
+    let items = store.list_files()?;
+    let damaged =
+        with_activity(global.observer, "check the store", || store.remove_damaged(&items))?;
     let dropped = damaged
         .into_iter()
         .map(|(item, fault)| DamagedFile { path: item.path.display().to_string(), fault });

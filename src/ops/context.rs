@@ -51,7 +51,7 @@ impl GlobalContext<'_> {
             scratch: OnceLock::new(),
         };
         let result = work(&context)?;
-        store.close_layers();
+        store.close_blobs();
         Ok(result)
     }
 }

@@ -67,7 +67,7 @@ pub fn inspect(global: &GlobalContext<'_>, request: &InspectRequest) -> Result<I
 
 impl InspectResult {
     fn from_image(image: &Image) -> Result<Self> {
-        let blobs = image.manifest.layers.iter().zip(image.config.history_of_layers());
+        let blobs = image.manifest.layers.iter().zip(image.config.history_of_blobs());
         let blobs = blobs.map(|(blob, history)| InspectedBlob {
             digest: blob.digest,
             size: blob.size,

@@ -9,7 +9,7 @@ use super::GlobalContext;
 use super::launch::{self, WritableEnv};
 use super::run::{Pulling, RunRequest, find_image};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::recipe::spec::{File, Location};
 use crate::system::slurm::Allocation;
 
@@ -47,7 +47,7 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
     let tasks_per_node = request.tasks_per_node.map(NonZero::get).or(site.gpus_per_node);
     // The script names imgbuild by its path, since a job may have another `PATH`.
     let program = std::env::current_exe()?.display().to_string();
-    let job = launch::Job {
+    let job = launch::BatchJob {
         image: &image,
         request: &settings,
         allocation: &request.allocation,
@@ -59,13 +59,13 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
     };
     let script = job.script()?;
     if !settings.skips_check {
-        activity(global.observer, "check", || job.check())?;
+        with_activity(global.observer, "check", || job.check())?;
     }
     Ok(JobResult { script })
 }
 
 /// The options that give `imgbuild run` these settings from any folder.
-fn run_options(settings: &launch::Request) -> Result<Vec<String>> {
+fn run_options(settings: &launch::LaunchRequest) -> Result<Vec<String>> {
     let site = match settings.site.file.as_ref().map(File::location) {
         Some(Location::Disk(path)) => std::path::absolute(path)?.display().to_string(),
         _ => settings.site.name.clone(),
@@ -90,7 +90,7 @@ fn run_options(settings: &launch::Request) -> Result<Vec<String>> {
     }
     match &settings.writable_env {
         WritableEnv::None => {}
-        WritableEnv::OfImage => options.push("--writable-env".into()),
+        WritableEnv::PerImage => options.push("--writable-env".into()),
         WritableEnv::At(folder) => options.push(format!("--writable-env={}", folder.display())),
     }
     if settings.skips_check {

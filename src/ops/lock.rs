@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::GlobalContext;
 use super::locked_spec::lock_variants;
 use super::request::{BuildRequest, DEFAULT_OUT, RuntimeLimits};
-use super::resolve::{LockFile, Policy};
+use super::resolve::{LockFile, LockPolicy};
 use crate::recipe::lock::Change;
 use crate::recipe::spec::Ecosystem;
 use crate::system::atomic_file;
@@ -35,7 +35,7 @@ pub struct LockResult {
 
 pub fn lock(global: &GlobalContext<'_>, request: &LockRequest) -> Result<LockResult> {
     let found = FoundSpec::find(&request.spec)?;
-    let policy = request.update.as_deref().map_or(Policy::AsNeeded, Policy::Update);
+    let policy = request.update.as_deref().map_or(LockPolicy::AsNeeded, LockPolicy::Update);
     let whole_spec = BuildRequest { out: DEFAULT_OUT.into(), ..BuildRequest::default() };
     let limits = RuntimeLimits { jobs: None, offline: request.offline };
     let mut resolved = global.with_store(limits, |context| {

@@ -8,11 +8,11 @@ use super::Context;
 use super::build::{self, Build, CacheAddress};
 use super::bundle::{self, UnpackedBundle};
 use super::request::{BuildRequest, DEFAULT_OUT, file_name};
-use super::resolve::{Policy, Resolved, resolve};
+use super::resolve::{LockPolicy, Resolved, resolve};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting;
 use crate::recipe::spec::Selection;
-use crate::storage::scratch::Work;
+use crate::storage::scratch::WorkFolder;
 use crate::system::project::FoundSpec;
 
 /// The repository, under the `registry` setting, that holds finished steps.
@@ -28,7 +28,7 @@ pub struct LockedSpec<'a> {
     pub found: FoundSpec,
     pub resolved: Resolved,
     /// Holds a bundle's project for as long as it is used.
-    _bundle_folder: Option<Work>,
+    _bundle_folder: Option<WorkFolder>,
 }
 
 impl<'a> LockedSpec<'a> {
@@ -47,7 +47,7 @@ impl<'a> LockedSpec<'a> {
         let name = request.name.as_ref().unwrap_or(&default_name);
         let name = file_name(name).map_err(Diagnostic::bad_input)?;
 
-        let policy = if request.locked { Policy::Frozen } else { Policy::AsNeeded };
+        let policy = if request.locked { LockPolicy::Frozen } else { LockPolicy::AsNeeded };
         let resolved = lock_variants(context, &found, &request, &name, policy)?;
         Ok(Self { context, request, name, found, resolved, _bundle_folder: bundle_folder })
     }
@@ -60,7 +60,7 @@ impl<'a> LockedSpec<'a> {
         let Self { context, request, name, found, .. } = self;
         let mut caches: Vec<CacheAddress> =
             request.caches.iter().map(|cache| cache.parse()).collect::<Result<_, _>>()?;
-        caches.extend(context.config.in_registry(TEAM_CACHE)?.map(CacheAddress::Registry));
+        caches.extend(context.config.team_repository(TEAM_CACHE)?.map(CacheAddress::Registry));
         ensure!(
             !options.writes_cache || !caches.is_empty(),
             Diagnostic::bad_input("there is no cache to write to")
@@ -79,7 +79,7 @@ impl<'a> LockedSpec<'a> {
         let naming = build::Naming {
             title: name.clone(),
             identity: format!("{} {name}", std::path::absolute(origin)?.display()),
-            shell_arguments: shell_quoting::words(&shell_arguments),
+            shell_arguments: shell_quoting::join_quoted(&shell_arguments),
             rebuild_arguments,
         };
         Build::new(context, &self.resolved.variants, caches, options, naming)
@@ -106,7 +106,7 @@ pub fn lock_variants(
     found: &FoundSpec,
     request: &BuildRequest,
     name: &str,
-    policy: Policy<'_>,
+    policy: LockPolicy<'_>,
 ) -> Result<Resolved> {
     let selection = Selection {
         targets: request.targets.clone(),
@@ -114,6 +114,6 @@ pub fn lock_variants(
         without: request.without.clone(),
     };
     resolve(context, found, &selection, policy, (&request.out, name), &|locked, layer, known| {
-        build::probe(context, locked, layer, known)
+        build::read_package_metadata(context, locked, layer, known)
     })
 }

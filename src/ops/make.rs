@@ -9,13 +9,13 @@ use serde::Serialize;
 
 use super::build::{self, Build, Cluster, Progress};
 use super::check::Report;
-use super::export::{Form, write_file, write_layout};
+use super::export::{FileFormat, write_file, write_layout};
 use super::locked_spec::LockedSpec;
 use super::request::{BuildRequest, find_site};
 use super::{Context, GlobalContext};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::parallel::both;
+use crate::base::parallel::join;
 use crate::base::target::Target;
 use crate::format::oci::{Image, label};
 use crate::image::outputs::{Format, Outputs};
@@ -54,7 +54,8 @@ pub struct MadeImage {
     pub sif: Option<ImageFile>,
     pub sqsh: Option<ImageFile>,
     /// The compressed size of the kernel files that were left out because they are for other GPUs.
-    pub left_out: u64,
+    #[serde(rename = "left_out")]
+    pub omitted_kernel_bytes: u64,
     pub check: Option<Report>,
     pub resumed: bool,
 }
@@ -81,7 +82,7 @@ pub fn make(global: &GlobalContext<'_>, request: &MakeRequest) -> Result<MakeRes
         fs_err::create_dir_all(&request.build.out)?;
         let ran_in_jobs =
             if request.on_slurm { run_on_slurm(request, &spec, &build)? } else { BTreeSet::new() };
-        let progress = build.run_all()?;
+        let progress = build.run_needed_steps()?;
 
         let writer =
             ImageWriter { context, request, spec: &spec, build: &build, progress: &progress };
@@ -105,7 +106,7 @@ pub fn make(global: &GlobalContext<'_>, request: &MakeRequest) -> Result<MakeRes
 /// What one job of `make --slurm` does: it runs the steps that `part` names, and writes no image.
 pub fn make_part(global: &GlobalContext<'_>, request: &MakeRequest, part: &str) -> Result<()> {
     global.with_store(request.build.limits, |context| {
-        LockedSpec::open(context, &request.build)?.plan(request.options)?.run_part(part)
+        LockedSpec::open(context, &request.build)?.plan(request.options)?.run_slurm_job(part)
     })
 }
 
@@ -165,13 +166,15 @@ impl ImageWriter<'_> {
         let sif_path = path(Format::Sif);
         let write_sif = move || {
             let wait_for_check = || Ok(passed.recv()?);
-            sif_path.map(|path| write(context, image, Form::Sif, &path, wait_for_check)).transpose()
+            sif_path
+                .map(|path| write(context, image, FileFormat::Sif, &path, wait_for_check))
+                .transpose()
         };
-        let (check, sif) = both(check_and_write_layout, write_sif);
+        let (check, sif) = join(check_and_write_layout, write_sif);
         let check = check?;
         let sif = sif?;
-        let sqsh =
-            path(Format::Sqsh).map(|path| write(context, image, Form::Sqsh, &path, || Ok(())));
+        let sqsh = path(Format::Sqsh)
+            .map(|path| write(context, image, FileFormat::Sqsh, &path, || Ok(())));
 
         Ok(MadeImage {
             name: self.spec.name.clone(),
@@ -180,7 +183,7 @@ impl ImageWriter<'_> {
             oci: path(Format::Oci).map(|path| path.display().to_string()),
             sif,
             sqsh: sqsh.transpose()?,
-            left_out: self.build.left_out(index, self.progress),
+            omitted_kernel_bytes: self.build.omitted_kernel_bytes(index, self.progress),
             check,
             resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })
@@ -196,7 +199,7 @@ impl ImageWriter<'_> {
 fn write(
     context: &Context<'_>,
     image: &Image,
-    form: Form,
+    form: FileFormat,
     path: &Path,
     approve: impl FnOnce() -> Result<()>,
 ) -> Result<ImageFile> {

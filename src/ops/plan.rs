@@ -68,7 +68,7 @@ impl PlannedStep {
             Explanation::Cached => (StepStatus::Cached, Vec::new()),
             Explanation::Fetched => (StepStatus::Fetch, Vec::new()),
             Explanation::Runs(reasons) => (StepStatus::Run, reasons),
-            Explanation::Follows(steps) => {
+            Explanation::MayRun(steps) => {
                 let steps = quoted_list(steps.into_iter().map(|id| plan.label(id)));
                 (StepStatus::Maybe, vec![format!("if the output of {steps} changes")])
             }

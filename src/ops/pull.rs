@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 
-use super::export::{Form, write_file};
+use super::export::{FileFormat, write_file};
 use super::request::{RuntimeLimits, TargetRequest};
 use super::{Context, GlobalContext, signing_key};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::base::target::Target;
 use crate::format::oci::Reference;
 use crate::format::sif;
@@ -31,7 +31,7 @@ pub struct PullRequest {
     /// The file to write, or a folder for it.
     pub out: Option<PathBuf>,
     /// If this is `None`, the ending of `out` decides.
-    pub form: Option<Form>,
+    pub form: Option<FileFormat>,
     pub jobs: Option<NonZero<usize>>,
     /// The file of a public key that must have signed the image.
     pub key: Option<PathBuf>,
@@ -52,8 +52,8 @@ pub fn pull(global: &GlobalContext<'_>, request: &PullRequest) -> Result<PullRes
     let key = request.key.as_deref().map(signing_key::read_public).transpose()?;
     let out = request.out.as_deref();
     let form = request.form.unwrap_or(match out.and_then(Path::extension) {
-        Some(ending) if ending == "sqsh" => Form::Sqsh,
-        _ => Form::Sif,
+        Some(ending) if ending == "sqsh" => FileFormat::Sqsh,
+        _ => FileFormat::Sif,
     });
     let destination = match out {
         None => Destination::Folder(Path::new("")),
@@ -77,7 +77,7 @@ fn parse_reference(text: &str, config: &Config) -> Result<Reference> {
         && !path.is_file()
         && !is_layout(path);
     if is_short_name {
-        return config.in_registry(text)?.map(Reference::Docker).with_context(|| {
+        return config.team_repository(text)?.map(Reference::Docker).with_context(|| {
             Diagnostic::bad_input(format!("there is no registry in which to look for `{text}`"))
                 .hint("write `docker://REGISTRY/NAME`, or set `registry` in imgbuild's config.toml")
         });
@@ -98,14 +98,14 @@ pub(super) enum Destination<'a> {
 }
 
 impl Destination<'_> {
-    fn path(self, reference: &Reference, target: Option<&Target>, form: Form) -> PathBuf {
+    fn path(self, reference: &Reference, target: Option<&Target>, form: FileFormat) -> PathBuf {
         match self {
             Self::File(path) => path.into(),
             Self::Folder(folder) => {
                 let name = reference.file_stem();
                 // A variant's own tag has the target in it already.
                 let target = target.filter(|target| !name.ends_with(&target.slug()));
-                folder.join(format!("{}.{}", file_stem(&name, target), form.ending()))
+                folder.join(format!("{}.{}", file_stem(&name, target), form.extension()))
             }
         }
     }
@@ -116,7 +116,7 @@ pub(super) fn pull_to(
     reference: &Reference,
     selector: &Selector<'_>,
     key: Option<&PublicKey>,
-    form: Form,
+    form: FileFormat,
     destination: Destination<'_>,
 ) -> Result<PullResult> {
     let source = Source::open(&context.fetcher, reference, None)?;
@@ -132,12 +132,12 @@ pub(super) fn pull_to(
 
     let digest = match artifact {
         Artifact::Image(image) => {
-            activity(context.observer, "fetch the layers", || source.import(&image.blobs()))?;
+            with_activity(context.observer, "fetch the layers", || source.import(&image.blobs()))?;
             write_file(context, &image, form, &path, || Ok(()))?
         }
         Artifact::Sif { blob, .. } => {
             ensure!(
-                form == Form::Sif,
+                form == FileFormat::Sif,
                 Diagnostic::bad_input("it is a SIF already")
                     .hint("pull the `docker://` image for another format")
             );

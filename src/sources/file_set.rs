@@ -12,7 +12,7 @@ use bstr::BString;
 use crate::base::digest::{Digest, Hashing};
 use crate::base::image_path::join;
 use crate::format::tree::{EPOCH, Entry, Kind};
-use crate::storage::scratch::{at, make_folder, set_meta, set_time};
+use crate::storage::scratch::{make_folder, path_in, set_meta, set_time};
 
 /// Where a file's bytes are.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl FileSet {
     }
 
     /// Adds the files of `other` inside `folder`.
-    pub fn graft(&mut self, folder: impl AsRef<[u8]>, other: &Self) {
+    pub fn insert_under(&mut self, folder: impl AsRef<[u8]>, other: &Self) {
         for (entry, content) in other.iter().cloned() {
             self.insert(Entry { path: join(folder.as_ref(), &entry.path), ..entry }, content);
         }
@@ -58,10 +58,10 @@ impl FileSet {
     pub fn digest(&self) -> Digest {
         let entries = self.iter().map(|(entry, _)| match &entry.kind {
             Kind::File { digest, .. } => (&entry.path, entry.meta.mode, *digest),
-            Kind::Symlink(target) => (&entry.path, 0, Digest::of(target)),
+            Kind::Symlink(target) => (&entry.path, 0, Digest::from_content(target)),
             other => unreachable!("a file set has no {other:?}"),
         });
-        Digest::of_value(&entries.collect::<Vec<_>>())
+        Digest::from_value(&entries.collect::<Vec<_>>())
     }
 
     pub fn size(&self) -> u64 {
@@ -73,7 +73,7 @@ impl FileSet {
         let mut folders = BTreeSet::from([root.to_owned()]);
         let mut links = Vec::new();
         for (entry, content) in self.iter() {
-            let destination = at(root, &entry.path);
+            let destination = path_in(root, &entry.path);
             folders.extend(
                 destination
                     .ancestors()

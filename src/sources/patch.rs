@@ -10,7 +10,7 @@ use diffy::patch_set::{FileMode, FileOperation, FilePatch, ParseOptions, PatchKi
 
 use crate::base::image_path::{normalize, split};
 use crate::format::tree::{EPOCH, Meta};
-use crate::storage::scratch::{at, set_meta};
+use crate::storage::scratch::{path_in, set_meta};
 
 /// The source has the patch's change already.
 #[derive(Debug)]
@@ -45,11 +45,11 @@ pub fn apply(patch: &[u8], folder: &Path) -> Result<()> {
     // they are written has no such prefix, as with `patch -p0`.
     let exists_unstripped = |file: &FilePatch<'_, [u8]>| match file.operation() {
         FileOperation::Modify { modified: path, .. } | FileOperation::Delete(path) => {
-            at(folder, &normalize(path)).exists()
+            path_in(folder, &normalize(path)).exists()
         }
         FileOperation::Create(path) => {
             let (parent, _) = split(path);
-            at(folder, &normalize(parent)).exists()
+            path_in(folder, &normalize(parent)).exists()
         }
         FileOperation::Rename { .. } | FileOperation::Copy { .. } => false,
     };
@@ -68,7 +68,7 @@ struct Paths {
 
 impl Paths {
     fn new(patch: &FilePatch<'_, [u8]>, folder: &Path, has_prefix: bool) -> Self {
-        let unstripped = |path: &[u8]| at(folder, &normalize(path));
+        let unstripped = |path: &[u8]| path_in(folder, &normalize(path));
         let stripped = |path: &[u8]| match path.split_once_str("/") {
             Some((_, rest)) if has_prefix => unstripped(rest),
             _ => unstripped(path),

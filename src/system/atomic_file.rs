@@ -13,13 +13,13 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, OFlags};
 use tempfile::{Builder, TempPath};
 
-use crate::base::parallel::both;
+use crate::base::parallel::join;
 use crate::system::host;
 
 /// The name of every temporary file starts with this.
-pub const PREFIX: &str = ".imgbuild-draft-";
+pub const TEMP_PREFIX: &str = ".imgbuild-draft-";
 /// A file that is still being written is called `NAME@NODE`.
-pub const ON_NODE: char = '@';
+pub const NODE_SEPARATOR: char = '@';
 /// Where no lock shows whether a writer is alive, it counts as alive for as long as any job may
 /// run.
 const MAX_JOB_DURATION: Duration = Duration::from_hours(7 * 24);
@@ -59,9 +59,9 @@ impl AtomicFile {
     /// Creates a temporary file in the folder of `path`, a file of the user's. It also creates that
     /// folder, and deletes stale temporary files from it.
     pub fn beside(path: &Path, mode: u32) -> Result<Self> {
-        fs_err::create_dir_all(folder_of(path))?;
-        sweep(folder_of(path))?;
-        Self::new(folder_of(path), mode)
+        fs_err::create_dir_all(parent_folder(path))?;
+        remove_stale_temp_files(parent_folder(path))?;
+        Self::new(parent_folder(path), mode)
     }
 
     pub fn file(&self) -> &File {
@@ -77,8 +77,8 @@ impl AtomicFile {
     }
 
     /// Runs `write` on the file, and syncs the file in the background as it grows.
-    pub fn fill<'f, T>(&'f self, write: impl FnOnce(&'f File) -> Result<T>) -> Result<T> {
-        syncing_meanwhile(&self.file, &self.folder, write)
+    pub fn write_with<'f, T>(&'f self, write: impl FnOnce(&'f File) -> Result<T>) -> Result<T> {
+        write_with_background_sync(&self.file, &self.folder, write)
     }
 
     pub fn commit(self, path: &Path) -> Result<()> {
@@ -106,14 +106,14 @@ impl AtomicFile {
                 None => self.link_or_copy()?,
             };
             rename(name)?;
-            sync_folder(folder_of(path))
+            sync_folder(parent_folder(path))
         };
         commit().with_context(|| format!("cannot write `{}`", path.display()))
     }
 
     /// Gives an unnamed file a temporary name. Where linking fails, it copies the file.
     fn link_or_copy(&mut self) -> io::Result<TempPath> {
-        link_as_draft(&self.path(), &self.folder).or_else(|_| {
+        link_temporary(&self.path(), &self.folder).or_else(|_| {
             let (mut copy, name) =
                 named_temp_file(&self.folder, self.file.metadata()?.permissions())?;
             copy.set_permissions(self.file.metadata()?.permissions())?;
@@ -128,25 +128,25 @@ fn cannot_write_in(folder: &Path) -> String {
     format!("cannot write in `{}`", folder.display())
 }
 
-pub fn is_full(error: &io::Error) -> bool {
+pub fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 fn named_temp_file(folder: &Path, mode: Permissions) -> io::Result<(File, TempPath)> {
     Ok(Builder::new()
-        .prefix(PREFIX)
-        .suffix(&on_this_node())
+        .prefix(TEMP_PREFIX)
+        .suffix(&node_suffix())
         .permissions(mode)
         .tempfile_in(folder)?
         .into_parts())
 }
 
 /// Hard-links `file` to a temporary name in `folder`. The link is deleted unless it is persisted.
-pub fn link_as_draft(file: &Path, folder: &Path) -> io::Result<TempPath> {
+pub fn link_temporary(file: &Path, folder: &Path) -> io::Result<TempPath> {
     let link = |name: &Path| Ok(rustix::fs::linkat(CWD, file, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
     Ok(Builder::new()
-        .prefix(PREFIX)
-        .suffix(&on_this_node())
+        .prefix(TEMP_PREFIX)
+        .suffix(&node_suffix())
         .make_in(folder, link)?
         .into_temp_path())
 }
@@ -164,7 +164,7 @@ impl Write for AtomicFile {
 }
 
 /// Runs `write`, and syncs the file in the background as it grows, so that the final sync is short.
-pub fn syncing_meanwhile<'f, T>(
+pub fn write_with_background_sync<'f, T>(
     file: &'f File,
     folder: &Path,
     write: impl FnOnce(&'f File) -> Result<T>,
@@ -182,7 +182,7 @@ pub fn syncing_meanwhile<'f, T>(
         }
         io::Result::Ok(())
     };
-    let (written, synced) = both(
+    let (written, synced) = join(
         || {
             // Dropping the sender stops the syncing thread.
             let _writing = writing;
@@ -193,12 +193,13 @@ pub fn syncing_meanwhile<'f, T>(
     // Linux reports a failed write to one sync only.
     synced.with_context(|| cannot_write_in(folder))?;
     written.map_err(|error| {
-        let is_disk_full = error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full);
+        let is_disk_full =
+            error.chain().filter_map(|cause| cause.downcast_ref()).any(is_out_of_space);
         if is_disk_full { error.context(cannot_write_in(folder)) } else { error }
     })
 }
 
-pub fn folder_of(path: &Path) -> &Path {
+pub fn parent_folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -215,14 +216,14 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
     if host::read_if_present(path)?.is_some_and(|old| old == content) {
         return Ok(());
     }
-    fs_err::create_dir_all(folder_of(path))?;
-    let mut file = AtomicFile::new(folder_of(path), WRITABLE)?;
+    fs_err::create_dir_all(parent_folder(path))?;
+    let mut file = AtomicFile::new(parent_folder(path), WRITABLE)?;
     file.write_all(content)?;
     file.commit(path)
 }
 
 fn is_temporary(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
+    name.as_encoded_bytes().starts_with(TEMP_PREFIX.as_bytes())
 }
 
 /// Lists a folder without its temporary files, and without the names that NFS gives to deleted
@@ -234,10 +235,10 @@ pub fn list_finished(folder: &Path) -> io::Result<Vec<OsString>> {
 }
 
 /// Deletes the temporary files of writers that were killed.
-pub fn sweep(folder: &Path) -> Result<()> {
+pub fn remove_stale_temp_files(folder: &Path) -> Result<()> {
     for name in host::list(folder)? {
         let path = folder.join(&name);
-        if is_temporary(&name) && !may_be_written(&path) {
+        if is_temporary(&name) && !may_have_writer(&path) {
             // Another process may delete it first, or the file may be another user's.
             std::fs::remove_file(path).ok();
         }
@@ -245,14 +246,14 @@ pub fn sweep(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn on_this_node() -> String {
-    format!("{ON_NODE}{}", host::node())
+pub fn node_suffix() -> String {
+    format!("{NODE_SEPARATOR}{}", host::node_name())
 }
 
 /// Whether a process may still be writing `path`. Some cluster file systems show a lock only on the
 /// node that holds it, so the lock counts only for this node's files.
-pub fn may_be_written(path: &Path) -> bool {
-    let was_killed = path.to_string_lossy().ends_with(&on_this_node()) && is_abandoned(path);
+pub fn may_have_writer(path: &Path) -> bool {
+    let was_killed = path.to_string_lossy().ends_with(&node_suffix()) && is_abandoned(path);
     !was_killed && host::age(path).is_none_or(|age| age < MAX_JOB_DURATION)
 }
 

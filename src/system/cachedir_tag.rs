@@ -4,7 +4,7 @@ use std::path::Path;
 
 pub const NAME: &str = "CACHEDIR.TAG";
 
-pub fn put_into(folder: &Path) -> anyhow::Result<()> {
+pub fn create_in(folder: &Path) -> anyhow::Result<()> {
     let tag = folder.join(NAME);
     if tag.exists() {
         return Ok(());

@@ -113,7 +113,7 @@ impl Config {
     }
 
     /// The repository `name` in the team's registry, if one is set.
-    pub fn in_registry(&self, name: &str) -> Result<Option<Name>> {
+    pub fn team_repository(&self, name: &str) -> Result<Option<Name>> {
         let Some(registry) = &self.registry else { return Ok(None) };
         let prefix = registry.trim_start_matches("docker://").trim_end_matches('/');
         let host = prefix.split('/').next().unwrap_or_default();

@@ -4,7 +4,7 @@
 /// Limits a static binary to glibc's built-in lookup of host and user names. It would otherwise
 /// load the machine's NSS plugins, which are made for another glibc. Call this before any thread
 /// starts.
-pub fn avoid_name_plugins() {
+pub fn disable_nss_plugins() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the declaration is that of `nss.h`, and the strings are constants.
     unsafe {
@@ -22,7 +22,7 @@ pub fn avoid_name_plugins() {
 
 /// Returns freed memory to the system. glibc keeps what a thread has freed in that thread's heap,
 /// and each build step has a thread of its own.
-pub fn return_free_memory() {
+pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and locks each heap that it trims.
     unsafe {

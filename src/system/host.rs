@@ -24,7 +24,7 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     variable(name).map(PathBuf::from)
 }
 
-pub fn on_path(program: &str) -> Option<PathBuf> {
+pub fn find_program(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&variable("PATH")?)
         .map(|folder| folder.join(program))
         .find(|path| path.exists())
@@ -81,6 +81,6 @@ pub fn remove_if_present(path: &Path) -> io::Result<()> {
 }
 
 /// This machine's host name, made safe for use in a file name.
-pub fn node() -> String {
+pub fn node_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }

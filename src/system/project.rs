@@ -22,7 +22,7 @@ static CATALOGUE: Dir<'_> = Dir::new(
 );
 
 /// The file or folder at a path of the catalogue, such as `layers/debian-13.toml`.
-pub fn in_catalogue(path: &Path) -> Option<&'static DirEntry<'static>> {
+pub fn catalogue_entry(path: &Path) -> Option<&'static DirEntry<'static>> {
     let (entry, rest) = (CATALOGUE.entries().iter().zip([LAYERS, SPECS]))
         .find_map(|(entry, folder)| Some((entry, path.strip_prefix(folder).ok()?)))?;
     if rest.as_os_str().is_empty() { Some(entry) } else { entry.as_dir()?.get_entry(rest) }
@@ -37,7 +37,7 @@ pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
     Ok(match location {
         Location::Disk(path) => host::read_if_present(path)?,
         Location::Catalogue(path) => {
-            in_catalogue(path).and_then(DirEntry::as_file).map(|file| file.contents().to_vec())
+            catalogue_entry(path).and_then(DirEntry::as_file).map(|file| file.contents().to_vec())
         }
     })
 }
@@ -66,11 +66,11 @@ pub struct FoundSpec {
     /// The folder in which its bundle is unpacked, if it came from one.
     pub bundle: Option<PathBuf>,
     /// Whether imgbuild 0.1 made that bundle.
-    pub is_of_first_release: bool,
+    pub is_v0_1_bundle: bool,
 }
 
 /// The path at which a bundle stores a `path` source that lies outside `layers/` and `specs/`.
-pub fn bundled_source(digest: Digest, path: &str) -> PathBuf {
+pub fn bundled_source_path(digest: Digest, path: &str) -> PathBuf {
     Path::new("sources")
         .join(digest.hex())
         .join(Path::new(path).file_name().unwrap_or("root".as_ref()))
@@ -102,7 +102,7 @@ impl Project {
         if self.0.join(&path).is_file() {
             return Some(Location::Disk(self.0.join(path)));
         }
-        in_catalogue(&path).map(|_| Location::Catalogue(path))
+        catalogue_entry(&path).map(|_| Location::Catalogue(path))
     }
 
     pub fn recipe(&self, folder: &str, name: &str) -> Result<Option<File>> {
@@ -124,13 +124,13 @@ impl Project {
     }
 
     /// Like [`Self::relative`], but only for locations inside `layers/` or `specs/`.
-    pub fn among_recipes(&self, location: &Location) -> Option<PathBuf> {
+    pub fn recipe_relative_path(&self, location: &Location) -> Option<PathBuf> {
         self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
     }
 
     /// Lists the recipes in `folder`, from both the project and the catalogue.
     pub fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
-        let embedded = in_catalogue(Path::new(folder)).map_or(&[][..], DirEntry::children);
+        let embedded = catalogue_entry(Path::new(folder)).map_or(&[][..], DirEntry::children);
         let files = host::list(&self.0.join(folder))?.into_iter().map(PathBuf::from);
         let files =
             files.chain(embedded.iter().filter_map(|entry| Some(entry.path().file_name()?.into())));
@@ -182,7 +182,9 @@ impl Library for Project {
     fn has_file(&self, location: &Location) -> bool {
         match location {
             Location::Disk(path) => path.is_file(),
-            Location::Catalogue(path) => in_catalogue(path).and_then(DirEntry::as_file).is_some(),
+            Location::Catalogue(path) => {
+                catalogue_entry(path).and_then(DirEntry::as_file).is_some()
+            }
         }
     }
 
@@ -243,11 +245,11 @@ impl FoundSpec {
             project,
             lock_path,
             bundle: None,
-            is_of_first_release: false,
+            is_v0_1_bundle: false,
         })
     }
 
-    pub fn in_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
+    pub fn from_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
         Ok(Self { bundle: Some(bundle.into()), ..Self::find(&spec.to_string_lossy())? })
     }
 
@@ -257,10 +259,10 @@ impl FoundSpec {
 
     /// Points a bundled variant's `path` sources at the bundle's copies. For a bundle of imgbuild
     /// 0.1, it also drops the settings which that release did not lock.
-    pub fn fit_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
+    pub fn adapt_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
         let Some(bundle) = &self.bundle else { return };
         for layer in &mut variant.layers {
-            if self.is_of_first_release {
+            if self.is_v0_1_bundle {
                 layer.channels.clear();
                 layer.pypi.image.retain(|entry| {
                     !matches!(
@@ -272,7 +274,7 @@ impl FoundSpec {
             for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
                 if let SourceAddress::Path { path, location, selection } = &mut source.value {
                     selection.is_copy = true;
-                    if self.project.among_recipes(location).is_some() {
+                    if self.project.recipe_relative_path(location).is_some() {
                         continue;
                     }
                     let locked = lock.sources.iter().find(|locked| {
@@ -280,8 +282,8 @@ impl FoundSpec {
                             && locked.name == *name
                             && locked.origin.path.as_ref() == Some(path)
                     });
-                    let digest = locked.map_or(Digest::of(""), |locked| locked.digest);
-                    *location = Location::Disk(bundle.join(bundled_source(digest, path)));
+                    let digest = locked.map_or(Digest::from_content(""), |locked| locked.digest);
+                    *location = Location::Disk(bundle.join(bundled_source_path(digest, path)));
                 }
             }
         }

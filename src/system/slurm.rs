@@ -41,7 +41,7 @@ pub struct Allocation {
 }
 
 /// Formats a duration as `HH:MM:SS`, which Slurm and PBS both read.
-pub fn clock(length: Duration) -> String {
+pub fn format_time_limit(length: Duration) -> String {
     let seconds = length.as_secs();
     format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
@@ -65,7 +65,7 @@ impl Allocation {
 
     /// The cores and the bytes of memory of the queue's smallest node, so that a job fits on any
     /// node.
-    pub fn node(&self, site: &Site) -> Result<(usize, u64)> {
+    pub fn smallest_node(&self, site: &Site) -> Result<(usize, u64)> {
         let queue = self.queue(site);
         let listing = run("sinfo", &["--all", "--noheader", "--exact", "--format=%P %c %m"], "")?;
         let size = |line: &str| {
@@ -90,13 +90,13 @@ impl Allocation {
     }
 }
 
-pub struct State {
+pub struct JobStatus {
     pub name: String,
     /// The state as Slurm names it, such as `RUNNING` or `TIMEOUT`.
     pub state: String,
 }
 
-impl State {
+impl JobStatus {
     pub fn is_alive(&self) -> bool {
         !FINAL_STATES.contains(&self.state.as_str())
     }
@@ -111,12 +111,12 @@ pub fn submit(options: &[String], script: &str) -> Result<JobId> {
 }
 
 /// Lists this user's jobs. Slurm forgets a job a few minutes after it ends.
-pub fn jobs() -> Result<BTreeMap<JobId, State>> {
+pub fn jobs() -> Result<BTreeMap<JobId, JobStatus>> {
     let listing =
         run("squeue", &["--me", "--all", "--noheader", "--states=all", "--format=%i %T %j"], "")?;
     let job = |line: &str| {
         let [id, state, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { return None };
-        Some((id.parse().ok()?, State { name: name.into(), state: state.into() }))
+        Some((id.parse().ok()?, JobStatus { name: name.into(), state: state.into() }))
     };
     Ok(listing.lines().filter_map(job).collect())
 }

@@ -32,7 +32,7 @@ pub struct Sm {
 /// The GPU that a piece of code was compiled for, and the form of that code.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Code {
+pub enum GpuCode {
     Cubin(Sm),
     Ptx(Sm),
     /// A target id, a generic target, or a family such as `gfx11xx`.
@@ -47,7 +47,7 @@ pub enum Fit {
     No,
     Unknown,
     /// The code runs only if the device's xnack or sramecc setting is not the default.
-    Unusual,
+    NonDefaultFeatures,
     /// The driver compiles the code when it is loaded.
     Jit,
     Generic,
@@ -62,7 +62,7 @@ impl Sm {
     }
 }
 
-impl Code {
+impl GpuCode {
     pub fn vendor(&self) -> Option<Vendor> {
         match self {
             Self::Cubin(_) | Self::Ptx(_) => Some(Vendor::Cuda),
@@ -113,7 +113,7 @@ fn amd_fit(id: &str, device: &Target) -> Fit {
         let name = feature.trim_end_matches(['+', '-']);
         match device.0.split(':').find(|setting| setting.starts_with(name)) {
             Some(setting) if setting != feature => Fit::No,
-            None if !DEFAULT_FEATURES.contains(&feature) => Fit::Unusual,
+            None if !DEFAULT_FEATURES.contains(&feature) => Fit::NonDefaultFeatures,
             _ => Fit::Native,
         }
     };
@@ -121,9 +121,9 @@ fn amd_fit(id: &str, device: &Target) -> Fit {
 }
 
 /// Finds the GPUs that a kernel file's path names, each with its byte range in the path.
-pub fn gpus_named_in(path: &[u8]) -> Vec<(Range<usize>, Code)> {
+pub fn gpus_named_in(path: &[u8]) -> Vec<(Range<usize>, GpuCode)> {
     let starts_word = |at: &usize| *at == 0 || !path[at - 1].is_ascii_alphabetic();
-    let find = |prefix, parse: fn(&str) -> Option<(usize, Code)>| {
+    let find = |prefix, parse: fn(&str) -> Option<(usize, GpuCode)>| {
         path.find_iter(prefix).filter(starts_word).filter_map(move |at| {
             let (length, code) = parse(path[at..].utf8_chunks().next()?.valid())?;
             Some((at..at + length, code))
@@ -134,7 +134,7 @@ pub fn gpus_named_in(path: &[u8]) -> Vec<(Range<usize>, Code)> {
 
 /// Parses the target at the start of `text`, and returns its length too. A processor's name has a
 /// fixed length, because MIOpen appends a count of compute units, as in `gfx90a68`.
-fn parse_amd_name(text: &str) -> Option<(usize, Code)> {
+fn parse_amd_name(text: &str) -> Option<(usize, GpuCode)> {
     let generic = GENERIC_TARGETS.iter().map(|(name, _)| *name).find(|name| text.starts_with(name));
     let processor = generic.or_else(|| {
         let name = text.get(..if text.starts_with("gfx1") { 7 } else { 6 })?;
@@ -151,17 +151,17 @@ fn parse_amd_name(text: &str) -> Option<(usize, Code)> {
             length += 1 + feature.len();
         }
     }
-    Some((length, Code::Amd(id)))
+    Some((length, GpuCode::Amd(id)))
 }
 
-fn parse_nvidia_name(text: &str) -> Option<(usize, Code)> {
+fn parse_nvidia_name(text: &str) -> Option<(usize, GpuCode)> {
     let rest = text["sm".len()..].trim_start_matches('_');
     let word = rest.split(|c: char| !c.is_ascii_alphanumeric()).next()?;
     let sm = Sm::parse(word).filter(|sm| (30..200).contains(&sm.number))?;
-    Some((text.len() - rest.len() + word.len(), Code::Cubin(sm)))
+    Some((text.len() - rest.len() + word.len(), GpuCode::Cubin(sm)))
 }
 
-impl fmt::Display for Code {
+impl fmt::Display for GpuCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (prefix, Sm { number, suffix }) = match self {
             Self::Cubin(sm) => ("sm", sm),
@@ -180,11 +180,11 @@ impl fmt::Display for Code {
 mod tests {
     use super::*;
 
-    fn code(text: &str) -> Code {
+    fn code(text: &str) -> GpuCode {
         match text.split_once('_') {
-            Some(("sm", sm)) => Code::Cubin(Sm::parse(sm).unwrap()),
-            Some((_, sm)) => Code::Ptx(Sm::parse(sm).unwrap()),
-            None => Code::Amd(text.into()),
+            Some(("sm", sm)) => GpuCode::Cubin(Sm::parse(sm).unwrap()),
+            Some((_, sm)) => GpuCode::Ptx(Sm::parse(sm).unwrap()),
+            None => GpuCode::Amd(text.into()),
         }
     }
 
@@ -209,7 +209,7 @@ mod tests {
             ("gfx90a:xnack+", "gfx90a:sramecc+:xnack-", Fit::No),
             ("gfx90a:sramecc-", "gfx90a:sramecc+", Fit::No),
             ("gfx90a:xnack-", "gfx90a", Fit::Native),
-            ("gfx90a:xnack+", "gfx90a", Fit::Unusual),
+            ("gfx90a:xnack+", "gfx90a", Fit::NonDefaultFeatures),
             ("gfx9-generic", "gfx906", Fit::Generic),
             ("gfx9-generic", "gfx90a", Fit::No),
             ("gfx9-4-generic:xnack+", "gfx942:xnack-", Fit::No),

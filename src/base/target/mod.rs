@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-pub use compatibility::{Code, Fit, Sm, gpus_named_in};
+pub use compatibility::{Fit, GpuCode, Sm, gpus_named_in};
 
 use crate::base::diagnostic::Diagnostic;
 
@@ -103,7 +103,7 @@ impl Target {
         if self == device {
             Some(u32::MAX)
         } else if let Some(sm) = self.sm() {
-            (Code::Cubin(sm).fit(device) == Fit::Native).then_some(sm.number)
+            (GpuCode::Cubin(sm).fit(device) == Fit::Native).then_some(sm.number)
         } else if self.covers(device) {
             Some(1)
         } else {
@@ -113,7 +113,7 @@ impl Target {
     }
 
     /// The `HSA_OVERRIDE_GFX_VERSION` that lets code for this target run on a similar `device`.
-    pub fn override_for(&self, device: &Self) -> Option<&'static str> {
+    pub fn gfx_override_for(&self, device: &Self) -> Option<&'static str> {
         let (_, version, devices) =
             GFX_OVERRIDES.iter().find(|(processor, ..)| *processor == self.processor())?;
         devices.contains(&device.processor()).then_some(*version)
@@ -124,7 +124,7 @@ impl Target {
     pub fn rank_on(&self, device: &Self) -> Option<(bool, u32)> {
         match self.fit_on(device) {
             Some(score) => Some((true, score)),
-            None => self.override_for(device).map(|_| (false, 0)),
+            None => self.gfx_override_for(device).map(|_| (false, 0)),
         }
     }
 

@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use bstr::ByteSlice;
 
 use super::Unit;
-use crate::base::byte_range::{ByteRange, Corrupt, number};
-use crate::base::target::Code;
+use crate::base::byte_range::{ByteRange, Corrupt, read_le};
+use crate::base::target::GpuCode;
 
 const PLAIN_MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
 const COMPRESSED_MAGIC: &[u8] = b"CCOB";
@@ -40,7 +40,7 @@ pub fn is_bundle(head: &[u8]) -> bool {
 /// Reads bundles that follow each other.
 pub fn read_bundles(mut rest: ByteRange<'_>, add: &mut impl FnMut(Unit)) -> Result<()> {
     loop {
-        rest = rest.without_padding()?;
+        rest = rest.skip_zeros()?;
         if rest.len == 0 {
             return Ok(());
         }
@@ -51,7 +51,7 @@ pub fn read_bundles(mut rest: ByteRange<'_>, add: &mut impl FnMut(Unit)) -> Resu
             read_plain_bundle(&head)?
         };
         add(unit);
-        rest = rest.after(length)?;
+        rest = rest.skip(length)?;
     }
 }
 
@@ -62,11 +62,11 @@ fn read_plain_bundle(head: &Vec<u8>) -> Result<(Unit, u64)> {
     let mut unit = Unit::new();
     let mut position = 32;
     let mut end = 0;
-    for _ in 0..number(&table.read(24, 8)?) {
+    for _ in 0..read_le(&table.read(24, 8)?) {
         let entry = table.read(position, 24)?;
-        let offset = number(&entry[..8]);
-        let size = number(&entry[8..16]);
-        let id = table.read(position + 24, number(&entry[16..]))?;
+        let offset = read_le(&entry[..8]);
+        let size = read_le(&entry[8..16]);
+        let id = table.read(position + 24, read_le(&entry[16..]))?;
         position += 24 + id.len() as u64;
         end = offset.saturating_add(size).max(end);
         unit.extend(code_of_entry(&id.to_str_lossy()));
@@ -75,27 +75,29 @@ fn read_plain_bundle(head: &Vec<u8>) -> Result<(Unit, u64)> {
 }
 
 /// An id is `KIND-TRIPLE-TARGET`, and each of the last two may hold hyphens.
-fn code_of_entry(id: &str) -> Option<Code> {
+fn code_of_entry(id: &str) -> Option<GpuCode> {
     match id.find("-gfx") {
         _ if id.starts_with("host-") => None,
-        Some(at) => Some(Code::Amd(id[at + 1..].into())),
-        None if id.contains("spir") => Some(Code::Unknown("SPIR-V".into())),
-        None => Some(Code::Unknown(format!("the bundle entry `{id}`"))),
+        Some(at) => Some(GpuCode::Amd(id[at + 1..].into())),
+        None if id.contains("spir") => Some(GpuCode::Unknown("SPIR-V".into())),
+        None => Some(GpuCode::Unknown(format!("the bundle entry `{id}`"))),
     }
 }
 
 /// Returns the targets and the length of the compressed bundle at `start`.
 fn read_compressed_bundle(start: ByteRange<'_>) -> Result<(Unit, u64)> {
     let header = start.read(0, 32)?;
-    let (header_size, length) = match number(&header[4..6]) {
+    let (header_size, length) = match read_le(&header[4..6]) {
         1 => (20, None),
-        2 => (24, Some(number(&header[8..12]))),
-        3 => (32, Some(number(&header[8..16]))),
-        _ => return Ok(([Code::Unknown("a bundle of a newer format".into())].into(), start.len)),
+        2 => (24, Some(read_le(&header[8..12]))),
+        3 => (32, Some(read_le(&header[8..16]))),
+        _ => {
+            return Ok(([GpuCode::Unknown("a bundle of a newer format".into())].into(), start.len));
+        }
     };
-    let data = start.part(0, length.unwrap_or(start.len))?.after(header_size)?;
+    let data = start.slice(0, length.unwrap_or(start.len))?.skip(header_size)?;
     let first = data.head(FIRST_BLOCK)?;
-    let method = number(&header[6..8]);
+    let method = read_le(&header[6..8]);
     let decoder: Box<dyn Read> = match method {
         ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&first[..])),
         ZSTD => Box::new(zstd::Decoder::with_buffer(with_small_window(&first)?)?.single_frame()),
@@ -132,7 +134,7 @@ fn zstd_length(data: ByteRange<'_>) -> Result<u64> {
     let start = data.head(5)?;
     let mut position = zstd_header_size(&start)? as u64;
     loop {
-        let block = number(&data.read(position, 3)?);
+        let block = read_le(&data.read(position, 3)?);
         let is_last = block & 1 == 1;
         let is_one_byte_repeated = block >> 1 & 3 == 1;
         position += 3 + if is_one_byte_repeated { 1 } else { block >> 3 };
@@ -146,7 +148,7 @@ fn zstd_length(data: ByteRange<'_>) -> Result<u64> {
 fn zlib_length(data: ByteRange<'_>) -> Result<u64> {
     let mut decoder = flate2::write::ZlibDecoder::new(io::sink());
     loop {
-        let piece = data.after(decoder.total_in())?.head(FIRST_BLOCK)?;
+        let piece = data.skip(decoder.total_in())?.head(FIRST_BLOCK)?;
         if io::Write::write(&mut decoder, &piece).or(Err(BAD_COMPRESSION))? == 0 {
             return Ok(decoder.total_in());
         }
@@ -154,12 +156,12 @@ fn zlib_length(data: ByteRange<'_>) -> Result<u64> {
 }
 
 /// Returns the target of the code object that has this 64-byte ELF header.
-pub fn code_object(header: &[u8]) -> Code {
+pub fn code_object(header: &[u8]) -> GpuCode {
     let abi_version = header[8];
     let machine = header[48];
     let features = header[49];
     let Some((_, processor)) = MACHINES.iter().find(|(known, _)| *known == machine) else {
-        return Code::Amd(format!("machine-{machine:#x}"));
+        return GpuCode::Amd(format!("machine-{machine:#x}"));
     };
     // From code object version 4, a feature has two bits: unsupported, any, off or on. Before that,
     // it has one bit, which means on. Before, one says on.
@@ -172,5 +174,5 @@ pub fn code_object(header: &[u8]) -> Code {
         3 => format!(":{name}+"),
         _ => String::new(),
     });
-    Code::Amd(format!("gfx{processor}{}", features.collect::<String>()))
+    GpuCode::Amd(format!("gfx{processor}{}", features.collect::<String>()))
 }

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 
 use super::{Unit, lz4};
-use crate::base::byte_range::{ByteRange, Corrupt, number};
-use crate::base::target::{Code, Sm};
+use crate::base::byte_range::{ByteRange, Corrupt, read_le};
+use crate::base::target::{GpuCode, Sm};
 
 /// The magic number, followed by the version (1) and the size of the header (16).
 pub const MAGIC: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
@@ -36,13 +36,13 @@ pub struct Container {
 /// Reads containers that follow each other.
 pub fn read_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)) -> Result<()> {
     loop {
-        rest = rest.without_padding()?;
+        rest = rest.skip_zeros()?;
         if rest.len == 0 {
             return Ok(());
         }
         let container = read_container(rest)?;
         add(&container);
-        rest = rest.after(container.length)?;
+        rest = rest.skip(container.length)?;
     }
 }
 
@@ -55,7 +55,7 @@ pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
             if at < end || at >= SEARCH_WINDOW {
                 continue;
             }
-            match read_container(rest.after(at)?) {
+            match read_container(rest.skip(at)?) {
                 Ok(container) => {
                     add(&container);
                     end = at + container.length;
@@ -65,7 +65,7 @@ pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
                 Err(error) => return Err(error),
             }
         }
-        rest = rest.after(end.max(SEARCH_WINDOW).min(rest.len))?;
+        rest = rest.skip(end.max(SEARCH_WINDOW).min(rest.len))?;
     }
     Ok(())
 }
@@ -73,35 +73,35 @@ pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
 fn read_container(start: ByteRange<'_>) -> Result<Container> {
     let header = start.read(0, CONTAINER_HEADER)?;
     ensure!(header.starts_with(MAGIC), Corrupt("a CUDA fat binary in it has no header"));
-    let mut entries = start.part(CONTAINER_HEADER, number(&header[8..16]))?;
+    let mut entries = start.slice(CONTAINER_HEADER, read_le(&header[8..16]))?;
     let mut unit = Unit::new();
     let length = CONTAINER_HEADER + entries.len;
     let mut has_cubins = false;
     let mut has_kernels = false;
     while entries.len > 0 {
         let entry = entries.read(0, ENTRY_HEADER)?;
-        let header_size = number(&entry[4..8]);
-        let flags = number(&entry[40..48]);
+        let header_size = read_le(&entry[4..8]);
+        let flags = read_le(&entry[40..48]);
         ensure!(
             header_size >= ENTRY_HEADER && unit.len() < MAX_CODES,
             Corrupt("an entry of a CUDA fat binary in it is broken")
         );
         let suffix = SUFFIXES.iter().find(|(flag, _)| flags & flag != 0).map(|&(_, suffix)| suffix);
-        let sm = Sm { number: number(&entry[28..32]).try_into()?, suffix };
-        let payload = entries.part(header_size, number(&entry[8..16]))?;
+        let sm = Sm { number: read_le(&entry[28..32]).try_into()?, suffix };
+        let payload = entries.slice(header_size, read_le(&entry[8..16]))?;
         // The other kinds are input to NVIDIA's linker, and no driver loads them.
-        match number(&entry[..2]) {
+        match read_le(&entry[..2]) {
             PTX => {
-                unit.insert(Code::Ptx(sm));
+                unit.insert(GpuCode::Ptx(sm));
             }
             CUBIN => {
-                unit.insert(Code::Cubin(sm));
+                unit.insert(GpuCode::Cubin(sm));
                 has_cubins = true;
                 has_kernels = has_kernels || !is_empty_cubin(&entry, payload)?;
             }
             _ => {}
         }
-        entries = entries.after(header_size + payload.len)?;
+        entries = entries.skip(header_size + payload.len)?;
     }
     Ok(Container { unit, has_no_kernels: has_cubins && !has_kernels, length })
 }
@@ -109,13 +109,13 @@ fn read_container(start: ByteRange<'_>) -> Result<Container> {
 /// Whether the cubin in `payload` has no kernel. `entry` is its header.
 fn is_empty_cubin(entry: &[u8], payload: ByteRange<'_>) -> Result<bool> {
     // This field is 0 for a cubin that is not compressed.
-    let inflated = number(&entry[56..64]);
+    let inflated = read_le(&entry[56..64]);
     if inflated.max(payload.len) > MAX_POSSIBLY_EMPTY {
         return Ok(false);
     }
     let size = usize::try_from(inflated)?;
-    let packed = || payload.head(number(&entry[16..20]));
-    let cubin = match number(&entry[40..48]) & (LZ4 | ZSTD) {
+    let packed = || payload.head(read_le(&entry[16..20]));
+    let cubin = match read_le(&entry[40..48]) & (LZ4 | ZSTD) {
         _ if inflated == 0 => Some(payload.head(MAX_POSSIBLY_EMPTY)?),
         LZ4 => lz4::decompress(&packed()?, size),
         ZSTD => zstd::bulk::decompress(&packed()?, size).ok(),
@@ -125,10 +125,10 @@ fn is_empty_cubin(entry: &[u8], payload: ByteRange<'_>) -> Result<bool> {
 }
 
 /// Returns the architecture of the cubin that has this 64-byte ELF header.
-pub fn cubin(header: &[u8]) -> Code {
+pub fn cubin(header: &[u8]) -> GpuCode {
     let abi_version = header[8];
     let flags = &header[48..52];
-    Code::Cubin(match abi_version {
+    GpuCode::Cubin(match abi_version {
         8.. => Sm { number: flags[1].into(), suffix: None },
         _ => Sm { number: flags[0].into(), suffix: (flags[1] & 8 != 0).then_some('a') },
     })

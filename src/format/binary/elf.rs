@@ -63,9 +63,9 @@ impl<'a> Elf<'a> {
     fn content(&self, section: &Section) -> Result<ByteRange<'a>> {
         // A file of debugging symbols keeps the headers and drops the content.
         if section.sh_type.get(LE) == elf::SHT_NOBITS {
-            return self.file.part(0, 0);
+            return self.file.slice(0, 0);
         }
-        self.file.part(section.sh_offset.get(LE), section.sh_size.get(LE))
+        self.file.slice(section.sh_offset.get(LE), section.sh_size.get(LE))
     }
 
     pub fn bytes(&self, section: &Section) -> Result<Vec<u8>> {

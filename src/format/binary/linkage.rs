@@ -49,7 +49,7 @@ impl Linkage {
         let interpreter =
             file.segments.iter().find(|segment| segment.p_type.get(LE) == elf::PT_INTERP);
         if let Some(segment) = interpreter {
-            let path = file.file().after(segment.p_offset.get(LE))?.head(4096)?;
+            let path = file.file().skip(segment.p_offset.get(LE))?.head(4096)?;
             linkage.interpreter = Some(name_at(&path, 0).into());
         }
         linkage.read_dynamic(&file.records(elf::SHT_DYNAMIC)?, &strings)?;

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use linkage::{Import, Linkage, imported_names};
 
-use crate::base::byte_range::{ByteRange, Corrupt, number};
-use crate::base::target::Code;
+use crate::base::byte_range::{ByteRange, Corrupt, read_le};
+use crate::base::target::GpuCode;
 use elf::Elf;
 
 /// The version of cached [`Facts`]. Raise it whenever the same file would be parsed differently.
@@ -39,7 +39,7 @@ pub fn glibc_minor(libc: &[u8]) -> Option<u32> {
 }
 
 /// The targets of one fat binary or bundle. The GPU runtime picks one target from each unit it loads.
-pub type Unit = BTreeSet<Code>;
+pub type Unit = BTreeSet<GpuCode>;
 
 /// The GPU code and the linkage of one file.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub struct Facts {
     pub units: BTreeMap<Unit, usize>,
     /// The targets that the vendors' own tools list. Those tools count code that has no kernel, and
     /// miss code in data sections.
-    pub listed: BTreeSet<Code>,
+    pub listed: BTreeSet<GpuCode>,
     /// Only x86-64 programs and shared libraries have a linkage.
     pub linkage: Option<Linkage>,
     /// Why the file could not be parsed to its end.
@@ -59,7 +59,7 @@ pub struct Facts {
 
 impl Facts {
     /// Returns `None` for a file that has neither GPU code nor dynamic linking information.
-    pub fn of(file: ByteRange<'_>) -> Result<Option<Self>> {
+    pub fn parse(file: ByteRange<'_>) -> Result<Option<Self>> {
         let mut facts = Self::default();
         if let Err(error) = facts.read(file) {
             facts.damage = Some(error.downcast::<Corrupt>()?.to_string());
@@ -68,7 +68,7 @@ impl Facts {
         Ok((!is_empty || facts.is_opaque).then_some(facts))
     }
 
-    pub fn codes(&self) -> BTreeSet<&Code> {
+    pub fn codes(&self) -> BTreeSet<&GpuCode> {
         self.units.keys().flatten().collect()
     }
 
@@ -91,7 +91,7 @@ impl Facts {
     }
 
     fn add_unknown(&mut self, form: &str) {
-        self.add([Code::Unknown(form.into())].into());
+        self.add([GpuCode::Unknown(form.into())].into());
     }
 
     fn read(&mut self, file: ByteRange<'_>) -> Result<()> {
@@ -110,7 +110,7 @@ impl Facts {
 
     fn read_elf(&mut self, file: ByteRange<'_>) -> Result<()> {
         let header = file.read(0, 64)?;
-        match number(&header[18..20]).try_into()? {
+        match read_le(&header[18..20]).try_into()? {
             machine if machine == EM_CUDA.0 => self.add([cuda::cubin(&header)].into()),
             machine if machine == EM_AMDGPU.0 => self.add([amd::code_object(&header)].into()),
             EM_INTELGT => self.add_unknown("Intel's code"),

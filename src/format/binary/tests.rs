@@ -11,7 +11,7 @@ use crate::format::blob::tests::noise;
 use crate::format::squashfs::pack;
 
 fn facts(bytes: &Vec<u8>) -> Facts {
-    Facts::of(ByteRange::new(bytes, bytes.len() as u64)).unwrap().unwrap_or_default()
+    Facts::parse(ByteRange::new(bytes, bytes.len() as u64)).unwrap().unwrap_or_default()
 }
 
 fn listing(bytes: &Vec<u8>) -> String {
@@ -165,5 +165,5 @@ proptest! {
 
 /// Whether a fat binary still states its true length.
 fn has_true_length(bytes: &[u8]) -> bool {
-    crate::base::byte_range::number(&bytes[8..16]) == bytes.len() as u64 - 16
+    crate::base::byte_range::read_le(&bytes[8..16]) == bytes.len() as u64 - 16
 }

@@ -126,20 +126,20 @@ impl IndexedBlob {
 /// Blobs, lowest first, and the tree that they add up to.
 #[derive(Clone)]
 pub struct Stack {
-    pub layers: Vec<Arc<IndexedBlob>>,
+    pub blobs: Vec<Arc<IndexedBlob>>,
     pub tree: Tree,
 }
 
 impl Stack {
     pub fn new(lowest_first: Vec<Arc<IndexedBlob>>) -> anyhow::Result<Self> {
-        let tree = Tree::of(lowest_first.iter().map(|blob| blob.index.entries.as_slice()))?;
-        Ok(Self { layers: lowest_first, tree })
+        let tree = Tree::from_blobs(lowest_first.iter().map(|blob| blob.index.entries.as_slice()))?;
+        Ok(Self { blobs: lowest_first, tree })
     }
 
     pub fn push(&mut self, blob: impl Into<Arc<IndexedBlob>>) -> anyhow::Result<()> {
         let blob = blob.into();
         self.tree.apply(&blob.index.entries)?;
-        self.layers.push(blob);
+        self.blobs.push(blob);
         Ok(())
     }
 
@@ -150,7 +150,7 @@ impl Stack {
             return Ok(None);
         }
         let mut content = Vec::new();
-        Reader::open(&self.layers[node.origin.layer])?.copy(node.origin.entry, &mut content)?;
+        Reader::open(&self.blobs[node.origin.blob])?.copy(node.origin.entry, &mut content)?;
         Ok(Some(content))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::BLOCK_SIZE;
 use crate::base::image_path::is_inside;
-use crate::base::target::{Code, gpus_named_in};
+use crate::base::target::{GpuCode, gpus_named_in};
 use crate::format::tree::{Entry, Kind};
 use crate::recipe::spec::PathPatterns;
 
@@ -13,7 +13,7 @@ use crate::recipe::spec::PathPatterns;
 pub fn split_by_gpu(
     entries: Vec<Entry>,
     kernel_files: &PathPatterns,
-) -> BTreeMap<Option<Code>, Vec<Entry>> {
+) -> BTreeMap<Option<GpuCode>, Vec<Entry>> {
     let mut parts: BTreeMap<_, Vec<Entry>> = BTreeMap::new();
     let mut folders: Vec<Entry> = Vec::new();
     for entry in entries {

@@ -9,7 +9,7 @@ use crate::format::tree::tests::{parse_entries, seeded};
 
 /// Bytes that do not compress, and that differ for each `seed`.
 pub fn noise(seed: usize, length: usize) -> Vec<u8> {
-    let chunks = (0..).flat_map(|count| *Digest::of(format!("{seed} {count}")).bytes());
+    let chunks = (0..).flat_map(|count| *Digest::from_content(format!("{seed} {count}")).bytes());
     chunks.take(length).collect()
 }
 

@@ -25,7 +25,7 @@ pub struct Config {
 
 impl Config {
     /// One entry for each layer. An image may have no history, and entries that made no layer.
-    pub fn history_of_layers(&self) -> Vec<History> {
+    pub fn history_of_blobs(&self) -> Vec<History> {
         let mut history: Vec<_> =
             self.history.iter().filter(|it| !it.empty_layer).cloned().collect();
         history.resize(self.rootfs.diff_ids.len(), History::default());
@@ -91,5 +91,5 @@ pub struct History {
 
 impl History {
     /// In `created_by`, the name of our step follows it.
-    pub const OURS: &str = "imgbuild: ";
+    pub const STEP_PREFIX: &str = "imgbuild: ";
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use config::{Config, History, RootFs, Runtime};
-pub use reference::{DOCKER_HUB, Form, Name, Reference, is_tag};
+pub use reference::{DOCKER_HUB, LocalFormat, Name, Reference, is_tag};
 
 use crate::base::digest::Digest;
 use crate::base::target::Target;
@@ -79,7 +79,7 @@ impl Descriptor {
     }
 
     pub fn of(media_type: &str, bytes: &[u8]) -> Self {
-        Self::new(media_type, Digest::of(bytes), bytes.len() as u64)
+        Self::new(media_type, Digest::from_content(bytes), bytes.len() as u64)
     }
 
     /// A layer as an OCI manifest lists it. Docker has its own names for the same bytes.
@@ -211,7 +211,7 @@ impl Image {
     }
 
     pub fn digest(&self) -> Digest {
-        Digest::of(&self.manifest_json)
+        Digest::from_content(&self.manifest_json)
     }
 
     pub fn descriptor(&self) -> Descriptor {

@@ -17,11 +17,11 @@ pub enum Reference {
     /// `oras://`: a SIF in a registry.
     Oras(Name),
     /// `oci:DIR[:TAG]`, `oci-archive:FILE[:TAG]` or `docker-archive:FILE[:NAME:TAG]`.
-    Local { form: Form, path: PathBuf, tag: Option<String> },
+    Local { form: LocalFormat, path: PathBuf, tag: Option<String> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum LocalFormat {
     Layout,
     OciArchive,
     DockerArchive,
@@ -48,9 +48,9 @@ impl FromStr for Reference {
         match (transport, rest.strip_prefix("//")) {
             ("docker", Some(name)) => name.parse().map(Self::Docker),
             ("oras", Some(name)) => name.parse().map(Self::Oras),
-            ("oci", _) => local(Form::Layout),
-            ("oci-archive", _) => local(Form::OciArchive),
-            ("docker-archive", _) => local(Form::DockerArchive),
+            ("oci", _) => local(LocalFormat::Layout),
+            ("oci-archive", _) => local(LocalFormat::OciArchive),
+            ("docker-archive", _) => local(LocalFormat::DockerArchive),
             _ => {
                 refuse_credentials(text)?;
                 Err(Diagnostic::bad_input(format!("`{text}` is not an image reference"))

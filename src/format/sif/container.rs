@@ -6,7 +6,7 @@ use std::io::{Read, Seek, SeekFrom};
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 
-use crate::base::byte_range::number;
+use crate::base::byte_range::read_le;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::oci::MAX_JSON_SIZE;
@@ -164,5 +164,5 @@ pub fn read(file: &mut (impl Read + Seek)) -> Result<Objects> {
 }
 
 fn u64_at(record: &[u8], offset: usize) -> u64 {
-    number(&record[offset..offset + 8])
+    read_le(&record[offset..offset + 8])
 }

@@ -12,7 +12,7 @@ use anyhow::Result;
 
 pub use container::is_sif;
 
-use crate::base::parallel::both;
+use crate::base::parallel::join;
 use crate::format::blob::{IndexedBlob, Stack};
 use crate::format::oci::{Image, Runtime};
 use crate::format::sbom;
@@ -44,7 +44,7 @@ pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()
     if let Some(sbom) = stack.read(sbom::PATH)? {
         objects.push((JsonKind::Spdx, SBOM_OBJECT, sbom));
     }
-    let (root, runs) = both(|| Squashfs::new(&stack), || blob_runs(&stack.tree));
+    let (root, runs) = join(|| Squashfs::new(&stack), || blob_runs(&stack.tree));
     objects.push((JsonKind::Json, BLOB_RUNS_OBJECT, serde_json::to_vec(&runs)?));
     let root = root?;
     out.write_all(&container::head(image.digest(), &objects, root.size())?)?;
@@ -52,7 +52,7 @@ pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()
 }
 
 fn blob_runs(tree: &Tree) -> Vec<(usize, usize)> {
-    let blobs: Vec<_> = tree.nodes().map(|node| node.origin.layer).collect();
+    let blobs: Vec<_> = tree.nodes().map(|node| node.origin.blob).collect();
     blobs.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
 }
 
@@ -71,7 +71,7 @@ pub struct Description {
     /// The offset and the size of the root file system.
     pub squashfs: Option<(u64, u64)>,
     /// Which blob each path came from, as runs of a blob's number and a count.
-    pub layer_runs: Vec<(usize, usize)>,
+    pub blob_runs: Vec<(usize, usize)>,
 }
 
 pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
@@ -87,11 +87,5 @@ pub fn describe(file: &mut (impl Read + Seek)) -> Result<Description> {
         runtime.labels.extend(serde_json::from_value::<BTreeMap<_, _>>(labels.take())?);
     }
     let runs = serde_json::from_slice(json(BLOB_RUNS_OBJECT)).unwrap_or_default();
-    Ok(Description {
-        image,
-        runtime,
-        sbom: objects.remove(SBOM_OBJECT),
-        squashfs,
-        layer_runs: runs,
-    })
+    Ok(Description { image, runtime, sbom: objects.remove(SBOM_OBJECT), squashfs, blob_runs: runs })
 }

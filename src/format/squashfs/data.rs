@@ -69,13 +69,13 @@ impl Data {
     /// Decides where each member goes. It reads only the fragments that have dead bytes.
     pub fn place(stack: &Stack, start: u64) -> Result<Self> {
         let mut link_counts: Vec<_> =
-            stack.layers.iter().map(|blob| vec![0; blob.index.entries.len()]).collect();
+            stack.blobs.iter().map(|blob| vec![0; blob.index.entries.len()]).collect();
         let mut folder_count = 1;
         for node in stack.tree.nodes() {
             if node.is_directory() {
                 folder_count += 1;
             } else {
-                link_counts[node.origin.layer][node.origin.entry] += 1;
+                link_counts[node.origin.blob][node.origin.entry] += 1;
             }
         }
         let mut data = Self {
@@ -86,7 +86,7 @@ impl Data {
             folder_count,
             usage: Vec::new(),
         };
-        for (blob, link_counts) in stack.layers.iter().zip(&data.link_counts) {
+        for (blob, link_counts) in stack.blobs.iter().zip(&data.link_counts) {
             let mut reader = Reader::open(blob)?;
             let usage = member_usage(&blob.index, link_counts);
             let mut blocks = vec![Block::default(); usage.len()];
@@ -113,7 +113,7 @@ impl Data {
     }
 
     pub fn copy(&self, stack: &Stack, out: &mut impl Write) -> Result<()> {
-        for ((blob, usage), blocks) in stack.layers.iter().zip(&self.usage).zip(&self.blocks) {
+        for ((blob, usage), blocks) in stack.blobs.iter().zip(&self.usage).zip(&self.blocks) {
             let mut reader = Reader::open(blob)?;
             for (number, Usage { dead, .. }) in used_members(usage) {
                 if blocks[number].size_field & STORED_RAW != 0 {

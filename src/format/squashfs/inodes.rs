@@ -166,7 +166,7 @@ impl Encoder<'_> {
     }
 
     fn leaf(&mut self, node: &Node) -> Result<Inode> {
-        let links = self.data.link_counts[node.origin.layer][node.origin.entry];
+        let links = self.data.link_counts[node.origin.blob][node.origin.entry];
         if let Some(&inode) = self.linked.get(&node.origin) {
             return Ok(inode);
         }
@@ -192,8 +192,8 @@ impl Encoder<'_> {
     }
 
     fn file(&self, origin: Origin, size: u64, links: u32) -> Result<(u16, Vec<u8>)> {
-        let extent = self.stack.layers[origin.layer].index.extent(origin.entry);
-        let members = &self.data.blocks[origin.layer];
+        let extent = self.stack.blobs[origin.blob].index.extent(origin.entry);
+        let members = &self.data.blocks[origin.blob];
         let blocks = &members[extent.blocks];
         let start = blocks.first().map_or(0, |block| block.start);
         let (fragment, offset) = match extent.tail {

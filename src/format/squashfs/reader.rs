@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bstr::BString;
 
 use super::{SUPERBLOCK_SIZE, ZLIB, metadata};
-use crate::base::byte_range::{ByteRange, Corrupt, ReadAt, copy_from, number};
+use crate::base::byte_range::{ByteRange, Corrupt, ReadAt, copy_from, read_le};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::join;
 use crate::format::tree::{Entry, Kind};
@@ -68,11 +68,11 @@ pub struct Reader<'a> {
 }
 
 impl Listing {
-    pub fn of(image: ByteRange<'_>) -> Result<Self> {
+    pub fn read(image: ByteRange<'_>) -> Result<Self> {
         let header = image.read(0, SUPERBLOCK_SIZE)?;
         ensure!(header.starts_with(b"hsqs") && header[28] == 4, Corrupt("it holds no squashfs 4"));
-        let compressor = number(&header[20..22]).try_into()?;
-        let block_size = number(&header[12..16]);
+        let compressor = read_le(&header[20..22]).try_into()?;
+        let block_size = read_le(&header[12..16]);
         ensure!((4096..=1 << 20).contains(&block_size), BROKEN);
         ensure!(
             [ZLIB, XZ, ZSTD].contains(&compressor),
@@ -82,11 +82,11 @@ impl Listing {
         let contents = Contents { compressor, block_size, extents: BTreeMap::new() };
         let mut walk = Walk {
             tables: Tables { image, compressor, blocks: BTreeMap::new(), read: 0 },
-            inode_table: number(&header[64..72]),
-            directory_table: number(&header[72..80]),
-            fragment_table: number(&header[80..88]),
+            inode_table: read_le(&header[64..72]),
+            directory_table: read_le(&header[72..80]),
+            fragment_table: read_le(&header[80..88]),
             listing: Self { entries: Vec::new(), contents },
-            pending: vec![(BString::default(), number(&header[32..40]))],
+            pending: vec![(BString::default(), read_le(&header[32..40]))],
             files: BTreeMap::new(),
             folders: BTreeSet::new(),
             block_count: 0,
@@ -117,7 +117,7 @@ impl Tables<'_> {
         let length = usize::try_from(length)?;
         while bytes.len() < length {
             if !self.blocks.contains_key(block) {
-                let size_field = number(&self.image.read(*block, 2)?);
+                let size_field = read_le(&self.image.read(*block, 2)?);
                 let mut content = self.image.read(*block + 2, size_field & !RAW_METADATA)?;
                 if size_field & RAW_METADATA == 0 {
                     content = inflate(self.compressor, &content, metadata::BLOCK_SIZE as u64)?;
@@ -144,7 +144,7 @@ impl Tables<'_> {
     fn fields<const N: usize>(&mut self, at: &mut Cursor, widths: [u64; N]) -> Result<[u64; N]> {
         let mut fields = [0; N];
         for (field, width) in fields.iter_mut().zip(widths) {
-            *field = number(&self.bytes(at, width)?);
+            *field = read_le(&self.bytes(at, width)?);
         }
         Ok(fields)
     }
@@ -236,7 +236,7 @@ impl Walk<'_> {
         self.block_count = self.block_count.saturating_add(count);
         ensure!(self.block_count < MAX_BLOCKS, BROKEN);
         let size_fields = self.tables.bytes(at, count * 4)?;
-        let blocks = size_fields.chunks(4).map(number).map(|size_field| {
+        let blocks = size_fields.chunks(4).map(read_le).map(|size_field| {
             let block = Block { start, size_field };
             start = start.saturating_add(size_field & !RAW_DATA);
             block
@@ -250,8 +250,8 @@ impl Walk<'_> {
         let position = index * FRAGMENT_RECORD;
         let per_block = metadata::BLOCK_SIZE as u64;
         let pointer =
-            self.tables.image.after(self.fragment_table)?.read(position / per_block * 8, 8)?;
-        let at = &mut (number(&pointer), usize::try_from(position % per_block)?);
+            self.tables.image.skip(self.fragment_table)?.read(position / per_block * 8, 8)?;
+        let at = &mut (read_le(&pointer), usize::try_from(position % per_block)?);
         let [start, size_field] = self.tables.fields(at, [8, 4])?;
         Ok(Block { start, size_field })
     }
@@ -263,7 +263,7 @@ impl Contents {
     }
 
     /// Returns where a file's fragment starts. Reading files in this order inflates each fragment once.
-    pub fn position(&self, entry: usize) -> Option<u64> {
+    pub fn fragment_start(&self, entry: usize) -> Option<u64> {
         let (fragment, _) = self.extents.get(&entry)?.tail?;
         Some(fragment.start)
     }

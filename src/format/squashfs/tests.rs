@@ -43,7 +43,7 @@ fn every_kind_of_inode_is_listed() {
     }
     let image = squash(&[entries]);
     let listing = unsquashfs(&image, &["-lln"], &[]);
-    insta::assert_snapshot!(format!("{}\n{}", Digest::of(&image), listing.as_bstr()));
+    insta::assert_snapshot!(format!("{}\n{}", Digest::from_content(&image), listing.as_bstr()));
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::base::image_path::join;
 pub struct Change<'a> {
     pub entries: Vec<&'a Entry>,
     /// The changes that this one was built on, lowest first. With `None`, it is not checked.
-    pub saw: Option<&'a [usize]>,
+    pub built_on: Option<&'a [usize]>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub fn find_conflict(changes: &BTreeMap<usize, Change<'_>>, stack: &[usize]) -> 
     all.sort_by_key(|version| &version.entry.path);
     let mut merges = Vec::new();
     for (height, &upper) in stack.iter().enumerate() {
-        if let Some(base) = changes.get(&upper).and_then(|change| change.saw) {
+        if let Some(base) = changes.get(&upper).and_then(|change| change.built_on) {
             merges.push(Merge { all: &all, beneath: &stack[..height], base, upper });
         }
     }

@@ -84,7 +84,7 @@ impl Entry {
     }
 
     pub fn file(path: impl Into<BString>, mode: u32, content: &[u8]) -> Self {
-        let kind = Kind::File { size: content.len() as u64, digest: Digest::of(content) };
+        let kind = Kind::File { size: content.len() as u64, digest: Digest::from_content(content) };
         Self::new(path, mode, kind)
     }
 

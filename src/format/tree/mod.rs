@@ -28,7 +28,7 @@ const MAX_DEPTH: usize = 256;
 /// The blob and the entry that a node came from, by their numbers. Hard links share one origin.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
-    pub layer: usize,
+    pub blob: usize,
     pub entry: usize,
 }
 
@@ -45,7 +45,7 @@ pub struct Node {
 
 impl Node {
     fn new(meta: Meta, kind: Kind, origin: Origin) -> Self {
-        Self { meta, kind, origin, placed_by: origin.layer, children: Children::default() }
+        Self { meta, kind, origin, placed_by: origin.blob, children: Children::default() }
     }
 
     pub fn is_directory(&self) -> bool {
@@ -69,7 +69,7 @@ pub struct Tree {
 
 impl Tree {
     /// Applies `blobs`, lowest first, to an empty tree, by the rules of the OCI layer specification.
-    pub fn of<'a>(blobs: impl IntoIterator<Item = &'a [Entry]>) -> Result<Self> {
+    pub fn from_blobs<'a>(blobs: impl IntoIterator<Item = &'a [Entry]>) -> Result<Self> {
         let root = Node::new(Meta::new(0o755), Kind::Directory, Origin::default());
         let mut tree = Self { root, blob_count: 0 };
         for entries in blobs {
@@ -82,7 +82,7 @@ impl Tree {
     pub fn apply(&mut self, entries: &[Entry]) -> Result<()> {
         let blob_number = self.blob_count;
         self.blob_count += 1;
-        let origin = |entry| Origin { layer: blob_number, entry };
+        let origin = |entry| Origin { blob: blob_number, entry };
         let mut entries = entries.iter().enumerate().peekable();
         while let Some((number, entry)) = entries.next() {
             self.apply_entry(entry, origin(number))
@@ -119,12 +119,12 @@ impl Tree {
     fn apply_entry(&mut self, entry: &Entry, origin: Origin) -> Result<()> {
         let (folder, name) = split(&entry.path);
         let node = match &entry.kind {
-            Kind::Opaque => return self.delete(&entry.path, None, origin.layer),
-            Kind::Whiteout => return self.delete(folder, Some(name), origin.layer),
+            Kind::Opaque => return self.delete(&entry.path, None, origin.blob),
+            Kind::Whiteout => return self.delete(folder, Some(name), origin.blob),
             Kind::HardLink(target) => {
                 let target = self.get(target).filter(|node| !node.is_directory());
                 let target = target.context("it is a hard link to a file that is not there")?;
-                Node { placed_by: origin.layer, ..target.clone() }
+                Node { placed_by: origin.blob, ..target.clone() }
             }
             kind => Node::new(entry.meta, kind.clone(), origin),
         };
@@ -138,7 +138,7 @@ impl Tree {
             Some(old) if old.is_directory() && node.is_directory() => {
                 old.meta = node.meta;
                 old.origin = origin;
-                old.placed_by = origin.layer;
+                old.placed_by = origin.blob;
             }
             _ => {
                 siblings.insert(name.into(), node);

@@ -32,7 +32,7 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 
 fn tree(blobs: &[&str]) -> Tree {
     let blobs: Vec<_> = blobs.iter().map(|shorthand| parse_entries(shorthand)).collect();
-    Tree::of(blobs.iter().map(Vec::as_slice)).unwrap()
+    Tree::from_blobs(blobs.iter().map(Vec::as_slice)).unwrap()
 }
 
 fn flat(tree: &Tree) -> Vec<Entry> {
@@ -60,7 +60,7 @@ fn blobs_follow_the_oci_rules() {
 #[test]
 fn impossible_entries_are_errors() {
     for shorthand in ["a->b b->a a/x=1", "a=1 a/x=1", "a=>missing", "d/ a=>d"] {
-        assert!(Tree::of([parse_entries(shorthand).as_slice()]).is_err(), "{shorthand}");
+        assert!(Tree::from_blobs([parse_entries(shorthand).as_slice()]).is_err(), "{shorthand}");
     }
 }
 
@@ -75,7 +75,7 @@ fn a_difference_has_whiteouts_and_no_unchanged_copy() {
 fn sibling_conflict(blobs: [&str; 3]) -> Option<(String, &'static str)> {
     let blobs = blobs.map(parse_entries);
     let changes = blobs.iter().enumerate().map(|(id, entries)| {
-        (id, Change { entries: entries.iter().collect(), saw: (id > 0).then_some(&[0]) })
+        (id, Change { entries: entries.iter().collect(), built_on: (id > 0).then_some(&[0]) })
     });
     let conflict = find_conflict(&changes.collect(), &[0, 1, 2])?;
     Some((conflict.path.to_string(), conflict.difference))

@@ -52,12 +52,12 @@ impl Contents {
         let entries = files.iter().map(|file| (file.origin.entry, file.size));
         match self {
             Self::Blobs(blobs) => {
-                let reader = RefCell::new(blob::Reader::open(&blobs[files[0].origin.layer])?);
+                let reader = RefCell::new(blob::Reader::open(&blobs[files[0].origin.blob])?);
                 let file = |entry| blob::Reader::file(&reader, entry);
                 entries.map(|(entry, size)| read(ByteRange::new(&file(entry), size))).collect()
             }
             Self::Squashfs { file, offset, size, contents } => {
-                let reader = contents.reader(ByteRange::new(file, u64::MAX).part(*offset, *size)?);
+                let reader = contents.reader(ByteRange::new(file, u64::MAX).slice(*offset, *size)?);
                 entries
                     .map(|(entry, size)| read(ByteRange::new(&reader.file(entry), size)))
                     .collect()
@@ -71,13 +71,13 @@ impl Contents {
     /// The position of a file in a squashfs. Its files share blocks, so they are best read in this order.
     pub fn position(&self, file: Origin) -> Option<u64> {
         let Self::Squashfs { contents, .. } = self else { return None };
-        contents.position(file.entry)
+        contents.fragment_start(file.entry)
     }
 
     /// Parses the binaries among `files`, on all cores.
     pub fn scan_binaries(&self, files: &[FileLocation]) -> Result<Vec<(Origin, Facts)>> {
         let scan = |batch: &[FileLocation]| {
-            let parsed = batch.iter().zip(self.read_each(batch, Facts::of)?);
+            let parsed = batch.iter().zip(self.read_each(batch, Facts::parse)?);
             Ok(parsed.filter_map(|(file, facts)| Some((file.origin, facts?))).collect())
         };
         let batches: Result<Vec<Vec<_>>> = files.par_chunks(FILES_PER_TASK).map(scan).collect();

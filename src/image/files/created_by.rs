@@ -7,9 +7,9 @@ const MAX_LENGTH: usize = 100;
 
 /// For each blob: our step's label, or the start of another builder's command, or else the blob's digest.
 pub fn from_history(image: &Image) -> Vec<String> {
-    let blobs = image.config.history_of_layers().into_iter().zip(&image.manifest.layers);
+    let blobs = image.config.history_of_blobs().into_iter().zip(&image.manifest.layers);
     blobs
-        .map(|(history, blob)| match history.created_by.trim_start_matches(History::OURS) {
+        .map(|(history, blob)| match history.created_by.trim_start_matches(History::STEP_PREFIX) {
             "" => blob.digest.short(),
             command => command.replace('\n', " ").chars().take(MAX_LENGTH).collect(),
         })

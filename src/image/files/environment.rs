@@ -44,7 +44,7 @@ pub fn from_startup_scripts(files: &Files) -> Env {
     }
     let mut env = Env::from([("PATH".into(), DEFAULT_PATH.into())]);
     for script in scripts {
-        for line in files.text(script).to_str_lossy().lines() {
+        for line in files.read_or_empty(script).to_str_lossy().lines() {
             assign(&mut env, line);
         }
     }

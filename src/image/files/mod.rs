@@ -26,7 +26,7 @@ use crate::format::blob::FILES_PER_TASK;
 use crate::format::tree::{Node, Origin, Tree};
 use crate::recipe::plan::label;
 use crate::recipe::spec::Waiver;
-use crate::storage::scratch::at;
+use crate::storage::scratch::path_in;
 use contents::{Contents, FileLocation, read_from_disk};
 use package_owners::PackageOwners;
 
@@ -47,7 +47,7 @@ pub struct Files {
     pub is_one_file: bool,
     /// The paths that this user may not read.
     pub unreadable: Vec<BString>,
-    scan_mode: Depth,
+    scan_mode: ScanMode,
     contents: Contents,
     /// What created each blob, by the blob's number.
     history: Vec<String>,
@@ -58,11 +58,11 @@ pub struct Files {
 
 /// When the binaries are parsed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Depth {
+pub enum ScanMode {
     /// Every file is read when the image is opened.
-    Whole,
+    Eager,
     /// A file is read when it is needed. Thousands of ranks can afford that.
-    Glance,
+    Lazy,
 }
 
 impl Files {
@@ -70,7 +70,7 @@ impl Files {
     pub fn find_file(&self, path: &[u8]) -> Option<BString> {
         if self.is_on_host {
             let real =
-                at(Path::new("/"), path).canonicalize().ok().filter(|real| real.is_file())?;
+                path_in(Path::new("/"), path).canonicalize().ok().filter(|real| real.is_file())?;
             return Some(real.into_os_string().into_vec()[1..].into());
         }
         self.locate(path)?;
@@ -86,15 +86,15 @@ impl Files {
         if let Some(facts) = self.binaries.get(real_path) {
             return Some(facts.clone());
         }
-        if !self.is_on_host && self.scan_mode == Depth::Whole {
+        if !self.is_on_host && self.scan_mode == ScanMode::Eager {
             return None;
         }
-        let Ok(Some(facts)) = self.with_file(real_path, Facts::of) else { return None };
+        let Ok(Some(facts)) = self.with_file(real_path, Facts::parse) else { return None };
         facts.map(Arc::new)
     }
 
     /// The first path whose file name starts with one of `prefixes`.
-    pub fn find_named(&self, prefixes: &[&str]) -> Option<BString> {
+    pub fn find_by_name_prefix(&self, prefixes: &[&str]) -> Option<BString> {
         self.tree.walk().map(|(path, _)| path).find(|path| {
             let (_, name) = split(path);
             prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
@@ -109,7 +109,7 @@ impl Files {
     ) -> Result<Option<T>> {
         if self.is_on_host {
             let Some(real) = self.find_file(path) else { return Ok(None) };
-            return read_from_disk(&at(Path::new("/"), &real), read).map(Some);
+            return read_from_disk(&path_in(Path::new("/"), &real), read).map(Some);
         }
         let Some(file) = self.locate(path) else { return Ok(None) };
         Ok(self.contents.read_each(&[file], read)?.pop())
@@ -119,7 +119,7 @@ impl Files {
     /// reading it.
     pub fn blob_entry(&self, origin: Origin) -> Option<(Digest, usize)> {
         let Contents::Blobs(blobs) = &self.contents else { return None };
-        Some((blobs[origin.layer].index.blob, origin.entry))
+        Some((blobs[origin.blob].index.blob, origin.entry))
     }
 
     /// Hashes the regular files among `nodes`, on all cores.
@@ -131,7 +131,7 @@ impl Files {
         let mut files: Vec<_> = nodes.filter_map(FileLocation::from_node).collect();
         files.sort_by_key(|file| (contents.position(file.origin), file.origin));
         let batches: Vec<_> = files
-            .chunk_by(|a, b| a.origin.layer == b.origin.layer)
+            .chunk_by(|a, b| a.origin.blob == b.origin.blob)
             .flat_map(|in_one_blob| in_one_blob.chunks(FILES_PER_TASK))
             .collect();
         let digests: Result<Vec<_>> =
@@ -140,13 +140,13 @@ impl Files {
     }
 
     /// Reads a list or a script. The result is empty if the file is missing or cannot be read.
-    pub fn text(&self, path: impl AsRef<[u8]>) -> Vec<u8> {
+    pub fn read_or_empty(&self, path: impl AsRef<[u8]>) -> Vec<u8> {
         let text = self.with_file(path.as_ref(), |file| file.head(MAX_TEXT_SIZE));
         text.ok().flatten().unwrap_or_default()
     }
 
     /// The real paths of the folders in a variable such as `PATH`.
-    pub fn folders_in(&self, variable: &str) -> Vec<BString> {
+    pub fn search_path(&self, variable: &str) -> Vec<BString> {
         let Some(value) = self.env.get(variable) else { return Vec::new() };
         value
             .split(':')
@@ -165,16 +165,16 @@ impl Files {
         if name.starts_with('/') {
             return self.find_file(name.as_bytes());
         }
-        let folders = self.folders_in("PATH");
+        let folders = self.search_path("PATH");
         folders.iter().find_map(|folder| self.find_file(&join(folder, name.as_bytes())))
     }
 
     /// The step or the command that created `path`, as text to show.
-    pub fn maker(&self, path: &[u8]) -> Option<&String> {
+    pub fn created_by(&self, path: &[u8]) -> Option<&String> {
         let origin = self.tree.get(path)?.origin;
         let blob_number = match &self.sif_blob_numbers {
             Some(numbers) => *numbers.get(&origin)?,
-            None => origin.layer,
+            None => origin.blob,
         };
         self.history.get(blob_number)
     }
@@ -186,7 +186,7 @@ impl Files {
 
     /// The name of the layer whose script created `path`.
     pub fn script_layer(&self, path: &[u8]) -> Option<&str> {
-        label::script_layer(self.maker(path)?)
+        label::script_layer(self.created_by(path)?)
     }
 
     /// The package that installed `path`, as text to show.
@@ -204,7 +204,7 @@ fn hash_file(file: ByteRange<'_>) -> Result<Digest> {
     const CHUNK_SIZE: usize = 1 << 20;
     let mut hashing = Hashing::new(std::io::sink());
     for offset in (0..file.len).step_by(CHUNK_SIZE) {
-        hashing.write_all(&file.after(offset)?.head(CHUNK_SIZE as u64)?)?;
+        hashing.write_all(&file.skip(offset)?.head(CHUNK_SIZE as u64)?)?;
     }
     let (digest, _) = hashing.digest_and_size();
     Ok(digest)

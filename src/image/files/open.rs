@@ -12,7 +12,7 @@ use rustix::fs::Access;
 
 use super::contents::{Contents, FileLocation};
 use super::created_by;
-use super::{Depth, Files, environment};
+use super::{Files, ScanMode, environment};
 use crate::base::byte_range::ByteRange;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::join;
@@ -31,8 +31,8 @@ const MOUNT_POINTS: [&str; 3] = ["dev", "proc", "sys"];
 
 impl Files {
     /// Opens an image whose blobs are in the store.
-    pub fn of_image(store: &Store, image: &Image, scan_mode: Depth) -> Result<Self> {
-        let mut files = Self::of_blobs(store, &image.blobs(), scan_mode)?;
+    pub fn from_image(store: &Store, image: &Image, scan_mode: ScanMode) -> Result<Self> {
+        let mut files = Self::from_blobs(store, &image.blobs(), scan_mode)?;
         files.history = created_by::from_history(image);
         files.apply_config(&image.config.runtime)?;
         Ok(files)
@@ -48,13 +48,13 @@ impl Files {
         Ok(Self {
             history: vec![step_name.into(); blobs.len()],
             waivers,
-            ..Self::of_blobs(store, blobs, Depth::Whole)?
+            ..Self::from_blobs(store, blobs, ScanMode::Eager)?
         })
     }
 
     /// Opens this machine, as a program with this `LD_LIBRARY_PATH` sees it.
     pub fn from_host(library_path: String) -> Self {
-        let tree = Tree::of([]).expect("an empty tree is valid");
+        let tree = Tree::from_blobs([]).expect("an empty tree is valid");
         Self {
             env: [("LD_LIBRARY_PATH".into(), library_path)].into(),
             is_on_host: true,
@@ -63,7 +63,7 @@ impl Files {
     }
 
     /// Opens a SIF, a squashfs, a folder or a single binary.
-    pub fn at(path: &Path, scan_mode: Depth) -> Result<Self> {
+    pub fn open(path: &Path, scan_mode: ScanMode) -> Result<Self> {
         if path.is_dir() {
             return Self::from_disk(path);
         }
@@ -88,7 +88,7 @@ impl Files {
         if let Some(image) = &sif.image {
             let origins = files.tree.walk().map(|(_, node)| node.origin);
             let blob_numbers =
-                sif.layer_runs.iter().flat_map(|&(blob, count)| std::iter::repeat_n(blob, count));
+                sif.blob_runs.iter().flat_map(|&(blob, count)| std::iter::repeat_n(blob, count));
             files.sif_blob_numbers = Some(origins.zip(blob_numbers).collect());
             files.history = created_by::from_history(image);
         } else {
@@ -113,7 +113,7 @@ impl Files {
             is_on_host: false,
             is_one_file: false,
             unreadable: Vec::new(),
-            scan_mode: Depth::Whole,
+            scan_mode: ScanMode::Eager,
             contents,
             history: Vec::new(),
             sif_blob_numbers: None,
@@ -129,13 +129,13 @@ impl Files {
     }
 
     /// Opens a stack of blobs. The store caches the scan of each blob, so only a new one is read.
-    pub fn of_blobs(store: &Store, blobs: &[Blob], scan_mode: Depth) -> Result<Self> {
+    pub fn from_blobs(store: &Store, blobs: &[Blob], scan_mode: ScanMode) -> Result<Self> {
         let stack = store.stack(blobs)?;
-        let contents = Contents::Blobs(stack.layers.clone());
+        let contents = Contents::Blobs(stack.blobs.clone());
         let mut binaries = Vec::new();
-        if scan_mode == Depth::Whole {
-            for (number, blob) in stack.layers.iter().enumerate() {
-                let origin = |entry| Origin { layer: number, entry };
+        if scan_mode == ScanMode::Eager {
+            for (number, blob) in stack.blobs.iter().enumerate() {
+                let origin = |entry| Origin { blob: number, entry };
                 let scan = || {
                     let sizes = blob.index.entries.iter().map(Entry::size).enumerate();
                     let files: Vec<_> = sizes
@@ -146,18 +146,24 @@ impl Files {
                     Ok(scanned.into_iter().map(|(origin, facts)| (origin.entry, facts)).collect())
                 };
                 let by_entry: Vec<(usize, Facts)> =
-                    store.derived(blob, ("facts", FACTS_VERSION), scan)?;
+                    store.cached_for_blob(blob, ("facts", FACTS_VERSION), scan)?;
                 binaries.extend(by_entry.into_iter().map(|(entry, facts)| (origin(entry), facts)));
             }
         }
         Ok(Self { scan_mode, ..Self::new(stack.tree, contents, binaries) })
     }
 
-    fn from_squashfs(file: fs_err::File, offset: u64, size: u64, scan_mode: Depth) -> Result<Self> {
-        let image = ByteRange::new(&file, file.metadata()?.len()).part(offset, size)?;
-        let squashfs::Listing { entries, contents } = squashfs::Listing::of(image)?;
-        let tree = Tree::of([&entries[..]])?;
-        let mut files = if scan_mode == Depth::Whole { regular_files(&tree) } else { Vec::new() };
+    fn from_squashfs(
+        file: fs_err::File,
+        offset: u64,
+        size: u64,
+        scan_mode: ScanMode,
+    ) -> Result<Self> {
+        let image = ByteRange::new(&file, file.metadata()?.len()).slice(offset, size)?;
+        let squashfs::Listing { entries, contents } = squashfs::Listing::read(image)?;
+        let tree = Tree::from_blobs([&entries[..]])?;
+        let mut files =
+            if scan_mode == ScanMode::Eager { regular_files(&tree) } else { Vec::new() };
         let contents = Contents::Squashfs { file, offset, size, contents };
         files.sort_by_key(|file| contents.position(file.origin));
         let binaries = contents.scan_binaries(&files)?;
@@ -175,7 +181,7 @@ impl Files {
             .filter(|(entry, disk_path)| !is_readable(&entry.kind, disk_path))
             .map(|(entry, _)| entry.path.clone())
             .collect();
-        let tree = Tree::of([&entries[..]])?;
+        let tree = Tree::from_blobs([&entries[..]])?;
         let contents = Contents::Disk(disk_paths);
         let binaries = contents.scan_binaries(&regular_files(&tree))?;
         let mut files = Self {

@@ -34,15 +34,17 @@ impl PackageOwners {
                 && let Some(stem) = name.strip_suffix(b".list")
             {
                 let package = stem.split_str(":").next().unwrap_or_default();
-                owners.add("Debian package", package, b"", files.text(&path).lines());
+                owners.add("Debian package", package, b"", files.read_or_empty(&path).lines());
             } else if folder_name == "conda-meta" && name.ends_with(b".json") {
-                if let Ok(record) = serde_json::from_slice::<CondaRecord>(&files.text(&path)) {
+                if let Ok(record) =
+                    serde_json::from_slice::<CondaRecord>(&files.read_or_empty(&path))
+                {
                     let paths = record.files.iter().map(String::as_bytes);
                     owners.add("conda package", record.name.as_bytes(), parent, paths);
                 }
             } else if name == "RECORD" && folder_name.ends_with(b".dist-info") {
                 let package = folder_name.split_str("-").next().unwrap_or_default();
-                let record = files.text(&path);
+                let record = files.read_or_empty(&path);
                 let paths = record.lines().filter_map(|line| line.rsplitn_str(3, ",").nth(2));
                 owners.add("wheel", package, parent, paths);
             }

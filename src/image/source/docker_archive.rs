@@ -51,7 +51,7 @@ pub fn describe(store: &Store, files: &mut FolderOrTar, tag: Option<&str>) -> Re
             start if start.starts_with(compression::ZSTD) => format!("{PLAIN_LAYER_TYPE}+zstd"),
             _ => PLAIN_LAYER_TYPE.into(),
         };
-        let (digest, size) = Digest::of_reader(blob)?;
+        let (digest, size) = Digest::from_reader(blob)?;
         files.alias(name, &layout::blob(digest));
         blobs.push(Descriptor::new(&media_type, digest, size));
     }

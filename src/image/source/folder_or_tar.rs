@@ -33,7 +33,7 @@ impl FolderOrTar {
         let mut file = BufReader::new(fs_err::File::open(path).with_context(unreadable)?);
         let mut copy = None;
         if is_compressed(file.fill_buf().with_context(unreadable)?) {
-            io::copy(&mut decompress(file)?, copy.insert(store.draft()?))
+            io::copy(&mut decompress(file)?, copy.insert(store.create_file()?))
                 .context("cannot decompress the archive")?;
         }
         let path = copy.as_ref().map_or_else(|| path.into(), AtomicFile::path);

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::parallel::side_by_side;
+use crate::base::parallel::try_for_each_index;
 use crate::base::target::Target;
 use crate::format::oci::{
-    Blob, Descriptor, Form, Image, Index, Manifest, Platform, Reference, SIF_LAYER_TYPES, label,
-    layout,
+    Blob, Descriptor, Image, Index, LocalFormat, Manifest, Platform, Reference, SIF_LAYER_TYPES,
+    label, layout,
 };
 use crate::net::fetch::Fetcher;
 use crate::net::registry::{Access, Repository};
@@ -81,13 +81,13 @@ impl<'a> Source<'a> {
                 };
                 (Backend::Registry(repository), root)
             }
-            Reference::Local { form: Form::DockerArchive, path, tag } => {
+            Reference::Local { form: LocalFormat::DockerArchive, path, tag } => {
                 let mut files = FolderOrTar::archive(store, path)?;
                 let root = docker_archive::describe(store, &mut files, tag.as_deref())?;
                 (Backend::FolderOrTar(files), root)
             }
             Reference::Local { form, path, tag } => {
-                let files = if *form == Form::Layout {
+                let files = if *form == LocalFormat::Layout {
                     FolderOrTar::folder(path)
                 } else {
                     FolderOrTar::archive(store, path)?
@@ -118,19 +118,22 @@ impl<'a> Source<'a> {
 
     /// Reads a manifest, an index or a config, and keeps it in the store.
     fn read_json(&self, digest: Digest, is_manifest: bool) -> Result<Vec<u8>> {
-        if let Some(json) = self.store.small_blob(digest) {
+        if let Some(json) = self.store.read_small_blob(digest) {
             return Ok(json);
         }
         let json = match &self.backend {
             Backend::Registry(repository) if is_manifest => {
                 repository.manifest(&digest.to_string())?
             }
-            Backend::Registry(repository) => Some(repository.small_blob(digest)?),
+            Backend::Registry(repository) => Some(repository.read_blob(digest)?),
             Backend::FolderOrTar(files) => Some(files.read_json(&layout::blob(digest))?),
             Backend::Store => None,
         };
         let json = json.with_context(|| format!("the manifest {digest} is not there"))?;
-        ensure!(Digest::of(&json) == digest, "the blob {digest} does not match its digest");
+        ensure!(
+            Digest::from_content(&json) == digest,
+            "the blob {digest} does not match its digest"
+        );
         self.store.add_bytes(&json)?;
         Ok(json)
     }
@@ -180,11 +183,11 @@ impl<'a> Source<'a> {
     /// Brings blobs into the store as they are, and indexes them so that their files can be read.
     pub fn import(&self, blobs: &[Blob]) -> Result<()> {
         if let Backend::Registry(repository) = &self.backend {
-            return repository.import(blobs);
+            return repository.fetch_and_index(blobs);
         }
-        side_by_side(blobs.len(), rayon::current_num_threads(), |number| {
+        try_for_each_index(blobs.len(), rayon::current_num_threads(), |number| {
             self.fetch(&blobs[number].descriptor)?;
-            self.store.layer(&blobs[number]).map(drop)
+            self.store.open_blob(&blobs[number]).map(drop)
         })
     }
 

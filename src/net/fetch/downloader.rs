@@ -23,15 +23,15 @@ const BUFFER_SIZE: usize = 256 << 10;
 
 /// The error for a file that the server says it does not have.
 #[derive(Debug)]
-pub struct Missing(String);
+pub struct NotFound(String);
 
-impl std::fmt::Display for Missing {
+impl std::fmt::Display for NotFound {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Missing {}
+impl std::error::Error for NotFound {}
 
 /// A file that takes more than a plain request to read, such as a blob in a registry.
 pub trait RemoteFile: Send + Sync {
@@ -176,7 +176,7 @@ impl<'a> Downloader<'a> {
             }
             // Object stores answer 403 for a file that they do not have.
             StatusCode::NOT_FOUND | StatusCode::GONE | StatusCode::FORBIDDEN => {
-                Err(Missing(message).into())
+                Err(NotFound(message).into())
             }
             _ => Err(anyhow!(message).into()),
         }
@@ -201,7 +201,7 @@ impl<'a> Downloader<'a> {
 fn open_local(url: &Url) -> Result<File> {
     let path = url.to_file_path().map_err(|()| anyhow!("it is not a local path"))?;
     File::open(path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => Missing("there is no such file".into()).into(),
+        io::ErrorKind::NotFound => NotFound("there is no such file".into()).into(),
         _ => error.into(),
     })
 }

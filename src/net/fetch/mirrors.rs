@@ -28,7 +28,7 @@ impl<'a> Mirrors<'a> {
     }
 
     /// Applies the longest `[mirrors]` entry that `url` starts with.
-    pub fn redirect(&self, url: &Url) -> Url {
+    pub fn rewrite_url(&self, url: &Url) -> Url {
         // The map is sorted, so in reverse a longer prefix comes before a shorter one.
         for (prefix, mirror) in self.config.mirrors.iter().rev() {
             if prefix.contains("://")
@@ -43,23 +43,23 @@ impl<'a> Mirrors<'a> {
     }
 
     /// Returns the URL under which a repository has its current index.
-    pub fn repo(&self, name: &str, address: Option<&Url>) -> Result<Url> {
+    pub fn index_url(&self, name: &str, address: Option<&Url>) -> Result<Url> {
         let now = Timestamp::try_from(host::now())?;
-        match self.mirror(name, address).or_else(|| self.snapshot(name, now)) {
+        match self.repo_url(name, address).or_else(|| self.snapshot(name, now)) {
             Some(url) => Ok(url),
             None => bail!(no_address_error(name)),
         }
     }
 
     /// Returns the URLs to try, in order, for a locked file of a repository.
-    pub fn addresses(
+    pub fn package_urls(
         &self,
         name: &str,
         address: Option<&Url>,
         path: &str,
         date: Option<Timestamp>,
     ) -> Result<Vec<Url>> {
-        let mut repos: Vec<_> = self.mirror(name, address).into_iter().collect();
+        let mut repos: Vec<_> = self.repo_url(name, address).into_iter().collect();
         if let (None, Some(date)) = (address, date) {
             // An index reaches the snapshot service some hours after it is made.
             let dates = [date, date.saturating_add(SignedDuration::from_hours(24))?];
@@ -72,10 +72,10 @@ impl<'a> Mirrors<'a> {
     }
 
     /// Returns the URL that the settings, the recipe or the machine has for a repository.
-    pub fn mirror(&self, name: &str, address: Option<&Url>) -> Option<Url> {
+    pub fn repo_url(&self, name: &str, address: Option<&Url>) -> Option<Url> {
         match (self.config.mirrors.get(name), address) {
             (Some(mirror), _) => Some(mirror.clone()),
-            (None, Some(address)) => Some(self.redirect(address)),
+            (None, Some(address)) => Some(self.rewrite_url(address)),
             (None, None) if name == CONDA_FORGE => {
                 Some(self.conda_forge.get_or_init(|| system_mirrors::conda_channel(name)).clone())
             }
@@ -83,7 +83,7 @@ impl<'a> Mirrors<'a> {
             (None, None) if DEBIAN_REPOS.contains(&name) => {
                 self.debian.get_or_init(system_mirrors::debian).get(name).cloned()
             }
-            (None, None) => Some(self.redirect(&system_mirrors::conda_channel(name))),
+            (None, None) => Some(self.rewrite_url(&system_mirrors::conda_channel(name))),
         }
     }
 

@@ -18,16 +18,16 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use url::Url;
 
-pub use downloader::{Body, Missing, RemoteFile};
+pub use downloader::{Body, NotFound, RemoteFile};
 pub use mirrors::Mirrors;
-pub use reachability::Needs;
+pub use reachability::RequiredUrls;
 pub use system_mirrors::debian_codename;
 pub use urls::join;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::event::{Direction, Observer, transfers};
-use crate::base::parallel::{Semaphore, both, side_by_side};
+use crate::base::event::{Direction, Observer, with_transfers};
+use crate::base::parallel::{self, Semaphore, try_for_each_index};
 use crate::format::oci::Blob;
 use crate::recipe::lock::{Package, RepoRequest};
 use crate::storage::store::Store;
@@ -57,9 +57,9 @@ pub enum Origin {
     /// A blob in a registry. Messages show the URL.
     Registry(Url, Box<dyn RemoteFile>),
     /// The function looks the URL up, in a package index for example.
-    Found(Box<LookUpUrl>),
+    Lookup(Box<LookUpUrl>),
     /// No server has the file, and the function writes it. An export from git is an example.
-    Made(Box<GenerateFile>),
+    Generated(Box<GenerateFile>),
     /// A file in a package repository.
     Repo {
         name: String,
@@ -74,7 +74,11 @@ pub enum Origin {
 impl Download {
     /// Describes a package of an apt repository or a conda channel. `date` is when the index that
     /// listed it was made.
-    pub fn of(package: &Package, repo: Option<&RepoRequest>, date: Option<Timestamp>) -> Self {
+    pub fn from_package(
+        package: &Package,
+        repo: Option<&RepoRequest>,
+        date: Option<Timestamp>,
+    ) -> Self {
         let address = repo.and_then(RepoRequest::url);
         let origin =
             Origin::Repo { name: package.repo.clone(), address, path: package.path.clone(), date };
@@ -119,7 +123,7 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Fails for a URL on the network under `--offline`.
-    pub fn permit(&self, url: &Url) -> Result<()> {
+    pub fn check_offline(&self, url: &Url) -> Result<()> {
         self.downloader.check_offline(url)
     }
 
@@ -137,14 +141,14 @@ impl<'a> Fetcher<'a> {
     pub fn fetch_and_index(&self, downloads: &[Download], blobs: &[Blob]) -> Result<()> {
         self.for_each_in_parallel(downloads, |index| {
             let (progress, reader) = TailReader::new();
-            let (fetched, indexed) = both(
+            let (fetched, indexed) = parallel::join(
                 || self.fetch(&downloads[index], Some(progress)),
-                || self.store.layer_from(&blobs[index], || Ok(reader)),
+                || self.store.open_blob_from(&blobs[index], || Ok(reader)),
             );
             fetched?;
             // Reading along fails if the blob was stored already, or its download started again.
             if indexed.is_err() {
-                self.store.layer(&blobs[index])?;
+                self.store.open_blob(&blobs[index])?;
             }
             Ok(())
         })
@@ -163,9 +167,17 @@ impl<'a> Fetcher<'a> {
             .filter(|download| !self.is_stored(download))
             .map(|download| (download.digest, download.size))
             .collect();
-        transfers(self.observer, Direction::Down, missing.len(), missing.values().sum(), || {
-            side_by_side(downloads.len(), MAX_CONNECTIONS, |rank| fetch(largest_first[rank]))
-        })
+        with_transfers(
+            self.observer,
+            Direction::Download,
+            missing.len(),
+            missing.values().sum(),
+            || {
+                try_for_each_index(downloads.len(), MAX_CONNECTIONS, |rank| {
+                    fetch(largest_first[rank])
+                })
+            },
+        )
     }
 
     fn is_stored(&self, download: &Download) -> bool {
@@ -183,7 +195,7 @@ impl<'a> Fetcher<'a> {
     fn fetch_missing(&self, download: &Download, progress: Option<Sender<Progress>>) -> Result<()> {
         // Finding a URL can take downloads of its own, so it comes before a connection is taken.
         let urls = self.urls(&download.origin)?;
-        let _connection = self.connections.take();
+        let _connection = self.connections.acquire();
         let blob_lock = self.store.lock(download.digest, || ());
         if self.is_stored(download) {
             return Ok(());
@@ -194,13 +206,16 @@ impl<'a> Fetcher<'a> {
         let progress = if blob_lock.is_some()
             && let Some(file) = self.store.open_partial(download.digest)
         {
-            let progress =
-                atomic_file::syncing_meanwhile(&file, atomic_file::folder_of(&path), complete)?;
+            let progress = atomic_file::write_with_background_sync(
+                &file,
+                atomic_file::parent_folder(&path),
+                complete,
+            )?;
             self.store.commit_partial(download.digest, &file)?;
             progress
         } else {
-            let temporary = self.store.draft()?;
-            let progress = temporary.fill(complete)?;
+            let temporary = self.store.create_file()?;
+            let progress = temporary.write_with(complete)?;
             temporary.commit(&path)?;
             progress
         };
@@ -214,13 +229,13 @@ impl<'a> Fetcher<'a> {
     /// Returns the URLs to try, in order.
     fn urls(&self, origin: &Origin) -> Result<Vec<Url>> {
         Ok(match origin {
-            Origin::Url(url) => vec![self.mirrors.redirect(url)],
+            Origin::Url(url) => vec![self.mirrors.rewrite_url(url)],
             Origin::Registry(url, _) => vec![url.clone()],
-            Origin::Found(look_up) => vec![self.mirrors.redirect(&look_up(self)?)],
+            Origin::Lookup(look_up) => vec![self.mirrors.rewrite_url(&look_up(self)?)],
             Origin::Repo { name, address, path, date } => {
-                self.mirrors.addresses(name, address.as_ref(), path, *date)?
+                self.mirrors.package_urls(name, address.as_ref(), path, *date)?
             }
-            Origin::Made(_) => Vec::new(),
+            Origin::Generated(_) => Vec::new(),
         })
     }
 
@@ -233,7 +248,7 @@ impl<'a> Fetcher<'a> {
         file: &File,
         progress: Option<Sender<Progress>>,
     ) -> Result<Option<Sender<Progress>>> {
-        if let Origin::Made(generate) = &download.origin {
+        if let Origin::Generated(generate) = &download.origin {
             let (digest, _) = write_and_hash(file, || generate(self, file))?;
             ensure!(
                 digest == download.digest,
@@ -251,7 +266,7 @@ impl<'a> Fetcher<'a> {
         }
         let error = first_error.context("it has no address")?;
         match &download.origin {
-            Origin::Repo { name, .. } if error.is::<Missing>() => Err(error.context(
+            Origin::Repo { name, .. } if error.is::<NotFound>() => Err(error.context(
                 Diagnostic::failure(format!("`{name}` no longer has it"))
                     .hint("`imgbuild lock --update` chooses packages that are there today"),
             )),
@@ -296,25 +311,25 @@ impl<'a> Fetcher<'a> {
 
     /// Fetches a file whose digest is not known yet into the store. Returns its digest and size.
     pub fn fetch_unlocked(&self, url: &Url) -> Result<(Digest, u64)> {
-        self.keep(|file| self.fetch_index(&self.mirrors.redirect(url), file))
+        self.write_to_store(|file| self.fetch_index(&self.mirrors.rewrite_url(url), file))
     }
 
     /// Stores what `write` puts into a file. Returns its digest and size.
-    pub fn keep(&self, write: impl FnOnce(&File) -> Result<()>) -> Result<(Digest, u64)> {
-        let temporary = self.store.draft()?;
+    pub fn write_to_store(&self, write: impl FnOnce(&File) -> Result<()>) -> Result<(Digest, u64)> {
+        let temporary = self.store.create_file()?;
         let (digest, size) = write_and_hash(temporary.file(), || write(temporary.file()))?;
         temporary.commit(&self.store.blob_path(digest))?;
         Ok((digest, size))
     }
 
     /// Returns the base URL of a web page's links, and the page's text.
-    pub fn page(&self, url: &Url) -> Result<(Url, String)> {
+    pub fn fetch_page(&self, url: &Url) -> Result<(Url, String)> {
         self.downloader.fetch_page(url)
     }
 
     /// Fetches a file that changes over time, and so has no digest to check.
     pub fn fetch_index(&self, url: &Url, file: &File) -> Result<()> {
-        transfers(self.observer, Direction::Down, 1, 0, || {
+        with_transfers(self.observer, Direction::Download, 1, 0, || {
             self.downloader.download(url, None, &mut PartialFile::new(file, None)?, None)
         })
     }
@@ -325,5 +340,5 @@ fn write_and_hash(mut file: &File, write: impl FnOnce() -> Result<()>) -> Result
     file.set_len(0)?;
     write()?;
     file.rewind()?;
-    Ok(Digest::of_reader(file)?)
+    Ok(Digest::from_reader(file)?)
 }

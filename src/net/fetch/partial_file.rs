@@ -124,7 +124,7 @@ mod tests {
         file.write_all(b"one ")?;
         let mut partial = PartialFile::new(&file, Some(sender))?;
         download(&mut partial);
-        assert_eq!(partial.digest_and_size(), (Digest::of("one two"), 7));
+        assert_eq!(partial.digest_and_size(), (Digest::from_content("one two"), 7));
         if let Some(sender) = partial.into_progress() {
             sender.send(Progress::Stored).unwrap();
         }

@@ -19,7 +19,7 @@ const PROXY_VARIABLES: [&str; 6] =
     ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "all_proxy", "http_proxy", "https_proxy"];
 
 /// The URLs of each repository or source, by its name. One URL of each must be reachable.
-pub type Needs = BTreeMap<String, Vec<Url>>;
+pub type RequiredUrls = BTreeMap<String, Vec<Url>>;
 
 /// A host to probe.
 struct Probe<'a> {
@@ -31,7 +31,7 @@ struct Probe<'a> {
 
 impl Fetcher<'_> {
     /// Fails with a table of all hosts if any of them cannot be reached.
-    pub fn require(&self, required: &Needs) -> Result<()> {
+    pub fn check_reachable(&self, required: &RequiredUrls) -> Result<()> {
         if self.is_offline() {
             return Ok(());
         }
@@ -62,7 +62,7 @@ impl Fetcher<'_> {
 }
 
 /// Groups `required` by the host of each first URL. Only what must come over HTTP is probed.
-fn probes_by_host(required: &Needs) -> BTreeMap<&str, Probe<'_>> {
+fn probes_by_host(required: &RequiredUrls) -> BTreeMap<&str, Probe<'_>> {
     let mut probes = BTreeMap::new();
     for (name, urls) in required {
         if let Some(first) = urls.first()

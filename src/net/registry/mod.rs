@@ -26,7 +26,7 @@ use reqwest::header::{ACCEPT, HeaderValue};
 pub use upload::Upload;
 
 use crate::base::digest::Digest;
-use crate::base::parallel::{lock, side_by_side};
+use crate::base::parallel::{lock, try_for_each_index};
 use crate::format::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name, check_json_size};
 use crate::net::fetch::http::{self, READ_TIMEOUT};
 use crate::net::fetch::{Download, Fetcher, Origin};
@@ -71,7 +71,7 @@ impl<'a> Repository<'a> {
         let json = self.get_json(&format!("manifests/{reference}"))?;
         if let (Some(json), Ok(digest)) = (&json, reference.parse()) {
             ensure!(
-                Digest::of(json) == digest,
+                Digest::from_content(json) == digest,
                 "the registry's manifest {reference} does not match its digest"
             );
         }
@@ -95,7 +95,7 @@ impl<'a> Repository<'a> {
     }
 
     /// Reads a config, or another blob that is small enough to hold in memory.
-    pub fn small_blob(&self, digest: Digest) -> Result<Vec<u8>> {
+    pub fn read_blob(&self, digest: Digest) -> Result<Vec<u8>> {
         let session = self.session()?;
         let blob = retry(&self.label(), || {
             let reader = match session.open_blob(digest)? {
@@ -107,7 +107,7 @@ impl<'a> Repository<'a> {
         })?;
         let Some(blob) = blob else { bail!("the registry lacks the blob {digest}") };
         ensure!(
-            Digest::of(&blob) == digest,
+            Digest::from_content(&blob) == digest,
             "the registry's blob {digest} does not match its digest"
         );
         Ok(blob)
@@ -139,10 +139,10 @@ impl<'a> Repository<'a> {
     }
 
     /// Brings an image's blobs into the store, and indexes them so that their files can be read.
-    pub fn import(&self, blobs: &[Blob]) -> Result<()> {
+    pub fn fetch_and_index(&self, blobs: &[Blob]) -> Result<()> {
         if blobs.iter().all(|blob| self.is_stored(&blob.descriptor)) {
-            return side_by_side(blobs.len(), rayon::current_num_threads(), |index| {
-                self.fetcher.store.layer(&blobs[index]).map(drop)
+            return try_for_each_index(blobs.len(), rayon::current_num_threads(), |index| {
+                self.fetcher.store.open_blob(&blobs[index]).map(drop)
             });
         }
         let downloads: Vec<_> =

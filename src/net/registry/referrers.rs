@@ -80,7 +80,7 @@ impl Repository<'_> {
                 && let Ok(manifest) = serde_json::from_slice::<Manifest>(&json)
                 && let Some(bundle) = manifest.layers.first()
                 && bundle.media_type == BUNDLE_TYPE
-                && key.has_signed(subject, &self.small_blob(bundle.digest)?)
+                && key.has_signed(subject, &self.read_blob(bundle.digest)?)
             {
                 return Ok(true);
             }

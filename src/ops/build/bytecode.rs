@@ -16,7 +16,7 @@ use super::copied_bytecode;
 use crate::base::digest::Digest;
 use crate::base::image_path::split;
 use crate::format::tree::{EPOCH, Entry, Kind, Tree};
-use crate::storage::scratch::{Scan, at};
+use crate::storage::scratch::{OverlayChanges, path_in};
 use crate::system::command::run;
 use crate::system::host;
 
@@ -38,7 +38,7 @@ pub struct Compilation {
 impl Compilation {
     /// Finds the sources in `upper` that are new or changed since `before`, if there are any.
     pub fn find(upper: &Path, before: &Tree, packaged: bool) -> Result<Option<Self>> {
-        let scan = Scan::of(upper)?;
+        let scan = OverlayChanges::scan(upper)?;
         let mut sources = Vec::new();
         let mut pyc_files = Vec::new();
         for entry in scan.entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. })) {
@@ -63,7 +63,7 @@ impl Compilation {
     /// Compiles the sources. It runs inside the sandbox.
     pub fn run(&self) -> Result<()> {
         self.remove_outdated()?;
-        let default_python = host::on_path("python3");
+        let default_python = host::find_program("python3");
         let mut by_python: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for source in &self.sources {
             if let Some(python) = python_for(source, default_python.as_deref()) {
@@ -92,7 +92,7 @@ impl Compilation {
             modules.entry(folder).or_default().insert(name[..name.len() - ".py".len()].as_bytes());
         }
         for (folder, modules) in modules {
-            let cache = at(Path::new("/"), folder).join("__pycache__");
+            let cache = path_in(Path::new("/"), folder).join("__pycache__");
             for name in host::list(&cache).unwrap_or_default() {
                 let file = cache.join(&name);
                 let name = name.as_bytes();
@@ -113,7 +113,7 @@ fn is_unchanged(entry: &Entry, upper: &Path, before: &Tree) -> Result<bool> {
     let Some(old) = before.get(&entry.path).filter(|old| old.meta.mode == entry.meta.mode) else {
         return Ok(false);
     };
-    let (digest, size) = Digest::of_reader(fs_err::File::open(at(upper, &entry.path))?)?;
+    let (digest, size) = Digest::from_reader(fs_err::File::open(path_in(upper, &entry.path))?)?;
     Ok(old.kind == Kind::File { size, digest })
 }
 

@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 use super::Build;
 use super::progress::{Progress, StepResult};
 use super::shared_cache::SharedCache;
-use crate::base::event::activity;
-use crate::base::parallel::side_by_side;
+use crate::base::event::with_activity;
+use crate::base::parallel::try_for_each_index;
 use crate::image::base_image::BaseImage;
-use crate::recipe::plan::{Action, Definition, Key, StepId};
+use crate::recipe::plan::{Action, CacheKey, Definition, StepId};
 use crate::storage::store::Output;
 
 pub struct CacheLookup {
@@ -24,12 +24,13 @@ pub struct CacheLookup {
 
 impl Build<'_> {
     /// A step's key, if every step that it sees has a result.
-    pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<Key> {
+    pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<CacheKey> {
         let step = &self.plan.steps[id];
         if step.sees.iter().any(|&seen| progress.get(seen).is_none()) {
             return None;
         }
-        let contents: Vec<_> = progress.seen_by(step).map(|output| output.content()).collect();
+        let contents: Vec<_> =
+            progress.seen_by(step).map(|output| output.content_digest()).collect();
         Some(Definition::new(step).key(&contents))
     }
 
@@ -79,7 +80,7 @@ impl Build<'_> {
                 return Ok(lookup);
             }
             // A cache that fails here offers nothing in the next round, so the loop ends.
-            side_by_side(remote.len(), self.context.jobs.get(), |index| {
+            try_for_each_index(remote.len(), self.context.jobs.get(), |index| {
                 self.fetch_output(*remote[index], &lookup.progress)
             })?;
         }
@@ -101,8 +102,8 @@ impl Build<'_> {
         }
     }
 
-    fn resumed_result(&self, key: Key) -> Option<Output> {
-        if self.options.resumes { self.context.store.whole_result(key.resumed()) } else { None }
+    fn resumed_result(&self, key: CacheKey) -> Option<Output> {
+        if self.options.resumes { self.context.store.complete_result(key.resumed()) } else { None }
     }
 
     /// Whether the step has a result whose files are not in the store.
@@ -123,7 +124,7 @@ impl Build<'_> {
     /// Fetches the files of a step's result into the store. A shared cache that fails is no error.
     pub(super) fn fetch_output(&self, id: StepId, progress: &Progress) -> Result<()> {
         let step = &self.plan.steps[id];
-        activity(self.context.observer, &format!("fetch {}", self.plan.label(id)), || {
+        with_activity(self.context.observer, &format!("fetch {}", self.plan.label(id)), || {
             if matches!(step.action, Action::Image(_)) {
                 let base = self.variant_of(step).base.as_ref().context("no base")?;
                 base.import(&self.context.fetcher)?;
@@ -135,9 +136,9 @@ impl Build<'_> {
     }
 
     /// Finds a result and fetches its files, for a key that was not known when the build began.
-    pub(super) fn fetch_result(&self, key: Key) -> Result<Option<Output>> {
+    pub(super) fn fetch_result(&self, key: CacheKey) -> Result<Option<Output>> {
         let store = self.context.store;
-        if let Some(output) = store.whole_result(key).or_else(|| self.resumed_result(key)) {
+        if let Some(output) = store.complete_result(key).or_else(|| self.resumed_result(key)) {
             return Ok(Some(output));
         }
         for cache in &self.caches {

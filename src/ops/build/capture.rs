@@ -17,7 +17,7 @@ use crate::recipe::plan::{Action, Step};
 use crate::recipe::spec::{Layer, PathPatterns};
 use crate::sources::file_set::FileSet;
 use crate::storage::sandbox::MOUNT_POINTS;
-use crate::storage::scratch::{Scan, at, make_folder};
+use crate::storage::scratch::{OverlayChanges, make_folder, path_in};
 use crate::storage::store::{Output, Store};
 
 /// Registries and proxies refuse much larger blobs.
@@ -49,9 +49,9 @@ pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Res
     for slash in folder.find_iter("/") {
         let parent = &folder[..slash];
         let mode = before.get(parent).map_or(0o755, |node| node.meta.mode);
-        make_folder(&at(upper, parent), mode.into())?;
+        make_folder(&path_in(upper, parent), mode.into())?;
     }
-    record.copy_to(&at(upper, &folder))
+    record.copy_to(&path_in(upper, &folder))
 }
 
 /// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
@@ -62,7 +62,7 @@ pub fn capture(
     upper: &Path,
     before: &Tree,
 ) -> Result<Output> {
-    let mut scan = Scan::of(upper)?;
+    let mut scan = OverlayChanges::scan(upper)?;
     let is_finish = matches!(step.action, Action::Finish { .. });
     scan.entries.retain(|entry| !is_volatile(entry) || is_finish && entry.path == LOADER_CACHE);
     if is_finish {
@@ -92,10 +92,10 @@ pub fn capture(
 
 fn pack(store: &Store, mut entries: Vec<Entry>, upper: &Path) -> Result<Blob> {
     link_duplicates(&mut entries);
-    store.add_layer(|writer| {
+    store.write_blob(|writer| {
         entries.into_iter().try_for_each(|entry| match entry.kind {
             Kind::File { .. } => {
-                let content = fs_err::File::open(at(upper, &entry.path))?;
+                let content = fs_err::File::open(path_in(upper, &entry.path))?;
                 writer.append(entry, content)
             }
             _ => writer.append(entry, io::empty()),

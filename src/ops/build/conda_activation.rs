@@ -79,7 +79,7 @@ impl Build<'_> {
         let Some(json) = files.read(RECORD_PATH)? else { return Ok(env) };
         let changed: Env = serde_json::from_slice(&json)?;
         let variant = &self.variant_of(step).variant;
-        env.extend(changed.into_iter().filter(|(name, _)| !variant.sets(name)));
+        env.extend(changed.into_iter().filter(|(name, _)| !variant.replaces_variable(name)));
         Ok(env)
     }
 }

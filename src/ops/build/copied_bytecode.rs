@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::base::digest::Digest;
 use crate::base::image_path::{join, split};
 use crate::format::tree::{EPOCH, Kind, Node, Tree};
-use crate::storage::scratch::at;
+use crate::storage::scratch::path_in;
 
 /// Returns the `.pyc` files that, together with their source, have the same bytes as a pair in `before`.
 /// They are as valid in `upper` as they were there, since Python corrects the file name on import.
@@ -28,7 +28,7 @@ pub fn find<'a>(
     }
     let known = known_pairs(before);
     let digest = |path: &BString| {
-        let (digest, _) = Digest::of_reader(fs_err::File::open(at(upper, path))?)?;
+        let (digest, _) = Digest::from_reader(fs_err::File::open(path_in(upper, path))?)?;
         anyhow::Ok(digest)
     };
     let copied = pairs

@@ -20,7 +20,7 @@ pub enum Explanation {
     /// The step will run, for these reasons.
     Runs(Vec<String>),
     /// The step itself has not changed. It runs if one of these steps gives a new output.
-    Follows(Vec<StepId>),
+    MayRun(Vec<StepId>),
 }
 
 /// A step as it was last built.
@@ -49,7 +49,7 @@ impl Build<'_> {
     /// The name and the output's content of each finished step that `step` sees.
     fn seen_contents(&self, step: &Step, progress: &Progress) -> Vec<(String, Digest)> {
         let name_and_content = |&id: &StepId| {
-            Some((self.plan.steps[id].name.clone(), progress.get(id)?.output.content()))
+            Some((self.plan.steps[id].name.clone(), progress.get(id)?.output.content_digest()))
         };
         step.sees.iter().filter_map(name_and_content).collect()
     }
@@ -112,7 +112,7 @@ impl Build<'_> {
         if pending.is_empty() {
             Explanation::Runs(vec!["its result has left the store".into()])
         } else {
-            Explanation::Follows(pending)
+            Explanation::MayRun(pending)
         }
     }
 

@@ -32,14 +32,14 @@ impl Build<'_> {
             // A whole image is the base image, which every step saw.
             if !output.is_whole && !self.is_remote(step, progress) {
                 for blob in &output.blobs {
-                    blobs.push(self.context.store.hashed_layer(blob)?);
+                    blobs.push(self.context.store.open_hashed_blob(blob)?);
                 }
             }
             blobs_by_step.insert(step, blobs);
         }
         let changes = blobs_by_step.iter().map(|(&step, blobs)| {
             let entries = blobs.iter().flat_map(|blob| &blob.index.entries).collect();
-            (step, Change { entries, saw: moved.contains(&step).then_some(&steps[step].sees) })
+            (step, Change { entries, built_on: moved.contains(&step).then_some(&steps[step].sees) })
         });
         let Some(conflict) = find_conflict(&changes.collect(), stack) else { return Ok(()) };
 

@@ -69,13 +69,13 @@ impl Build<'_> {
     /// Checks the image of the variant at `index`. The site is ignored if the image is for another GPU.
     pub fn check(&self, index: usize, image: &Image, site: Option<&Site>) -> Result<Report> {
         let target = image.target();
-        let site = site.filter(|site| site.is_served_by(target.as_ref()));
+        let site = site.filter(|site| site.can_run(target.as_ref()));
         let name = file_stem(&self.naming.title, target.as_ref());
         self.check_requirements(index, image, &name)?;
         let report =
-            check::image(self.context, image, Destination { target: target.as_ref(), site })?;
+            check::check_image(self.context, image, Destination { target: target.as_ref(), site })?;
         ensure_passed(&report, &format!("`{name}` would not run"))?;
-        if let Some(summary) = report.doubts() {
+        if let Some(summary) = report.warning_summary() {
             let warning = format!("`{name}` has {summary}, which `imgbuild check` lists");
             self.context.observer.notify(Event::Warning(&warning));
         }

@@ -20,7 +20,7 @@ impl Build<'_> {
         let created = Some(jiff::Timestamp::from_second(EPOCH.into())?.to_string());
 
         let mut blobs: Vec<Blob> = Vec::new();
-        let mut history = base.history_of_layers();
+        let mut history = base.history_of_blobs();
         for (height, &id) in planned.stack.iter().enumerate() {
             let output = progress.output(id);
             // An output that is stacked twice counts only where it is highest.
@@ -67,7 +67,7 @@ impl Build<'_> {
     }
 
     /// The size in bytes of the other GPUs' kernel files, which the variant at `index` does not ship.
-    pub fn left_out(&self, index: usize, progress: &Progress) -> u64 {
+    pub fn omitted_kernel_bytes(&self, index: usize, progress: &Progress) -> u64 {
         let target = self.variants[index].variant.target.as_ref();
         let outputs = self.plan.images[index].stack.iter().map(|&id| progress.output(id));
         outputs.map(|output| output.size() - output.for_target(target).size()).sum()
@@ -76,7 +76,7 @@ impl Build<'_> {
 
 /// How an image's history names the step that made a blob.
 pub fn created_by(step_name: &str) -> String {
-    format!("{}{step_name}", History::OURS)
+    format!("{}{step_name}", History::STEP_PREFIX)
 }
 
 /// Applies the variant's start-up settings and labels to the base image's `runtime`.

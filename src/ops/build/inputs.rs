@@ -8,12 +8,12 @@ use super::Build;
 use super::sandbox_task::Task;
 use super::unpack_sources::{Archive, INCOMING, Patch, Sources};
 use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::{Download, Needs};
+use crate::net::fetch::{Download, RequiredUrls};
 use crate::packages::pypi::index::file_name;
 use crate::packages::pypi::uv;
 use crate::recipe::lock::{BUILT, Package, SUPPLIED};
 use crate::recipe::plan::{Action, SourceInput, Step};
-use crate::recipe::spec::{SourceAddress, patched_by};
+use crate::recipe::spec::{SourceAddress, patch_target};
 use crate::sources::path::PathSource;
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
@@ -47,11 +47,11 @@ impl Build<'_> {
                 }
             }
         }
-        let mut needs = Needs::new();
+        let mut needs = RequiredUrls::new();
         for variant in self.variants {
-            variant.needs(fetcher, |digest| missing.contains(&digest), &mut needs);
+            variant.add_required_hosts(fetcher, |digest| missing.contains(&digest), &mut needs);
         }
-        fetcher.require(&needs)
+        fetcher.check_reachable(&needs)
     }
 
     /// Puts a step's inputs in place, and returns the tasks to run in the sandbox, in order.
@@ -77,7 +77,8 @@ impl Build<'_> {
             Action::Pypi(packages) => {
                 let (built, fetched): (Vec<_>, Vec<_>) =
                     packages.iter().cloned().partition(|package| package.repo == BUILT);
-                let installer = uv::installer().map(&mut add_package).collect::<Result<_>>()?;
+                let installer =
+                    uv::pinned_packages().map(&mut add_package).collect::<Result<_>>()?;
                 let wheels = fetched.iter().map(add_package).collect::<Result<_>>()?;
                 vec![Task::Wheels { installer, wheels, built }]
             }
@@ -117,7 +118,7 @@ impl Build<'_> {
                 Diagnostic::failure(format!("the source `{name}` changed during the build"))
                     .hint("run it again; if the build itself writes there, a log say, list that file in `.gitignore` or under `exclude`")
             );
-            if let Some(source) = patched_by(name) {
+            if let Some(source) = patch_target(name) {
                 let patches = read_patches(&local, source)?;
                 ensure!(
                     !patches.is_empty(),
@@ -126,7 +127,7 @@ impl Build<'_> {
                 staged.patches.extend(patches);
                 return Ok(());
             }
-            let Some(file_name) = local.single_file() else {
+            let Some(file_name) = local.single_file_name() else {
                 return local.files.copy_to(&sandbox.build_folder().join(INCOMING).join(name));
             };
             let outside = sandbox.upper().with_file_name("sources").join(name);
@@ -150,7 +151,7 @@ fn read_patches(local: &PathSource, source: &str) -> Result<Vec<Patch>> {
     let mut patches = Vec::new();
     for (entry, content) in local.files.iter() {
         let is_patch = PATCH_EXTENSIONS.iter().any(|extension| entry.path.ends_with(extension));
-        if is_patch || local.single_file().is_some() {
+        if is_patch || local.single_file_name().is_some() {
             let mut text = Vec::new();
             content.open()?.read_to_end(&mut text)?;
             patches.push(Patch {

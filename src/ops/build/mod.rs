@@ -30,9 +30,9 @@ mod unpack_sources;
 use anyhow::Result;
 
 pub use explain::Explanation;
-pub use package_metadata::probe;
+pub use package_metadata::read_package_metadata;
 pub use progress::Progress;
-pub use reproducibility::sweep_memory;
+pub use reproducibility::clean_tmpfs_scratch;
 pub use sandbox_task::{run_task, try_sandbox};
 pub use shared_cache::CacheAddress;
 pub use slurm::Cluster;
@@ -87,9 +87,9 @@ impl<'a> Build<'a> {
         naming: Naming,
     ) -> Result<Self> {
         let wheel_installer: ToolPins =
-            uv::installer().map(|package| (package.name.clone(), package.digest)).collect();
+            uv::pinned_packages().map(|package| (package.name.clone(), package.digest)).collect();
         let mut plan = Plan::default();
-        for LockedVariant { variant, lock, base, record } in variants {
+        for LockedVariant { variant, lock, base, provenance: record } in variants {
             let base = base.as_ref().map(|base| BaseInputs {
                 digest: base.image.digest(),
                 env: base.image.config.runtime.variables(),

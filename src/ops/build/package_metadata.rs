@@ -10,7 +10,7 @@ use crate::recipe::spec::{BUILT_FOLDER, DESCRIBE_VARIABLE};
 
 /// Runs the script of `layer` and returns its JSON report. The script is told which build requirements
 /// are installed already.
-pub fn probe(
+pub fn read_package_metadata(
     context: &Context<'_>,
     locked: &LockedVariant,
     layer: &str,

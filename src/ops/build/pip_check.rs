@@ -13,7 +13,9 @@ use crate::format::oci::Image;
 use crate::ops::check::{Finding, Level};
 use crate::ops::resolve::LockedVariant;
 use crate::packages::pypi::installed::{BasePython, Distribution};
-use crate::packages::pypi::metadata::{in_force, is_met, normal_version, public_version};
+use crate::packages::pypi::metadata::{
+    applicable_requirements, is_satisfied_by, normalize_version, public_version,
+};
 use crate::recipe::plan::{Action, Plan};
 use crate::recipe::spec::python::{PypiEntry, marker_environment};
 use crate::recipe::spec::{Check, DEFAULT_PATH, Ecosystem, PathPatterns, Variant};
@@ -69,7 +71,7 @@ fn installers<'a>(
         }
     }
     let base_blobs = locked.base.as_ref().map_or(0, |base| base.image.config.rootfs.diff_ids.len());
-    let history = image.config.history_of_layers();
+    let history = image.config.history_of_blobs();
     let entries = history.iter().filter(|entry| !entry.empty_layer).skip(base_blobs);
     let mut installers = vec![None; base_blobs];
     installers.extend(entries.map(|entry| layers.get(&entry.created_by).copied()));
@@ -82,7 +84,7 @@ impl PipCheck<'_> {
     fn installer(&self, package: &Distribution) -> Option<&str> {
         let node = self.files.tree.follow(&package.path)?;
         let origin = node.children.values().next().unwrap_or(node).origin;
-        *self.installers.get(origin.layer)?
+        *self.installers.get(origin.blob)?
     }
 
     fn finding(
@@ -111,7 +113,7 @@ impl PipCheck<'_> {
         let mut findings = Vec::new();
         for (layer, supply) in self.variant.supplies(Ecosystem::Pypi) {
             let name = &supply.value.name;
-            let version = normal_version(&supply.value.version);
+            let version = normalize_version(&supply.value.version);
             let missing =
                 Distribution { path: self.python.path.to_string(), ..Distribution::default() };
             let (package, problem) = match self.python.distributions.get(name) {
@@ -119,7 +121,7 @@ impl PipCheck<'_> {
                 None if layer.script.is_none() => continue,
                 None => (&missing, format!("has no {name}")),
                 Some(found) => {
-                    let installed = normal_version(&found.version);
+                    let installed = normalize_version(&found.version);
                     if is_supplied_version(&installed, &version) {
                         continue;
                     }
@@ -142,7 +144,7 @@ impl PipCheck<'_> {
         let exempt: Vec<_> = entries
             .filter_map(|entry| match PypiEntry::parse(entry) {
                 PypiEntry::Exclude(text) | PypiEntry::Override(text) => {
-                    Some(Ecosystem::Pypi.package_in(text))
+                    Some(Ecosystem::Pypi.package_name(text))
                 }
                 _ => None,
             })
@@ -157,12 +159,13 @@ impl PipCheck<'_> {
         };
         let mut findings = Vec::new();
         for package in self.python.distributions.values() {
-            for mut requirement in in_force(&package.requires, &markers) {
+            for mut requirement in applicable_requirements(&package.requires, &markers) {
                 requirement.marker = pep508_rs::MarkerTree::TRUE;
                 requirement.version_or_url.take_if(|wanted| matches!(wanted, VersionOrUrl::Url(_)));
                 // A project's own requirements were changed for the target before they were solved.
                 if is_direct(&package.name) {
-                    let Some(fitted) = self.variant.gpu_rules.fitted(&requirement) else {
+                    let Some(fitted) = self.variant.gpu_rules.rewrite_requirement(&requirement)
+                    else {
                         continue;
                     };
                     requirement = fitted;
@@ -178,7 +181,7 @@ impl PipCheck<'_> {
                 };
                 if !involves_a_layer
                     || exempt.contains(&name)
-                    || version.is_some_and(|version| is_met(&requirement, version))
+                    || version.is_some_and(|version| is_satisfied_by(&requirement, version))
                 {
                     continue;
                 }

@@ -12,9 +12,9 @@ use rustix::fs::StatVfsMountFlags;
 use super::resource_budget::Budget;
 use super::run_step::{RunOptions, rerun_cores};
 use super::{Build, Progress};
-use crate::base::event::activity;
-use crate::image::{Depth, Files};
-use crate::ops::compare::{self, Cause, Conditions, Difference, DifferingFile};
+use crate::base::event::with_activity;
+use crate::image::{Files, ScanMode};
+use crate::ops::compare::{self, BuildConditions, Cause, DifferingFile, StepDifference};
 use crate::recipe::plan::{Action, StepId};
 use crate::recipe::spec::Resources;
 use crate::storage::scratch::{Scratch, make_folder};
@@ -30,7 +30,7 @@ const MIN_TMPFS_SPACE: u64 = 32 << 20;
 const MAX_CAUSES: usize = 100;
 
 /// Removes what a killed `verify` has left in `/dev/shm`.
-pub fn sweep_memory() {
+pub fn clean_tmpfs_scratch() {
     // Opening a scratch space cleans it. A machine may have no `/dev/shm`.
     Scratch::open(Path::new(TMPFS)).ok();
 }
@@ -48,14 +48,18 @@ impl Build<'_> {
     }
 
     /// The steps that make files, and so can be run again and compared.
-    pub fn repeatable(&self) -> impl Iterator<Item = StepId> {
+    pub fn rerunnable_steps(&self) -> impl Iterator<Item = StepId> {
         (0..self.plan.steps.len()).filter(|&id| {
             !matches!(self.plan.steps[id].action, Action::Image(_) | Action::Test { .. })
         })
     }
 
     /// Runs `steps` again, and returns those whose output differs from the one in `progress`.
-    pub fn repeat(&self, steps: &[StepId], progress: &Progress) -> Result<Vec<Difference>> {
+    pub fn rerun_and_compare(
+        &self,
+        steps: &[StepId],
+        progress: &Progress,
+    ) -> Result<Vec<StepDifference>> {
         self.require_hosts(steps.iter().map(|&id| &self.plan.steps[id]))?;
         if !steps.is_empty() {
             std::thread::sleep(CLOCK_RESOLUTION);
@@ -80,11 +84,11 @@ impl Build<'_> {
             };
             let is_light_script =
                 matches!(step.action, Action::Script { .. }) && resources == Resources::default();
-            let second = activity(self.context.observer, &format!("{label}, again"), || {
+            let second = with_activity(self.context.observer, &format!("{label}, again"), || {
                 self.run_again(id, progress, jobs, is_light_script)
             })?;
-            if second.content() != progress.output(id).content() {
-                differences.push(Difference {
+            if second.content_digest() != progress.output(id).content_digest() {
+                differences.push(StepDifference {
                     step: label,
                     files: self.differing_files(id, progress, &second, jobs)?,
                 });
@@ -102,7 +106,7 @@ impl Build<'_> {
     ) -> Result<Output> {
         let key = self.key(id, progress).expect("every step is done");
         let run_in = |scratch: &Scratch| {
-            let work = scratch.work()?;
+            let work = scratch.work_folder()?;
             let folder = work.path.join("build");
             make_folder(&folder, 0o755)?;
             self.run_step(id, key, progress, RunOptions { jobs, rerun_folder: Some(&folder) })
@@ -128,16 +132,18 @@ impl Build<'_> {
         let root_with = |output: &Output| {
             let seen = progress.seen_by(&self.plan.steps[id]).chain([output.clone()]);
             let blobs: Vec<_> = seen.flat_map(|output| output.blobs).collect();
-            Files::of_blobs(self.context.store, &blobs, Depth::Glance)
+            Files::from_blobs(self.context.store, &blobs, ScanMode::Lazy)
         };
         let builds = [&root_with(progress.output(id))?, &root_with(second)?];
         let files = compare::files(builds[0], builds[1])?;
-        let conditions = Conditions {
+        let conditions = BuildConditions {
             time: host::now().duration_since(UNIX_EPOCH)?.as_secs(),
-            counts: [jobs, rerun_cores()],
+            job_and_core_counts: [jobs, rerun_cores()],
         };
-        let causes =
-            files.iter().take(MAX_CAUSES).map(|file| Cause::of(file, &files, builds, conditions));
+        let causes = files
+            .iter()
+            .take(MAX_CAUSES)
+            .map(|file| Cause::guess(file, &files, builds, conditions));
         let mut causes = causes.collect::<Result<Vec<_>>>()?.into_iter();
         Ok(files.into_iter().map(|file| DifferingFile { file, cause: causes.next() }).collect())
     }

@@ -32,14 +32,15 @@ impl Build<'_> {
             return Ok(None);
         }
         let target = self.variant_of(step).variant.target.as_ref();
-        let identity = Digest::of_value(&(&self.naming.identity, &step.name, target));
+        let identity = Digest::from_value(&(&self.naming.identity, &step.name, target));
         let Some((folder, lock)) = self.context.scratch()?.build_folder(identity)? else {
             return Ok(None);
         };
 
         // Every file in a root has the same time, so make would not notice a new compiler or header.
-        let contents: Vec<_> = progress.seen_by(step).map(|output| output.content()).collect();
-        let inputs_digest = Digest::of_value(&(contents, &step.env)).hex();
+        let contents: Vec<_> =
+            progress.seen_by(step).map(|output| output.content_digest()).collect();
+        let inputs_digest = Digest::from_value(&(contents, &step.env)).hex();
         let build = folder.join("build");
         let stamp = folder.join("surroundings");
         let earlier_digest =

@@ -12,9 +12,9 @@ use super::log::Log;
 use super::sandbox_task::{Job, Task};
 use super::{Build, HOME, Progress};
 use crate::base::digest::Digest;
-use crate::base::parallel::{both, side_by_side};
+use crate::base::parallel::{join, try_for_each_index};
 use crate::format::tree::EPOCH;
-use crate::recipe::plan::{Action, Key, Step, StepId};
+use crate::recipe::plan::{Action, CacheKey, Step, StepId};
 use crate::recipe::spec::DEFAULT_PATH;
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
@@ -36,7 +36,7 @@ impl Build<'_> {
     pub(super) fn run_step(
         &self,
         id: StepId,
-        key: Key,
+        key: CacheKey,
         progress: &Progress,
         options: RunOptions<'_>,
     ) -> Result<Output> {
@@ -50,7 +50,7 @@ impl Build<'_> {
         }
         let failed_path = self.failed_path(step, progress)?;
         remove_tree(&failed_path)?;
-        let work = self.context.scratch()?.work()?;
+        let work = self.context.scratch()?.work_folder()?;
         let build_folder = match rerun_folder {
             Some(folder) => {
                 fs_err::os::unix::fs::symlink(folder, work.path.join("build"))?;
@@ -93,12 +93,12 @@ impl Build<'_> {
         }
 
         let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
-        let (ran, before) = both(run_tasks, || self.context.store.hashed_stack(&blobs));
+        let (ran, before) = join(run_tasks, || self.context.store.hashed_stack(&blobs));
         ran?;
         let before = before?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
         if matches!(step.action, Action::Finish { .. }) {
-            add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).record)?;
+            add_finishing_files(&sandbox.upper(), &before, &self.variant_of(step).provenance)?;
         } else if let Some(compilation) = Compilation::find(&sandbox.upper(), &before, packaged)? {
             run(Task::Bytecode(compilation))?;
         }
@@ -124,7 +124,7 @@ impl Build<'_> {
             lower_dirs.push(tree);
         }
         parts.sort_by_key(|part| std::cmp::Reverse(part.size()));
-        side_by_side(parts.len(), self.context.jobs.get().min(TREES_AT_ONCE), |index| {
+        try_for_each_index(parts.len(), self.context.jobs.get().min(TREES_AT_ONCE), |index| {
             scratch.unpack(self.context.store, &parts[index], None)
         })?;
         Ok(lower_dirs)
@@ -134,8 +134,9 @@ impl Build<'_> {
     /// user is about to edit.
     pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> Result<PathBuf> {
         let contents: Vec<_> =
-            step.sees.iter().map(|&seen| progress.output(seen).content()).collect();
-        let identity = Digest::of_value(&(&self.naming.identity, &step.name, &step.env, contents));
+            step.sees.iter().map(|&seen| progress.output(seen).content_digest()).collect();
+        let identity =
+            Digest::from_value(&(&self.naming.identity, &step.name, &step.env, contents));
         Ok(self.context.scratch()?.failed_path(identity))
     }
 

@@ -15,7 +15,7 @@ use super::{HOME, bytecode, conda_activation};
 use crate::base::shell_quoting::STRICT_SHELL;
 use crate::packages::{conda, deb, pypi};
 use crate::recipe::lock::Package;
-use crate::storage::sandbox::{INPUTS, Sandbox};
+use crate::storage::sandbox::{INPUTS_FOLDER, Sandbox};
 use crate::storage::scratch::Scratch;
 use crate::system::command::run;
 
@@ -71,7 +71,7 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
         Task::Sources(sources) => sources.unpack(),
         Task::Conda(packages) => {
             make_loader_cache()?;
-            conda::link(&packages)
+            conda::install(&packages)
         }
         Task::Script { run } => {
             make_loader_cache()?;
@@ -99,15 +99,15 @@ pub fn run_task(Job { threads, task }: Job) -> Result<()> {
 
 /// Starts an empty sandbox to see that it works. Returns whether its root was an overlay.
 pub fn try_sandbox(scratch: &Scratch) -> Result<bool> {
-    let work = scratch.work()?;
+    let work = scratch.work_folder()?;
     let job = Job { threads: NonZero::<usize>::MIN, task: Task::LoaderCache };
     let sandbox = Sandbox::new(&work.path, &[])?;
     sandbox.run(&job, &BTreeMap::new(), &mut std::io::sink())?;
-    Ok(!sandbox.is_copy())
+    Ok(!sandbox.uses_copied_root())
 }
 
 pub fn script_path() -> String {
-    format!("{INPUTS}/script")
+    format!("{INPUTS_FOLDER}/script")
 }
 
 fn write_script(text: &str) -> Result<String> {

@@ -11,7 +11,7 @@ use super::cache_lookup::CacheLookup;
 use super::progress::{Progress, StepResult};
 use super::resource_budget::Budget;
 use super::run_step::RunOptions;
-use crate::base::event::{Event, activity};
+use crate::base::event::{Event, with_activity};
 use crate::base::parallel::lock;
 use crate::recipe::plan::{Action, Step, StepId};
 use crate::recipe::spec::Resources;
@@ -19,7 +19,7 @@ use crate::system::{glibc, resource_limits};
 
 impl Build<'_> {
     /// Runs every step that the images and their tests need.
-    pub fn run_all(&self) -> Result<Progress> {
+    pub fn run_needed_steps(&self) -> Result<Progress> {
         let progress = self.run(&self.goals())?;
         // Keys do not say which layers saw each other, so a cached finish step may hide a conflict.
         for finish in self.plan.images.iter().filter_map(|image| image.stack.last().copied()) {
@@ -161,10 +161,10 @@ impl Scheduler<'_> {
             return Ok(None);
         }
         let options = RunOptions { jobs: reservation.jobs(), rerun_folder: None };
-        let output = activity(context.observer, &label, || {
+        let output = with_activity(context.observer, &label, || {
             build.run_step(id, key, &self.progress, options)
         })?;
-        glibc::return_free_memory();
+        glibc::trim_heap();
         let key = if output.is_resumed { key.resumed() } else { key };
         Ok(Some(StepResult { output: context.store.set_result(key, &output)?, ran: true }))
     }

@@ -10,7 +10,7 @@ use crate::base::image_path::{is_inside, split};
 use crate::format::tree::{Entry, Kind, Node, Tree};
 use crate::packages::pypi::installed::distribution_at;
 use crate::recipe::spec::{Ecosystem, Layer};
-use crate::storage::scratch::at;
+use crate::storage::scratch::path_in;
 
 /// Checks the `changes` that the script of `layer` made to `before`. Their files are in `upper`.
 pub fn check(changes: &[Entry], layer: Option<&Layer>, upper: &Path, before: &Tree) -> Result<()> {
@@ -89,7 +89,7 @@ fn check_editable_install(change: &Entry, upper: &Path) -> Result<()> {
     if !is_pointer || !folder.ends_with(b"-packages") || !matches!(change.kind, Kind::File { .. }) {
         return Ok(());
     }
-    let text = fs_err::read(at(upper, &change.path))?;
+    let text = fs_err::read(path_in(upper, &change.path))?;
     let mut words = text.split(|byte| b"\n'\"".contains(byte));
     if words.any(|word| word == b"/build" || word.starts_with(b"/build/")) {
         bail!(

@@ -17,7 +17,7 @@ use crate::format::oci::{
 };
 use crate::net::registry::{Access, Repository, Upload};
 use crate::ops::Context;
-use crate::recipe::plan::{Action, Key, StepId};
+use crate::recipe::plan::{Action, CacheKey, StepId};
 use crate::storage::store::{Output, Store};
 
 const RESULT_TYPE: &str = "application/vnd.imgbuild.result.v1+json";
@@ -63,7 +63,7 @@ impl<'a> SharedCache<'a> {
     pub fn new(context: &'a Context<'a>, address: CacheAddress) -> Self {
         let backend = match &address {
             CacheAddress::Folder(folder) => {
-                Backend::Folder(Store::for_reading(folder).recording_uses())
+                Backend::Folder(Store::open_read_only(folder).with_usage_journal())
             }
             CacheAddress::Registry(name) => {
                 Backend::Registry(Repository::new(&context.fetcher, name, Access::Pull))
@@ -90,7 +90,7 @@ impl<'a> SharedCache<'a> {
         result.ok()
     }
 
-    pub fn result(&self, key: Key) -> Option<Output> {
+    pub fn result(&self, key: CacheKey) -> Option<Output> {
         self.unless_failed(|| self.backend.result(key))?
     }
 
@@ -98,17 +98,17 @@ impl<'a> SharedCache<'a> {
     pub fn fetch(&self, output: &Output) -> bool {
         let store = self.context.store;
         let fetched = self.unless_failed(|| match &self.backend {
-            Backend::Registry(repository) => repository.import(&output.blobs),
+            Backend::Registry(repository) => repository.fetch_and_index(&output.blobs),
             Backend::Folder(cache_store) => output.blobs.iter().try_for_each(|blob| {
                 copy_blob(&blob.descriptor, cache_store, store)?;
-                store.layer(blob).map(drop)
+                store.open_blob(blob).map(drop)
             }),
         });
         fetched.is_some()
     }
 
     /// Adds the results that the cache does not have yet, and returns their number.
-    pub fn publish(&self, results: &[(Key, &Output)]) -> Result<usize> {
+    pub fn publish(&self, results: &[(CacheKey, &Output)]) -> Result<usize> {
         let backend = match &self.address {
             CacheAddress::Folder(folder) => Backend::Folder(Store::open(folder)?),
             CacheAddress::Registry(name) => {
@@ -127,19 +127,19 @@ impl<'a> SharedCache<'a> {
 }
 
 impl Backend<'_> {
-    fn result(&self, key: Key) -> Result<Option<Output>> {
+    fn result(&self, key: CacheKey) -> Result<Option<Output>> {
         match self {
-            Self::Folder(store) => Ok(store.whole_result(key)),
+            Self::Folder(store) => Ok(store.complete_result(key)),
             Self::Registry(repository) => {
                 let Some(json) = repository.manifest(&tag(key))? else { return Ok(None) };
-                let result = repository.small_blob(Manifest::parse(&json)?.config.digest)?;
+                let result = repository.read_blob(Manifest::parse(&json)?.config.digest)?;
                 serde_json::from_slice(&result).context("a result in it is damaged")
             }
         }
     }
 
     /// The result is written last, so that whoever finds it finds its blobs too.
-    fn add(&self, key: Key, output: &Output, from: &Store) -> Result<()> {
+    fn add(&self, key: CacheKey, output: &Output, from: &Store) -> Result<()> {
         let mut blobs: Vec<_> = output.blobs.iter().map(|blob| blob.descriptor.clone()).collect();
         match self {
             Self::Folder(store) => {
@@ -161,7 +161,7 @@ impl Backend<'_> {
                     .layers
                     .iter()
                     .chain([&manifest.config])
-                    .map(|blob| Upload::of(blob, from.blob_path(blob.digest)))
+                    .map(|blob| Upload::new(blob, from.blob_path(blob.digest)))
                     .collect();
                 repository.upload(&uploads)?;
                 repository.put_manifest(
@@ -175,7 +175,7 @@ impl Backend<'_> {
     }
 }
 
-fn tag(key: Key) -> String {
+fn tag(key: CacheKey) -> String {
     format!("step-{}", key.0.hex())
 }
 

@@ -36,7 +36,7 @@ impl Build<'_> {
         };
 
         let progress = self.run(&step.sees.iter().copied().collect())?;
-        let fresh = self.context.scratch()?.work()?;
+        let fresh = self.context.scratch()?.work_folder()?;
         let folder =
             if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
         let mut sandbox = Sandbox::new(&folder, &self.unpack_lower_dirs(&step, &progress)?)?;

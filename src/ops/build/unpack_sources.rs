@@ -18,8 +18,8 @@ use crate::base::image_path::join;
 use crate::format::tree::EPOCH;
 use crate::ops::resolve::provenance::NATIVE_SOURCES;
 use crate::sources::{archive, patch};
-use crate::storage::sandbox::{BUILD, TaskError};
-use crate::storage::scratch::{at, remove_tree, set_time};
+use crate::storage::sandbox::{BUILD_FOLDER, TaskError};
+use crate::storage::scratch::{path_in, remove_tree, set_time};
 use crate::system::host;
 
 /// The folder of `/build` in which sources are prepared. Folders are copied there from outside.
@@ -61,13 +61,13 @@ type Manifest = BTreeMap<BString, (u32, Digest)>;
 /// Whether the sources were unpacked into `build`, which was a sandbox's `/build`.
 pub fn are_unpacked(build: &Path) -> bool {
     Path::new(HOME)
-        .strip_prefix(BUILD)
+        .strip_prefix(BUILD_FOLDER)
         .is_ok_and(|home| build.join(home).join(MANIFEST_FILE).exists())
 }
 
 impl Sources {
     pub fn unpack(&self) -> Result<()> {
-        let build = Path::new(BUILD);
+        let build = Path::new(BUILD_FOLDER);
         let manifest_path = Path::new(HOME).join(MANIFEST_FILE);
         let incoming = build.join(INCOMING);
         fs_err::create_dir_all(&incoming)?;
@@ -133,10 +133,10 @@ fn add_to_manifest(file: &Path, path: &[u8], manifest: &mut Manifest) -> Result<
         return Ok(set_time(file, EPOCH)?);
     }
     let digest = if metadata.is_file() {
-        let (digest, _) = Digest::of_reader(fs_err::File::open(file)?)?;
+        let (digest, _) = Digest::from_reader(fs_err::File::open(file)?)?;
         digest
     } else {
-        Digest::of(std::fs::read_link(file).unwrap_or_default().as_os_str().as_bytes())
+        Digest::from_content(std::fs::read_link(file).unwrap_or_default().as_os_str().as_bytes())
     };
     manifest.insert(path.into(), (metadata.mode(), digest));
     Ok(())
@@ -150,10 +150,10 @@ fn replace_changed_files(
 ) -> Result<()> {
     for path in old.keys().filter(|path| !new.contains_key(*path)) {
         // The script may have removed the file itself.
-        std::fs::remove_file(at(build, path)).ok();
+        std::fs::remove_file(path_in(build, path)).ok();
     }
     for (path, entry) in new {
-        let file = at(build, path);
+        let file = path_in(build, path);
         let existing = file.symlink_metadata();
         if existing.is_ok() && old.get(path) == Some(entry) {
             continue;
@@ -162,7 +162,7 @@ fn replace_changed_files(
             remove_tree(&file)?;
         }
         fs_err::create_dir_all(file.with_file_name(""))?;
-        fs_err::rename(at(incoming, path), &file)?;
+        fs_err::rename(path_in(incoming, path), &file)?;
         if file.is_file() {
             fs_err::File::open(&file)?.file().set_modified(host::now())?;
         }

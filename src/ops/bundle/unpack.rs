@@ -7,10 +7,10 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::{BuildDefaults, BundleManifest, FORMAT_VERSION};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::event::{Event, activity};
+use crate::base::event::{Event, with_activity};
 use crate::format::oci::{Descriptor, MAX_JSON_SIZE};
 use crate::ops::Context;
-use crate::storage::scratch::{self, Work};
+use crate::storage::scratch::{self, WorkFolder};
 use crate::system::atomic_file;
 use crate::system::project::FoundSpec;
 
@@ -22,20 +22,20 @@ pub(in crate::ops) struct UnpackedBundle {
     pub found: FoundSpec,
     pub defaults: BuildDefaults,
     /// The folder that holds the project. It is removed when this is dropped.
-    pub folder: Work,
+    pub folder: WorkFolder,
 }
 
 pub(in crate::ops) fn unpack(context: &Context<'_>, path: &Path) -> Result<UnpackedBundle> {
     let unreadable =
         || Diagnostic::bad_input(format!("cannot read the bundle `{}`", path.display()));
-    let folder = context.scratch()?.work()?;
+    let folder = context.scratch()?.work_folder()?;
     let label = format!("read {}", path.display());
-    let manifest = match activity(context.observer, &label, || extract(context, path, &folder.path))
-    {
-        Ok(manifest) => manifest,
-        Err(error) if error.is::<Diagnostic>() => return Err(error),
-        Err(error) => return Err(error.context(unreadable().hint("copy it again"))),
-    };
+    let manifest =
+        match with_activity(context.observer, &label, || extract(context, path, &folder.path)) {
+            Ok(manifest) => manifest,
+            Err(error) if error.is::<Diagnostic>() => return Err(error),
+            Err(error) => return Err(error.context(unreadable().hint("copy it again"))),
+        };
     if manifest.imgbuild != env!("CARGO_PKG_VERSION") {
         let warning = format!(
             "imgbuild {} made this bundle; for the same bytes, use the `imgbuild` inside it",
@@ -43,10 +43,10 @@ pub(in crate::ops) fn unpack(context: &Context<'_>, path: &Path) -> Result<Unpac
         );
         context.observer.notify(Event::Warning(&warning));
     }
-    let spec = scratch::below(&folder.path.join("project"), &manifest.spec);
-    let mut found = FoundSpec::in_bundle(&spec, &folder.path).with_context(unreadable)?;
+    let spec = scratch::confined_path(&folder.path.join("project"), &manifest.spec);
+    let mut found = FoundSpec::from_bundle(&spec, &folder.path).with_context(unreadable)?;
     if manifest.imgbuild == FIRST_RELEASE {
-        found.is_of_first_release = true;
+        found.is_v0_1_bundle = true;
         atomic_file::write(&folder.path.join("project/layers/gpu-packages.toml"), b"")?;
     }
     Ok(UnpackedBundle { found, defaults: manifest.defaults, folder })

@@ -12,7 +12,7 @@ use tar::{EntryType, Header};
 use super::{BuildDefaults, BundleManifest, FORMAT_VERSION, MANIFEST_NAME, is_bundle};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::format::tree::{EPOCH, Kind};
 use crate::ops::Context;
 use crate::ops::locked_spec::LockedSpec;
@@ -22,7 +22,7 @@ use crate::recipe::spec::{Layer, Library, SourceAddress};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
 use crate::system::atomic_file::{self, AtomicFile};
-use crate::system::project::{FoundSpec, bundled_source};
+use crate::system::project::{FoundSpec, bundled_source_path};
 
 /// Returns the number of blobs in the bundle.
 pub fn write(context: &Context<'_>, spec: &LockedSpec<'_>, path: &Path) -> Result<usize> {
@@ -41,7 +41,7 @@ pub fn write(context: &Context<'_>, spec: &LockedSpec<'_>, path: &Path) -> Resul
         blobs: blobs.len(),
     })?;
 
-    activity(context.observer, &format!("write {}", path.display()), || {
+    with_activity(context.observer, &format!("write {}", path.display()), || {
         let mut file = AtomicFile::beside(path, atomic_file::WRITABLE)?;
         let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 20, &mut file));
         tar.append_data(&mut header(manifest.len() as u64, 0o644), MANIFEST_NAME, &manifest[..])?;
@@ -83,13 +83,13 @@ fn project_files(found: &FoundSpec, variants: &[LockedVariant]) -> Result<FileSe
                     .hint("a bundle holds one project; copy the file into it")
             );
         }
-        files.graft("project", &provenance::project(found, variant, &lock)?);
+        files.insert_under("project", &provenance::project_files(found, variant, &lock)?);
         for (_, source) in variant.layers.iter().flat_map(Layer::sources) {
             if let SourceAddress::Path { path, location, selection } = &source.value
-                && found.project.among_recipes(location).is_none()
+                && found.project.recipe_relative_path(location).is_none()
             {
                 let source = PathSource::read(source, location, selection)?;
-                source.add_to(&mut files, &bundled_source(source.digest(), path));
+                source.add_to(&mut files, &bundled_source_path(source.digest(), path));
             }
         }
     }

@@ -6,9 +6,9 @@ use anyhow::{Context as _, Result};
 use serde::Serialize;
 
 use super::{Destination, Report, Verdict};
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::base::target::Target;
-use crate::format::oci::{Form, Reference};
+use crate::format::oci::{LocalFormat, Reference};
 use crate::image::outputs::{Format, Outputs};
 use crate::image::variant::Selector;
 use crate::image::{Artifact, Location, NameOrLocation, Source, is_layout};
@@ -94,8 +94,9 @@ fn check_path(
     destination: Destination<'_>,
 ) -> Result<CheckedImage> {
     let image = path.display().to_string();
-    let report = activity(global.observer, "check", || super::path(path, destination))
-        .with_context(|| format!("cannot check `{image}`"))?;
+    let report =
+        with_activity(global.observer, "check", || super::check_on_disk(path, destination))
+            .with_context(|| format!("cannot check `{image}`"))?;
     Ok(CheckedImage { image, report })
 }
 
@@ -107,7 +108,9 @@ fn check_reference(
     destination: Destination<'_>,
 ) -> Result<Vec<CheckedImage>> {
     let name = match reference {
-        Reference::Local { form: Form::Layout, path, tag: None } => path.display().to_string(),
+        Reference::Local { form: LocalFormat::Layout, path, tag: None } => {
+            path.display().to_string()
+        }
         _ => written.into(),
     };
     let source = Source::open(&context.fetcher, reference, None)?;
@@ -123,9 +126,11 @@ fn check_reference(
         let report = match source.artifact(digest)? {
             Artifact::Image(image) => {
                 source.import(&image.blobs())?;
-                super::image(context, &image, destination)?
+                super::check_image(context, &image, destination)?
             }
-            Artifact::Sif { blob, .. } => super::path(&source.path_of(&blob)?, destination)?,
+            Artifact::Sif { blob, .. } => {
+                super::check_on_disk(&source.path_of(&blob)?, destination)?
+            }
         };
         Ok(CheckedImage { image: name.clone(), report })
     };

@@ -53,7 +53,7 @@ impl Finding {
             path: format!("/{path}"),
             message: message.into(),
             remedy: remedy.into(),
-            layer: files.maker(path).cloned(),
+            layer: files.created_by(path).cloned(),
             package: owning_package(files, path).map(String::from),
             waived: None,
         }

@@ -8,7 +8,7 @@ use super::finding::{Finding, Level};
 use super::gpu_coverage::{Coverage, GpuSupport, best_fit, is_one_of, join_codes};
 use super::kernel_folders::KernelFolders;
 use crate::base::image_path::split;
-use crate::base::target::{Code, Fit, Target, Vendor};
+use crate::base::target::{Fit, GpuCode, Target, Vendor};
 use crate::format::binary::Facts;
 use crate::image::Files;
 use crate::recipe::spec::Check;
@@ -25,7 +25,7 @@ const OPTIONAL_LIBRARIES: [&str; 7] = [
 ];
 
 /// All GPU code of an image.
-pub struct GpuCode<'a> {
+pub struct GpuCodeCheck<'a> {
     files: &'a Files,
     /// The binaries that are needed whole, unlike kernel files, of which a library picks some.
     binaries: Vec<(&'a BStr, &'a Facts)>,
@@ -40,7 +40,7 @@ enum Strictness {
     JustCompiled,
 }
 
-impl<'a> GpuCode<'a> {
+impl<'a> GpuCodeCheck<'a> {
     pub fn new(files: &'a Files) -> Self {
         let kernel_folders = KernelFolders::new(files);
         let binaries = files
@@ -87,7 +87,7 @@ impl<'a> GpuCode<'a> {
                 Fit::No => Level::Error,
                 _ if coverage.uncovered > 0 && is_strict => Level::Error,
                 _ if coverage.uncovered > 0 && !self.files.is_from_vendor(path) => Level::Warning,
-                Fit::Unusual => Level::Warning,
+                Fit::NonDefaultFeatures => Level::Warning,
                 Fit::Jit | Fit::Generic => Level::Note,
                 Fit::Native | Fit::Unknown => continue,
             };
@@ -172,7 +172,7 @@ impl<'a> GpuCode<'a> {
             .iter()
             .map(|(path, facts)| (*path, facts.listed.iter().collect()))
             .chain(self.kernel_folders.codes_by_path())
-            .map(|(path, codes): (_, BTreeSet<&Code>)| {
+            .map(|(path, codes): (_, BTreeSet<&GpuCode>)| {
                 (format!("/{path}"), codes.iter().map(ToString::to_string).collect())
             })
             .collect()
@@ -208,7 +208,7 @@ fn explain(coverage: &Coverage, level: Level, codes: &str, target: &Target) -> (
             format!("runs on {target} through generic code"),
             "use ROCm 6.4 or later, since older runtimes do not load it".into(),
         ),
-        Fit::Unusual if *uncovered == 0 => (
+        Fit::NonDefaultFeatures if *uncovered == 0 => (
             format!("runs on {target} only with xnack on or sramecc off; it has code for {codes}"),
             format!("for xnack set `HSA_XNACK=1`, or build it for plain {}", target.processor()),
         ),

@@ -7,7 +7,7 @@ use bstr::BStr;
 use serde::{Deserialize, Serialize};
 
 use crate::base::image_path::split;
-use crate::base::target::{Code, Fit, Target};
+use crate::base::target::{Fit, GpuCode, Target};
 use crate::format::binary::{Facts, Unit};
 
 /// NVIDIA's libraries that choose their kernels by the GPU that they find. Most of their units may be
@@ -35,7 +35,7 @@ impl GpuSupport {
             Fit::Native => Some(Self::Native),
             Fit::Generic => Some(Self::Generic),
             Fit::Jit => Some(Self::Jit),
-            Fit::Unusual => Some(Self::UnusualFeatures),
+            Fit::NonDefaultFeatures => Some(Self::UnusualFeatures),
             Fit::Unknown | Fit::No => None,
         }
     }
@@ -102,8 +102,10 @@ fn is_for_many_generations(unit: &Unit) -> bool {
     let generations: BTreeSet<_> = unit
         .iter()
         .map(|code| match code {
-            Code::Cubin(sm) | Code::Ptx(sm) => Generation::NvidiaMajor((sm.number / 10).into()),
-            Code::Amd(name) | Code::Unknown(name) => {
+            GpuCode::Cubin(sm) | GpuCode::Ptx(sm) => {
+                Generation::NvidiaMajor((sm.number / 10).into())
+            }
+            GpuCode::Amd(name) | GpuCode::Unknown(name) => {
                 Generation::Processor(name.split(':').next().unwrap_or(name))
             }
         })
@@ -111,7 +113,7 @@ fn is_for_many_generations(unit: &Unit) -> bool {
     generations.len() > 2
 }
 
-pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a Code>, target: &Target) -> Fit {
+pub fn best_fit<'a>(codes: impl IntoIterator<Item = &'a GpuCode>, target: &Target) -> Fit {
     codes.into_iter().map(|code| code.fit(target)).max().unwrap_or(Fit::No)
 }
 
@@ -121,7 +123,7 @@ pub fn is_one_of(libraries: &[&str], path: &BStr) -> bool {
     libraries.iter().any(|library| name.starts_with(library.as_bytes()))
 }
 
-pub fn join_codes<'a>(codes: impl IntoIterator<Item = &'a Code>) -> String {
+pub fn join_codes<'a>(codes: impl IntoIterator<Item = &'a GpuCode>) -> String {
     let names: Vec<_> = codes.into_iter().map(ToString::to_string).collect();
     names.join(", ")
 }

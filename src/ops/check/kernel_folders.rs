@@ -7,7 +7,7 @@ use bstr::{BStr, BString, ByteSlice};
 use super::finding::{Finding, Level};
 use super::gpu_coverage::{best_fit, join_codes};
 use crate::base::image_path::{is_inside, split};
-use crate::base::target::{Code, Fit, Target, gpus_named_in};
+use crate::base::target::{Fit, GpuCode, Target, gpus_named_in};
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
@@ -64,9 +64,9 @@ struct Folder {
     /// The binaries in the folder. They are not listed for a known library.
     binaries: Vec<BString>,
     library: Option<&'static Library>,
-    codes: BTreeSet<Code>,
+    codes: BTreeSet<GpuCode>,
     /// The GPUs that have an index. It is `None` if the library needs no index, or if one index is for all.
-    indexed: Option<BTreeSet<Code>>,
+    indexed: Option<BTreeSet<GpuCode>>,
 }
 
 /// What the files of a group have in common, once the names of GPUs are taken out.
@@ -139,7 +139,7 @@ impl<'a> KernelFolders<'a> {
             .map(|folder| folder.fit(target))
     }
 
-    pub fn codes_by_path(&self) -> impl Iterator<Item = (&BStr, BTreeSet<&Code>)> {
+    pub fn codes_by_path(&self) -> impl Iterator<Item = (&BStr, BTreeSet<&GpuCode>)> {
         self.folders.iter().map(|(path, folder)| (path.as_bstr(), folder.codes.iter().collect()))
     }
 

@@ -110,7 +110,7 @@ pub fn run(files: &Files, site: Option<&Site>) -> Result<(Vec<Finding>, Vec<Torc
 /// The real paths of the files on `PATH`.
 fn commands(files: &Files) -> BTreeSet<BString> {
     let mut commands = BTreeSet::new();
-    for folder in files.folders_in("PATH") {
+    for folder in files.search_path("PATH") {
         let names = files.names_in(&folder);
         commands.extend(names.filter_map(|name| files.find_file(&join(&folder, name))));
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bstr::{BStr, BString, ByteSlice};
 
-use crate::base::byte_range::number;
+use crate::base::byte_range::read_le;
 use crate::base::image_path::{join, split};
 use crate::format::binary::{Facts, Linkage, glibc_minor};
 use crate::image::Files;
@@ -100,15 +100,16 @@ impl<'a> Loader<'a> {
     pub fn new(files: &'a Files) -> Self {
         let mut system_folders = Vec::from(SYSTEM_FOLDERS.map(BString::from));
         if files.find_file(MUSL_LOADER).is_some() {
-            let listed = files.text("etc/ld-musl-x86_64.path");
+            let listed = files.read_or_empty("etc/ld-musl-x86_64.path");
             system_folders
                 .extend(listed.lines().flat_map(|line| line.split_str(":")).map(BString::from));
             system_folders.push("usr/local/lib".into());
         }
         Self {
             files,
-            library_path: files.folders_in("LD_LIBRARY_PATH"),
-            ld_so_cache: parse_ld_so_cache(&files.text("etc/ld.so.cache")).unwrap_or_default(),
+            library_path: files.search_path("LD_LIBRARY_PATH"),
+            ld_so_cache: parse_ld_so_cache(&files.read_or_empty("etc/ld.so.cache"))
+                .unwrap_or_default(),
             system_folders,
             opened: RefCell::default(),
         }
@@ -218,7 +219,7 @@ impl<'a> Loader<'a> {
 
     /// The minor version of the glibc that programs get.
     pub fn glibc_minor(&self) -> Option<u32> {
-        glibc_minor(&self.files.text(&self.find(b"libc.so.6")?.path))
+        glibc_minor(&self.files.read_or_empty(&self.find(b"libc.so.6")?.path))
     }
 }
 
@@ -230,15 +231,15 @@ pub fn is_driver_library(name: &[u8]) -> bool {
 fn parse_ld_so_cache(file: &[u8]) -> Option<BTreeMap<BString, BString>> {
     let cache = &file[file.find(CACHE_MAGIC)?..];
     let string_at = |offset: &[u8]| {
-        let rest = cache.get(usize::try_from(number(offset)).ok()?..)?;
+        let rest = cache.get(usize::try_from(read_le(offset)).ok()?..)?;
         let length = rest[..rest.len().min(4096)].find_byte(0)?;
         Some(BString::from(&rest[..length]))
     };
-    let count = usize::try_from(number(cache.get(20..24)?)).ok()?.min(1 << 16);
+    let count = usize::try_from(read_le(cache.get(20..24)?)).ok()?.min(1 << 16);
     // The entries are reversed so that the first one of each name wins.
     let entries = cache.get(48..)?.chunks_exact(24).take(count).rev();
     entries
-        .filter(|entry| number(&entry[..4]) == CACHE_FLAGS_X86_64)
+        .filter(|entry| read_le(&entry[..4]) == CACHE_FLAGS_X86_64)
         .map(|entry| string_at(&entry[4..8]).zip(string_at(&entry[8..12])))
         .collect()
 }

@@ -30,15 +30,15 @@ pub use loader::{Loader, Object, Process, is_driver_library};
 pub use report::{Report, Verdict};
 pub use site_compatibility::COLLECTIVE_LIBRARIES;
 
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::base::target::Target;
 use crate::format::binary::FACTS_VERSION;
 use crate::format::oci::{Blob, Image};
-use crate::image::{Depth, Files};
+use crate::image::{Files, ScanMode};
 use crate::ops::Context;
 use crate::recipe::spec::{File, Site, Waiver};
 use crate::storage::store::Store;
-use gpu_code::GpuCode;
+use gpu_code::GpuCodeCheck;
 
 /// The store caches reports, so raise this whenever the same files would give another report.
 const RULES_VERSION: u32 = 2;
@@ -52,7 +52,11 @@ pub struct Destination<'a> {
 }
 
 /// Checks an image whose blobs are in the store.
-pub fn image(context: &Context<'_>, image: &Image, destination: Destination<'_>) -> Result<Report> {
+pub fn check_image(
+    context: &Context<'_>,
+    image: &Image,
+    destination: Destination<'_>,
+) -> Result<Report> {
     let target = destination.target;
     let site = destination.site.map(|site| (&site.name, site.file.as_ref().map(File::text)));
     let versions = (env!("CARGO_PKG_VERSION"), FACTS_VERSION, RULES_VERSION);
@@ -61,16 +65,16 @@ pub fn image(context: &Context<'_>, image: &Image, destination: Destination<'_>)
         return Ok(report);
     }
     let label = target.map_or("check".into(), |target| format!("check [{target}]"));
-    let report = activity(context.observer, &label, || {
-        judge(&Files::of_image(context.store, image, Depth::Whole)?, destination)
+    let report = with_activity(context.observer, &label, || {
+        check_files(&Files::from_image(context.store, image, ScanMode::Eager)?, destination)
     })?;
     context.store.set_note(&cache_key, &report)?;
     Ok(report)
 }
 
 /// Checks a SIF, a squashfs, a folder or one file.
-pub fn path(path: &Path, destination: Destination<'_>) -> Result<Report> {
-    judge(&Files::at(path, Depth::Whole)?, destination)
+pub fn check_on_disk(path: &Path, destination: Destination<'_>) -> Result<Report> {
+    check_files(&Files::open(path, ScanMode::Eager)?, destination)
 }
 
 /// Checks that all GPU code in `blobs`, which a step compiled for `target`, runs on that target.
@@ -82,14 +86,14 @@ pub fn compiled_for(
     waivers: Vec<Waiver>,
 ) -> Result<Report> {
     let files = Files::from_step_output(store, blobs, step_name, waivers)?;
-    let findings = GpuCode::new(&files).check_just_compiled(target);
+    let findings = GpuCodeCheck::new(&files).check_just_compiled(target);
     Report::new(Some(target), findings, &files.waivers)
 }
 
 /// Runs every check on files that are already open.
-pub fn judge(files: &Files, destination: Destination<'_>) -> Result<Report> {
+pub fn check_files(files: &Files, destination: Destination<'_>) -> Result<Report> {
     let target = destination.target.or(files.target.as_ref());
-    let gpu_code = GpuCode::new(files);
+    let gpu_code = GpuCodeCheck::new(files);
     let mut findings = gpu_code.check(target);
     let (load_findings, torches) = load_simulation::run(files, destination.site)?;
     findings.extend(load_findings);

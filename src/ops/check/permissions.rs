@@ -19,7 +19,7 @@ pub fn check(files: &Files) -> Vec<Finding> {
     if files.is_one_file {
         return Vec::new();
     }
-    let search_path = [files.folders_in("PATH"), files.folders_in("LD_LIBRARY_PATH")].concat();
+    let search_path = [files.search_path("PATH"), files.search_path("LD_LIBRARY_PATH")].concat();
     let mut findings = Vec::new();
     // Nothing inside an inaccessible folder is reported.
     let mut last_inaccessible: Option<BString> = None;

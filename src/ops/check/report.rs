@@ -80,7 +80,7 @@ impl Report {
     }
 
     /// A phrase such as "2 warnings and 1 unchecked part", or `None` if there is neither.
-    pub fn doubts(&self) -> Option<String> {
+    pub fn warning_summary(&self) -> Option<String> {
         let kinds = [(Level::Warning, "warning"), (Level::NotChecked, "unchecked part")];
         let counts = kinds.into_iter().filter_map(|(level, noun)| match self.count(level) {
             0 => None,

@@ -88,7 +88,7 @@ impl SiteChecker<'_> {
         }
         // An older glibc does no harm if no library of the host would be bound.
         let replaced: Vec<_> = self.site.host_libraries().map(String::as_str).collect();
-        if self.site.libraries.is_empty() && self.files.find_named(&replaced).is_none() {
+        if self.site.libraries.is_empty() && self.files.find_by_name_prefix(&replaced).is_none() {
             return None;
         }
         let libc = self.loader.find(b"libc.so.6")?;
@@ -105,8 +105,8 @@ impl SiteChecker<'_> {
 
     fn check_mpi(&self) -> Option<Finding> {
         let wanted = self.site.mpi.libraries.first()?;
-        let installed = self.files.find_named(&MPI_LIBRARIES)?;
-        if self.files.find_named(&[wanted]).is_some() {
+        let installed = self.files.find_by_name_prefix(&MPI_LIBRARIES)?;
+        if self.files.find_by_name_prefix(&[wanted]).is_some() {
             return None;
         }
         Some(self.error(
@@ -122,9 +122,9 @@ impl SiteChecker<'_> {
         if self.is_host_library(name.as_bytes()) {
             return None;
         }
-        let collectives = self.files.find_named(&COLLECTIVE_LIBRARIES)?;
+        let collectives = self.files.find_by_name_prefix(&COLLECTIVE_LIBRARIES)?;
         let Some(plugin) = self.loader.find(name.as_bytes()) else {
-            let remedy = match self.files.find_named(&[name]) {
+            let remedy = match self.files.find_by_name_prefix(&[name]) {
                 Some(path) => format!("it lies in `/{}`: add that to `ld.so.conf`", split(&path).0),
                 None => "add a layer that builds it, such as `aws-ofi-nccl`".into(),
             };

@@ -6,7 +6,7 @@ use bstr::{BStr, BString, ByteSlice};
 use super::finding::{Finding, Level};
 use super::loader::Process;
 use crate::base::image_path::{is_inside, join, split};
-use crate::base::target::{Code, Target, Vendor};
+use crate::base::target::{GpuCode, Target, Vendor};
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
@@ -54,7 +54,7 @@ impl Torch {
                 has_no_kernels = false;
                 continue;
             };
-            vendors.extend(facts.codes().into_iter().filter_map(Code::vendor));
+            vendors.extend(facts.codes().into_iter().filter_map(GpuCode::vendor));
             has_no_kernels &= facts.units.is_empty() && facts.damage.is_none() && !facts.is_opaque;
         }
         let is_intel_extension =
@@ -106,7 +106,7 @@ pub fn check(files: &Files, torches: &[Torch], target: &Target) -> Vec<Finding> 
 /// The folder above the first one on `PATH` that has a Python.
 fn python_prefix(files: &Files) -> Option<BString> {
     let has_python = |folder: &BString| files.find_file(&join(folder, b"python3")).is_some();
-    let folder = files.folders_in("PATH").into_iter().find(has_python)?;
+    let folder = files.search_path("PATH").into_iter().find(has_python)?;
     Some(split(&folder).0.into())
 }
 

@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use serde::Serialize;
 
 use super::files::{ChangeKind, FileChange};
-use crate::base::byte_range::{MAX_PIECE, number};
+use crate::base::byte_range::{MAX_READ_SIZE, read_le};
 use crate::base::image_path::split;
 use crate::format::tree::Kind;
 use crate::image::Files;
@@ -37,11 +37,11 @@ pub enum Cause {
 
 /// What is known of the second build.
 #[derive(Clone, Copy)]
-pub struct Conditions {
+pub struct BuildConditions {
     /// When it ran, in seconds since 1970.
     pub time: u64,
     /// Its number of jobs and its number of cores.
-    pub counts: [usize; 2],
+    pub job_and_core_counts: [usize; 2],
 }
 
 impl Cause {
@@ -71,11 +71,11 @@ impl Cause {
     }
 
     /// Guesses the cause of `change`, which is one of the `changes` between the two builds.
-    pub fn of(
+    pub fn guess(
         change: &FileChange,
         changes: &[FileChange],
         builds: [&Files; 2],
-        conditions: Conditions,
+        conditions: BuildConditions,
     ) -> Result<Self> {
         let path = &change.path;
         let kinds = builds.map(|build| Some(&build.tree.get(path)?.kind));
@@ -85,9 +85,11 @@ impl Cause {
             }
             (ChangeKind::Content, _) => {
                 let mut cause = Self::Randomness;
-                for piece in 0..change.from_size.min(change.to_size).div_ceil(MAX_PIECE) {
+                for piece in 0..change.from_size.min(change.to_size).div_ceil(MAX_READ_SIZE) {
                     let [old, new] = builds.map(|build| {
-                        build.with_file(path, |file| file.after(piece * MAX_PIECE)?.head(MAX_PIECE))
+                        build.with_file(path, |file| {
+                            file.skip(piece * MAX_READ_SIZE)?.head(MAX_READ_SIZE)
+                        })
                     });
                     let old = old?.unwrap_or_default();
                     let new = new?.unwrap_or_default();
@@ -114,7 +116,7 @@ impl Cause {
     }
 }
 
-fn guess_from_bytes(first: &[u8], second: &[u8], conditions: Conditions) -> Cause {
+fn guess_from_bytes(first: &[u8], second: &[u8], conditions: BuildConditions) -> Cause {
     let same_start = first.iter().zip(second).take_while(|(a, b)| a == b).count();
     let ends = first[same_start..].iter().rev().zip(second[same_start..].iter().rev());
     let same_end = ends.take_while(|(a, b)| a == b).count();
@@ -176,7 +178,7 @@ fn histogram(bytes: &[u8]) -> [usize; 256] {
 fn has_binary_time(first: &[u8], second: &[u8], now: u64) -> bool {
     let differing = first.iter().zip(second).enumerate().filter(|(_, (a, b))| a != b);
     differing.take(MAX_WORDS).any(|(offset, _)| {
-        let seconds = |bytes: &[u8]| bytes.get(offset..offset + 4).map_or(0, number);
+        let seconds = |bytes: &[u8]| bytes.get(offset..offset + 4).map_or(0, read_le);
         let is_zip_time = (10..14)
             .any(|back| offset >= back && first[offset - back..].starts_with(b"PK\x03\x04"));
         is_zip_time || are_build_times(seconds(first), seconds(second), now)
@@ -187,7 +189,7 @@ fn are_build_times(first: u64, second: u64, now: u64) -> bool {
     (EARLIEST_BUILD_TIME..=second).contains(&first) && second.abs_diff(now) < WEEK
 }
 
-fn guess_from_words(first: &str, second: &str, conditions: Conditions) -> Option<Cause> {
+fn guess_from_words(first: &str, second: &str, conditions: BuildConditions) -> Option<Cause> {
     // One word can have replaced the other only if they have the same punctuation.
     let is_punctuation = |c: char| !c.is_ascii_alphanumeric();
     if first.matches(is_punctuation).ne(second.matches(is_punctuation)) {
@@ -213,7 +215,7 @@ fn is_date(word: &str) -> bool {
         || word.starts_with("20") && ["00000000", "00000000000000"].contains(&shape.as_str())
 }
 
-fn guess_from_numbers(first: &str, second: &str, conditions: Conditions) -> Option<Cause> {
+fn guess_from_numbers(first: &str, second: &str, conditions: BuildConditions) -> Option<Cause> {
     let parse_both = |radix: u32, max_digits: usize| {
         let parse = |text: &str| {
             let digits = text.trim_matches(|c: char| !c.is_digit(radix));
@@ -225,7 +227,9 @@ fn guess_from_numbers(first: &str, second: &str, conditions: Conditions) -> Opti
     let are_process_ids =
         |(old, new): (u64, u64)| new > old && (new - old).abs_diff(PROCESS_ID_SHIFT) < 100;
     let are_core_counts = |(old, new): (u64, u64)| {
-        old < 1024 && second.len() < 6 && conditions.counts.iter().any(|&count| count as u64 == new)
+        old < 1024
+            && second.len() < 6
+            && conditions.job_and_core_counts.iter().any(|&count| count as u64 == new)
     };
     // Seconds have ten digits, and any more are fractions. tar writes them in octal.
     if parse_both(10, 10).is_some_and(are_times) || parse_both(8, 11).is_some_and(are_times) {
@@ -247,7 +251,7 @@ mod tests {
 
     #[test]
     fn each_cause_is_told_from_the_others() {
-        let conditions = Conditions { time: 1_800_000_000, counts: [3, 3] };
+        let conditions = BuildConditions { time: 1_800_000_000, job_and_core_counts: [3, 3] };
         let gzip = |time: u32| [&b"\x1f\x8b\x08\0"[..], &time.to_le_bytes(), b"\0\x03"].concat();
         let cases: [(&[u8], &[u8], Cause); 11] = [
             (b"at 12:30:01 UTC", b"at 12:30:10 UTC", Cause::Time),

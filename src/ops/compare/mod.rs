@@ -6,13 +6,13 @@ mod packages;
 
 use serde::Serialize;
 
-pub use cause::{Cause, Conditions};
+pub use cause::{BuildConditions, Cause};
 pub use files::{FileChange, files};
 pub use packages::packages;
 
 /// The files that one step made differently in two builds.
 #[derive(Serialize)]
-pub struct Difference {
+pub struct StepDifference {
     pub step: String,
     pub files: Vec<DifferingFile>,
 }

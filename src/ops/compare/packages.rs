@@ -17,8 +17,8 @@ pub fn packages(old: &Files, new: &Files) -> Vec<Change> {
 
 fn installed(files: &Files) -> Versions {
     let mut versions = Versions::default();
-    if let Ok(status) = Deb822::from_reader(files.text(STATUS_PATH).as_slice()) {
-        for (name, version) in deb::installed(&status) {
+    if let Ok(status) = Deb822::from_reader(files.read_or_empty(STATUS_PATH).as_slice()) {
+        for (name, version) in deb::installed_packages(&status) {
             versions.add(Ecosystem::Deb.name(), &name, version, String::new());
         }
     }

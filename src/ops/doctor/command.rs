@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Symptom, examine, profile};
+use super::{Probe, detect_site_profile, probe_machine};
 use crate::ops::init;
 use crate::ops::request::find_site;
 use crate::system::config::Config;
@@ -18,7 +18,7 @@ pub struct DoctorRequest {
 
 #[derive(Serialize)]
 pub struct DoctorResult {
-    pub symptoms: Vec<Symptom>,
+    pub symptoms: Vec<Probe>,
     /// The path of the profile that was written.
     pub written: Option<String>,
 }
@@ -32,8 +32,8 @@ impl DoctorResult {
 pub fn doctor(request: &DoctorRequest) -> Result<DoctorResult> {
     let written = request.write_site.as_ref().map(|name| format!("{SITES}/{name}.toml"));
     if let Some(path) = &written {
-        init::write_all([(path.into(), profile()?.into())].into())?;
+        init::write_all([(path.into(), detect_site_profile()?.into())].into())?;
     }
     let site = find_site(request.site.as_deref().or(written.as_deref()))?.unwrap_or_default();
-    Ok(DoctorResult { symptoms: examine(&Config::load()?, &site), written })
+    Ok(DoctorResult { symptoms: probe_machine(&Config::load()?, &site), written })
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use serde::Serialize;
 
 pub use command::{DoctorRequest, DoctorResult, doctor};
-pub use site_profile::profile;
+pub use site_profile::detect_site_profile;
 
 use crate::base::diagnostic::quoted_list;
 use crate::image::Files;
@@ -26,7 +26,7 @@ const MIN_FREE_SPACE: u64 = 5_000_000_000;
 
 /// The result of probing one thing that imgbuild needs.
 #[derive(Serialize)]
-pub struct Symptom {
+pub struct Probe {
     pub name: String,
     pub found: String,
     /// What to do about it, if the probe failed.
@@ -38,7 +38,7 @@ pub struct Symptom {
 /// What a probe found, in words, whether it passed or failed.
 type Outcome = Result<String, String>;
 
-impl Symptom {
+impl Probe {
     fn new(name: &str, outcome: Outcome, remedy: &str) -> Self {
         let (found, remedy) = match outcome {
             Ok(found) => (found, None),
@@ -52,15 +52,11 @@ impl Symptom {
     }
 }
 
-pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
+pub fn probe_machine(config: &Config, site: &Site) -> Vec<Probe> {
     let mut probes = Vec::from(probe_building(config));
     for (name, folder) in [("store's room", &config.store), ("scratch's room", &config.scratch)] {
         if let Some(outcome) = probe_free_space(folder) {
-            probes.push(Symptom::new(
-                name,
-                outcome,
-                "free some space, or move it to a larger disk",
-            ));
+            probes.push(Probe::new(name, outcome, "free some space, or move it to a larger disk"));
         }
     }
     let gpus = match gpus::devices().len() {
@@ -74,13 +70,13 @@ pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
         _ => probe_version(runtime.name(), "--version"),
     };
     probes.extend([
-        Symptom::new("GPU", gpus, "building needs none; give `pull` a `--gpu` or a `--site`"),
-        Symptom::new(
+        Probe::new("GPU", gpus, "building needs none; give `pull` a `--gpu` or a `--site`"),
+        Probe::new(
             "runtime",
             runtime_version,
             "load the cluster's module for it, or install Apptainer",
         ),
-        Symptom::new(
+        Probe::new(
             "git",
             probe_version("git", "--version"),
             "install it, or bring git sources in a bundle",
@@ -88,7 +84,7 @@ pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
     ]);
     if matches!(runtime, Runtime::Apptainer | Runtime::Singularity) {
         let fuse = fs_err::OpenOptions::new().write(true).open("/dev/fuse");
-        probes.push(Symptom::new(
+        probes.push(Probe::new(
             "FUSE",
             fuse.map(|_| "allowed".into()).map_err(|error| error.to_string()),
             "unless the runtime is set-uid, give `run` the flag `--runtime-option=--unsquash`",
@@ -101,15 +97,15 @@ pub fn examine(config: &Config, site: &Site) -> Vec<Symptom> {
         let remedy = launch::missing_library_remedy(site);
         for name in site.host_libraries() {
             let path = loader.find(name.as_bytes()).map(|library| format!("/{}", library.path));
-            probes.push(Symptom::new(name, path.ok_or("not found".into()), &remedy));
+            probes.push(Probe::new(name, path.ok_or("not found".into()), &remedy));
         }
     }
     probes
 }
 
-fn probe_building(config: &Config) -> [Symptom; 4] {
+fn probe_building(config: &Config) -> [Probe; 4] {
     let describe = |error: anyhow::Error| format!("{error:#}");
-    let store = Store::open(&config.store).and_then(|store| store.draft()).map_err(describe);
+    let store = Store::open(&config.store).and_then(|store| store.create_file()).map_err(describe);
     let scratch = Scratch::open(&config.scratch).map_err(describe);
     let untried = || Err("not tried".to_owned());
     let (namespaces, overlay) = match scratch.as_ref().map(build::try_sandbox) {
@@ -120,22 +116,22 @@ fn probe_building(config: &Config) -> [Symptom; 4] {
     };
     let shown = |path: &Path| path.display().to_string();
     [
-        Symptom::essential(
+        Probe::essential(
             "store",
             store.map(|_| shown(&config.store)),
             "set `IMGBUILD_STORE` to a folder that you can write to",
         ),
-        Symptom::essential(
+        Probe::essential(
             "scratch",
             scratch.map(|_| shown(&config.scratch)),
             "set `IMGBUILD_SCRATCH` to a folder on a local disk",
         ),
-        Symptom::essential(
+        Probe::essential(
             "namespaces",
             namespaces,
             "ask for unprivileged user namespaces, or build elsewhere and `pull` here",
         ),
-        Symptom::new(
+        Probe::new(
             "overlay",
             overlay,
             "builds are faster with Linux 5.11, and `IMGBUILD_SCRATCH` on a local ext4 or XFS",

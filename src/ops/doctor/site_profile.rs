@@ -17,12 +17,12 @@ const USUAL_BINDS: [&str; 2] = ["/opt/cray", "/var/spool/slurmd"];
 const USUAL_FABRIC: [&str; 1] = ["libfabric.so.1"];
 
 /// Returns a profile of this machine as TOML, with the modules that are loaded now.
-pub fn profile() -> Result<String> {
+pub fn detect_site_profile() -> Result<String> {
     let host_files = Files::from_host(launch::search_path(&Site::default()));
     let loader = Loader::new(&host_files);
     let gpus = gpus::devices();
     let today = jiff::Timestamp::try_from(host::now())?.strftime("%F").to_string();
-    let description = toml::Value::from(format!("As found on {}", host::node()));
+    let description = toml::Value::from(format!("As found on {}", host::node_name()));
 
     let mut text = format!("description = {description}\ndate = \"{today}\"\n");
     let schedulers = [("sbatch", "slurm"), ("qsub", "pbs")];

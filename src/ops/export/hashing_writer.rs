@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapMut};
 
 use super::direct_io::DirectWriter;
 use crate::base::digest::{Digest, Hashing};
-use crate::base::parallel::both;
+use crate::base::parallel::join;
 
 /// A chunk is one huge page.
 const CHUNK_SIZE: usize = 2 << 20;
@@ -75,7 +75,7 @@ pub fn write_hashed(
         }
         anyhow::Ok(())
     };
-    let (produced, (written, digest)) = both(produce, || both(write, hash));
+    let (produced, (written, digest)) = join(produce, || join(write, hash));
     // A failed write also makes the other two fail, so its error comes first.
     written.and(produced).and(digest)
 }
@@ -113,7 +113,7 @@ mod tests {
             let mut found = Vec::new();
             let digest = write_hashed(&file, |out| Ok(out.write_all(&bytes)?)).unwrap();
             file.read_to_end(&mut found).unwrap();
-            assert!(found == bytes && digest == Digest::of(&bytes), "{length} bytes");
+            assert!(found == bytes && digest == Digest::from_content(&bytes), "{length} bytes");
         }
     }
 
@@ -121,6 +121,11 @@ mod tests {
     fn a_failed_write_is_the_error_that_is_told() {
         let full = File::options().write(true).open("/dev/full").unwrap();
         let error = write_hashed(&full, |out| Ok(out.write_all(&vec![0; MORE_THAN_THE_QUEUES])?));
-        assert!(error.unwrap_err().downcast_ref().is_some_and(crate::system::atomic_file::is_full));
+        assert!(
+            error
+                .unwrap_err()
+                .downcast_ref()
+                .is_some_and(crate::system::atomic_file::is_out_of_space)
+        );
     }
 }

@@ -29,7 +29,7 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
     atomic_file::write(&folder.join(marker), version.as_bytes())?;
     let mut wanted = BTreeSet::new();
     for json in [&image.config_json, &image.manifest_json] {
-        let path = folder.join(layout::blob(Digest::of(json)));
+        let path = folder.join(layout::blob(Digest::from_content(json)));
         atomic_file::write(&path, json)?;
         wanted.insert(path);
     }
@@ -42,8 +42,8 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
     atomic_file::sync_folder(&blobs)?;
     atomic_file::write(&folder.join(layout::INDEX), &layout::index_for(image)?)?;
 
-    atomic_file::sweep(folder)?;
-    atomic_file::sweep(&blobs)?;
+    atomic_file::remove_stale_temp_files(folder)?;
+    atomic_file::remove_stale_temp_files(&blobs)?;
     for name in atomic_file::list_finished(&blobs)? {
         let path = blobs.join(name);
         if !wanted.contains(&path) {
@@ -88,13 +88,13 @@ fn link_or_copy(blob: &Path, path: &Path) -> Result<()> {
         return Ok(());
     }
     // The store may have replaced a damaged blob, which an old link would keep.
-    if let Ok(link) = atomic_file::link_as_draft(blob, atomic_file::folder_of(path)) {
+    if let Ok(link) = atomic_file::link_temporary(blob, atomic_file::parent_folder(path)) {
         return Ok(fs_err::rename(&link, path)?);
     }
     if present.is_some_and(|file| file.len() == stored.len()) {
         return Ok(());
     }
-    let copy = AtomicFile::new(atomic_file::folder_of(path), atomic_file::READ_ONLY)?;
+    let copy = AtomicFile::new(atomic_file::parent_folder(path), atomic_file::READ_ONLY)?;
     io::copy(&mut fs_err::File::open(blob)?.file(), &mut copy.file())
         .with_context(|| format!("cannot write `{}`", path.display()))?;
     copy.commit(path)

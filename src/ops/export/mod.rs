@@ -6,4 +6,4 @@ mod layout;
 mod single_file;
 
 pub use layout::write_layout;
-pub use single_file::{Form, write_file};
+pub use single_file::{FileFormat, write_file};

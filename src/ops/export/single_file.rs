@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 
 use super::hashing_writer::write_hashed;
 use crate::base::digest::Digest;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::format::oci::Image;
 use crate::format::sif;
 use crate::ops::Context;
@@ -16,13 +16,13 @@ use crate::system::atomic_file::{self, AtomicFile};
 
 /// The format of an image that is a single file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
+pub enum FileFormat {
     Sif,
     Sqsh,
 }
 
-impl Form {
-    pub fn ending(self) -> &'static str {
+impl FileFormat {
+    pub fn extension(self) -> &'static str {
         match self {
             Self::Sif => "sif",
             Self::Sqsh => "sqsh",
@@ -35,25 +35,25 @@ impl Form {
 pub fn write_file(
     context: &Context<'_>,
     image: &Image,
-    format: Form,
+    format: FileFormat,
     path: &Path,
     approve: impl FnOnce() -> Result<()>,
 ) -> Result<Digest> {
     let store = context.store;
     let absolute = std::path::absolute(path)?;
-    let note_key = (format.ending(), absolute.as_os_str());
+    let note_key = (format.extension(), absolute.as_os_str());
     // Any write to the file, even one that restores its time, changes its ctime.
     let fingerprint = || {
         let metadata = path.metadata().ok()?;
         let state = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-        Some(Digest::of_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
+        Some(Digest::from_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
     };
     if let Some((recorded, digest)) = store.note::<(Digest, Digest)>(&note_key)
         && Some(recorded) == fingerprint()
     {
         return Ok(digest);
     }
-    let digest = activity(context.observer, &format!("write {}", path.display()), || {
+    let digest = with_activity(context.observer, &format!("write {}", path.display()), || {
         let (file, digest) = convert(store, image, format, path)
             .with_context(|| format!("cannot write `{}`", path.display()))?;
         approve()?;
@@ -68,20 +68,20 @@ pub fn write_file(
 fn convert(
     store: &Store,
     image: &Image,
-    format: Form,
+    format: FileFormat,
     path: &Path,
 ) -> Result<(AtomicFile, Digest)> {
     let mode = match format {
-        Form::Sif => atomic_file::EXECUTABLE,
-        Form::Sqsh => atomic_file::WRITABLE,
+        FileFormat::Sif => atomic_file::EXECUTABLE,
+        FileFormat::Sqsh => atomic_file::WRITABLE,
     };
     let temporary = AtomicFile::beside(path, mode)?;
-    let digest = temporary.fill(|file| {
+    let digest = temporary.write_with(|file| {
         write_hashed(file, |out| {
             let stack = store.stack(&image.blobs())?;
             match format {
-                Form::Sif => sif::write(image, stack, out),
-                Form::Sqsh => sif::write_for_enroot(image, stack, out),
+                FileFormat::Sif => sif::write(image, stack, out),
+                FileFormat::Sqsh => sif::write_for_enroot(image, stack, out),
             }
         })
     })?;

@@ -23,7 +23,7 @@ pub fn copy_layer(name: &str) -> Result<Vec<PathBuf>> {
     let mut files = BTreeMap::new();
     for location in recipe.named_files() {
         let Location::Catalogue(path) = location else { continue };
-        if let Some(entry) = project::in_catalogue(&path) {
+        if let Some(entry) = project::catalogue_entry(&path) {
             collect_files(entry, &path, &mut files);
         }
     }

@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Choice, Discovery, NewSpec, Start, copy_layer, copy_site, write_spec};
+use super::{DependencyOptions, Discovery, NewSpec, SpecParent, copy_layer, copy_site, write_spec};
 use crate::base::target::Target;
 
 pub enum InitRequest<'a> {
     Spec {
         /// The default is the folder's name.
         name: Option<&'a str>,
-        start: Start<'a>,
+        start: SpecParent<'a>,
         targets: Vec<Target>,
-        choice: Choice<'a>,
+        choice: DependencyOptions<'a>,
     },
     CopyLayer(&'a str),
     CopySite(&'a str),
@@ -32,7 +32,8 @@ pub struct InitResult {
 pub fn init(request: &InitRequest<'_>) -> Result<InitResult> {
     match request {
         InitRequest::Spec { name, start, targets, choice } => {
-            let NewSpec { name, files, found } = write_spec(*name, start, targets, choice)?;
+            let NewSpec { name, files, discovery: found } =
+                write_spec(*name, start, targets, choice)?;
             Ok(InitResult { files, spec: Some((name, found)) })
         }
         InitRequest::CopyLayer(name) => Ok(InitResult { files: copy_layer(name)?, spec: None }),

@@ -47,7 +47,7 @@ const DEVELOPMENT_WORDS: [&str; 10] =
 
 /// What the user chose on the command line.
 #[derive(Default)]
-pub struct Choice<'a> {
+pub struct DependencyOptions<'a> {
     pub requirements: &'a [String],
     pub environment: Option<&'a str>,
     pub extras: &'a [String],
@@ -61,11 +61,11 @@ pub struct Discovery {
     pub requirements: Vec<String>,
     pub environment: Option<String>,
     /// Whether none of the files that the spec will read lists anything.
-    pub is_blank: bool,
+    pub lists_no_packages: bool,
     /// Every file that the spec will read.
-    pub took: Vec<String>,
+    pub used_files: Vec<String>,
     /// The files, extras and groups that the spec will not use, each as the option that would add it.
-    pub left: Vec<String>,
+    pub unused_options: Vec<String>,
 }
 
 /// The files that could list the project's packages.
@@ -75,7 +75,7 @@ struct Candidates {
     environments: Vec<String>,
 }
 
-pub fn discover(options: &Choice<'_>) -> Result<Discovery> {
+pub fn discover(options: &DependencyOptions<'_>) -> Result<Discovery> {
     for path in options.requirements.iter().map(String::as_str).chain(options.environment) {
         ensure!(
             is_file(path),
@@ -145,9 +145,9 @@ pub fn discover(options: &Choice<'_>) -> Result<Discovery> {
         is_project: has_code || !used_paths.is_empty(),
         requirements,
         environment,
-        is_blank: used_files.iter().all(lists_nothing),
-        took: used_paths,
-        left: unused,
+        lists_no_packages: used_files.iter().all(lists_nothing),
+        used_files: used_paths,
+        unused_options: unused,
     })
 }
 

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 
 pub use catalogue_copy::{copy_layer, copy_site};
 pub use command::{InitRequest, InitResult, init};
-pub use discover::{Choice, Discovery};
+pub use discover::{DependencyOptions, Discovery};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
@@ -23,7 +23,7 @@ use crate::system::project::{FoundSpec, SPECS};
 const TEMPLATE: &str = include_str!("spec.toml");
 
 /// What a new spec builds on.
-pub enum Start<'a> {
+pub enum SpecParent<'a> {
     /// The new spec extends this one.
     Spec(&'a str),
     /// The new spec starts from this base image, or from the template's if none is named.
@@ -34,15 +34,15 @@ pub struct NewSpec {
     pub name: String,
     /// The files that were written.
     pub files: Vec<PathBuf>,
-    pub found: Discovery,
+    pub discovery: Discovery,
 }
 
 /// Writes a spec for the project in the current folder.
 pub fn write_spec(
     name: Option<&str>,
-    parent: &Start<'_>,
+    parent: &SpecParent<'_>,
     targets: &[Target],
-    options: &Choice<'_>,
+    options: &DependencyOptions<'_>,
 ) -> Result<NewSpec> {
     let name = spec_name(name)?;
     let discovery = discover::discover(options)?;
@@ -52,7 +52,7 @@ pub fn write_spec(
     if !Path::new(".gitignore").exists() {
         files.insert(".gitignore".into(), b"/out/\n".into());
     }
-    Ok(NewSpec { name, files: write_all(files)?, found: discovery })
+    Ok(NewSpec { name, files: write_all(files)?, discovery: discovery })
 }
 
 /// Validates the name that was given, or else derives one from the current folder.
@@ -73,21 +73,23 @@ fn spec_name(given: Option<&str>) -> Result<String> {
 }
 
 fn spec_text(
-    parent: &Start<'_>,
+    parent: &SpecParent<'_>,
     targets: &[Target],
-    options: &Choice<'_>,
+    options: &DependencyOptions<'_>,
     discovery: &Discovery,
 ) -> Result<String> {
     let (defaults, comments) = TEMPLATE.split_once("\n\n").expect("the template has two parts");
     let mut text = String::new();
     match parent {
-        Start::Spec(spec) => {
+        SpecParent::Spec(spec) => {
             FoundSpec::find(spec)?;
             write_key(&mut text, "extends", reference_from_specs_folder(spec))?;
         }
-        Start::Base(Some(base)) => write_key(&mut text, "base", reference_from_specs_folder(base))?,
+        SpecParent::Base(Some(base)) => {
+            write_key(&mut text, "base", reference_from_specs_folder(base))?
+        }
         // A project brings its own Python, so it takes the default base without the default layers.
-        Start::Base(None) => {
+        SpecParent::Base(None) => {
             for line in defaults.lines().take(if discovery.is_project { 1 } else { 2 }) {
                 writeln!(text, "{line}")?;
             }

@@ -14,14 +14,14 @@ use anyhow::{Result, bail};
 use bstr::{BString, ByteSlice};
 
 use super::bind::path_as_str;
-use super::{Bind, Container, Runnable};
+use super::{Bind, Container, RunnableImage};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::base::image_path::{is_inside, join, split};
 use crate::base::shell_quoting::is_identifier;
 use crate::format::tree::Node;
 use crate::ops::resolve::provenance::NATIVE_SOURCES;
-use crate::storage::scratch::at;
+use crate::storage::scratch::path_in;
 use crate::system::host;
 
 /// Without this import hook, `python -m` would import the bare checkout when it is run there.
@@ -32,7 +32,7 @@ const PACKAGE_PARENTS: [&str; 3] = ["", "src", "python"];
 const MAX_SHOWN: usize = 3;
 
 #[derive(Clone)]
-pub struct Checkout {
+pub struct DevCheckout {
     /// The name under which the package is imported.
     pub package: String,
     pub root: PathBuf,
@@ -44,7 +44,7 @@ pub struct Checkout {
 type Links = BTreeMap<PathBuf, PathBuf>;
 
 /// Parses `PACKAGE=DIR`. `DIR` is the checkout, or the package's folder in it.
-impl FromStr for Checkout {
+impl FromStr for DevCheckout {
     type Err = Diagnostic;
 
     fn from_str(text: &str) -> Result<Self, Diagnostic> {
@@ -73,11 +73,11 @@ impl FromStr for Checkout {
     }
 }
 
-impl Checkout {
+impl DevCheckout {
     pub(super) fn add_to(
         &self,
         container: &mut Container,
-        image: &Runnable,
+        image: &RunnableImage,
         caches: &Path,
     ) -> Result<()> {
         let tree = create_link_tree(&self.plan_links(image)?, caches)?;
@@ -88,16 +88,21 @@ impl Checkout {
         Ok(())
     }
 
-    fn plan_links(&self, image: &Runnable) -> Result<Links> {
+    fn plan_links(&self, image: &RunnableImage) -> Result<Links> {
         let root = Path::new("/");
         let (installed, node) = self.find_in_image(image)?;
         let mut planner = LinkPlanner { git_ignored: self.git_ignored(), links: Links::new() };
-        planner.add_folder(Path::new(&self.package), &self.folder, &at(root, &installed), node)?;
+        planner.add_folder(
+            Path::new(&self.package),
+            &self.folder,
+            &path_in(root, &installed),
+            node,
+        )?;
         let mut links = planner.links;
         // A wheel's extensions find their libraries at `../NAME.libs`.
         let (packages, _) = split(&installed);
         for name in image.files.names_in(packages).filter(|name| name.ends_with(b".libs")) {
-            links.insert(OsStr::from_bytes(name).into(), at(root, &join(packages, name)));
+            links.insert(OsStr::from_bytes(name).into(), path_in(root, &join(packages, name)));
         }
         Ok(links)
     }
@@ -110,11 +115,11 @@ impl Checkout {
             .output()
             .map(|output| output.stdout)
             .unwrap_or_default();
-        listing.split_str("\0").map(|path| at(&self.folder, path)).collect()
+        listing.split_str("\0").map(|path| path_in(&self.folder, path)).collect()
     }
 
     /// Finds the package's folder in the image: on its `PYTHONPATH`, or else nearest to its Python.
-    fn find_in_image<'a>(&self, image: &'a Runnable) -> Result<(BString, &'a Node)> {
+    fn find_in_image<'a>(&self, image: &'a RunnableImage) -> Result<(BString, &'a Node)> {
         let files = &image.files;
         let python = files.find_program("python3").unwrap_or_default();
         let (bin, _) = split(&python);
@@ -126,7 +131,7 @@ impl Checkout {
             .filter(|path| path.ends_with(b"-packages"))
             .collect();
         package_folders.sort_by_key(|folder| (!is_inside(folder, prefix), folder.len()));
-        for folder in files.folders_in("PYTHONPATH").into_iter().chain(package_folders) {
+        for folder in files.search_path("PYTHONPATH").into_iter().chain(package_folders) {
             let path = join(&folder, self.package.as_bytes());
             if let Some(node) = files.tree.follow(&path)
                 && node.is_directory()
@@ -141,7 +146,7 @@ impl Checkout {
     }
 
     /// Says why the image's compiled code may not fit this checkout.
-    pub(super) fn mismatch_warning(&self, image: &Runnable) -> Result<Option<String>> {
+    pub(super) fn mismatch_warning(&self, image: &RunnableImage) -> Result<Option<String>> {
         let Self { package, root, .. } = self;
         let files = &image.files;
         let (installed, _) = self.find_in_image(image)?;
@@ -150,7 +155,7 @@ impl Checkout {
         let has_extension = extension.is_some();
         let built_file = extension.unwrap_or_else(|| join(&installed, b"__init__.py"));
         let checksums = match files.script_layer(&built_file) {
-            Some(layer) => files.text(format!("{NATIVE_SOURCES}/{layer}")),
+            Some(layer) => files.read_or_empty(format!("{NATIVE_SOURCES}/{layer}")),
             None => Vec::new(),
         };
         if checksums.is_empty() {
@@ -165,7 +170,7 @@ impl Checkout {
             .filter_map(|line| line.split_once("  "))
             .filter(|(hash, path)| {
                 std::fs::read(root.join(path))
-                    .is_ok_and(|content| Digest::of(content).hex() != *hash)
+                    .is_ok_and(|content| Digest::from_content(content).hex() != *hash)
             })
             .map(|(_, path)| path)
             .collect();
@@ -187,7 +192,7 @@ impl Checkout {
 fn create_link_tree(links: &Links, caches: &Path) -> Result<PathBuf> {
     let pairs: Vec<_> =
         links.iter().map(|(link, target)| (link.as_os_str(), target.as_os_str())).collect();
-    let tree = caches.join(format!("dev-{}", Digest::of_value(&(pairs, IMPORT_HOOK)).short()));
+    let tree = caches.join(format!("dev-{}", Digest::from_value(&(pairs, IMPORT_HOOK)).short()));
     if tree.exists() {
         return Ok(tree);
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use bstr::ByteSlice;
 
 use super::bind::path_as_str;
-use super::{Bind, Container, Request, Runnable, ranks};
+use super::{Bind, Container, LaunchRequest, RunnableImage, ranks};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::split;
 use crate::recipe::spec::Site;
@@ -68,7 +68,7 @@ pub fn host_only_patterns() -> impl Iterator<Item = &'static str> {
 }
 
 impl Environment {
-    pub fn new(image: &Runnable, request: &Request) -> Result<Self> {
+    pub fn new(image: &RunnableImage, request: &LaunchRequest) -> Result<Self> {
         let mut overrides = BTreeMap::new();
         let mut hidden = BTreeSet::new();
         for prefix in RUNTIME_PREFIXES {
@@ -124,7 +124,7 @@ impl Environment {
 impl Container {
     /// Moves the caches of run-time compilers to the node's disk, since ranks that share a home folder
     /// corrupt each other's caches there. Returns the folder that holds them all.
-    pub fn add_caches(&mut self, image: &Runnable, site: &Site) -> Result<PathBuf> {
+    pub fn add_caches(&mut self, image: &RunnableImage, site: &Site) -> Result<PathBuf> {
         let site_scratch =
             site.scratch.as_ref().and_then(|path| host::expand(path)).map(PathBuf::from);
         // `TMPDIR` is not used, because clusters often point it at a shared disk.
@@ -142,7 +142,7 @@ impl Container {
     }
 
     /// Makes `folder` Python's user base, so that pip counts the image's packages as installed.
-    pub fn add_writable_env(&mut self, image: &Runnable, folder: &Path) -> Result<()> {
+    pub fn add_writable_env(&mut self, image: &RunnableImage, folder: &Path) -> Result<()> {
         let python = image.files.find_program("python3").with_context(|| {
             Diagnostic::bad_input("the image has no `python3` on its `PATH`")
                 .hint("leave `--writable-env` out")

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Container, Request, Runnable};
+use super::{Container, LaunchRequest, RunnableImage};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::event::Event;
 use crate::base::target::{Target, Vendor};
@@ -23,7 +23,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    pub fn find(request: &Request) -> Self {
+    pub fn detect(request: &LaunchRequest) -> Self {
         let detected = gpus::devices();
         let mut kinds = match &request.gpu {
             Some(named) => vec![named.clone()],
@@ -42,8 +42,8 @@ impl Container {
     /// that is known.
     pub fn choose_gpu(
         &mut self,
-        image: &Runnable,
-        request: &Request,
+        image: &RunnableImage,
+        request: &LaunchRequest,
         gpus: &Gpus,
         notify: &dyn Fn(Event<'_>),
     ) -> Result<Option<usize>> {
@@ -88,17 +88,17 @@ impl Container {
     /// Picks the one of `devices` that an image for `target` runs on. `devices` must not be empty.
     fn choose_device<'a>(
         &mut self,
-        image: &Runnable,
+        image: &RunnableImage,
         target: &Target,
         devices: &'a [Target],
-        request: &Request,
+        request: &LaunchRequest,
         notify: &dyn Fn(Event<'_>),
     ) -> Result<&'a Target> {
         if let Some(device) = devices.iter().find(|device| target.fit_on(device).is_some()) {
             return Ok(device);
         }
         for device in devices {
-            let Some(version) = target.override_for(device) else { continue };
+            let Some(version) = target.gfx_override_for(device) else { continue };
             self.env.set_default(GFX_OVERRIDE, version);
             let version = self.env.overrides.get(GFX_OVERRIDE).map_or("", String::as_str);
             notify(Event::Note(&format!(

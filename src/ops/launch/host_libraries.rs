@@ -7,14 +7,14 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail};
 use bstr::{BString, ByteSlice};
 
-use super::{Bind, Container, Runnable};
+use super::{Bind, Container, RunnableImage};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::split;
-use crate::base::shell_quoting::words;
+use crate::base::shell_quoting::join_quoted;
 use crate::image::Files;
 use crate::ops::check::{COLLECTIVE_LIBRARIES, Loader, Object, Process, is_driver_library};
 use crate::recipe::spec::Site;
-use crate::storage::scratch::at;
+use crate::storage::scratch::path_in;
 use crate::system::host;
 
 /// The libraries are bound into this folder, each under the name by which it is needed.
@@ -45,21 +45,21 @@ pub fn search_path(site: &Site) -> String {
     folders.join(":")
 }
 
-pub fn uses_mpi(image: &Runnable, site: &Site) -> bool {
+pub fn uses_mpi(image: &RunnableImage, site: &Site) -> bool {
     site.mpi.libraries.first().is_some_and(|name| has_library(image, name))
 }
 
-fn has_library(image: &Runnable, name: &str) -> bool {
-    image.files.find_named(&[name]).is_some()
+fn has_library(image: &RunnableImage, name: &str) -> bool {
+    image.files.find_by_name_prefix(&[name]).is_some()
 }
 
 /// Returns the site's libraries that this image has a use for, and those among them to preload.
-fn wanted_libraries<'a>(image: &Runnable, site: &'a Site) -> (Vec<&'a String>, &'a [String]) {
+fn wanted_libraries<'a>(image: &RunnableImage, site: &'a Site) -> (Vec<&'a String>, &'a [String]) {
     let uses_mpi = uses_mpi(image, site);
     let mpi = site.mpi.libraries.iter().filter(|name| uses_mpi && has_library(image, name));
     let is_needed_plugin = |name: &String| {
         site.fabric.plugin.as_ref() == Some(name)
-            && image.files.find_named(&COLLECTIVE_LIBRARIES).is_some()
+            && image.files.find_by_name_prefix(&COLLECTIVE_LIBRARIES).is_some()
     };
     let fabric = site
         .fabric
@@ -71,18 +71,18 @@ fn wanted_libraries<'a>(image: &Runnable, site: &'a Site) -> (Vec<&'a String>, &
 }
 
 impl HostLibraries {
-    pub fn find(image: &Runnable, site: &Site) -> Result<Self> {
+    pub fn find(image: &RunnableImage, site: &Site) -> Result<Self> {
         Self::resolve(image, site, |name| Err(not_on_host(name, site).into()))
     }
 
     /// Checks the libraries that this node has. A login node may lack them, or the modules that bring them.
-    pub fn check_present(image: &Runnable, site: &Site) -> Result<()> {
+    pub fn check_present(image: &RunnableImage, site: &Site) -> Result<()> {
         Self::resolve(image, site, |_| Ok(()))?;
         Ok(())
     }
 
     fn resolve(
-        image: &Runnable,
+        image: &RunnableImage,
         site: &Site,
         on_missing: impl Fn(&str) -> Result<()>,
     ) -> Result<Self> {
@@ -138,8 +138,8 @@ impl HostLibraries {
 
     pub fn add_to(&self, container: &mut Container) {
         for (name, object) in &self.bound {
-            let source = at(Path::new("/"), &object.path);
-            let target = at(Path::new(CONTAINER_FOLDER), name);
+            let source = path_in(Path::new("/"), &object.path);
+            let target = path_in(Path::new(CONTAINER_FOLDER), name);
             container.binds.push(Bind { source, target, is_read_only: true });
         }
         if !self.bound.is_empty() {
@@ -205,7 +205,7 @@ pub fn missing_library_remedy(site: &Site) -> String {
     if site.modules.is_empty() {
         edit_profile.into()
     } else {
-        format!("run `module load {}`, or {edit_profile}", words(&site.modules))
+        format!("run `module load {}`, or {edit_profile}", join_quoted(&site.modules))
     }
 }
 

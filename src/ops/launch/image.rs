@@ -7,15 +7,15 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::oci::{Form, Image, Index, Manifest, Reference, layout};
+use crate::format::oci::{Image, Index, LocalFormat, Manifest, Reference, layout};
 use crate::image::Source;
 use crate::image::variant::Selector;
-use crate::image::{Depth, Files};
+use crate::image::{Files, ScanMode};
 use crate::ops::Context;
 use crate::ops::check::{self, Destination, Report};
 use crate::storage::store::Store;
 
-pub struct Runnable {
+pub struct RunnableImage {
     /// An absolute path.
     pub path: PathBuf,
     /// This is the same for every copy of the image. For a layout, it is what Podman calls the image's id.
@@ -25,14 +25,14 @@ pub struct Runnable {
     stored: Option<(Image, Store)>,
 }
 
-impl Runnable {
+impl RunnableImage {
     /// Opens a SIF or a squashfs. That needs no store, which a compute node may lack.
     pub fn from_file(path: &Path) -> Result<Self> {
         let open = || {
-            let files = Files::at(path, Depth::Glance)?;
+            let files = Files::open(path, ScanMode::Lazy)?;
             ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
             // A SIF's header has its id, and a squashfs's has the sizes of all its tables.
-            let (identity, _) = Digest::of_reader(fs_err::File::open(path)?.take(4096))?;
+            let (identity, _) = Digest::from_reader(fs_err::File::open(path)?.take(4096))?;
             Ok(Self { path: std::path::absolute(path)?, identity, files, stored: None })
         };
         open().with_context(|| format!("cannot run `{}`", path.display()))
@@ -52,7 +52,8 @@ impl Runnable {
 
     /// Opens any layout, by bringing its blobs into the store.
     pub fn import_layout(context: &Context<'_>, path: &Path) -> Result<Self> {
-        let reference = Reference::Local { form: Form::Layout, path: path.into(), tag: None };
+        let reference =
+            Reference::Local { form: LocalFormat::Layout, path: path.into(), tag: None };
         let source = Source::open(&context.fetcher, &reference, None)?;
         let image = source.select_image(&Selector::Only)?;
         source.import(&image.blobs())?;
@@ -60,11 +61,11 @@ impl Runnable {
     }
 
     fn from_image(image: Image, store: &Path, path: &Path) -> Result<Self> {
-        let store = Store::for_reading(store);
+        let store = Store::open_read_only(store);
         Ok(Self {
             path: std::path::absolute(path)?,
             identity: image.manifest.config.digest,
-            files: Files::of_image(&store, &image, Depth::Glance)?,
+            files: Files::from_image(&store, &image, ScanMode::Lazy)?,
             stored: Some((image, store)),
         })
     }
@@ -73,9 +74,9 @@ impl Runnable {
     pub fn check(&self, destination: Destination<'_>) -> Result<Report> {
         match &self.stored {
             Some((image, store)) => {
-                check::judge(&Files::of_image(store, image, Depth::Whole)?, destination)
+                check::check_files(&Files::from_image(store, image, ScanMode::Eager)?, destination)
             }
-            None => check::path(&self.path, destination),
+            None => check::check_on_disk(&self.path, destination),
         }
     }
 

@@ -9,17 +9,17 @@ use anyhow::{Result, bail, ensure};
 use super::bind::path_as_str;
 use super::environment::{CACHE_VARIABLES, host_only_patterns, matches_any};
 use super::host_libraries::HostLibraries;
-use super::{Bind, LINE_CONTINUATION, Request, Runnable, WritableEnv};
+use super::{Bind, LINE_CONTINUATION, LaunchRequest, RunnableImage, WritableEnv};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::shell_quoting::{quote_if_needed, words};
+use crate::base::shell_quoting::{join_quoted, quote_if_needed};
 use crate::image::outputs::Format;
 use crate::ops::check::{self, Destination};
 use crate::recipe::spec::{Check, Runtime, Scheduler, Text};
 use crate::system::slurm::Allocation;
 
-pub struct Job<'a> {
-    pub image: &'a Runnable,
-    pub request: &'a Request,
+pub struct BatchJob<'a> {
+    pub image: &'a RunnableImage,
+    pub request: &'a LaunchRequest,
     pub allocation: &'a Allocation,
     pub name: String,
     pub nodes: NonZero<usize>,
@@ -30,10 +30,10 @@ pub struct Job<'a> {
     pub run_options: Vec<String>,
 }
 
-impl Job<'_> {
+impl BatchJob<'_> {
     /// Refuses now what would fail after hours in the queue.
     pub fn check(&self) -> Result<()> {
-        let Request { site, gpu, runtime, .. } = self.request;
+        let LaunchRequest { site, gpu, runtime, .. } = self.request;
         if !matches!(runtime, Runtime::PodmanHpc | Runtime::Pyxis) {
             HostLibraries::check_present(self.image, site)?;
         }
@@ -41,7 +41,7 @@ impl Job<'_> {
         let device = gpu.as_ref().or(site.target.as_ref());
         // With `HSA_OVERRIDE_GFX_VERSION`, the device runs the code of the image's own target.
         let target = match (built_for, device) {
-            (Some(target), Some(device)) if target.override_for(device).is_some() => built_for,
+            (Some(target), Some(device)) if target.gfx_override_for(device).is_some() => built_for,
             _ => device,
         };
         let report = self.image.check(Destination { target, site: Some(site) })?;
@@ -76,7 +76,7 @@ impl Job<'_> {
             Scheduler::Pbs => self.write_pbs_header(&mut script)?,
         };
         if !site.modules.is_empty() {
-            writeln!(script, "\nmodule load {}", words(&site.modules))?;
+            writeln!(script, "\nmodule load {}", join_quoted(&site.modules))?;
         }
         self.write_image_staging(&mut script, scheduler)?;
         if self.nodes.get() > 1 && !site.fabric.env.is_empty() {
@@ -86,16 +86,16 @@ impl Job<'_> {
             )?;
             export_defaults(&mut script, &site.fabric.env)?;
         }
-        let launcher = [launcher, words(&site.job.launch_options)].join(" ");
+        let launcher = [launcher, join_quoted(&site.job.launch_options)].join(" ");
         let launcher = launcher.trim_end();
-        let command = words(&self.request.command);
+        let command = join_quoted(&self.request.command);
         if self.request.runtime == Runtime::Pyxis {
             let start = self.write_pyxis_setup(&mut script)?;
             writeln!(script, "\n{launcher}{LINE_CONTINUATION}{start}{LINE_CONTINUATION}{command}")?;
         } else {
             let Self { program, run_options: options, .. } = self;
             let program = quote_if_needed(program);
-            let options = words(options);
+            let options = join_quoted(options);
             let command = if command.is_empty() {
                 command
             } else {
@@ -180,7 +180,7 @@ export MASTER_ADDR=$HOSTNAME MASTER_PORT=29500 WORLD_SIZE=$((nodes * ranks_per_n
 
     /// Writes the lines that bring the image to the nodes, and leave its path in `$image`.
     fn write_image_staging(&self, script: &mut String, scheduler: Scheduler) -> Result<()> {
-        let Request { runtime, site, .. } = self.request;
+        let LaunchRequest { runtime, site, .. } = self.request;
         let path = quote_if_needed(path_as_str(&self.image.path, &[])?);
         if matches!(runtime, Runtime::Podman | Runtime::PodmanHpc) {
             writeln!(script, "\nimage={path}")?;
@@ -234,8 +234,16 @@ on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" 
 
     /// Does in the script what `imgbuild run` would, and returns srun's words up to the command.
     fn write_pyxis_setup(&self, script: &mut String) -> Result<String> {
-        let Request { site, binds, env, checkouts, writable_env, command, runtime_options, .. } =
-            self.request;
+        let LaunchRequest {
+            site,
+            binds,
+            env,
+            checkouts,
+            writable_env,
+            command,
+            runtime_options,
+            ..
+        } = self.request;
         ensure!(
             checkouts.is_empty()
                 && matches!(writable_env, WritableEnv::None)

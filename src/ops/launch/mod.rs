@@ -18,11 +18,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use bind::Bind;
-pub use dev_checkout::Checkout;
+pub use dev_checkout::DevCheckout;
 pub use gpu_selection::Gpus;
 pub use host_libraries::{missing_library_remedy, search_path};
-pub use image::Runnable;
-pub use job_script::Job;
+pub use image::RunnableImage;
+pub use job_script::BatchJob;
 pub use runtime::{Invocation, installed_runtime};
 
 use crate::base::event::{Event, Observer};
@@ -37,7 +37,7 @@ use ranks::Rank;
 const LINE_CONTINUATION: &str = " \\\n    ";
 
 /// How the user wants an image to be started.
-pub struct Request {
+pub struct LaunchRequest {
     pub site: Site,
     pub runtime: Runtime,
     pub runtime_options: Vec<String>,
@@ -47,7 +47,7 @@ pub struct Request {
     pub binds: Vec<Bind>,
     /// A variable with no value is passed on from the shell.
     pub env: Vec<(String, Option<String>)>,
-    pub checkouts: Vec<Checkout>,
+    pub checkouts: Vec<DevCheckout>,
     pub writable_env: WritableEnv,
     /// If this is empty, the image's own command is run.
     pub command: Vec<String>,
@@ -58,7 +58,7 @@ pub struct Request {
 pub enum WritableEnv {
     None,
     /// Packages go into a folder of the user's that belongs to this image.
-    OfImage,
+    PerImage,
     At(PathBuf),
 }
 
@@ -73,12 +73,12 @@ struct Container {
 
 /// Works out the command that starts `image` for this rank.
 pub fn prepare(
-    image: &Runnable,
-    request: &Request,
+    image: &RunnableImage,
+    request: &LaunchRequest,
     gpus: &Gpus,
     observer: &dyn Observer,
 ) -> Result<Invocation> {
-    let Request { site, runtime, .. } = request;
+    let LaunchRequest { site, runtime, .. } = request;
     let rank = Rank::from_environment();
     // Only the first rank reports, or a thousand would all say the same.
     let is_first_rank = rank.as_ref().is_none_or(Rank::is_first);
@@ -120,7 +120,7 @@ pub fn prepare(
     match &request.writable_env {
         WritableEnv::None => container.env.set_default("PYTHONNOUSERSITE", "1"),
         WritableEnv::At(folder) => container.add_writable_env(image, folder)?,
-        WritableEnv::OfImage => {
+        WritableEnv::PerImage => {
             let data = host::user_folder("XDG_DATA_HOME", ".local/share").unwrap_or_default();
             container.add_writable_env(
                 image,

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::bind::path_as_str;
 use super::environment::{host_variables, matches_any};
-use super::{Bind, Container, LINE_CONTINUATION, Request, Runnable};
+use super::{Bind, Container, LINE_CONTINUATION, LaunchRequest, RunnableImage};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting::quote_if_needed;
 use crate::base::target::Vendor;
@@ -38,7 +38,11 @@ pub fn installed_runtime() -> Option<Runtime> {
 }
 
 impl Invocation {
-    pub(super) fn new(image: &Runnable, request: &Request, container: Container) -> Result<Self> {
+    pub(super) fn new(
+        image: &RunnableImage,
+        request: &LaunchRequest,
+        container: Container,
+    ) -> Result<Self> {
         let mut invocation = Self::default();
         invocation.add([request.runtime.name()]);
         match request.runtime {
@@ -73,8 +77,8 @@ impl Invocation {
 
     fn add_apptainer_arguments(
         &mut self,
-        image: &Runnable,
-        request: &Request,
+        image: &RunnableImage,
+        request: &LaunchRequest,
         container: Container,
     ) -> Result<()> {
         // Prefixed variables are used because `--env` would split values at commas.
@@ -91,7 +95,9 @@ impl Invocation {
         self.add(match container.vendor {
             Some(Vendor::Cuda) => Some("--nv"),
             // The devices are there without the flag, which would put the host's ROCm before the image's.
-            Some(Vendor::Rocm) if image.files.find_named(&["libhsa-runtime64.so"]).is_some() => {
+            Some(Vendor::Rocm)
+                if image.files.find_by_name_prefix(&["libhsa-runtime64.so"]).is_some() =>
+            {
                 Some("--no-rocm")
             }
             Some(Vendor::Rocm) => Some("--rocm"),
@@ -106,8 +112,8 @@ impl Invocation {
     /// Podman is made to behave as Apptainer does: on the host's network, and among the user's files.
     fn add_podman_arguments(
         &mut self,
-        image: &Runnable,
-        request: &Request,
+        image: &RunnableImage,
+        request: &LaunchRequest,
         container: Container,
     ) -> Result<()> {
         let Container { env, binds, vendor, runtime_options } = container;

@@ -32,9 +32,9 @@ impl PushItem {
             context.observer.notify(Event::Warning(warning));
         }
         let config = context.store.blob_path(context.store.add_bytes(&image.config_json)?);
-        let mut blobs = vec![Upload::of(&image.manifest.config, config)];
+        let mut blobs = vec![Upload::new(&image.manifest.config, config)];
         for blob in &image.manifest.layers {
-            blobs.push(Upload::of(blob, source.path_of(blob)?));
+            blobs.push(Upload::new(blob, source.path_of(blob)?));
         }
         Ok(Self {
             target: image.target(),
@@ -48,7 +48,7 @@ impl PushItem {
     /// The SIF itself, in the form in which Apptainer pushes one.
     pub fn from_sif(context: &Context<'_>, path: &Path) -> Result<Self> {
         let description = describe_sif(path)?;
-        let (digest, size) = Digest::of_reader(fs_err::File::open(path)?)?;
+        let (digest, size) = Digest::from_reader(fs_err::File::open(path)?)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let annotations = [(label::TITLE.into(), name.into())].into();
         let blob = Descriptor { annotations, ..Descriptor::new(SIF_LAYER_TYPES[0], digest, size) };
@@ -59,7 +59,7 @@ impl PushItem {
         }
 
         let config = context.store.blob_path(context.store.add_bytes(EMPTY_JSON)?);
-        let config = Upload::of(&manifest.config, config);
+        let config = Upload::new(&manifest.config, config);
         let blobs = vec![config, Upload { digest, size, path: path.into() }];
         let manifest_json = serde_json::to_vec(&manifest)?;
         let manifest = Descriptor::of(MANIFEST_TYPE, &manifest_json);
@@ -71,7 +71,7 @@ impl PushItem {
 fn read_sbom(context: &Context<'_>, source: &Source<'_>, image: &Image) -> Result<Option<Vec<u8>>> {
     let last = image.config.history.last();
     let is_ours = last.is_some_and(|last| {
-        last.created_by.strip_prefix(History::OURS) == Some(plan::label::FINISH)
+        last.created_by.strip_prefix(History::STEP_PREFIX) == Some(plan::label::FINISH)
     });
     let Some(blob) = image.blobs().pop().filter(|_| is_ours) else { return Ok(None) };
     let blobs = [blob];

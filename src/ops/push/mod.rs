@@ -56,7 +56,7 @@ pub fn push(global: &GlobalContext<'_>, request: &PushRequest) -> Result<PushRes
 
 fn destination(request: &PushRequest, config: &Config) -> Result<(Name, Payload)> {
     let reference = match (&request.destination, &request.image) {
-        (None, NameOrLocation::Name(spec)) => config.in_registry(spec)?.map(Reference::Docker),
+        (None, NameOrLocation::Name(spec)) => config.team_repository(spec)?.map(Reference::Docker),
         (named, _) => named.clone(),
     };
     match reference {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::item::PushItem;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::event::{Event, activity};
+use crate::base::event::{Event, with_activity};
 use crate::format::oci::{
     Descriptor, INDEX_TYPE, Index, Manifest, Name, Platform, SIF_CONFIG_TYPE, is_tag, label,
 };
@@ -63,7 +63,7 @@ pub fn publish(
     let mut entries = Vec::new();
     for item in items {
         let tag = variant_tag(item);
-        activity(context.observer, &format!("push {tag}"), || {
+        with_activity(context.observer, &format!("push {tag}"), || {
             publisher.result.sent += repository.upload(&item.blobs)?;
             publisher.put_manifest(&tag, &item.manifest, &item.manifest_json, item.sbom.as_deref())
         })?;

@@ -20,11 +20,13 @@ impl LockedVariant {
             for package in resolution.packages() {
                 let repo = resolution.request.repos.get(&package.repo);
                 let date = resolution.dates.get(&package.repo).copied();
-                downloads.push(Download::of(package, repo, date));
+                downloads.push(Download::from_package(package, repo, date));
             }
         }
         for resolution in &self.lock.pypi {
-            downloads.extend(uv::installer().map(|package| Download::of(package, None, None)));
+            downloads.extend(
+                uv::pinned_packages().map(|package| Download::from_package(package, None, None)),
+            );
             for Package { repo, path, digest, size, .. } in
                 resolution.packages().filter(|package| package.repo != BUILT)
             {
@@ -76,7 +78,7 @@ pub fn source_download(
             let address = git::address(repository, &source.with(String::new()))?;
             let commit = origin.commit.clone().unwrap_or_default();
             let has_submodules = *has_submodules;
-            Origin::Made(Box::new(move |fetcher, out| {
+            Origin::Generated(Box::new(move |fetcher, out| {
                 git::export(fetcher, &address, &commit, has_submodules, &history, out).map(drop)
             }))
         }
@@ -95,5 +97,5 @@ pub fn source_download(
 fn index_origin(name: &str, declared: &BTreeMap<String, RepoRequest>, path: &str) -> Origin {
     let index = Index::new(name, declared.get(name));
     let path = path.to_owned();
-    Origin::Found(Box::new(move |fetcher| index.file_url(fetcher, &path)))
+    Origin::Lookup(Box::new(move |fetcher| index.file_url(fetcher, &path)))
 }

@@ -17,7 +17,8 @@ pub fn solve(
     request: Request,
     preferred: &[Package],
 ) -> Result<Resolution> {
-    let requirements = request.layers.values().flat_map(|layer| &layer.asks).cloned().collect();
+    let requirements =
+        request.layers.values().flat_map(|layer| &layer.requirements).cloned().collect();
     let problem = Problem {
         requirements: &requirements,
         pinned: &[],
@@ -33,7 +34,7 @@ pub fn solve(
     for (name, layer) in &layers {
         let beneath = installed_by(&installs, &layer.needs);
         let problem = Problem {
-            requirements: &layer.asks,
+            requirements: &layer.requirements,
             pinned: &beneath,
             candidates: Candidates::Only(&chosen),
             build_layer: None,
@@ -44,9 +45,12 @@ pub fn solve(
     let mut build_installs = Installs::new();
     let preferred = [&chosen, preferred].concat();
     for (name, layer) in layers {
-        let visible =
-            installed_by(&installs, layer.build_sees.iter().chain(&layer.needs).chain([name]));
-        let requirements = &layer.build_asks | &solver.hidden_from_build(name, &layer.asks);
+        let visible = installed_by(
+            &installs,
+            layer.build_visible_layers.iter().chain(&layer.needs).chain([name]),
+        );
+        let requirements =
+            &layer.build_requirements | &solver.hidden_from_build(name, &layer.requirements);
         let problem = Problem {
             requirements: &requirements,
             pinned: &visible,

@@ -16,13 +16,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-pub use expand::Probe;
+pub use expand::MetadataProbe;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::image::base_image::{BaseImage, Pin};
 use crate::image::outputs::file_stem;
-use crate::net::fetch::Needs;
+use crate::net::fetch::RequiredUrls;
 use crate::ops::Context;
 use crate::packages::pypi::metadata::Metadata;
 use crate::recipe::lock::{Change, Lock, LockedImage};
@@ -36,7 +36,7 @@ const BASE: &str = "base";
 
 /// What may change in the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Policy<'a> {
+pub enum LockPolicy<'a> {
     /// Nothing may change, and a stale lock is an error.
     Frozen,
     /// Only what the spec's changes require may change.
@@ -45,7 +45,7 @@ pub enum Policy<'a> {
     Update(&'a [String]),
 }
 
-impl Policy<'_> {
+impl LockPolicy<'_> {
     fn updates(self, name: &str) -> bool {
         let Self::Update(names) = self else { return false };
         names.is_empty() || names.iter().any(|listed| listed == name)
@@ -58,7 +58,7 @@ pub struct LockedVariant {
     pub lock: Lock,
     pub base: Option<BaseImage>,
     /// The files that the variant's image carries in [`provenance::FOLDER`].
-    pub record: FileSet,
+    pub provenance: FileSet,
 }
 
 pub struct Resolved {
@@ -96,9 +96,9 @@ pub fn resolve(
     context: &Context<'_>,
     found: &FoundSpec,
     selection: &Selection,
-    policy: Policy<'_>,
+    policy: LockPolicy<'_>,
     (out, name): (&Path, &str),
-    probe: &Probe<'_>,
+    probe: &MetadataProbe<'_>,
 ) -> Result<Resolved> {
     let Selection { targets, variables, without } = selection;
     let is_selected = |variant: &Variant| {
@@ -113,8 +113,10 @@ pub fn resolve(
     };
     let old = starting_lock.clone().unwrap_or_default();
     match policy {
-        Policy::Update(names) => check_update_names(names, &old)?,
-        Policy::Frozen if starting_lock.is_none() => bail!(stale_lock_error("the spec has none")),
+        LockPolicy::Update(names) => check_update_names(names, &old)?,
+        LockPolicy::Frozen if starting_lock.is_none() => {
+            bail!(stale_lock_error("the spec has none"))
+        }
         _ => {}
     }
     let uses_spec_lock = variables.is_empty()
@@ -124,7 +126,7 @@ pub fn resolve(
         out.join(format!("{}.variant.lock", file_stem(name, variant.target.as_ref())))
     };
     if starting_lock.is_none() {
-        let mut needs = Needs::new();
+        let mut needs = RequiredUrls::new();
         let unlocked: Vec<_> = if uses_spec_lock {
             selected.iter().chain(&others).collect()
         } else {
@@ -133,7 +135,7 @@ pub fn resolve(
         for variant in unlocked {
             required_hosts::add_for_locking(&context.fetcher, variant, &mut needs)?;
         }
-        context.fetcher.require(&needs)?;
+        context.fetcher.check_reachable(&needs)?;
     }
     let mut locker = Locker {
         context,
@@ -177,7 +179,7 @@ pub fn resolve(
     for variant in selected {
         let path = variant_lock_path(&variant);
         let own_lock = read_lock(Location::Disk(path.clone()))?;
-        locker.old = old.clone().or(own_lock.clone().unwrap_or_default());
+        locker.old = old.clone().with_fallback(own_lock.clone().unwrap_or_default());
         let variant = locker.lock(variant)?;
         let changed = own_lock.as_ref() != Some(&variant.lock);
         resolved.files.push(LockFile {
@@ -215,7 +217,7 @@ fn stale_lock_error(reason: &str) -> Diagnostic {
 /// Returns every requirement of the variant in `ecosystem`, with the name of the layer that has it.
 fn requirements(variant: &Variant, ecosystem: Ecosystem) -> impl Iterator<Item = (&str, &Text)> {
     variant.layers.iter().flat_map(move |layer| {
-        let requirements = layer.asks(ecosystem);
+        let requirements = layer.requirements(ecosystem);
         let all = requirements.image.iter().chain(&requirements.build);
         all.map(|requirement| (layer.name.as_str(), requirement))
     })
@@ -226,8 +228,8 @@ struct Locker<'a> {
     context: &'a Context<'a>,
     found: &'a FoundSpec,
     selection: &'a Selection,
-    policy: Policy<'a>,
-    probe: &'a Probe<'a>,
+    policy: LockPolicy<'a>,
+    probe: &'a MetadataProbe<'a>,
     /// The lock from which this run starts.
     old: Lock,
     /// What this run has locked so far. Variants with equal requests share it.
@@ -246,13 +248,13 @@ impl Locker<'_> {
         let is_new = !lock.pypi.is_subset(&self.old.pypi) || !lock.conda.is_subset(&self.old.conda);
         if is_new {
             let target = variant.target.as_ref().map_or("this image".into(), ToString::to_string);
-            for departure in &variant.departures {
+            for departure in &variant.package_changes {
                 self.context.observer.notify(Event::Note(&format!("For {target}: {departure}")));
             }
         }
         self.new = Lock::union([&self.new, &lock]);
         Ok(LockedVariant {
-            record: provenance::files(self.found, &variant, &lock)?,
+            provenance: provenance::files(self.found, &variant, &lock)?,
             variant,
             lock,
             base,
@@ -283,7 +285,7 @@ impl Locker<'_> {
         base: Option<&BaseImage>,
         sdists: &[Metadata],
     ) -> Result<Lock> {
-        self.found.fit_to_bundle(variant, &self.old);
+        self.found.adapt_to_bundle(variant, &self.old);
         let sources = self.lock_sources(variant, base)?;
         self.solved.sources.extend(sources.clone());
         let mut lock = Lock { sources, ..self.lock_system(variant, base)? };
@@ -310,7 +312,7 @@ impl Locker<'_> {
 
     /// Fails under `--locked`. `reason` says why the lock would have to change.
     fn ensure_not_frozen(&self, reason: &str) -> Result<()> {
-        ensure!(self.policy != Policy::Frozen, stale_lock_error(reason));
+        ensure!(self.policy != LockPolicy::Frozen, stale_lock_error(reason));
         Ok(())
     }
 }

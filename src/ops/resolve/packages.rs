@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use bstr::ByteSlice;
 
 use super::solver_errors::explain;
-use super::{Locker, Policy, layer_closures, python, repos, requirements};
+use super::{LockPolicy, Locker, layer_closures, python, repos, requirements};
 use crate::base::digest::Digest;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::base::target::Vendor;
 use crate::format::binary::glibc_minor;
 use crate::format::blob::Stack;
@@ -59,7 +59,7 @@ impl Locker<'_> {
                         self.pypi_environment(variant, lock, base_python, minor, sdists)?;
                     let fetcher = &self.context.fetcher;
                     let mut solver =
-                        PypiSolver::new(fetcher, scratch.work()?, environment, &request)?;
+                        PypiSolver::new(fetcher, scratch.work_folder()?, environment, &request)?;
                     layer_closures::solve(&mut solver, request, preferred)
                 }
             }
@@ -108,7 +108,7 @@ impl Locker<'_> {
         {
             present.insert(glibc);
         }
-        let refresh = matches!(self.policy, Policy::Update(_)) && self.solved.conda.is_empty();
+        let refresh = matches!(self.policy, LockPolicy::Update(_)) && self.solved.conda.is_empty();
         let fetcher = &self.context.fetcher;
         let scratch = self.context.scratch()?;
         let mut solver =
@@ -164,7 +164,7 @@ impl Locker<'_> {
             Err(error) if error.is::<NeedsMetadata>() => Ok(Err(error)),
             solved => solved.map(Ok),
         };
-        let new = activity(self.context.observer, &label, attempt)
+        let new = with_activity(self.context.observer, &label, attempt)
             .map_err(|error| explain(error, variant, ecosystem))??;
         // A newer index with the same packages is no change, to the lock or to the image.
         Ok(match old {
@@ -223,7 +223,9 @@ fn request(
     lock: &Lock,
 ) -> Result<Option<Request>> {
     let base_digest = base.map(|base| base.image.digest());
-    let Some(mut request) = Request::of(variant, ecosystem, base_digest) else { return Ok(None) };
+    let Some(mut request) = Request::from_variant(variant, ecosystem, base_digest) else {
+        return Ok(None);
+    };
     request.repos = repos::requested(variant, ecosystem)?;
     let deb = |name| lock.packages(Ecosystem::Deb).find(|package| package.name == name);
     if requested_glibc(&request).is_none() {
@@ -246,7 +248,7 @@ fn request(
             let conda = lock.conda.iter().flat_map(|conda| conda.installs.values().flatten());
             let digests: BTreeSet<_> =
                 conda.chain(deb("python3")).map(|package| package.digest).collect();
-            request.present.insert(format!("__python={}", Digest::of_value(&digests).short()));
+            request.present.insert(format!("__python={}", Digest::from_value(&digests).short()));
         }
     }
     Ok(Some(request))
@@ -254,9 +256,9 @@ fn request(
 
 /// Whether a layer requires a CPU build of the conda package that `constraint` is about.
 fn requires_cpu_build(variant: &Variant, constraint: &str) -> bool {
-    let name = Ecosystem::Conda.package_in(constraint);
+    let name = Ecosystem::Conda.package_name(constraint);
     requirements(variant, Ecosystem::Conda).any(|(_, requirement)| {
-        Ecosystem::Conda.package_in(requirement) == name && requirement.contains("cpu")
+        Ecosystem::Conda.package_name(requirement) == name && requirement.contains("cpu")
     })
 }
 

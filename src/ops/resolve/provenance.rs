@@ -22,7 +22,7 @@ pub const NATIVE_SOURCES: &str = "usr/share/imgbuild-sources";
 /// Returns the files of a project that has just what `variant` uses. Only the `path` sources that
 /// lie among the recipes are included, such as patches, so that a user's checkout is never
 /// published.
-pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
+pub fn project_files(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
     // The order is reversed because a spec may extend the catalogue's spec of its own name.
     for file in variant.files.iter().rev() {
@@ -38,14 +38,14 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
         for repo in layer.repos.values() {
             if let Key::File(key) = &repo.value.key
                 && let Some((path, bytes)) =
-                    found.project.among_recipes(key).zip(project::read(key)?)
+                    found.project.recipe_relative_path(key).zip(project::read(key)?)
             {
                 files.insert_bytes(path.as_os_str().as_bytes(), bytes);
             }
         }
         for (_, source) in layer.sources() {
             if let SourceAddress::Path { location, selection, .. } = &source.value
-                && let Some(path) = found.project.among_recipes(location)
+                && let Some(path) = found.project.recipe_relative_path(location)
             {
                 PathSource::read(source, location, selection)?.add_to(&mut files, &path);
             }
@@ -57,7 +57,7 @@ pub fn project(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<File
 /// Returns all the files that go into [`FOLDER`].
 pub fn files(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Result<FileSet> {
     let mut files = FileSet::default();
-    files.graft(RECIPES, &project(found, variant, lock)?);
+    files.insert_under(RECIPES, &project_files(found, variant, lock)?);
     files.insert_bytes(
         &sbom::PATH[FOLDER.len() + 1..],
         sbom::spdx(&found.spec.name, variant, lock)?,

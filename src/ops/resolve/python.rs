@@ -9,12 +9,12 @@ use crate::format::blob::Stack;
 use crate::image::base_image::BaseImage;
 use crate::net::fetch::Download;
 use crate::packages::pypi::installed::{BasePython, Distribution, Distributions};
-use crate::packages::pypi::metadata::{Metadata, in_force};
+use crate::packages::pypi::metadata::{Metadata, applicable_requirements};
 use crate::packages::pypi::{Environment, Interpreter, PresentKind, PresentPackage, from_conda};
 use crate::recipe::lock::{Lock, Package, Resolution};
 use crate::recipe::spec::python::marker_environment;
 use crate::recipe::spec::{
-    DEFAULT_PATH, Ecosystem, PROJECT_LAYER, Python, PythonFrom, Variant, Written,
+    DEFAULT_PATH, Ecosystem, PROJECT_LAYER, Python, PythonFrom, Spanned, Variant,
 };
 
 /// An image's Python, with the packages that conda and the base image give it.
@@ -84,7 +84,7 @@ impl Locker<'_> {
         variant: &Variant,
         lock: &Lock,
         base: Option<BasePython>,
-        needed_by: &Written<()>,
+        needed_by: &Spanned<()>,
     ) -> Result<InstalledPython> {
         let locked =
             |ecosystem, name: &str| lock.packages(ecosystem).find(|package| package.name == name);
@@ -132,11 +132,11 @@ impl Locker<'_> {
         let markers = marker_environment(&python.version.parse()?);
         let frameworks = &variant.gpu_rules.frameworks;
         let required_by_spec: BTreeSet<_> = requirements(variant, Ecosystem::Pypi)
-            .filter(|(_, requirement)| self.found.spec.holds(requirement))
-            .map(|(_, requirement)| Ecosystem::Pypi.package_in(requirement))
+            .filter(|(_, requirement)| self.found.spec.has_pypi_entry(requirement))
+            .map(|(_, requirement)| Ecosystem::Pypi.package_name(requirement))
             .collect();
         let needs_framework = |requires: &[String]| {
-            let needed = in_force(requires, &markers);
+            let needed = applicable_requirements(requires, &markers);
             needed.iter().any(|requirement| frameworks.contains(&requirement.name.to_string()))
         };
         let mut present = BTreeMap::new();
@@ -160,7 +160,7 @@ impl Locker<'_> {
         let downloads: Vec<_> = packages
             .iter()
             .filter(|package| store.note::<Distributions>(&cache_key(package)).is_none())
-            .map(|package| Download::of(package, channel(package), None))
+            .map(|package| Download::from_package(package, channel(package), None))
             .collect();
         self.context.fetcher.fetch_all(&downloads)?;
         packages
@@ -198,7 +198,10 @@ impl Locker<'_> {
             .iter()
             .filter(|layer| layer.script.is_some())
             .map(|layer| {
-                (layer.name.clone(), layer.sees.iter().chain([&layer.name]).cloned().collect())
+                (
+                    layer.name.clone(),
+                    layer.visible_layers.iter().chain([&layer.name]).cloned().collect(),
+                )
             })
             .collect();
         Ok(Environment {
@@ -229,7 +232,7 @@ fn add_built_packages(variant: &Variant, present: &mut BTreeMap<String, PresentP
         present.insert(supply.value.name.clone(), package);
     }
     for build in
-        builds.iter().filter(|build| build.is_direct() && !build.has_recipe && build.is_described())
+        builds.iter().filter(|build| build.is_direct() && !build.has_recipe && build.has_metadata())
     {
         // The package's own requirements are among the variant's already. Those of its extras are
         // kept here, because another package may require more extras.

@@ -13,7 +13,7 @@ use crate::net::fetch::debian_codename;
 use crate::packages::conda::channel_in;
 use crate::packages::deb::AptRepo;
 use crate::recipe::lock::{CONDA_FORGE, RepoRequest};
-use crate::recipe::spec::{self, Ecosystem, Key, Layer, Repo, Variant, Written};
+use crate::recipe::spec::{self, Ecosystem, Key, Layer, Repo, Spanned, Variant};
 use crate::system::project;
 
 const DEBIAN_KEYRING: &str = "usr/share/keyrings/debian-archive-keyring.gpg";
@@ -21,14 +21,14 @@ const DEBIAN_KEYRING: &str = "usr/share/keyrings/debian-archive-keyring.gpg";
 /// Merges the declarations of all layers. A layer's own replaces that of a layer which it sees.
 fn declared<T: PartialEq>(
     variant: &Variant,
-    declarations: impl Fn(&Layer) -> &BTreeMap<String, Written<T>>,
-) -> Result<BTreeMap<&String, &Written<T>>> {
+    declarations: impl Fn(&Layer) -> &BTreeMap<String, Spanned<T>>,
+) -> Result<BTreeMap<&String, &Spanned<T>>> {
     let mut repos = BTreeMap::new();
     for layer in &variant.layers {
         for (name, repo) in declarations(layer) {
             if let Some((earlier, declarer)) = repos.insert(name, (repo, &layer.name))
                 && earlier != repo
-                && !layer.sees.contains(declarer)
+                && !layer.visible_layers.contains(declarer)
             {
                 let problem = format!(
                     "`{declarer}` and `{}` mean different repositories by `{name}`",
@@ -191,8 +191,8 @@ impl Locker<'_> {
         suites: Vec<String>,
         key: Vec<u8>,
     ) -> Result<AptRepo> {
-        let address = self.context.fetcher.mirrors.repo(name, address)?;
-        self.context.fetcher.permit(&address).context("cannot choose Debian packages")?;
+        let address = self.context.fetcher.mirrors.index_url(name, address)?;
+        self.context.fetcher.check_offline(&address).context("cannot choose Debian packages")?;
         Ok(AptRepo {
             name: name.into(),
             address,

@@ -5,7 +5,7 @@ use url::Url;
 
 use super::{LockedVariant, requirements};
 use crate::base::digest::Digest;
-use crate::net::fetch::{Fetcher, Needs};
+use crate::net::fetch::{Fetcher, RequiredUrls};
 use crate::packages::pypi::uv;
 use crate::recipe::lock::{BUILT, BY_URL, CONDA_FORGE, PYPI, RepoRequest};
 use crate::recipe::spec::{Ecosystem, Key, Layer, SourceAddress, Variant};
@@ -13,12 +13,12 @@ use crate::system::host;
 
 struct Collector<'a> {
     fetcher: &'a Fetcher<'a>,
-    needs: &'a mut Needs,
+    needs: &'a mut RequiredUrls,
 }
 
 impl Collector<'_> {
     fn add_repo(&mut self, name: &str, address: Option<&Url>, date: Option<jiff::Timestamp>) {
-        let addresses = match self.fetcher.mirrors.addresses(name, address, "", date) {
+        let addresses = match self.fetcher.mirrors.package_urls(name, address, "", date) {
             Ok(addresses) => addresses,
             // uv's default index is not known until uv has run once.
             Err(_)
@@ -34,7 +34,7 @@ impl Collector<'_> {
 
     fn add_url(&mut self, name: &str, url: &str) {
         if let Ok(url) = Url::parse(url) {
-            self.needs.insert(name.into(), vec![self.fetcher.mirrors.redirect(&url)]);
+            self.needs.insert(name.into(), vec![self.fetcher.mirrors.rewrite_url(&url)]);
         }
     }
 
@@ -48,7 +48,11 @@ impl Collector<'_> {
 }
 
 /// Adds every host that is contacted when `variant` is locked for the first time.
-pub fn add_for_locking(fetcher: &Fetcher<'_>, variant: &Variant, needs: &mut Needs) -> Result<()> {
+pub fn add_for_locking(
+    fetcher: &Fetcher<'_>,
+    variant: &Variant,
+    needs: &mut RequiredUrls,
+) -> Result<()> {
     let mut collector = Collector { fetcher, needs };
     let is_used = |ecosystem| requirements(variant, ecosystem).next().is_some();
     let now = jiff::Timestamp::try_from(host::now())?;
@@ -83,11 +87,11 @@ pub fn add_for_locking(fetcher: &Fetcher<'_>, variant: &Variant, needs: &mut Nee
 
 impl LockedVariant {
     /// Adds the host of each locked file for which `is_missing` is true.
-    pub fn needs(
+    pub fn add_required_hosts(
         &self,
         fetcher: &Fetcher<'_>,
         is_missing: impl Fn(Digest) -> bool,
-        needs: &mut Needs,
+        needs: &mut RequiredUrls,
     ) {
         let mut collector = Collector { fetcher, needs };
         let layers = &self.variant.layers;
@@ -113,7 +117,7 @@ impl LockedVariant {
                 }
             }
         }
-        if uv::installer().any(|package| is_missing(package.digest)) {
+        if uv::pinned_packages().any(|package| is_missing(package.digest)) {
             collector.add_repo(CONDA_FORGE, None, None);
         }
         for locked in self.lock.sources.iter().filter(|locked| is_missing(locked.digest)) {

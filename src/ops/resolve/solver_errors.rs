@@ -13,9 +13,10 @@ pub fn explain(error: anyhow::Error, variant: &Variant, ecosystem: Ecosystem) ->
     let Some(Unsolvable(explanation)) = error.downcast_ref() else { return error };
     let words = explanation.split(|c: char| !c.is_alphanumeric() && !"-_.+".contains(c));
     let words: BTreeSet<_> =
-        words.map(|word| ecosystem.package_in(word.trim_end_matches('.'))).collect();
+        words.map(|word| ecosystem.package_name(word.trim_end_matches('.'))).collect();
     let is_mentioned = |entry: &str| {
-        let name = ecosystem.package_in(PypiEntry::parse(entry).requirement().unwrap_or_default());
+        let name =
+            ecosystem.package_name(PypiEntry::parse(entry).requirement().unwrap_or_default());
         !name.is_empty() && words.contains(&name)
     };
 

@@ -10,11 +10,11 @@ use url::Url;
 use super::{Locker, repos};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
-use crate::base::event::activity;
+use crate::base::event::with_activity;
 use crate::image::base_image::BaseImage;
 use crate::packages::deb;
 use crate::packages::pypi::index::{Index, Link};
-use crate::packages::pypi::metadata::normal_version;
+use crate::packages::pypi::metadata::normalize_version;
 use crate::recipe::lock::{LockedSource, PYPI, SourceOrigin};
 use crate::recipe::spec::{Ecosystem, Source, SourceAddress, Variant};
 use crate::sources::git::{self, History};
@@ -80,14 +80,15 @@ impl Locker<'_> {
     ) -> Result<ResolvedSource> {
         let key = Some(lookup_key(source, variant)?);
         let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
-        let known = self.solved.sources.iter().chain(kept).find(|known| known.origin.ask == key);
+        let known =
+            self.solved.sources.iter().chain(kept).find(|known| known.origin.request == key);
         if let Some(LockedSource { origin, digest, size, .. }) = known {
             return Ok(ResolvedSource { origin: origin.clone(), digest: *digest, size: *size });
         }
         self.ensure_not_frozen(&format!("the source `{name}` is not in it"))?;
         let label = format!("look up {name}");
         let result =
-            activity(self.context.observer, &label, || self.look_up(source, variant, base));
+            with_activity(self.context.observer, &label, || self.look_up(source, variant, base));
         let mut resolved = result.map_err(|mut error| {
             if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
                 diagnostic.place.get_or_insert(source.place().into());
@@ -96,13 +97,13 @@ impl Locker<'_> {
         })?;
         // A newer index with the same file is no change.
         let unchanged = self.old.sources.iter().find(|old| {
-            old.origin.ask == key
+            old.origin.request == key
                 && old.digest == resolved.digest
                 && old.origin.commit == resolved.origin.commit
         });
         match unchanged {
             Some(old) => resolved.origin = old.origin.clone(),
-            None => resolved.origin.ask = key,
+            None => resolved.origin.request = key,
         }
         Ok(resolved)
     }
@@ -136,7 +137,7 @@ impl Locker<'_> {
     ) -> Result<ResolvedSource> {
         let fetcher = &self.context.fetcher;
         let mut commits = git::Commits::default();
-        let (digest, size) = fetcher.keep(|out| {
+        let (digest, size) = fetcher.write_to_store(|out| {
             commits = git::export(fetcher, address, rev, has_submodules, history, out)?;
             Ok(())
         })?;
@@ -185,9 +186,9 @@ impl Locker<'_> {
                 break;
             }
         }
-        let wanted = Some(normal_version(version));
+        let wanted = Some(normalize_version(version));
         let link =
-            sdists.iter().find(|link| link.sdist_version(project).map(normal_version) == wanted);
+            sdists.iter().find(|link| link.sdist_version(project).map(normalize_version) == wanted);
         let Some(link) = link else { bail!(missing_sdist(&index, project, version, &sdists)) };
         let (digest, size) = fetcher.fetch_unlocked(&link.url)?;
         let stated = link.url.fragment().and_then(|fragment| fragment.strip_prefix("sha256="));
@@ -229,7 +230,7 @@ impl Locker<'_> {
         }
 
         let fetch = || self.context.fetcher.fetch_unlocked(url);
-        let (digest, size) = activity(self.context.observer, &format!("fetch {name}"), fetch)
+        let (digest, size) = with_activity(self.context.observer, &format!("fetch {name}"), fetch)
             .with_context(|| source.error(format!("cannot fetch the source `{name}`")))?;
         ensure!(
             stated.is_none_or(|stated| stated == digest),
@@ -259,7 +260,7 @@ fn missing_sdist(index: &Index, project: &str, version: &str, sdists: &[Link]) -
 /// Returns the text by which the lock recognizes a source: the source as it is written, and the
 /// repositories in which it would be looked up.
 fn lookup_key(source: &Source, variant: &Variant) -> Result<String> {
-    let mut words: Vec<_> = source.value.ask().into_iter().collect();
+    let mut words: Vec<_> = source.value.request().into_iter().collect();
     match &source.value {
         SourceAddress::Sdist { name, .. } => {
             let indexes = Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, name);

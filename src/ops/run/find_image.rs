@@ -8,11 +8,11 @@ use super::RunRequest;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::target::Target;
-use crate::format::oci::{Form, Reference};
+use crate::format::oci::{LocalFormat, Reference};
 use crate::image::outputs::{Format, Outputs};
 use crate::image::variant::Selector;
 use crate::image::{Location, NameOrLocation};
-use crate::ops::launch::Runnable;
+use crate::ops::launch::RunnableImage;
 use crate::ops::pull::{Destination, pull_to};
 use crate::ops::request::RuntimeLimits;
 use crate::ops::{GlobalContext, export};
@@ -34,7 +34,7 @@ pub fn find_image(
     runtime: Runtime,
     devices: &[Target],
     pulling: Pulling,
-) -> Result<Runnable> {
+) -> Result<RunnableImage> {
     let format = Format::for_runtime(runtime);
     let location = match request.image.parse()? {
         NameOrLocation::Location(location) => location,
@@ -44,15 +44,15 @@ pub fn find_image(
         }
     };
     match (location, format) {
-        (Location::File(path), Format::Sif | Format::Sqsh) => Runnable::from_file(&path),
+        (Location::File(path), Format::Sif | Format::Sqsh) => RunnableImage::from_file(&path),
         (
-            Location::Reference(Reference::Local { form: Form::Layout, path, tag: None }),
+            Location::Reference(Reference::Local { form: LocalFormat::Layout, path, tag: None }),
             Format::Oci,
         ) => open(global, &path),
         (Location::Reference(reference), Format::Sif) if pulling == Pulling::Allowed => {
             let path = pull_into_scratch(global, &request.image, &reference, devices)
                 .with_context(|| format!("cannot pull `{}`", request.image))?;
-            Runnable::from_file(path.as_ref())
+            RunnableImage::from_file(path.as_ref())
         }
         _ => bail!(
             Diagnostic::bad_input(format!(
@@ -69,14 +69,14 @@ pub fn find_image(
     }
 }
 
-fn open(global: &GlobalContext<'_>, path: &Path) -> Result<Runnable> {
+fn open(global: &GlobalContext<'_>, path: &Path) -> Result<RunnableImage> {
     if !path.is_dir() {
-        return Runnable::from_file(path);
+        return RunnableImage::from_file(path);
     }
     // Ranks should write nothing to the store, so the layout is imported only if it has to be.
-    Runnable::from_stored_layout(&Config::load()?.store, path).or_else(|_| {
+    RunnableImage::from_stored_layout(&Config::load()?.store, path).or_else(|_| {
         let limits = RuntimeLimits { jobs: None, offline: true };
-        global.with_store(limits, |context| Runnable::import_layout(context, path))
+        global.with_store(limits, |context| RunnableImage::import_layout(context, path))
     })
 }
 
@@ -88,11 +88,11 @@ fn pull_into_scratch(
     devices: &[Target],
 ) -> Result<String> {
     global.with_store(RuntimeLimits::default(), |context| {
-        let identity = Digest::of_value(&(written, std::env::current_dir()?));
+        let identity = Digest::from_value(&(written, std::env::current_dir()?));
         let _exclusive = context.store.lock(identity, || ());
         let path = context.scratch()?.image_path(identity);
         let selector = Selector::Detected(&|| devices.to_vec());
         let destination = Destination::File(&path);
-        Ok(pull_to(context, reference, &selector, None, export::Form::Sif, destination)?.path)
+        Ok(pull_to(context, reference, &selector, None, export::FileFormat::Sif, destination)?.path)
     })
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 pub(super) use find_image::{Pulling, find_image};
 
 use super::GlobalContext;
-use super::launch::{self, Bind, Checkout, Gpus, Invocation, WritableEnv, installed_runtime};
+use super::launch::{self, Bind, DevCheckout, Gpus, Invocation, WritableEnv, installed_runtime};
 use super::request::TargetRequest;
 use crate::recipe::spec::Runtime;
 
@@ -25,7 +25,7 @@ pub struct RunRequest {
     pub binds: Vec<Bind>,
     /// A variable with no value is passed on from the shell.
     pub env: Vec<(String, Option<String>)>,
-    pub checkouts: Vec<Checkout>,
+    pub checkouts: Vec<DevCheckout>,
     pub writable_env: WritableEnv,
     pub skips_check: bool,
     /// If this is empty, the image's own command runs.
@@ -35,21 +35,21 @@ pub struct RunRequest {
 /// The caller starts the command, or prints it.
 pub fn run(global: &GlobalContext<'_>, request: &RunRequest) -> Result<Invocation> {
     let settings = request.resolve()?;
-    let gpus = Gpus::find(&settings);
+    let gpus = Gpus::detect(&settings);
     let image = find_image(global, request, settings.runtime, &gpus.kinds, Pulling::Allowed)?;
     launch::prepare(&image, &settings, &gpus, global.observer)
 }
 
 impl RunRequest {
     /// Reads the site's profile, and chooses the runtime.
-    pub(super) fn resolve(&self) -> Result<launch::Request> {
+    pub(super) fn resolve(&self) -> Result<launch::LaunchRequest> {
         let (site, _) = self.target.resolve()?;
         let mut site = site.unwrap_or_default();
         let runtime = self.runtime.or(site.runtime).or_else(installed_runtime);
         if self.runtime.is_some() && self.runtime != site.runtime {
             site = site.without_runtime();
         }
-        Ok(launch::Request {
+        Ok(launch::LaunchRequest {
             site,
             runtime: runtime.unwrap_or(Runtime::Apptainer),
             runtime_options: self.runtime_options.clone(),

@@ -5,16 +5,16 @@ use std::path::{Component, Path};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::base::byte_range::MAX_PIECE;
+use crate::base::byte_range::MAX_READ_SIZE;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::image_path::is_inside;
 use crate::format::oci::{Image, label};
 use crate::format::tree::{Entry, Kind};
-use crate::image::{Depth, Files, Opened};
+use crate::image::{Files, Opened, ScanMode};
 use crate::ops::Context;
-use crate::ops::compare::{self, Difference, DifferingFile};
-use crate::ops::export::{Form, write_file};
+use crate::ops::compare::{self, DifferingFile, StepDifference};
+use crate::ops::export::{FileFormat, write_file};
 use crate::ops::request::BuildRequest;
 use crate::ops::resolve::provenance;
 use crate::sources::file_set::{Content, FileSet};
@@ -60,9 +60,9 @@ fn read_recipes(files: &Files) -> Result<FileSet> {
         match node.kind {
             Kind::File { size, .. } => {
                 let mut bytes = Vec::new();
-                for offset in (0..size).step_by(usize::try_from(MAX_PIECE)?) {
+                for offset in (0..size).step_by(usize::try_from(MAX_READ_SIZE)?) {
                     let piece =
-                        files.with_file(&path, |file| file.after(offset)?.head(MAX_PIECE))?;
+                        files.with_file(&path, |file| file.skip(offset)?.head(MAX_READ_SIZE))?;
                     bytes.extend(piece.unwrap_or_default());
                 }
                 recipes.insert(Entry::file(name, mode, &bytes), Content::Memory(bytes));
@@ -83,33 +83,34 @@ pub fn differences(
     context: &Context<'_>,
     original: &Opened,
     rebuilt: &Image,
-) -> Result<Vec<Difference>> {
-    let work = context.scratch()?.work()?;
+) -> Result<Vec<StepDifference>> {
+    let work = context.scratch()?.work_folder()?;
     let (files, other_cause) = if let Some(sif) = &original.sif {
         let rebuilt_sif = work.path.join("again.sif");
-        let digest = write_file(context, rebuilt, Form::Sif, &rebuilt_sif, || Ok(()))?;
-        let (original_digest, _) = Digest::of_reader(fs_err::File::open(sif)?.file())?;
+        let digest = write_file(context, rebuilt, FileFormat::Sif, &rebuilt_sif, || Ok(()))?;
+        let (original_digest, _) = Digest::from_reader(fs_err::File::open(sif)?.file())?;
         if digest == original_digest {
             return Ok(Vec::new());
         }
-        let files = Files::at(&rebuilt_sif, Depth::Glance)?;
+        let files = Files::open(&rebuilt_sif, ScanMode::Lazy)?;
         (files, "the SIF around the files, which a signature or an overlay changes")
     } else {
         // The config names the tar of each blob, however a registry has compressed it.
         if original.image.as_ref().is_some_and(|image| image.config_json == rebuilt.config_json) {
             return Ok(Vec::new());
         }
-        let files = Files::of_image(context.store, rebuilt, Depth::Glance)?;
+        let files = Files::from_image(context.store, rebuilt, ScanMode::Lazy)?;
         (files, "the config, or how the files are packed")
     };
 
     let mut by_step: BTreeMap<String, Vec<_>> = BTreeMap::new();
     for file in compare::files(&original.files, &files)? {
-        let step = files.maker(&file.path).map_or_else(|| "no step".into(), ToString::to_string);
+        let step =
+            files.created_by(&file.path).map_or_else(|| "no step".into(), ToString::to_string);
         by_step.entry(step).or_default().push(DifferingFile { file, cause: None });
     }
     if by_step.is_empty() {
         by_step.insert(other_cause.into(), Vec::new());
     }
-    Ok(by_step.into_iter().map(|(step, files)| Difference { step, files }).collect())
+    Ok(by_step.into_iter().map(|(step, files)| StepDifference { step, files }).collect())
 }

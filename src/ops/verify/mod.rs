@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 use serde::Serialize;
 
 use super::build::{self, Build, Progress};
-use super::compare::Difference;
+use super::compare::StepDifference;
 use super::locked_spec::LockedSpec;
 use super::request::{BuildRequest, DEFAULT_OUT};
 use super::{Context, GlobalContext, bundle};
@@ -31,7 +31,7 @@ pub struct VerifyResult {
     pub digests: Vec<Digest>,
     /// The number of steps that were compared.
     pub steps: usize,
-    pub differences: Vec<Difference>,
+    pub differences: Vec<StepDifference>,
 }
 
 /// `request.spec` may also name an image, which is then built from the recipes that it carries.
@@ -50,8 +50,8 @@ pub fn verify(global: &GlobalContext<'_>, request: &BuildRequest) -> Result<Veri
         spec.save_lock()?;
         let build = spec.plan(OPTIONS)?;
         let progress = build.run_every_step()?;
-        let steps: Vec<_> = build.repeatable().collect();
-        VerifyResult::new(&build, &progress, build.repeat(&steps, &progress)?)
+        let steps: Vec<_> = build.rerunnable_steps().collect();
+        VerifyResult::new(&build, &progress, build.rerun_and_compare(&steps, &progress)?)
     })
 }
 
@@ -67,7 +67,7 @@ fn verify_image(
     );
     global.with_store(request.limits, |context| {
         let original = Opened::open(&context.fetcher, image, request.targets.first())?;
-        let project = context.scratch()?.work()?;
+        let project = context.scratch()?.work_folder()?;
         let recorded = image::unpack_recipes(&original, &project.path)?;
         let request = BuildRequest {
             spec: project.path.join(&recorded.spec).display().to_string(),
@@ -89,8 +89,8 @@ fn rebuild(
     let progress = build.run_every_step()?;
     // A stored result proves nothing, since it may be the very one that is in doubt.
     let was_cached = |id: &usize| progress.get(*id).is_some_and(|done| !done.ran);
-    let cached: Vec<_> = build.repeatable().filter(was_cached).collect();
-    let mut differences = build.repeat(&cached, &progress)?;
+    let cached: Vec<_> = build.rerunnable_steps().filter(was_cached).collect();
+    let mut differences = build.rerun_and_compare(&cached, &progress)?;
     differences.extend(image::differences(context, original, &build.image(0, &progress)?)?);
     VerifyResult::new(&build, &progress, differences)
 }
@@ -108,12 +108,16 @@ fn hint_at_missing_inputs(mut error: anyhow::Error) -> anyhow::Error {
 }
 
 impl VerifyResult {
-    fn new(build: &Build<'_>, progress: &Progress, differences: Vec<Difference>) -> Result<Self> {
+    fn new(
+        build: &Build<'_>,
+        progress: &Progress,
+        differences: Vec<StepDifference>,
+    ) -> Result<Self> {
         let digest = |variant| Ok(build.image(variant, progress)?.digest());
         Ok(Self {
             reproducible: differences.is_empty(),
             digests: (0..build.plan.images.len()).map(digest).collect::<Result<_>>()?,
-            steps: build.repeatable().count(),
+            steps: build.rerunnable_steps().count(),
             differences,
         })
     }

@@ -43,7 +43,7 @@ impl AsRef<PackageRecord> for Extracted<'_> {
 }
 
 /// Installs `packages`, each of which comes with the path of its file.
-pub fn link(packages: &[(Package, PathBuf)]) -> Result<()> {
+pub fn install(packages: &[(Package, PathBuf)]) -> Result<()> {
     let mut extracted = extract_all(packages)?;
     extracted.sort_by_key(|extracted| extracted.package);
     // Where two packages have the same path, the one that depends on the other wins.

@@ -13,7 +13,7 @@ use url::Url;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::compression::decompress;
-use crate::net::fetch::{Fetcher, Missing, join};
+use crate::net::fetch::{Fetcher, NotFound, join};
 use crate::recipe::lock::{CONDA_FORGE, RepoRequest};
 use crate::storage::scratch::Scratch;
 use crate::system::atomic_file::{self, AtomicFile};
@@ -43,8 +43,8 @@ pub fn load(
     }
     let mut indexes = Vec::new();
     for (_, name, address) in channels {
-        let address = fetcher.mirrors.repo(name, address.as_ref())?;
-        let cache = scratch.index_folder(Digest::of(address.as_str()))?;
+        let address = fetcher.mirrors.index_url(name, address.as_ref())?;
+        let cache = scratch.index_folder(Digest::from_content(address.as_str()))?;
         let subdirs = load_channel(fetcher, name, &address, &cache, refresh).with_context(|| {
             Diagnostic::failure(format!("cannot fetch the index of the channel `{name}`")).hint(
                 format!(
@@ -79,7 +79,7 @@ fn load_channel(
             // A channel other than conda-forge needs only one of the two subdirs.
             let is_optional = name != CONDA_FORGE && (number == 0 || !indexes.is_empty());
             match download(fetcher, &join(address, subdir), &path) {
-                Err(error) if error.is::<Missing>() && is_optional => continue,
+                Err(error) if error.is::<NotFound>() && is_optional => continue,
                 result => result?,
             }
         }
@@ -90,15 +90,15 @@ fn load_channel(
 
 /// Writes the decompressed index of `subdir` to `path`.
 fn download(fetcher: &Fetcher<'_>, subdir: &Url, path: &Path) -> Result<()> {
-    let download = AtomicFile::new(atomic_file::folder_of(path), atomic_file::WRITABLE)?;
+    let download = AtomicFile::new(atomic_file::parent_folder(path), atomic_file::WRITABLE)?;
     match fetcher.fetch_index(&join(subdir, "repodata.json.zst"), download.file()) {
-        Err(error) if error.is::<Missing>() => {
+        Err(error) if error.is::<NotFound>() => {
             fetcher.fetch_index(&join(subdir, "repodata.json"), download.file())?;
         }
         result => result?,
     }
     download.file().rewind()?;
-    let mut index = AtomicFile::new(atomic_file::folder_of(path), atomic_file::WRITABLE)?;
+    let mut index = AtomicFile::new(atomic_file::parent_folder(path), atomic_file::WRITABLE)?;
     io::copy(&mut decompress(BufReader::new(download.file()))?, &mut index)?;
     index.commit(path)
 }

@@ -20,7 +20,7 @@ use super::pinned_apt::PinnedApt;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::net::fetch::Fetcher;
-use crate::storage::scratch::{Scratch, Work};
+use crate::storage::scratch::{Scratch, WorkFolder};
 use crate::system::host;
 
 const SETTINGS: &str = r#"
@@ -78,7 +78,7 @@ pub struct AptState {
     /// The lock on the folder, which one solver uses at a time.
     handle: File,
     /// A temporary folder, which is used where the file system has no locks.
-    _temporary: Option<Work>,
+    _temporary: Option<WorkFolder>,
     pinned_apt: Option<PinnedApt>,
 }
 
@@ -92,11 +92,11 @@ impl AptState {
         kind: IndexKind,
         status: &[u8],
     ) -> Result<Self> {
-        let mut folder = scratch.index_folder(Digest::of_value(&(&repos, kind)))?;
+        let mut folder = scratch.index_folder(Digest::from_value(&(&repos, kind)))?;
         let mut handle = File::open(&folder)?;
         let mut temporary = None;
         if handle.lock().is_err() {
-            let work = scratch.work()?;
+            let work = scratch.work_folder()?;
             folder.clone_from(&work.path);
             handle = File::open(&folder)?;
             temporary = Some(work);

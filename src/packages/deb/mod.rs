@@ -24,7 +24,7 @@ fn placeholder_control(name: &str, version: &str) -> String {
 }
 
 /// Returns the name and the version of each installed package in dpkg's list.
-pub fn installed(status: &Deb822) -> impl Iterator<Item = (String, String)> {
+pub fn installed_packages(status: &Deb822) -> impl Iterator<Item = (String, String)> {
     status
         .iter()
         .filter(|record| record.get("Status").is_some_and(|state| state.ends_with(" installed")))

@@ -47,12 +47,13 @@ pub struct PinnedApt {
 
 impl PinnedApt {
     pub fn open(fetcher: &Fetcher<'_>, scratch: &Scratch) -> Result<Self> {
-        let root =
-            scratch.tool(Digest::of_value(&(PINS, WRAPPER_SCRIPT, PROGRAMS, METHODS)), |root| {
+        let root = scratch.tool_folder(
+            Digest::from_value(&(PINS, WRAPPER_SCRIPT, PROGRAMS, METHODS)),
+            |root| {
                 let Pins { date, packages } = toml::from_str(PINS)?;
                 let downloads: Vec<_> = packages
                     .iter()
-                    .map(|package| Download::of(package, None, Some(date)))
+                    .map(|package| Download::from_package(package, None, Some(date)))
                     .collect();
                 fetcher.fetch_all(&downloads)?;
                 for package in packages {
@@ -64,7 +65,8 @@ impl PinnedApt {
                 }
                 write_wrappers(&root.join("programs"), "usr/bin", &PROGRAMS)?;
                 write_wrappers(&root.join("methods"), "usr/lib/apt/methods", &METHODS)
-            });
+            },
+        );
         Ok(Self { root: root.context("this machine has no apt, and none could be fetched")? })
     }
 

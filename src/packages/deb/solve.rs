@@ -87,7 +87,7 @@ impl AptSolver {
             AptState::open(fetcher, scratch, repos, IndexKind::Binaries, status.as_bytes())?;
         let supplied = supplied.into_keys().map(String::from).collect();
         Ok(Self {
-            present: super::installed(&list).collect(),
+            present: super::installed_packages(&list).collect(),
             supplied,
             priority_pins: state.priority_pins()?,
             state,
@@ -100,12 +100,11 @@ impl AptSolver {
 
     /// Solves with the `preferred` versions as the only ones of their packages.
     fn solve_with(&self, problem: &Problem<'_>, preferred: &[Package]) -> Result<Vec<Package>> {
-        let requirements = problem
-            .requirements
-            .iter()
-            .filter(|requirement| !self.supplied.contains(&Ecosystem::Deb.package_in(requirement)));
+        let requirements = problem.requirements.iter().filter(|requirement| {
+            !self.supplied.contains(&Ecosystem::Deb.package_name(requirement))
+        });
         let is_required = |name: &str| {
-            requirements.clone().any(|requirement| Ecosystem::Deb.package_in(requirement) == name)
+            requirements.clone().any(|requirement| Ecosystem::Deb.package_name(requirement) == name)
         };
         let kept = self.present.iter().filter(|(name, _)| !is_required(name));
         let chosen =

@@ -5,17 +5,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::metadata::normal_version;
+use super::metadata::normalize_version;
 use crate::recipe::spec::Ecosystem;
 
 /// Returns the normalized package name in a wheel's file name.
 pub fn wheel_name(wheel: &Path) -> String {
-    Ecosystem::Pypi.package_in(&file_name_part(wheel, 0))
+    Ecosystem::Pypi.package_name(&file_name_part(wheel, 0))
 }
 
 /// Returns the normalized version in a wheel's file name.
 pub fn wheel_version(wheel: &Path) -> String {
-    normal_version(&file_name_part(wheel, 1))
+    normalize_version(&file_name_part(wheel, 1))
 }
 
 fn file_name_part(wheel: &Path, number: usize) -> String {

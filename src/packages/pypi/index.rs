@@ -8,7 +8,7 @@ use url::Url;
 
 use super::uv;
 use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::{Fetcher, Missing, join};
+use crate::net::fetch::{Fetcher, NotFound, join};
 use crate::recipe::lock::{PYPI, RepoRequest};
 use crate::recipe::spec::Ecosystem;
 use crate::system::host;
@@ -54,7 +54,7 @@ impl Index {
 
     /// Returns the URL from which the index is read, which may be that of a mirror.
     pub fn url(&self, fetcher: &Fetcher<'_>) -> Result<Url> {
-        match fetcher.mirrors.mirror(&self.name, self.address.as_ref()) {
+        match fetcher.mirrors.repo_url(&self.name, self.address.as_ref()) {
             Some(url) => Ok(url),
             None if self.name == PYPI => uv::default_index(fetcher),
             None => Err(anyhow!("the index `{}` has no address", self.name)),
@@ -71,8 +71,8 @@ impl Index {
         {
             return local_page(&path);
         }
-        match fetcher.page(&url) {
-            Err(error) if error.is::<Missing>() => Ok((url, String::new())),
+        match fetcher.fetch_page(&url) {
+            Err(error) if error.is::<NotFound>() => Ok((url, String::new())),
             page => page.with_context(|| format!("cannot read the index `{}`", self.name)),
         }
     }
@@ -99,7 +99,7 @@ impl Link {
         let stem =
             SDIST_EXTENSIONS.iter().find_map(|extension| self.file.strip_suffix(extension))?;
         let (name, version) = stem.rsplit_once('-')?;
-        (Ecosystem::Pypi.package_in(name) == project).then_some(version)
+        (Ecosystem::Pypi.package_name(name) == project).then_some(version)
     }
 }
 

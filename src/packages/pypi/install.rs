@@ -22,7 +22,7 @@ const UV_CACHE: &str = "/.imgbuild-uv";
 /// Installs the `fetched` wheels, and those of `built`, which the layers beneath have made.
 /// `uv_packages` are the files of uv's own conda packages.
 pub fn install(uv_packages: &[PathBuf], fetched: &[PathBuf], built: &[Package]) -> Result<()> {
-    let python = host::on_path("python3")
+    let python = host::find_program("python3")
         .context("this layer has `pypi` packages and sees no Python; add `needs = [\"python\"]`")?;
     let tools = Path::new("/tmp/uv");
     conda::extract_all_into(uv_packages.iter().cloned(), tools)?;

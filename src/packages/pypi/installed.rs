@@ -189,7 +189,7 @@ fn parse_metadata_folder(folder: &str) -> Option<(String, String)> {
         folder.strip_suffix(".dist-info").or(folder.strip_suffix(".egg-info"))?.split('-');
     let name = parts.next()?;
     let version = parts.next().filter(|part| part.starts_with(|c: char| c.is_ascii_digit()))?;
-    Some((Ecosystem::Pypi.package_in(name), version.into()))
+    Some((Ecosystem::Pypi.package_name(name), version.into()))
 }
 
 /// Returns the package whose metadata folder contains `path`. Vendored packages do not count.

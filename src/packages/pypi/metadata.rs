@@ -26,8 +26,8 @@ impl Metadata {
         for (key, value) in header.lines().filter_map(|line| line.split_once(':')) {
             let value = value.trim();
             match key.to_lowercase().as_str() {
-                "name" => metadata.name = Ecosystem::Pypi.package_in(value),
-                "version" => metadata.version = normal_version(value),
+                "name" => metadata.name = Ecosystem::Pypi.package_name(value),
+                "version" => metadata.version = normalize_version(value),
                 "requires-dist" => metadata.requires.push(value.into()),
                 "requires-python" => metadata.requires_python = Some(value.into()),
                 _ => {}
@@ -59,7 +59,7 @@ fn parse_requires_txt(text: &str) -> Vec<String> {
 }
 
 /// Returns the normal form of a PEP 440 version, and any other text unchanged.
-pub fn normal_version(version: &str) -> String {
+pub fn normalize_version(version: &str) -> String {
     version.parse::<Version>().map_or(version.into(), |version| version.to_string())
 }
 
@@ -69,13 +69,13 @@ pub fn public_version(version: &str) -> &str {
 }
 
 /// Returns the requirements among `lines` that apply when no extra is selected.
-pub fn in_force(lines: &[String], markers: &MarkerEnvironment) -> Vec<Requirement> {
+pub fn applicable_requirements(lines: &[String], markers: &MarkerEnvironment) -> Vec<Requirement> {
     let requirements = lines.iter().filter_map(|line| parse_requirement(line));
     requirements.filter(|requirement| requirement.marker.evaluate(markers, &[])).collect()
 }
 
 /// Whether `version` satisfies `requirement`. A version that cannot be parsed always does.
-pub fn is_met(requirement: &Requirement, version: &str) -> bool {
+pub fn is_satisfied_by(requirement: &Requirement, version: &str) -> bool {
     match (&requirement.version_or_url, version.parse()) {
         (Some(VersionOrUrl::VersionSpecifier(allowed)), Ok(version)) => allowed.contains(&version),
         _ => true,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use pep508_rs::{MarkerEnvironment, Requirement};
 
-use super::metadata::{in_force, is_met};
+use super::metadata::{applicable_requirements, is_satisfied_by};
 
 /// A package that comes from the base image, from conda, from a layer or from a direct requirement.
 #[derive(Clone)]
@@ -43,11 +43,11 @@ impl PresentPackage {
         present: &BTreeMap<String, Self>,
         markers: &MarkerEnvironment,
     ) -> Vec<Requirement> {
-        let mut requirements = in_force(&self.requires, markers);
+        let mut requirements = applicable_requirements(&self.requires, markers);
         requirements.retain(|requirement| {
             present
                 .get(requirement.name.as_ref())
-                .is_some_and(|other| is_met(requirement, &other.version))
+                .is_some_and(|other| is_satisfied_by(requirement, &other.version))
         });
         requirements
     }

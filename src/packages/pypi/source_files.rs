@@ -130,7 +130,7 @@ impl SourceFiles {
         }
         setup.build_requires.extend_from_slice(extra_requires);
 
-        let required = setup.build_requires.iter().map(|line| Ecosystem::Pypi.package_in(line));
+        let required = setup.build_requires.iter().map(|line| Ecosystem::Pypi.package_name(line));
         let used: BTreeSet<_> = required.chain(imports).collect();
         for layer in catalogue.layers() {
             let automatic = layer.automatic();
@@ -168,7 +168,7 @@ impl SourceFiles {
         let modules = imported
             .flat_map(|list| list.split(','))
             .filter_map(|module| module.trim().split(['.', ' ']).next());
-        modules.map(|module| Ecosystem::Pypi.package_in(module)).collect()
+        modules.map(|module| Ecosystem::Pypi.package_name(module)).collect()
     }
 
     /// Returns the files that the build reads: the `observed` ones, and those that it is likely to.

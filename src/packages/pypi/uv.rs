@@ -40,7 +40,7 @@ static PACKAGES: LazyLock<Vec<Package>> = LazyLock::new(|| {
 });
 
 /// Returns the conda packages of uv and its libraries.
-pub fn installer() -> impl Iterator<Item = &'static Package> {
+pub fn pinned_packages() -> impl Iterator<Item = &'static Package> {
     PACKAGES.iter()
 }
 
@@ -55,9 +55,11 @@ impl Uv {
     /// Fetches uv if needed. It will resolve for `python`, whose stub is written into `work`.
     pub fn open(fetcher: &Fetcher<'_>, python: &Interpreter, work: &Path) -> Result<Self> {
         let scratch = Scratch::open(&fetcher.config.scratch)?;
-        let tools = scratch.tool(Digest::of(PINS), |folder| {
-            let downloads: Vec<_> =
-                PACKAGES.iter().map(|package| Download::of(package, None, None)).collect();
+        let tools = scratch.tool_folder(Digest::from_content(PINS), |folder| {
+            let downloads: Vec<_> = PACKAGES
+                .iter()
+                .map(|package| Download::from_package(package, None, None))
+                .collect();
             fetcher.fetch_all(&downloads)?;
             let files = PACKAGES.iter().map(|package| fetcher.store.blob_path(package.digest));
             conda::extract_all_into(files, folder)
@@ -91,7 +93,7 @@ pub fn default_index(fetcher: &Fetcher<'_>) -> Result<Url> {
     if let Some(address) = cached_default_index(fetcher) {
         return Ok(address);
     }
-    let work = Scratch::open(&fetcher.config.scratch)?.work()?;
+    let work = Scratch::open(&fetcher.config.scratch)?.work_folder()?;
     let python = Interpreter { version: Version::new([3, 11]), is_free_threaded: false, glibc: 28 };
     let mut command = Uv::open(fetcher, &python, &work.path)?.pip_compile();
     command

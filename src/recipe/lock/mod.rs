@@ -67,7 +67,7 @@ pub struct SourceOrigin {
     pub url: Option<String>,
     /// The request for a source that has to be looked up, such as a git revision.
     #[serde(rename = "ask", skip_serializing_if = "Option::is_none")]
-    pub ask: Option<String>,
+    pub request: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     /// The tag that a git source's history goes back to.
@@ -89,12 +89,12 @@ pub struct SourceOrigin {
 impl SourceOrigin {
     /// The repository's address, if this is a git source.
     pub fn git_repository(&self) -> Option<&str> {
-        SourceAddress::git_repository_in(self.ask.as_ref()?)
+        SourceAddress::git_repository_in(self.request.as_ref()?)
     }
 
     /// The URL or the request that a recipe gives for a source that is downloaded.
     pub fn remote(&self) -> Option<&String> {
-        self.url.as_ref().or(self.ask.as_ref())
+        self.url.as_ref().or(self.request.as_ref())
     }
 }
 
@@ -131,13 +131,13 @@ impl Package {
             version: version.into(),
             repo: BUILT.into(),
             size: 0,
-            digest: Digest::of(&path),
+            digest: Digest::from_content(&path),
             path,
         }
     }
 
     /// The requirement that only this Python package meets.
-    pub fn exactly(&self) -> String {
+    pub fn pinned_requirement(&self) -> String {
         match self.repo.as_str() {
             BY_URL => format!("{} @ {}", self.name, self.path),
             _ => format!("{}=={}", self.name, self.version),
@@ -169,7 +169,7 @@ impl Lock {
     }
 
     /// Adds the entries of `other` for the requests that this lock has not resolved.
-    pub fn or(mut self, mut other: Self) -> Self {
+    pub fn with_fallback(mut self, mut other: Self) -> Self {
         other.images.retain(|new| self.images.iter().all(|own| own.reference != new.reference));
         other.sources.retain(|new| {
             new.origin.remote().is_none()

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::digest::Digest;
-use crate::recipe::spec::{Asks, Ecosystem, Text, Variant};
+use crate::recipe::spec::{Ecosystem, Requirements, Text, Variant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
@@ -49,36 +49,41 @@ impl RepoRequest {
 #[serde(default)]
 pub struct LayerRequest {
     #[serde(rename = "asks", skip_serializing_if = "BTreeSet::is_empty")]
-    pub asks: BTreeSet<String>,
+    pub requirements: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub needs: BTreeSet<String>,
     #[serde(rename = "build_asks", skip_serializing_if = "BTreeSet::is_empty")]
-    pub build_asks: BTreeSet<String>,
+    pub build_requirements: BTreeSet<String>,
     #[serde(rename = "build_sees", skip_serializing_if = "BTreeSet::is_empty")]
-    pub build_sees: BTreeSet<String>,
+    pub build_visible_layers: BTreeSet<String>,
 }
 
 impl Request {
     /// Collects the requirements of the variant's layers. Returns `None` if no layer has packages
     /// in this ecosystem.
-    pub fn of(variant: &Variant, ecosystem: Ecosystem, image: Option<Digest>) -> Option<Self> {
+    pub fn from_variant(
+        variant: &Variant,
+        ecosystem: Ecosystem,
+        image: Option<Digest>,
+    ) -> Option<Self> {
         let strings = |texts: &[Text]| texts.iter().map(|text| text.value.clone()).collect();
         let with_packages = |names: &BTreeSet<String>| {
-            let layers =
-                variant.select(names).filter(|layer| !layer.asks(ecosystem).image.is_empty());
+            let layers = variant
+                .select(names)
+                .filter(|layer| !layer.requirements(ecosystem).image.is_empty());
             layers.map(|layer| layer.name.clone()).collect()
         };
         let mut layers = BTreeMap::new();
         for layer in &variant.layers {
-            let Asks { image, build } = layer.asks(ecosystem);
+            let Requirements { image, build } = layer.requirements(ecosystem);
             let mut request = LayerRequest::default();
             if !image.is_empty() {
-                request.asks = strings(image);
+                request.requirements = strings(image);
                 request.needs = with_packages(&layer.needs);
             }
             if !build.is_empty() {
-                request.build_asks = strings(build);
-                request.build_sees = with_packages(&layer.sees);
+                request.build_requirements = strings(build);
+                request.build_visible_layers = with_packages(&layer.visible_layers);
             }
             if request != LayerRequest::default() {
                 layers.insert(layer.name.clone(), request);
@@ -89,7 +94,7 @@ impl Request {
             supplies.map(|supply| format!("{}={}", supply.name, supply.version)).collect();
         if ecosystem == Ecosystem::Pypi {
             for build in &variant.expansion.builds {
-                let metadata = Digest::of_value(&(&build.requires, build.editable)).short();
+                let metadata = Digest::from_value(&(&build.requires, build.editable)).short();
                 present.insert(format!("{}={}={metadata}", build.name, build.version));
             }
         }

@@ -50,12 +50,12 @@ mod behaviour_version {
 const MAX_NAMES_SHOWN: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Key(pub Digest);
+pub struct CacheKey(pub Digest);
 
-impl Key {
+impl CacheKey {
     /// The key for a result of `--resume`, which may depend on files that an earlier build left.
     pub fn resumed(self) -> Self {
-        Self(Digest::of_value(&("resumed", self)))
+        Self(Digest::from_value(&("resumed", self)))
     }
 }
 
@@ -106,20 +106,20 @@ impl Definition {
             }
             Action::Script { run, sources, listed_as, .. } => {
                 definition.listed_as.clone_from(listed_as);
-                definition.body = Some(Digest::of(run));
+                definition.body = Some(Digest::from_content(run));
                 definition.sources = sources
                     .iter()
                     .map(|(name, source)| (name.clone(), (source.file_name.clone(), source.digest)))
                     .collect();
             }
-            Action::Test { run } => definition.body = Some(Digest::of(run)),
+            Action::Test { run } => definition.body = Some(Digest::from_content(run)),
         }
         definition
     }
 
     /// The key of this step on top of outputs with these contents, lowest first.
-    pub fn key(&self, sees: &[Digest]) -> Key {
-        Key(Digest::of_value(&(self, sees)))
+    pub fn key(&self, sees: &[Digest]) -> CacheKey {
+        CacheKey(Digest::from_value(&(self, sees)))
     }
 
     /// Says in words how this definition differs from an earlier one.

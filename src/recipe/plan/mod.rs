@@ -10,7 +10,7 @@ mod step;
 
 use std::collections::BTreeMap;
 
-pub use cache_key::{Definition, Key};
+pub use cache_key::{CacheKey, Definition};
 pub use step::{Action, SourceInput, Step, StepId, ToolPins};
 
 use crate::base::diagnostic::Diagnostic;

@@ -163,7 +163,7 @@ impl<'a> Planner<'a> {
     }
 
     fn script_step(&mut self, layer: &'a Layer, script: &Script) -> Result<StepId, Diagnostic> {
-        let layers: Vec<_> = self.variant.select(&layer.sees).chain([layer]).collect();
+        let layers: Vec<_> = self.variant.select(&layer.visible_layers).chain([layer]).collect();
         let mut sees = self.stack(&layers, Some(layer))?;
         let env = script_environment(&self.base_env, &layers)?;
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
@@ -185,7 +185,7 @@ impl<'a> Planner<'a> {
         let action = Action::Script {
             run: script.run.clone(),
             is_per_gpu: script.is_per_gpu,
-            resources: script.demand,
+            resources: script.resources,
             sources: sources.collect(),
             listed_as: supplies_python_package.then(|| layer.name.clone()),
         };
@@ -267,7 +267,7 @@ fn placeholder_deb(Supply { name, version, .. }: &Supply) -> Package {
         version: version.clone(),
         repo: SUPPLIED.into(),
         size: 0,
-        digest: Digest::of(&path),
+        digest: Digest::from_content(&path),
         path,
     }
 }

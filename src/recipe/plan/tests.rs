@@ -13,7 +13,7 @@ fn resolve(variant: &Variant, requests: fn(&Layer) -> [&[Text]; 2]) -> Resolutio
         repo: "debian".into(),
         path: name.into(),
         size: 1,
-        digest: Digest::of(name),
+        digest: Digest::from_content(name),
     };
     let mut resolution = Resolution::default();
     for layer in &variant.layers {
@@ -26,7 +26,7 @@ fn resolve(variant: &Variant, requests: fn(&Layer) -> [&[Text]; 2]) -> Resolutio
 }
 
 fn plan(spec: &str, layers: &[(&str, &str)], base: Option<&BaseInputs>, uv_pin: &str) -> Plan {
-    let wheel_installer = &[("uv".into(), Digest::of(uv_pin))].into();
+    let wheel_installer = &[("uv".into(), Digest::from_content(uv_pin))].into();
     let mut plan = Plan::default();
     for variant in &variants(spec, layers) {
         let lock = &Lock {
@@ -35,7 +35,13 @@ fn plan(spec: &str, layers: &[(&str, &str)], base: Option<&BaseInputs>, uv_pin: 
             pypi: [resolve(variant, |layer| [&layer.pypi.image, &layer.pypi.build])].into(),
             ..Lock::default()
         };
-        let inputs = VariantInputs { variant, lock, base, record: Digest::of(""), wheel_installer };
+        let inputs = VariantInputs {
+            variant,
+            lock,
+            base,
+            record: Digest::from_content(""),
+            wheel_installer,
+        };
         plan.add_variant(&inputs, true).unwrap();
     }
     plan
@@ -52,12 +58,12 @@ fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
 fn plan_with_every_kind(uv_pin: &str) -> Plan {
     let layer = "deb = ['a']\nconda = ['b']\npypi = ['c']\n\
                  build = { pypi = ['d'], run = 'make' }\ntest = [{ run = 'true' }]";
-    let base = BaseInputs { digest: Digest::of("base"), env: BTreeMap::new() };
+    let base = BaseInputs { digest: Digest::from_content("base"), env: BTreeMap::new() };
     plan("layers = ['app']", &[("base", ""), ("app", layer)], Some(&base), uv_pin)
 }
 
-fn key_on_fixed_root(step: &Step) -> Key {
-    Definition::new(step).key(&[Digest::of("root")])
+fn key_on_fixed_root(step: &Step) -> CacheKey {
+    Definition::new(step).key(&[Digest::from_content("root")])
 }
 
 /// If a key changes here, every user runs all steps of that kind again.

@@ -71,7 +71,8 @@ impl Catalogue {
         self.layers.iter().filter_map(move |layer| {
             let supplies =
                 layer.recipe.supplies.iter().filter_map(|supply| supply.strip_prefix("pypi:"));
-            let mut supplies = supplies.filter(|supply| Ecosystem::Pypi.package_in(supply) == name);
+            let mut supplies =
+                supplies.filter(|supply| Ecosystem::Pypi.package_name(supply) == name);
             let (_, supplied) = supplies.next()?.split_once("==")?;
             let supplied = supplied.trim();
             layer.recipe.build.run.as_ref()?;
@@ -95,7 +96,7 @@ impl KnownLayer {
         self.recipe.build.per_gpu.as_ref().is_some_and(|per_gpu| per_gpu.value)
     }
 
-    pub fn default_of(&self, variable: &str) -> Option<&str> {
+    pub fn variable_default(&self, variable: &str) -> Option<&str> {
         self.recipe.vars.iter().find(|(name, _)| name.value == variable).map(|(_, value)| &**value)
     }
 

@@ -99,14 +99,14 @@ impl Expansion {
         self.needs.is_empty() && self.builds.is_empty()
     }
 
-    pub fn build_of(&self, source: &Origin) -> Option<&SourceBuild> {
+    pub fn build_for(&self, source: &Origin) -> Option<&SourceBuild> {
         self.builds.iter().find(|build| build.source == *source)
     }
 }
 
 impl SourceBuild {
     /// Whether the package's metadata has been read.
-    pub fn is_described(&self) -> bool {
+    pub fn has_metadata(&self) -> bool {
         !self.version.is_empty()
     }
 

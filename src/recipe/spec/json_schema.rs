@@ -7,13 +7,13 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
-use super::{Recipe, Site, Written};
+use super::{Recipe, Site, Spanned};
 
-pub fn of_spec() -> Schema {
+pub fn spec_schema() -> Schema {
     generate::<Recipe>("spec")
 }
 
-pub fn of_layer() -> Schema {
+pub fn layer_schema() -> Schema {
     let mut schema = generate::<Recipe>("layer");
     if let Some(Value::Object(keys)) = schema.get_mut("properties") {
         let spec_only = Recipe::default().spec_only_keys().map(|(key, _)| key);
@@ -22,7 +22,7 @@ pub fn of_layer() -> Schema {
     schema
 }
 
-pub fn of_site() -> Schema {
+pub fn site_schema() -> Schema {
     generate::<Site>("site")
 }
 
@@ -36,7 +36,7 @@ fn generate<T: JsonSchema>(kind: &str) -> Schema {
     schema
 }
 
-impl<T: JsonSchema> JsonSchema for Written<T> {
+impl<T: JsonSchema> JsonSchema for Spanned<T> {
     fn inline_schema() -> bool {
         T::inline_schema()
     }

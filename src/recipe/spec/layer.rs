@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::{self, EnvValue, Recipe};
 use super::names::{identifier, plain_name};
-use super::packages::{Asks, Ecosystem, Supply};
+use super::packages::{Ecosystem, Requirements, Supply};
 use super::python::Declared;
 use super::repo::{Index, Repo};
 use super::source::{self, Source};
-use super::spanned::{Text, Written};
+use super::spanned::{Spanned, Text};
 use super::variables::Scope;
 use super::waiver::{Waiver, path_pattern};
 use crate::base::diagnostic::Diagnostic;
@@ -22,7 +22,7 @@ type Result<T> = std::result::Result<T, Diagnostic>;
 /// Labels with this prefix are imgbuild's own.
 const RESERVED_LABEL_PREFIX: &str = "imgbuild.";
 
-pub type Environment = BTreeMap<String, Written<EnvValue>>;
+pub type Environment = BTreeMap<String, Spanned<EnvValue>>;
 
 #[derive(Debug, Default)]
 pub struct Layer {
@@ -30,18 +30,18 @@ pub struct Layer {
     /// Every layer beneath it in the image, directly or not.
     pub needs: BTreeSet<String>,
     /// Every layer that its script sees: its needs, and those for the build only.
-    pub sees: BTreeSet<String>,
+    pub visible_layers: BTreeSet<String>,
     /// The length of the longest chain of layers beneath it.
     pub depth: usize,
-    pub deb: Asks,
-    pub conda: Asks,
-    pub pypi: Asks,
+    pub deb: Requirements,
+    pub conda: Requirements,
+    pub pypi: Requirements,
     pub declared: Declared,
     /// The conda channels that it names, in the order written.
     pub channels: Vec<Text>,
-    pub supplies: Vec<Written<Supply>>,
-    pub repos: BTreeMap<String, Written<Repo>>,
-    pub indexes: BTreeMap<String, Written<Index>>,
+    pub supplies: Vec<Spanned<Supply>>,
+    pub repos: BTreeMap<String, Spanned<Repo>>,
+    pub indexes: BTreeMap<String, Spanned<Index>>,
     pub script: Option<Script>,
     pub tests: Vec<Test>,
     /// Patterns of the files that each serve the one GPU named in their path.
@@ -55,8 +55,8 @@ pub struct Layer {
 pub struct Settings {
     pub env: Environment,
     pub labels: BTreeMap<String, Text>,
-    pub entrypoint: Option<Written<Vec<String>>>,
-    pub cmd: Option<Written<Vec<String>>>,
+    pub entrypoint: Option<Spanned<Vec<String>>>,
+    pub cmd: Option<Spanned<Vec<String>>>,
     pub workdir: Option<Text>,
 }
 
@@ -68,7 +68,7 @@ pub struct Script {
     pub variables: BTreeMap<String, String>,
     pub env: Environment,
     pub sources: BTreeMap<String, Source>,
-    pub demand: Resources,
+    pub resources: Resources,
 }
 
 /// What a script needs of the machine. It is not part of a cache key.
@@ -113,9 +113,9 @@ impl Layer {
         let waivers = recipe.waive.iter().map(|keys| Waiver::evaluate(keys, scope));
         Ok(Self {
             name: name.into(),
-            deb: Asks::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
-            conda: Asks::evaluate(&recipe.conda, &recipe.build.conda, scope)?,
-            pypi: Asks::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?,
+            deb: Requirements::evaluate(&recipe.deb, &recipe.build.deb, scope)?,
+            conda: Requirements::evaluate(&recipe.conda, &recipe.build.conda, scope)?,
+            pypi: Requirements::evaluate(&recipe.pypi, &recipe.build.pypi, scope)?,
             channels: scope.expand_all(&recipe.channels)?,
             supplies: scope
                 .expand_all(&recipe.supplies)?
@@ -133,7 +133,7 @@ impl Layer {
         })
     }
 
-    pub fn asks(&self, ecosystem: Ecosystem) -> &Asks {
+    pub fn requirements(&self, ecosystem: Ecosystem) -> &Requirements {
         match ecosystem {
             Ecosystem::Deb => &self.deb,
             Ecosystem::Conda => &self.conda,
@@ -146,7 +146,7 @@ impl Layer {
         !self.pypi.image.is_empty() || !self.declared.direct.is_empty()
     }
 
-    pub fn supplied(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Written<Supply>> {
+    pub fn supplied(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Spanned<Supply>> {
         self.supplies.iter().filter(move |supply| supply.value.ecosystem == ecosystem)
     }
 
@@ -193,7 +193,7 @@ fn script(
         variables: env,
         env: environment(&build.env, scope)?,
         sources: source::evaluate_all(&recipe.sources, scope)?,
-        demand: resources(build, scope)?,
+        resources: resources(build, scope)?,
     }))
 }
 
@@ -242,7 +242,7 @@ fn tests(
     (1..).zip(&recipe.test).map(test).collect()
 }
 
-fn environment(keys: &BTreeMap<Text, Written<EnvValue>>, scope: &Scope) -> Result<Environment> {
+fn environment(keys: &BTreeMap<Text, Spanned<EnvValue>>, scope: &Scope) -> Result<Environment> {
     let mut env = Environment::new();
     for (name, written) in keys {
         let expand = |value: &String| Ok(scope.expand(&written.with(value.clone()))?.value);
@@ -274,7 +274,7 @@ fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
         }
         settings.labels.insert(name.value.clone(), scope.expand(value)?);
     }
-    let words = |list: &Written<Vec<Text>>| Ok(list.with(scope.expand_strings(&list.value)?));
+    let words = |list: &Spanned<Vec<Text>>| Ok(list.with(scope.expand_strings(&list.value)?));
     settings.entrypoint = recipe.entrypoint.as_ref().map(words).transpose()?;
     settings.cmd = recipe.cmd.as_ref().map(words).transpose()?;
     settings.workdir = scope.expand_option(recipe.workdir.as_ref())?;

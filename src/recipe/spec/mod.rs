@@ -33,11 +33,11 @@ pub use generated_layers::{
 };
 pub use keys::{Recipe, Release};
 pub use layer::{Layer, Resources, Script, Test};
-pub use packages::{Asks, Ecosystem, Supply};
+pub use packages::{Ecosystem, Requirements, Supply};
 pub use repo::{DEBIAN_REPOS, Key, Repo, url};
 pub use site::{Runtime, Scheduler, Site};
-pub use source::{FileSelection, Skeleton, Source, SourceAddress, patched_by};
-pub use spanned::{File, Location, Text, Written};
+pub use source::{FileSelection, Skeleton, Source, SourceAddress, patch_target};
+pub use spanned::{File, Location, Spanned, Text};
 pub use startup::{CONDA_PREFIX, DEFAULT_PATH, environment, script_environment};
 pub use variant::{Library, Variant};
 pub use waiver::{PathPatterns, Waiver};
@@ -105,16 +105,16 @@ impl Spec {
     }
 
     /// The start of the spec's file, for errors that are not about one line.
-    pub fn start(&self) -> Written<()> {
+    pub fn start(&self) -> Spanned<()> {
         self.files[0].text_at(0..0, String::new()).with(())
     }
 
     /// Whether `text` is a `pypi` entry of the spec itself, or of a spec that it extends.
-    pub fn holds(&self, text: &Text) -> bool {
+    pub fn has_pypi_entry(&self, text: &Text) -> bool {
         self.lineage
             .iter()
             .flat_map(Recipe::self_and_conditional)
-            .any(|keys| keys.pypi.iter().any(|own| own.is_at(text)))
+            .any(|keys| keys.pypi.iter().any(|own| own.has_same_span(text)))
     }
 
     /// Merges the keys for `target`. A spec's plain keys override its parent's `when` tables.

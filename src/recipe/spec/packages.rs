@@ -1,6 +1,6 @@
 //! The packages that a layer requires, and those that it supplies itself.
 
-use super::spanned::{Text, Written};
+use super::spanned::{Spanned, Text};
 use super::variables::Scope;
 use crate::base::diagnostic::Diagnostic;
 
@@ -24,7 +24,7 @@ impl Ecosystem {
 
     /// Returns the normalized name of the package that `requirement` starts with. It never fails,
     /// so it also serves for entries that PEP 508 would reject.
-    pub fn package_in(self, requirement: &str) -> String {
+    pub fn package_name(self, requirement: &str) -> String {
         let is_in_name = |c: char| c.is_alphanumeric() || "-_.+".contains(c);
         let requirement = match requirement.split_once("::") {
             Some((_channel, rest)) if self == Self::Conda => rest,
@@ -41,12 +41,12 @@ impl Ecosystem {
 
 /// The packages that a layer requires from one ecosystem: for the image, and for its build only.
 #[derive(Debug, Default)]
-pub struct Asks {
+pub struct Requirements {
     pub image: Vec<Text>,
     pub build: Vec<Text>,
 }
 
-impl Asks {
+impl Requirements {
     pub(super) fn evaluate(
         image: &[Text],
         build: &[Text],
@@ -76,7 +76,7 @@ pub struct Supply {
 }
 
 impl Supply {
-    pub(super) fn parse(text: &Text) -> Result<Written<Self>, Diagnostic> {
+    pub(super) fn parse(text: &Text) -> Result<Spanned<Self>, Diagnostic> {
         let parse = || {
             let (prefix, package) = text.trim().split_once(':')?;
             let ecosystem =
@@ -90,7 +90,7 @@ impl Supply {
             let version = version.trim();
             (is_plain(name, "-_.+") && is_plain(version, "-_.+~:!=")).then(|| Self {
                 ecosystem,
-                name: ecosystem.package_in(name),
+                name: ecosystem.package_name(name),
                 version: version.into(),
             })
         };

@@ -4,7 +4,7 @@ use url::Url;
 
 use super::keys;
 use super::packages::Ecosystem;
-use super::spanned::{Location, Text, Written};
+use super::spanned::{Location, Spanned, Text};
 use super::variables::Scope;
 use crate::base::diagnostic::Diagnostic;
 
@@ -85,7 +85,7 @@ fn reject_built_in(name: &Text, built_in: &[&str]) -> Result<()> {
 }
 
 impl Repo {
-    pub(super) fn evaluate(name: &Text, keys: &keys::Repo, scope: &Scope) -> Result<Written<Self>> {
+    pub(super) fn evaluate(name: &Text, keys: &keys::Repo, scope: &Scope) -> Result<Spanned<Self>> {
         reject_built_in(name, &OTHER_BUILT_IN)?;
         let missing = |key: &str| name.error(format!("the repository `{name}` has no {key}"));
         let address = match &keys.deb {
@@ -126,7 +126,7 @@ impl Repo {
 }
 
 impl Key {
-    fn evaluate(written: &Written<keys::Key>, scope: &Scope) -> Result<Self> {
+    fn evaluate(written: &Spanned<keys::Key>, scope: &Scope) -> Result<Self> {
         let expand = |text: &String| scope.expand(&written.with(text.clone()));
         match &written.value {
             keys::Key::Path(path) => Ok(Self::File(written.locate(expand(path)?.value))),
@@ -149,7 +149,7 @@ impl Index {
         address: &Text,
         keys: &keys::Repo,
         scope: &Scope,
-    ) -> Result<Written<Self>> {
+    ) -> Result<Spanned<Self>> {
         reject_built_in(name, &[&DEBIAN_REPOS[..], &OTHER_BUILT_IN].concat())?;
         let has_apt_keys = keys.deb.is_some()
             || !keys.suites.is_empty()
@@ -166,7 +166,7 @@ impl Index {
             address: url(&scope.expand(address)?)?,
             is_flat: keys.flat == Some(true),
             is_first: false,
-            packages: packages.iter().map(|name| Ecosystem::Pypi.package_in(name)).collect(),
+            packages: packages.iter().map(|name| Ecosystem::Pypi.package_name(name)).collect(),
         }))
     }
 }

@@ -176,7 +176,7 @@ impl Site {
     }
 
     /// Whether an image for `target` runs on this site's GPU. It does if either is not known.
-    pub fn is_served_by(&self, target: Option<&Target>) -> bool {
+    pub fn can_run(&self, target: Option<&Target>) -> bool {
         target.zip(self.target.as_ref()).is_none_or(|(code, gpu)| code.fit_on(gpu).is_some())
     }
 

@@ -8,7 +8,7 @@ use super::keys;
 use super::names::plain_name;
 use super::packages::Ecosystem;
 use super::repo::url;
-use super::spanned::{Location, Text, Written};
+use super::spanned::{Location, Spanned, Text};
 use super::variables::Scope;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -18,7 +18,7 @@ type Result<T> = std::result::Result<T, Diagnostic>;
 /// A patch is locked, keyed and bundled as a source of its own, called `SOURCE patch NUMBER`.
 const PATCH_SEPARATOR: &str = " patch ";
 
-pub type Source = Written<SourceAddress>;
+pub type Source = Spanned<SourceAddress>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SourceAddress {
@@ -72,7 +72,7 @@ pub struct Skeleton {
 }
 
 /// If the source `name` is a patch, returns the name of the source that it patches.
-pub fn patched_by(name: &str) -> Option<&str> {
+pub fn patch_target(name: &str) -> Option<&str> {
     Some(name.split_once(PATCH_SEPARATOR)?.0)
 }
 
@@ -129,7 +129,7 @@ fn evaluate(name: &Text, keys: &keys::Source, scope: &Scope) -> Result<Source> {
             address.error("an sdist needs its exact version").hint("write `NAME==VERSION`")
         })?;
         SourceAddress::Sdist {
-            name: Ecosystem::Pypi.package_in(name),
+            name: Ecosystem::Pypi.package_name(name),
             version: version.trim().into(),
         }
     } else {
@@ -165,7 +165,7 @@ impl SourceAddress {
     }
 
     /// The text that identifies this source in a lock, if the source has to be looked up.
-    pub fn ask(&self) -> Option<String> {
+    pub fn request(&self) -> Option<String> {
         match self {
             Self::Path { .. } | Self::Url { .. } => None,
             Self::Git { repository, rev, has_submodules, has_history } => Some(format!(

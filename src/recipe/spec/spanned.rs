@@ -12,7 +12,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use crate::base::diagnostic::{Diagnostic, Place};
+use crate::base::diagnostic::{Diagnostic, FileSpan};
 
 /// Where a file is: on disk, or embedded in the binary.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,13 +104,13 @@ impl File {
         &self.text
     }
 
-    pub fn start(&self) -> Place {
+    pub fn start(&self) -> FileSpan {
         self.place(0..0)
     }
 
     /// Wraps `value` as if it were written at `span`.
     pub(super) fn text_at(&self, span: Range<usize>, value: String) -> Text {
-        Written { value, file: self.clone(), span }
+        Spanned { value, file: self.clone(), span }
     }
 
     /// Wraps `value` with the span of its first occurrence as a whole word. This serves the formats
@@ -125,8 +125,8 @@ impl File {
         self.text_at(at.map_or(0..0, |at| at..at + value.len()), value.into())
     }
 
-    fn place(&self, span: Range<usize>) -> Place {
-        Place { file: self.location.to_string().into(), text: self.text.clone(), span }
+    fn place(&self, span: Range<usize>) -> FileSpan {
+        FileSpan { file: self.location.to_string().into(), text: self.text.clone(), span }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
@@ -158,16 +158,16 @@ fn reword_serde_error(message: &str) -> Diagnostic {
 
 /// A value and where it was written. Only the value counts in comparisons.
 #[derive(Clone, Debug)]
-pub struct Written<T> {
+pub struct Spanned<T> {
     pub value: T,
     file: File,
     span: Range<usize>,
 }
 
-pub type Text = Written<String>;
+pub type Text = Spanned<String>;
 
-impl<T> Written<T> {
-    pub fn place(&self) -> Place {
+impl<T> Spanned<T> {
+    pub fn place(&self) -> FileSpan {
         self.file.place(self.span.clone())
     }
 
@@ -176,12 +176,12 @@ impl<T> Written<T> {
     }
 
     /// Wraps another value with the same file and span.
-    pub fn with<U>(&self, value: U) -> Written<U> {
-        Written { value, file: self.file.clone(), span: self.span.clone() }
+    pub fn with<U>(&self, value: U) -> Spanned<U> {
+        Spanned { value, file: self.file.clone(), span: self.span.clone() }
     }
 
     /// Whether both values were written at the same span of the same file.
-    pub fn is_at<U>(&self, other: &Written<U>) -> bool {
+    pub fn has_same_span<U>(&self, other: &Spanned<U>) -> bool {
         self.span == other.span && self.file.location == other.file.location
     }
 
@@ -195,7 +195,7 @@ impl<T> Written<T> {
     }
 }
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Written<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Spanned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let spanned = toml::Spanned::<T>::deserialize(deserializer)?;
         let file = PARSING.with_borrow(Clone::clone).expect("only `File::parse` reads such values");
@@ -217,21 +217,21 @@ impl fmt::Display for Text {
     }
 }
 
-impl<T: PartialEq> PartialEq for Written<T> {
+impl<T: PartialEq> PartialEq for Spanned<T> {
     fn eq(&self, other: &Self) -> bool {
         self.value == other.value
     }
 }
 
-impl<T: Eq> Eq for Written<T> {}
+impl<T: Eq> Eq for Spanned<T> {}
 
-impl<T: Ord> PartialOrd for Written<T> {
+impl<T: Ord> PartialOrd for Spanned<T> {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl<T: Ord> Ord for Written<T> {
+impl<T: Ord> Ord for Spanned<T> {
     fn cmp(&self, other: &Self) -> Ordering {
         self.value.cmp(&other.value)
     }

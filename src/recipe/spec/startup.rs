@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::keys::EnvValue;
 use super::layer::{Layer, Settings};
-use super::spanned::Written;
+use super::spanned::Spanned;
 use super::variant::Variant;
 use crate::base::diagnostic::Diagnostic;
 
@@ -27,7 +27,7 @@ pub struct Startup {
 fn winning_value<'a, T: PartialEq>(
     key: &str,
     layers: &[&'a Layer],
-    get: impl Fn(&'a Settings) -> Option<&'a Written<T>>,
+    get: impl Fn(&'a Settings) -> Option<&'a Spanned<T>>,
 ) -> Result<Option<(usize, &'a T)>, Diagnostic> {
     let mut setters = layers
         .iter()
@@ -35,7 +35,9 @@ fn winning_value<'a, T: PartialEq>(
         .rev()
         .filter_map(|(height, layer)| Some((height, layer, get(&layer.settings)?)));
     let Some((height, top, value)) = setters.next() else { return Ok(None) };
-    match setters.find(|(_, lower, other)| *other != value && !top.sees.contains(&lower.name)) {
+    match setters
+        .find(|(_, lower, other)| *other != value && !top.visible_layers.contains(&lower.name))
+    {
         Some((_, lower, _)) => Err(value
             .error(format!("`{}` and `{}` give `{key}` different values", lower.name, top.name))
             .hint("set it in the spec, or make the layer that should win need the other")),
@@ -55,15 +57,16 @@ pub fn environment(
     }
     let names: BTreeSet<_> = layers.iter().flat_map(|layer| layer.settings.env.keys()).collect();
     for name in names {
-        let replaces = |value: &&Written<EnvValue>| matches!(value.value, EnvValue::Replace(_));
+        let replaces = |value: &&Spanned<EnvValue>| matches!(value.value, EnvValue::Replace(_));
         let replaced =
             winning_value(name, layers, |settings| settings.env.get(name).filter(replaces))?;
         let mut value = match replaced {
             Some((_, EnvValue::Replace(value))) => value.clone(),
             _ => env.remove(name).unwrap_or_default(),
         };
-        let was_replaced =
-            |layer: &Layer| replaced.is_some_and(|(top, _)| layers[top].sees.contains(&layer.name));
+        let was_replaced = |layer: &Layer| {
+            replaced.is_some_and(|(top, _)| layers[top].visible_layers.contains(&layer.name))
+        };
         for layer in layers.iter().filter(|layer| !was_replaced(layer)) {
             if let Some(EnvValue::Prepend(folders)) =
                 layer.settings.env.get(name).map(|written| &written.value)
@@ -117,7 +120,7 @@ fn prepend(folders: &[String], path: &str) -> String {
 
 impl Variant {
     /// Whether a shipped layer replaces the variable `name`, instead of only prepending to it.
-    pub fn sets(&self, name: &str) -> bool {
+    pub fn replaces_variable(&self, name: &str) -> bool {
         let mut values =
             self.shipped().into_iter().filter_map(|layer| layer.settings.env.get(name));
         values.any(|written| matches!(written.value, EnvValue::Replace(_)))

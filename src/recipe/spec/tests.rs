@@ -202,7 +202,7 @@ fn a_fork_replaces_the_address_of_a_source_and_keeps_its_patches() {
     let variant = &variants(spec, &[("a", layer)])[0];
     let described = variant.layers[1].sources().map(|(name, source)| match &source.value {
         SourceAddress::Path { path, .. } => format!("{name}: {path}"),
-        other => other.ask().unwrap(),
+        other => other.request().unwrap(),
     });
     assert_eq!(
         described.collect::<Vec<_>>(),

@@ -10,7 +10,7 @@ use super::layer::Layer;
 use super::packages::{Ecosystem, Supply};
 use super::python::gpu_vendor_rules::GpuRules;
 use super::site::Site;
-use super::spanned::{File, Location, Text, Written};
+use super::spanned::{File, Location, Spanned, Text};
 use super::variables::Usage;
 use crate::base::target::Target;
 
@@ -52,7 +52,7 @@ pub struct Variant {
     pub without: BTreeSet<String>,
     pub gpu_rules: GpuRules,
     /// Notes for the user on how the packages were changed to suit the target.
-    pub departures: Vec<String>,
+    pub package_changes: Vec<String>,
     pub expansion: Expansion,
     pub(super) usage: Usage,
 }
@@ -82,7 +82,7 @@ impl Variant {
 
     /// The newest release of CUDA or ROCm that both its GPU and its site's driver run.
     pub fn newest_runtime(&self) -> Option<pep440_rs::Version> {
-        let site = self.site.as_ref().filter(|site| site.is_served_by(self.target.as_ref()));
+        let site = self.site.as_ref().filter(|site| site.can_run(self.target.as_ref()));
         let driver = site.and_then(|site| site.driver.as_deref());
         let limits = driver.into_iter().chain(self.gpu_rules.runtime.as_deref());
         limits.filter_map(|release| release.parse().ok()).min()
@@ -95,8 +95,10 @@ impl Variant {
             .layers
             .iter()
             .filter(|layer| layer.name == name || helpers.contains(&layer.name.as_str()));
-        let kept: BTreeSet<_> =
-            wanted.flat_map(|layer| layer.sees.iter().chain([&layer.name])).cloned().collect();
+        let kept: BTreeSet<_> = wanted
+            .flat_map(|layer| layer.visible_layers.iter().chain([&layer.name]))
+            .cloned()
+            .collect();
         let dropped: Vec<_> =
             self.layers.extract_if(.., |layer| !kept.contains(&layer.name)).collect();
         self.layers.sort_by_key(|layer| layer.name == name);
@@ -122,13 +124,13 @@ impl Variant {
 
     /// Lists the packages that the layers supply, each with its layer. A build-only layer can
     /// supply only virtual packages, since a real one would be missing from the image.
-    pub fn supplies(&self, ecosystem: Ecosystem) -> Vec<(&Layer, &Written<Supply>)> {
+    pub fn supplies(&self, ecosystem: Ecosystem) -> Vec<(&Layer, &Spanned<Supply>)> {
         let shipped = self.shipped();
         let all = self
             .layers
             .iter()
             .flat_map(|layer| layer.supplied(ecosystem).map(move |supply| (layer, supply)));
-        let counts = |(layer, supply): &(&Layer, &Written<Supply>)| {
+        let counts = |(layer, supply): &(&Layer, &Spanned<Supply>)| {
             supply.value.name.starts_with("__")
                 || shipped.iter().any(|other| other.name == layer.name)
         };

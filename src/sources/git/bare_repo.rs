@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bstr::{BString, ByteSlice};
 
 use crate::base::diagnostic::{Diagnostic, nearest};
-use crate::storage::scratch::Work;
+use crate::storage::scratch::WorkFolder;
 use crate::system::host;
 
 /// A refspec that fetches every branch.
@@ -18,7 +18,7 @@ const GLOBAL_CONFIG: &str = "settings";
 
 /// A bare repository that lives for one export.
 pub struct BareRepo {
-    pub folder: Work,
+    pub folder: WorkFolder,
     pub remote: String,
 }
 

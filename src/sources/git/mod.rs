@@ -24,7 +24,7 @@ use crate::base::image_path::join;
 use crate::format::tree::EPOCH;
 use crate::net::fetch::{Fetcher, http};
 use crate::recipe::spec::Text;
-use crate::storage::scratch::{Scratch, below};
+use crate::storage::scratch::{Scratch, confined_path};
 use bare_repo::BareRepo;
 use history::GitFolder;
 
@@ -56,7 +56,7 @@ pub fn address(repository: &str, written: &Text) -> Result<String> {
         return Ok(repository.into());
     }
     let path = std::path::absolute(written.locate(repository).path())?;
-    Ok(below(Path::new("/"), &path).display().to_string())
+    Ok(confined_path(Path::new("/"), &path).display().to_string())
 }
 
 /// Writes the tree of `rev` to `out`.
@@ -102,9 +102,9 @@ impl Export<'_> {
     ) -> Result<String> {
         ensure!(depth < MAX_DEPTH, "its submodules hold each other");
         let remote = Url::parse(address)
-            .map_or(address.into(), |url| self.fetcher.mirrors.redirect(&url).to_string());
+            .map_or(address.into(), |url| self.fetcher.mirrors.rewrite_url(&url).to_string());
         ensure!(!self.fetcher.is_offline() || is_local(&remote), http::offline_error());
-        let repo = BareRepo { folder: self.scratch.work()?, remote };
+        let repo = BareRepo { folder: self.scratch.work_folder()?, remote };
         let commit = repo.fetch(rev)?;
 
         if depth == 0 && !matches!(self.history, History::None) {

@@ -64,7 +64,7 @@ impl PathSource {
                 }
                 false
             }
-            Location::Catalogue(path) if let Some(entry) = project::in_catalogue(path) => {
+            Location::Catalogue(path) if let Some(entry) = project::catalogue_entry(path) => {
                 let is_file = entry.as_file().is_some();
                 add_from_catalogue(&mut files, &selector, entry, if is_file { name } else { b"" });
                 is_file
@@ -84,11 +84,11 @@ impl PathSource {
     }
 
     pub fn digest(&self) -> Digest {
-        Digest::of_value(&(self.is_file, self.files.digest()))
+        Digest::from_value(&(self.is_file, self.files.digest()))
     }
 
     /// Returns the file's name, if the source is one file and not a folder.
-    pub fn single_file(&self) -> Option<String> {
+    pub fn single_file_name(&self) -> Option<String> {
         let (entry, _) = self.files.iter().next()?;
         self.is_file.then(|| entry.path.to_string())
     }
@@ -96,7 +96,7 @@ impl PathSource {
     /// Adds the source to `files`, as the file or the folder at `path`.
     pub fn add_to(&self, files: &mut FileSet, path: &Path) {
         let folder = if self.is_file { path.parent().unwrap_or(path) } else { path };
-        files.graft(normalize(folder.as_os_str().as_bytes()), &self.files);
+        files.insert_under(normalize(folder.as_os_str().as_bytes()), &self.files);
     }
 }
 
@@ -131,7 +131,7 @@ fn add_from_disk(files: &mut FileSet, disk_path: &Path, path: &[u8]) -> Result<(
         let target = fs_err::read_link(disk_path)?;
         Entry::new(path, 0o777, Kind::Symlink(target.as_os_str().as_bytes().into()))
     } else {
-        let (digest, size) = Digest::of_reader(fs_err::File::open(disk_path)?)?;
+        let (digest, size) = Digest::from_reader(fs_err::File::open(disk_path)?)?;
         let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
         Entry::new(path, mode, Kind::File { size, digest })
     };

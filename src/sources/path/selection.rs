@@ -40,7 +40,7 @@ impl Selector {
             }
             anyhow::Ok(set.build()?)
         };
-        let temporary_files = format!("{}*", atomic_file::PREFIX);
+        let temporary_files = format!("{}*", atomic_file::TEMP_PREFIX);
         let written = selection.exclude.iter().chain([&temporary_files]).map(String::as_str);
         Ok(Self {
             excluded: glob_set("exclude", &mut ALWAYS_EXCLUDED.into_iter().chain(written))?,

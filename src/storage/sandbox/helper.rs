@@ -23,7 +23,7 @@ pub fn is_helper() -> bool {
 }
 
 /// The helper's `main`, which calls `run` inside the sandbox. It must be called before any thread starts.
-pub fn serve<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
+pub fn helper_main<T: DeserializeOwned>(run: fn(T) -> Result<()>) -> ExitCode {
     // SAFETY: nothing in this process owns a descriptor yet. The user's shell may have left some open.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     let Ok(mut errors) = File::create(ERROR_FILE) else { return ExitCode::FAILURE };

@@ -18,16 +18,16 @@ use std::process::{Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use helper::{TaskError, is_helper, serve};
+pub use helper::{TaskError, helper_main, is_helper};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::format::tree::Meta;
 use crate::storage::scratch::{make_folder, remove_tree, set_meta};
 
 /// The folder in which a step starts. It is not part of the output.
-pub const BUILD: &str = "/build";
+pub const BUILD_FOLDER: &str = "/build";
 /// Where the inputs are, read-only. `/dev` is the one folder that no layer can affect.
-pub const INPUTS: &str = "/dev/imgbuild";
+pub const INPUTS_FOLDER: &str = "/dev/imgbuild";
 /// The folders that are mounted over, with the modes that they have in an image.
 pub const MOUNT_POINTS: [(&str, u32); 5] =
     [("build", 0o755), ("dev", 0o755), ("proc", 0o755), ("sys", 0o755), ("tmp", 0o1777)];
@@ -110,7 +110,7 @@ impl Sandbox {
     }
 
     /// Whether a task has run on a copy, since no overlay could be mounted.
-    pub fn is_copy(&self) -> bool {
+    pub fn uses_copied_root(&self) -> bool {
         self.folder.join(copied_root::STAMPS).exists()
     }
 
@@ -123,7 +123,7 @@ impl Sandbox {
     pub fn add_input(&mut self, name: &str, file: &Path) -> Result<PathBuf> {
         fs_err::os::unix::fs::symlink(file, self.folder.join("inputs").join(name))?;
         self.inputs.push(name.into());
-        Ok(Path::new(INPUTS).join(name))
+        Ok(Path::new(INPUTS_FOLDER).join(name))
     }
 
     /// Runs `task` with no input, and copies all that it prints to `log`. Returns its exit status.

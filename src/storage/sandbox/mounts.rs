@@ -8,7 +8,7 @@ use fs_err::os::unix::fs::symlink;
 use rustix::fs::{StatVfsMountFlags, XattrFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
-use super::{BUILD, INPUTS, copied_root};
+use super::{BUILD_FOLDER, INPUTS_FOLDER, copied_root};
 
 const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
 /// Runtimes and compilers count the cores here. It is all that a step sees of `/sys`.
@@ -39,15 +39,15 @@ pub fn assemble(lowers: usize, inputs: &[String], is_read_only: bool) -> Result<
         fs_err::create_dir_all(format!("root{CPU_TOPOLOGY}"))?;
         bind_read_only(CPU_TOPOLOGY, &format!("root{CPU_TOPOLOGY}"))?;
     }
-    fs_err::create_dir(format!("root{INPUTS}"))?;
+    fs_err::create_dir(format!("root{INPUTS_FOLDER}"))?;
     for name in inputs {
-        bind_file(&format!("inputs/{name}"), &format!("root{INPUTS}/{name}"))?;
+        bind_file(&format!("inputs/{name}"), &format!("root{INPUTS_FOLDER}/{name}"))?;
     }
 
     std::env::set_current_dir("root")?;
     rustix::process::pivot_root(".", ".").context("cannot change the root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
-    Ok(std::env::set_current_dir(BUILD)?)
+    Ok(std::env::set_current_dir(BUILD_FOLDER)?)
 }
 
 fn mount_overlay(lowers: &[String], is_read_only: bool) -> Result<()> {

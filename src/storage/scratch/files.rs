@@ -13,13 +13,13 @@ use crate::format::tree::Meta;
 use crate::system::host;
 
 /// Returns where a tree's `path` lies when the tree is unpacked at `root`.
-pub fn at(root: &Path, path: &[u8]) -> PathBuf {
+pub fn path_in(root: &Path, path: &[u8]) -> PathBuf {
     root.join(OsStr::from_bytes(path))
 }
 
 /// Joins `path` to `root` in such a way that no `..` can lead out of `root`.
-pub fn below(root: &Path, path: &Path) -> PathBuf {
-    at(root, &crate::base::image_path::normalize(path.as_os_str().as_bytes()))
+pub fn confined_path(root: &Path, path: &Path) -> PathBuf {
+    path_in(root, &crate::base::image_path::normalize(path.as_os_str().as_bytes()))
 }
 
 pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {

@@ -25,8 +25,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 
-pub use files::{at, below, make_folder, make_whiteout, remove_tree, set_meta, set_time};
-pub use overlay_changes::Scan;
+pub use files::{
+    confined_path, make_folder, make_whiteout, path_in, remove_tree, set_meta, set_time,
+};
+pub use overlay_changes::OverlayChanges;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -49,19 +51,19 @@ pub struct Scratch {
 }
 
 /// A private folder. Dropping it deletes it.
-pub struct Work {
+pub struct WorkFolder {
     pub path: PathBuf,
     _lock: File,
 }
 
-impl Work {
+impl WorkFolder {
     pub fn move_to(&self, path: &Path) -> Result<()> {
         remove_tree(path)?;
         Ok(fs_err::rename(&self.path, path)?)
     }
 }
 
-impl Drop for Work {
+impl Drop for WorkFolder {
     fn drop(&mut self) {
         // What is left is swept by a later run.
         remove_tree(&self.path).ok();
@@ -70,13 +72,13 @@ impl Drop for Work {
 
 impl Scratch {
     pub fn open(folder: &Path) -> Result<Self> {
-        let scratch = Self::unswept(folder)?;
+        let scratch = Self::open_without_cleanup(folder)?;
         scratch.sweep();
         Ok(scratch)
     }
 
     /// Opens the scratch space without removing what earlier boots and killed commands have left.
-    pub fn unswept(folder: &Path) -> Result<Self> {
+    pub fn open_without_cleanup(folder: &Path) -> Result<Self> {
         Self::prepare(folder).with_context(|| {
             Diagnostic::failure("cannot open the scratch space")
                 .hint("set `IMGBUILD_SCRATCH` to a folder on a local disk that you can write to")
@@ -84,25 +86,25 @@ impl Scratch {
     }
 
     fn prepare(folder: &Path) -> Result<Self> {
-        let node = private_folder(folder)?.join(FORMAT).join(host::node());
+        let node = private_folder(folder)?.join(FORMAT).join(host::node_name());
         let boot = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let root = node.join(boot.trim());
         for name in ["builds", "failed", "indexes", "trees", "work"] {
             fs_err::create_dir_all(root.join(name))?;
         }
-        crate::system::cachedir_tag::put_into(&root)?;
+        crate::system::cachedir_tag::create_in(&root)?;
         let handle = File::open(&root)?;
         // Without locks, nothing is pruned.
         handle.lock_shared().ok();
         Ok(Self { root, handle, verified: Mutex::default() })
     }
 
-    pub fn work(&self) -> Result<Work> {
+    pub fn work_folder(&self) -> Result<WorkFolder> {
         let path = tempfile::Builder::new().prefix("").tempdir_in(self.root.join("work"))?.keep();
         let folder = File::open(&path)?;
         // Without locks, nothing is swept.
         folder.try_lock().ok();
-        Ok(Work { path, _lock: folder })
+        Ok(WorkFolder { path, _lock: folder })
     }
 
     pub fn image_path(&self, identity: Digest) -> PathBuf {
@@ -131,7 +133,7 @@ impl Scratch {
     }
 
     /// Returns the folder of a tool. `unpack` fills it, unless an earlier call has.
-    pub fn tool(
+    pub fn tool_folder(
         &self,
         identity: Digest,
         unpack: impl FnOnce(&Path) -> Result<()>,
@@ -156,7 +158,7 @@ impl Scratch {
         if path.exists() {
             return Ok(());
         }
-        let work = self.work()?;
+        let work = self.work_folder()?;
         let staged = work.path.join("made");
         make(&staged)?;
         match fs_err::rename(staged, path) {
@@ -167,14 +169,14 @@ impl Scratch {
     }
 
     pub fn tree_path(&self, output: &Output) -> PathBuf {
-        self.root.join("trees").join(output.content().hex())
+        self.root.join("trees").join(output.content_digest().hex())
     }
 
     /// Makes sure that `output` lies intact at its [`Self::tree_path`]. To save inflating them, files
     /// are moved from `just_built`, the folder that the output was packed from.
     pub fn unpack(&self, store: &Store, output: &Output, just_built: Option<&Path>) -> Result<()> {
         let path = self.tree_path(output);
-        let verified = lock(&self.verified).entry(output.content()).or_default().clone();
+        let verified = lock(&self.verified).entry(output.content_digest()).or_default().clone();
         let mut verified = lock(&verified);
         if *verified {
             return Ok(());

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::files::{at, set_mode};
+use super::files::{path_in, set_mode};
 use crate::base::digest::Digest;
 use crate::base::image_path::join;
 use crate::format::tree::{Entry, Kind};
@@ -16,7 +16,7 @@ use crate::system::host;
 const OPAQUE: &str = "user.overlay.opaque";
 
 /// The entries of an upper folder. While a scan lives, the user can read every file, even one of mode 000.
-pub struct Scan {
+pub struct OverlayChanges {
     root: PathBuf,
     /// Files have no digest until [`Scan::hash`] gives them one.
     pub entries: Vec<Entry>,
@@ -24,8 +24,8 @@ pub struct Scan {
     original_modes: Vec<(PathBuf, u32)>,
 }
 
-impl Scan {
-    pub fn of(upper: &Path) -> Result<Self> {
+impl OverlayChanges {
+    pub fn scan(upper: &Path) -> Result<Self> {
         let mut scan = Self { root: upper.into(), entries: Vec::new(), original_modes: Vec::new() };
         scan.ensure_access(upper, fs_err::metadata(upper)?.mode(), 0o700)?;
         scan.scan_folder(b"")?;
@@ -33,9 +33,9 @@ impl Scan {
     }
 
     fn scan_folder(&mut self, folder: &[u8]) -> Result<()> {
-        for name in host::list(&at(&self.root, folder))? {
+        for name in host::list(&path_in(&self.root, folder))? {
             let path = join(folder, &name.into_vec());
-            let on_disk = at(&self.root, &path);
+            let on_disk = path_in(&self.root, &path);
             let metadata = fs_err::symlink_metadata(&on_disk)?;
             let file_type = metadata.file_type();
             let mode = metadata.mode();
@@ -75,9 +75,9 @@ impl Scan {
     pub fn hash(&mut self) -> Result<()> {
         self.entries.par_iter_mut().try_for_each(|entry| {
             if let Kind::File { digest, .. } = &mut entry.kind {
-                let file = fs_err::File::open(at(&self.root, &entry.path))?;
+                let file = fs_err::File::open(path_in(&self.root, &entry.path))?;
                 // Unlike its `fs_err` wrapper, std's file reads into a buffer without zeroing it first.
-                (*digest, _) = Digest::of_reader(file.file())
+                (*digest, _) = Digest::from_reader(file.file())
                     .with_context(|| format!("cannot read `/{}`", entry.path))?;
             }
             Ok(())
@@ -85,7 +85,7 @@ impl Scan {
     }
 }
 
-impl Drop for Scan {
+impl Drop for OverlayChanges {
     fn drop(&mut self) {
         for (on_disk, mode) in self.original_modes.iter().rev() {
             // A file that was moved into a tree is gone from here.

@@ -21,7 +21,7 @@ impl Scratch {
     }
 
     fn all_boots(&self) -> &Path {
-        atomic_file::folder_of(&self.root)
+        atomic_file::parent_folder(&self.root)
     }
 
     /// Lists what earlier boots and killed commands have left.
@@ -62,7 +62,7 @@ impl Scratch {
         }
         // The folders are moved aside first, so that no build waits for the removal, or finds half a folder.
         // A full disk has no room for that.
-        let trash = self.work().ok();
+        let trash = self.work_folder().ok();
         if let Some(trash) = &trash {
             for (number, path) in to_remove.iter_mut().enumerate() {
                 let aside = trash.path.join(number.to_string());

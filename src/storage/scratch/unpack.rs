@@ -14,14 +14,14 @@ use bstr::BString;
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat};
 
-use super::files::{at, make_folder, make_whiteout, set_meta, set_time};
+use super::files::{make_folder, make_whiteout, path_in, set_meta, set_time};
 use crate::base::image_path::split;
 use crate::format::blob::{FILES_PER_TASK, Reader, Stack};
 use crate::format::tree::{Kind, Meta, Node, Tree};
 
 /// Returns the paths that `stack` deletes from the lower folders beneath it.
 pub fn whiteouts(stack: &Stack) -> Vec<BString> {
-    let entries = stack.layers.iter().flat_map(|blob| &blob.index.entries);
+    let entries = stack.blobs.iter().flat_map(|blob| &blob.index.entries);
     // A blob from a cache is untrusted. Through a link, its whiteout would land outside the tree.
     let is_in_place = |path: &BString| {
         let (folder, _) = split(path);
@@ -42,7 +42,7 @@ pub fn unpack(
     let mut folders = Vec::new();
     let mut files = Vec::new();
     for (path, node) in stack.tree.walk() {
-        let on_disk = at(root, &path);
+        let on_disk = path_in(root, &path);
         match &node.kind {
             Kind::Directory => {
                 fs_err::create_dir(&on_disk)?;
@@ -61,11 +61,11 @@ pub fn unpack(
         }
     }
     for path in whiteouts {
-        make_whiteout(&at(root, path))?;
+        make_whiteout(&path_in(root, path))?;
     }
 
     files.sort_by_key(|(_, node)| node.origin);
-    let by_blob = files.chunk_by(|(_, a), (_, b)| a.origin.layer == b.origin.layer);
+    let by_blob = files.chunk_by(|(_, a), (_, b)| a.origin.blob == b.origin.blob);
     let tasks: Vec<_> = by_blob.flat_map(|files| files.chunks(FILES_PER_TASK)).collect();
     tasks.into_par_iter().try_for_each(|files| unpack_files(root, stack, files, just_built))?;
 
@@ -83,10 +83,10 @@ fn unpack_files(
     just_built: Option<&Path>,
 ) -> Result<()> {
     let (_, first) = files[0];
-    let mut reader = Reader::open(&stack.layers[first.origin.layer])?;
+    let mut reader = Reader::open(&stack.blobs[first.origin.blob])?;
     for (path, node) in files {
-        let on_disk = at(root, path);
-        match just_built.map(|built| at(built, path)).filter(|built| is_plain_file(built)) {
+        let on_disk = path_in(root, path);
+        match just_built.map(|built| path_in(built, path)).filter(|built| is_plain_file(built)) {
             Some(built) => fs_err::rename(built, &on_disk)?,
             None => reader.copy(node.origin.entry, &mut fs_err::File::create(&on_disk)?)?,
         }
@@ -107,7 +107,7 @@ fn is_plain_file(file: &Path) -> bool {
 /// A path in a folder that only root can enter cannot be checked, and counts as intact.
 pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
     is_folder_intact(root, &tree.root)
-        && whiteouts.iter().all(|path| match at(root, path).symlink_metadata() {
+        && whiteouts.iter().all(|path| match path_in(root, path).symlink_metadata() {
             Ok(_) => true,
             Err(error) => is_permission_denied(&error),
         })
@@ -117,7 +117,9 @@ fn is_folder_intact(on_disk: &Path, folder: &Node) -> bool {
     let subfolders: Vec<_> =
         folder.children.iter().filter(|(_, node)| node.is_directory()).collect();
     are_files_intact(on_disk, folder).unwrap_or_else(|error| is_permission_denied(&error))
-        && subfolders.into_par_iter().all(|(name, node)| is_folder_intact(&at(on_disk, name), node))
+        && subfolders
+            .into_par_iter()
+            .all(|(name, node)| is_folder_intact(&path_in(on_disk, name), node))
 }
 
 fn are_files_intact(on_disk: &Path, folder: &Node) -> io::Result<bool> {

@@ -21,12 +21,12 @@ const BUFFER_SIZE: usize = 1 << 20;
 
 impl Store {
     /// Stores the blob that `fill` writes.
-    pub fn add_layer(
+    pub fn write_blob(
         &self,
         fill: impl FnOnce(&mut Writer<BufWriter<&File>>) -> Result<()>,
     ) -> Result<Blob> {
-        let staged = self.draft()?;
-        let index = staged.fill(|file| {
+        let staged = self.create_file()?;
+        let index = staged.write_with(|file| {
             let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, file));
             fill(&mut writer)?;
             writer.finish()
@@ -47,7 +47,7 @@ impl Store {
         if self.has_blob(wanted.digest, wanted.size) {
             return Ok(());
         }
-        let mut staged = self.draft()?;
+        let mut staged = self.create_file()?;
         let mut hashing = Hashing::new(&mut staged);
         let source = open()?.take(wanted.size.saturating_add(1));
         io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, source), &mut hashing)?;
@@ -61,13 +61,13 @@ impl Store {
     }
 
     /// Opens a stored blob. The first time, it is indexed, or repacked if another tool wrote it.
-    pub fn layer(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
-        self.layer_from(blob, || fs_err::File::open(self.blob_path(blob.descriptor.digest)))
+    pub fn open_blob(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
+        self.open_blob_from(blob, || fs_err::File::open(self.blob_path(blob.descriptor.digest)))
     }
 
     /// Opens a blob that may still be downloading. The reader that `open` returns must not end before
     /// the blob is in the store.
-    pub fn layer_from<R: Read + Seek>(
+    pub fn open_blob_from<R: Read + Seek>(
         &self,
         blob: &Blob,
         open: impl FnOnce() -> io::Result<R>,
@@ -85,9 +85,9 @@ impl Store {
     }
 
     /// Opens a blob with every file hashed. Only a build compares files, so a pull is spared that.
-    pub fn hashed_layer(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
+    pub fn open_hashed_blob(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
         let _one_at_a_time = lock(&self.hashing_lock);
-        let indexed = self.layer(blob)?;
+        let indexed = self.open_blob(blob)?;
         if indexed.index.entries.iter().any(|entry| entry.kind.is_unhashed()) {
             return self.save_index(blob, indexed.hashed_index()?);
         }
@@ -98,11 +98,11 @@ impl Store {
         &self,
         blobs: impl IntoIterator<Item = &'a Blob>,
     ) -> Result<Vec<Arc<IndexedBlob>>> {
-        blobs.into_iter().map(|blob| self.layer(blob)).collect()
+        blobs.into_iter().map(|blob| self.open_blob(blob)).collect()
     }
 
     /// Frees the open blobs on another thread, so that a command that is about to end need not wait.
-    pub fn close_layers(&self) {
+    pub fn close_blobs(&self) {
         let blobs = std::mem::take(&mut *lock(&self.blob_cache));
         let stack = lock(&self.tallest_stack).take();
         std::thread::Builder::new().spawn(move || drop((blobs, stack))).ok();
@@ -113,37 +113,39 @@ impl Store {
     }
 
     pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<Stack> {
-        self.build_stack(blobs.iter().map(|blob| self.hashed_layer(blob)).collect::<Result<_>>()?)
+        self.build_stack(
+            blobs.iter().map(|blob| self.open_hashed_blob(blob)).collect::<Result<_>>()?,
+        )
     }
 
     /// Stacks `blobs`. If they start with the tallest stack so far, that one is extended.
     fn build_stack(&self, blobs: Vec<Arc<IndexedBlob>>) -> Result<Stack> {
         let mut tallest = lock(&self.tallest_stack);
-        let height = tallest.as_ref().map_or(0, |stack| stack.layers.len());
+        let height = tallest.as_ref().map_or(0, |stack| stack.blobs.len());
         if blobs.len() < height {
             drop(tallest);
             return Stack::new(blobs);
         }
         let is_prefix =
-            |stack: &Stack| stack.layers.iter().zip(&blobs).all(|(a, b)| Arc::ptr_eq(a, b));
+            |stack: &Stack| stack.blobs.iter().zip(&blobs).all(|(a, b)| Arc::ptr_eq(a, b));
         let mut stack = match tallest.take().filter(is_prefix) {
             Some(stack) => stack,
             None => Stack::new(Vec::new())?,
         };
-        for blob in blobs.into_iter().skip(stack.layers.len()) {
+        for blob in blobs.into_iter().skip(stack.blobs.len()) {
             stack.push(blob)?;
         }
         Ok(tallest.insert(stack).clone())
     }
 
     /// Returns what `derive` computes from `blob`, and caches it on disk under a name and a version.
-    pub fn derived<T: Serialize + DeserializeOwned>(
+    pub fn cached_for_blob<T: Serialize + DeserializeOwned>(
         &self,
         blob: &IndexedBlob,
         name_and_version: (&str, u32),
         derive: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let path = self.path("indexes", Digest::of_value(&(name_and_version, blob.index.blob)));
+        let path = self.path("indexes", Digest::from_value(&(name_and_version, blob.index.blob)));
         if let Some(bytes) = read_checksummed(&path)
             && let Ok(cached) = postcard::from_bytes(&bytes)
         {
@@ -186,9 +188,10 @@ impl Store {
         }
         let mut bytes = BufReader::with_capacity(BUFFER_SIZE, bytes.into_inner());
         bytes.rewind()?;
-        let staged = self.draft()?;
-        let (index, diff_id) = staged
-            .fill(|file| blob::repack(bytes, size, BufWriter::with_capacity(BUFFER_SIZE, file)))?;
+        let staged = self.create_file()?;
+        let (index, diff_id) = staged.write_with(|file| {
+            blob::repack(bytes, size, BufWriter::with_capacity(BUFFER_SIZE, file))
+        })?;
         ensure!(
             diff_id == blob.diff_id,
             "its tar is {diff_id}, and its image says {}",
@@ -217,7 +220,7 @@ impl Store {
 /// Encodes `value`, and appends the digest of that encoding.
 fn encode_with_checksum(value: &impl Serialize) -> Result<Vec<u8>> {
     let mut bytes = postcard::to_stdvec(value)?;
-    bytes.extend(Digest::of(&bytes).bytes());
+    bytes.extend(Digest::from_content(&bytes).bytes());
     Ok(bytes)
 }
 
@@ -226,5 +229,7 @@ fn read_checksummed(path: &Path) -> Option<Vec<u8>> {
 }
 
 pub(super) fn has_valid_checksum(bytes: &[u8]) -> bool {
-    bytes.split_last_chunk().is_some_and(|(value, checksum)| Digest::of(value).bytes() == checksum)
+    bytes
+        .split_last_chunk()
+        .is_some_and(|(value, checksum)| Digest::from_content(value).bytes() == checksum)
 }

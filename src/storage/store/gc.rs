@@ -15,7 +15,7 @@ use crate::system::{atomic_file, host};
 const COLLECTOR: &str = "cache gc";
 
 /// One file in the store.
-pub struct Item {
+pub struct StoredFile {
     pub folder: &'static str,
     pub path: PathBuf,
     pub size: u64,
@@ -27,7 +27,7 @@ pub struct Item {
 }
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct GcLimits {
     /// The longest that a file may go unused.
     pub age: Option<Duration>,
     pub size: Option<u64>,
@@ -35,7 +35,7 @@ pub struct Limits {
 
 impl Store {
     /// Lists every file, the least recently used first.
-    pub fn items(&self) -> Result<Vec<Item>> {
+    pub fn list_files(&self) -> Result<Vec<StoredFile>> {
         let mut last_uses = BTreeMap::new();
         let mut claimed = BTreeSet::new();
         for record in usage_journal::read(&self.root, true)? {
@@ -55,21 +55,28 @@ impl Store {
                 let Ok(metadata) = path.metadata() else { continue };
                 let name = name.to_string_lossy();
                 let written = metadata.modified()?;
-                let digest = name.parse().unwrap_or_else(|_| Digest::of(&*name));
+                let digest = name.parse().unwrap_or_else(|_| Digest::from_content(&*name));
                 let used = last_uses.get(&digest).map_or(written, |used| written.max(*used));
                 let is_claimed = claimed.contains(&digest);
-                items.push(Item { folder, path, size: metadata.len(), used, digest, is_claimed });
+                items.push(StoredFile {
+                    folder,
+                    path,
+                    size: metadata.len(),
+                    used,
+                    digest,
+                    is_claimed,
+                });
             }
         }
-        items.retain(|item| item.digest != Digest::of(COLLECTOR));
+        items.retain(|item| item.digest != Digest::from_content(COLLECTOR));
         items.sort_by_key(|item| (item.used, Reverse(item.size)));
         Ok(items)
     }
 
     /// Removes `items`, except those that a command has claimed meanwhile. Returns what it removed.
-    pub fn remove(&self, items: Vec<Item>) -> Result<Vec<Item>> {
-        let _one_collector = self.lock(Digest::of(COLLECTOR), || ());
-        atomic_file::sweep(&self.root.join("partial"))?;
+    pub fn remove(&self, items: Vec<StoredFile>) -> Result<Vec<StoredFile>> {
+        let _one_collector = self.lock(Digest::from_content(COLLECTOR), || ());
+        atomic_file::remove_stale_temp_files(&self.root.join("partial"))?;
         let mut items = items.into_iter().peekable();
         let mut removed = Vec::new();
         while items.peek().is_some() {
@@ -91,7 +98,7 @@ impl Store {
 
     fn remove_outdated_journals(&self) -> Result<()> {
         let last_uses: BTreeSet<_> =
-            self.items()?.iter().map(|item| (item.digest, item.used)).collect();
+            self.list_files()?.iter().map(|item| (item.digest, item.used)).collect();
         for record in usage_journal::read(&self.root, true)? {
             let is_last_use = |&digest: &Digest| last_uses.contains(&(digest, record.time));
             if !record.is_running && !record.digests.iter().any(is_last_use) {
@@ -102,10 +109,10 @@ impl Store {
     }
 }
 
-impl Limits {
+impl GcLimits {
     /// Returns the files to remove so that the rest keep the limits. `items` must come least recently
     /// used first.
-    pub fn excess(self, items: Vec<Item>) -> Vec<Item> {
+    pub fn files_to_evict(self, items: Vec<StoredFile>) -> Vec<StoredFile> {
         let now = host::now();
         let mut total: u64 = items.iter().map(|item| item.size).sum();
         let mut excess = Vec::new();

@@ -3,13 +3,16 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Item, Output, Store, blobs};
+use super::{Output, Store, StoredFile, blobs};
 use crate::base::digest::Digest;
 use crate::system::host;
 
 impl Store {
     /// Reads all of `items`, and removes those that are damaged. Returns each with what was wrong.
-    pub fn drop_damaged<'i>(&self, items: &'i [Item]) -> Result<Vec<(&'i Item, &'static str)>> {
+    pub fn remove_damaged<'i>(
+        &self,
+        items: &'i [StoredFile],
+    ) -> Result<Vec<(&'i StoredFile, &'static str)>> {
         let damaged: Vec<_> = items
             .par_iter()
             .filter_map(|item| match self.find_damage(item) {
@@ -30,12 +33,12 @@ impl Store {
         Ok(damaged)
     }
 
-    fn find_damage(&self, item: &Item) -> Result<Option<&'static str>> {
+    fn find_damage(&self, item: &StoredFile) -> Result<Option<&'static str>> {
         let read = || fs_err::read(&item.path);
         let (is_intact, damage) = match item.folder {
             "blobs" => (
                 fs_err::File::open(&item.path)
-                    .and_then(|file| Digest::of_reader(file.file()))
+                    .and_then(|file| Digest::from_reader(file.file()))
                     .map(|(digest, _)| digest == item.digest),
                 "its content does not match its name",
             ),

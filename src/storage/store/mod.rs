@@ -30,7 +30,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use gc::{Item, Limits};
+pub use gc::{GcLimits, StoredFile};
 pub use step_results::Output;
 
 use crate::base::diagnostic::Diagnostic;
@@ -58,7 +58,7 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let store = Self::for_reading(folder);
+        let store = Self::open_read_only(folder);
         let folders = FOLDERS.map(|name| store.root.join(name));
         for folder in [&store.root].into_iter().chain(&folders) {
             store.group.make_folder(folder).with_context(|| {
@@ -66,13 +66,13 @@ impl Store {
                     .hint("set `IMGBUILD_STORE` to a folder that you can write to")
             })?;
         }
-        atomic_file::sweep(&store.root.join("partial"))?;
-        crate::system::cachedir_tag::put_into(&store.root)?;
-        Ok(store.recording_uses())
+        atomic_file::remove_stale_temp_files(&store.root.join("partial"))?;
+        crate::system::cachedir_tag::create_in(&store.root)?;
+        Ok(store.with_usage_journal())
     }
 
     /// Records for `cache gc` which files this command uses, if the store exists and can be written.
-    pub fn recording_uses(mut self) -> Self {
+    pub fn with_usage_journal(mut self) -> Self {
         if self.root.is_dir() {
             self.journal = Journal::start(&self.root, self.group).ok();
         }
@@ -80,7 +80,7 @@ impl Store {
     }
 
     /// Opens a store without creating anything. It may be another user's, or not exist at all.
-    pub fn for_reading(folder: &Path) -> Self {
+    pub fn open_read_only(folder: &Path) -> Self {
         Self {
             root: folder.join(FORMAT),
             group: Group::from_folder(folder),
@@ -113,22 +113,22 @@ impl Store {
     }
 
     /// Reads a blob into memory, if it is here and matches its digest.
-    pub fn small_blob(&self, digest: Digest) -> Option<Vec<u8>> {
+    pub fn read_small_blob(&self, digest: Digest) -> Option<Vec<u8>> {
         let path = self.blob_path(digest);
         crate::format::oci::check_json_size(path.metadata().ok()?.len()).ok()?;
-        std::fs::read(path).ok().filter(|bytes| Digest::of(bytes) == digest)
+        std::fs::read(path).ok().filter(|bytes| Digest::from_content(bytes) == digest)
     }
 
     pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
-        let digest = Digest::of(bytes);
-        if self.small_blob(digest).is_none() {
+        let digest = Digest::from_content(bytes);
+        if self.read_small_blob(digest).is_none() {
             self.file_with_content(bytes)?.commit(&self.blob_path(digest))?;
         }
         Ok(digest)
     }
 
     /// Creates a file in `partial/`, which enters the store when it is committed.
-    pub fn draft(&self) -> Result<AtomicFile> {
+    pub fn create_file(&self) -> Result<AtomicFile> {
         let file = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
         self.group.share(file.file(), atomic_file::READ_ONLY);
         Ok(file)
@@ -136,7 +136,7 @@ impl Store {
 
     /// Each node has its own partial file, since a lock may not show on other nodes.
     fn partial_path(&self, digest: Digest) -> PathBuf {
-        self.path("partial", Digest::of(digest.hex() + &atomic_file::on_this_node()))
+        self.path("partial", Digest::from_content(digest.hex() + &atomic_file::node_suffix()))
     }
 
     /// Opens what an interrupted download left of this blob. The caller must hold the blob's lock.
@@ -154,11 +154,11 @@ impl Store {
         let mut permissions = file.metadata()?.permissions();
         permissions.set_readonly(true);
         file.set_permissions(permissions).ok();
-        Ok(atomic_file::sync_folder(atomic_file::folder_of(&blob))?)
+        Ok(atomic_file::sync_folder(atomic_file::parent_folder(&blob))?)
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {
-        self.claim(Digest::of(name));
+        self.claim(Digest::from_content(name));
         self.root.join("logs").join(name)
     }
 
@@ -184,12 +184,12 @@ impl Store {
 
     /// Reads what an earlier run noted under `key`. A note that cannot be read counts as missing.
     pub fn note<T: DeserializeOwned>(&self, key: &impl Serialize) -> Option<T> {
-        let json = std::fs::read(self.path("notes", Digest::of_value(key))).ok()?;
+        let json = std::fs::read(self.path("notes", Digest::from_value(key))).ok()?;
         serde_json::from_slice(&json).ok()
     }
 
     pub fn set_note(&self, key: &impl Serialize, note: &impl Serialize) -> Result<()> {
-        let path = self.path("notes", Digest::of_value(key));
+        let path = self.path("notes", Digest::from_value(key));
         let json = serde_json::to_vec(note)?;
         if std::fs::read(&path).is_ok_and(|old| old == json) {
             return Ok(());
@@ -198,7 +198,7 @@ impl Store {
     }
 
     fn file_with_content(&self, content: &[u8]) -> Result<AtomicFile> {
-        let mut file = self.draft()?;
+        let mut file = self.create_file()?;
         file.write_all(content)?;
         Ok(file)
     }

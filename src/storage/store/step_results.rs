@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::base::digest::Digest;
-use crate::base::target::{Code, Fit, Target};
+use crate::base::target::{Fit, GpuCode, Target};
 use crate::format::oci::Blob;
-use crate::recipe::plan::Key;
+use crate::recipe::plan::CacheKey;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
@@ -22,14 +22,14 @@ pub struct Output {
     pub is_resumed: bool,
     /// The blobs, by position, that hold one GPU's kernel files.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub only_for: BTreeMap<usize, Code>,
+    pub only_for: BTreeMap<usize, GpuCode>,
 }
 
 impl Output {
     /// Returns a digest that is equal for outputs that give a step the same files.
-    pub fn content(&self) -> Digest {
+    pub fn content_digest(&self) -> Digest {
         let diff_ids: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
-        Digest::of_value(&(diff_ids, self.is_whole, self.is_resumed))
+        Digest::from_value(&(diff_ids, self.is_whole, self.is_resumed))
     }
 
     /// Returns the output without the blobs that are of no use to `target`.
@@ -56,7 +56,7 @@ impl Output {
         parts.into_values().collect()
     }
 
-    pub fn push(&mut self, blob: Blob, only_for: Option<Code>) {
+    pub fn push(&mut self, blob: Blob, only_for: Option<GpuCode>) {
         if let Some(code) = only_for {
             self.only_for.insert(self.blobs.len(), code);
         }
@@ -71,7 +71,7 @@ impl Output {
 impl Store {
     /// The output stored for `key`. Its blobs need not be here: a key is made of digests alone, so a
     /// step that only others were built on never has to be fetched.
-    pub fn result(&self, key: Key) -> Option<Output> {
+    pub fn result(&self, key: CacheKey) -> Option<Output> {
         serde_json::from_slice(&std::fs::read(self.path("results", key.0)).ok()?).ok()
     }
 
@@ -80,13 +80,13 @@ impl Store {
     }
 
     /// The output stored for `key`, if all of its blobs are here too.
-    pub fn whole_result(&self, key: Key) -> Option<Output> {
+    pub fn complete_result(&self, key: CacheKey) -> Option<Output> {
         self.result(key).filter(|output| self.has_output(output))
     }
 
     /// Stores `output` for `key`, and returns the output to use. The first one stored wins, so that
     /// builders who race on a script that is not deterministic go on from the same bytes.
-    pub fn set_result(&self, key: Key, output: &Output) -> Result<Output> {
+    pub fn set_result(&self, key: CacheKey, output: &Output) -> Result<Output> {
         let path = self.path("results", key.0);
         let json = serde_json::to_vec(output)?;
         self.file_with_content(&json)?.commit_unless_present(&path)?;

@@ -34,7 +34,7 @@ pub struct Journal {
 impl Journal {
     pub fn start(root: &Path, group: Group) -> io::Result<Self> {
         group.make_folder(&root.join(FOLDER))?;
-        let suffix = atomic_file::on_this_node();
+        let suffix = atomic_file::node_suffix();
         let mut builder = tempfile::Builder::new();
         builder
             .prefix("")
@@ -73,7 +73,7 @@ impl Drop for Journal {
     fn drop(&mut self) {
         // Commands that used the same files leave one record between them.
         let (_, claimed) = &*lock(&self.claims);
-        let name = Digest::of_value(claimed).hex();
+        let name = Digest::from_value(claimed).hex();
         std::fs::rename(&self.path, self.path.with_file_name(name)).ok();
     }
 }
@@ -90,8 +90,8 @@ pub fn read(root: &Path, include_ended: bool) -> io::Result<Vec<Record>> {
     let mut records = Vec::new();
     for name in host::list(&root.join(FOLDER))? {
         let path = root.join(FOLDER).join(&name);
-        let is_running = name.to_string_lossy().contains(atomic_file::ON_NODE)
-            && atomic_file::may_be_written(&path);
+        let is_running = name.to_string_lossy().contains(atomic_file::NODE_SEPARATOR)
+            && atomic_file::may_have_writer(&path);
         if !is_running && !include_ended {
             continue;
         }
@@ -115,7 +115,7 @@ pub fn with_claims_paused(
     host::remove_if_present(&flag)?;
     // Even an empty file needs an inode, and this may be run to make room for one.
     match fs_err::File::create(&flag) {
-        Err(error) if !atomic_file::is_full(&error) => return Err(error),
+        Err(error) if !atomic_file::is_out_of_space(&error) => return Err(error),
         _ => {}
     }
     let running = read(root, false)?.into_iter();

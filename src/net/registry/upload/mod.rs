@@ -13,8 +13,8 @@ use tokio_util::io::ReaderStream;
 use super::Repository;
 use super::session::Session;
 use crate::base::digest::Digest;
-use crate::base::event::{Direction, Event, transfers};
-use crate::base::parallel::side_by_side;
+use crate::base::event::{Direction, Event, with_transfers};
+use crate::base::parallel::try_for_each_index;
 use crate::format::oci::Descriptor;
 use crate::net::fetch::http::READ_TIMEOUT;
 use crate::net::retry::retry;
@@ -33,7 +33,7 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn of(blob: &Descriptor, path: PathBuf) -> Self {
+    pub fn new(blob: &Descriptor, path: PathBuf) -> Self {
         Self { digest: blob.digest, size: blob.size, path }
     }
 }
@@ -52,8 +52,8 @@ impl Repository<'_> {
         }
         missing.sort_by_key(|blob| Reverse(blob.size));
         let bytes = missing.iter().map(|blob| blob.size).sum();
-        transfers(self.fetcher.observer, Direction::Up, missing.len(), bytes, || {
-            side_by_side(missing.len(), MAX_CONNECTIONS, |index| {
+        with_transfers(self.fetcher.observer, Direction::Upload, missing.len(), bytes, || {
+            try_for_each_index(missing.len(), MAX_CONNECTIONS, |index| {
                 let blob = missing[index];
                 self.upload_one(&session, blob)
                     .with_context(|| format!("cannot send the blob {}", blob.digest))

@@ -22,7 +22,7 @@ use super::cache_lookup::CacheLookup;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::{Event, Observer};
-use crate::base::shell_quoting::{quote, words};
+use crate::base::shell_quoting::{join_quoted, quote};
 use crate::recipe::plan::{Definition, StepId};
 use crate::recipe::spec::Site;
 use crate::system::slurm::{self, Allocation, JobId};
@@ -59,7 +59,7 @@ impl Build<'_> {
     fn fingerprint(&self) -> String {
         let steps: Vec<_> =
             self.plan.steps.iter().map(|step| (Definition::new(step), &step.sees)).collect();
-        Digest::of_value(&steps).short()
+        Digest::from_value(&steps).short()
     }
 
     /// Writes the value of `--part`, which is `FINGERPRINT:STEP,STEP`.
@@ -75,7 +75,7 @@ impl Build<'_> {
     }
 
     /// Runs the steps of one Slurm job. `part` is the value of `--part`.
-    pub fn run_part(&self, part: &str) -> Result<()> {
+    pub fn run_slurm_job(&self, part: &str) -> Result<()> {
         let Some(goals) = self.parse_part(part) else {
             bail!(
                 Diagnostic::failure(
@@ -95,7 +95,7 @@ impl Build<'_> {
         if needed.is_empty() {
             return Ok(needed);
         }
-        let (node_cpus, node_memory) = cluster.allocation.node(cluster.site)?;
+        let (node_cpus, node_memory) = cluster.allocation.smallest_node(cluster.site)?;
         let steps = || needed.iter().map(|&id| &self.plan.steps[id]);
         self.require_hosts(steps())?;
         for step in steps() {
@@ -155,7 +155,7 @@ impl Build<'_> {
         for batch in batches {
             // The name uses the label, which stays the same while steps finish and leave the batch.
             let identity = (&self.context.config.store, self.fingerprint(), &batch.label);
-            let name = format!("imgbuild-{}", Digest::of_value(&identity).short());
+            let name = format!("imgbuild-{}", Digest::from_value(&identity).short());
             let log = self.context.store.log_path(&format!("{name}.log"));
 
             let existing = queued
@@ -197,7 +197,7 @@ impl Build<'_> {
             writeln!(script, "[ -d \"{scratch}\" ] && export IMGBUILD_SCRATCH=\"{scratch}\"")?;
         }
         let program = quoted(&std::env::current_exe()?);
-        writeln!(script, "exec {program} make {} --part {part}", words(&cluster.arguments))?;
+        writeln!(script, "exec {program} make {} --part {part}", join_quoted(&cluster.arguments))?;
         Ok(script)
     }
 
@@ -223,7 +223,7 @@ impl Build<'_> {
             };
             for job in jobs.iter_mut().filter(|job| job.is_alive) {
                 let listed = states.get(&job.id);
-                job.is_alive = listed.is_some_and(slurm::State::is_alive);
+                job.is_alive = listed.is_some_and(slurm::JobStatus::is_alive);
                 job.state = listed.map_or("FORGOTTEN".into(), |listed| listed.state.clone());
                 job.show_new_log_lines(observer);
             }
@@ -236,7 +236,7 @@ fn sbatch_options(name: &str, size: &JobSize, dependencies: &[JobId]) -> Vec<Str
         format!("--job-name={name}"),
         format!("--cpus-per-task={}", size.cpus),
         format!("--mem={}M", size.memory.div_ceil(1 << 20)),
-        format!("--time={}", slurm::clock(size.time)),
+        format!("--time={}", slurm::format_time_limit(size.time)),
         "--nodes=1".into(),
         "--output=/dev/null".into(),
         "--kill-on-invalid-dep=yes".into(),

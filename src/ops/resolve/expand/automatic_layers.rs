@@ -132,7 +132,7 @@ impl Expander<'_, '_> {
         }
         for (variable, keys) in &automatic.follows {
             if let Some(version) = keys.iter().find_map(|key| self.contents.versions.get(key)) {
-                let default = layer.default_of(variable).unwrap_or_default();
+                let default = layer.variable_default(variable).unwrap_or_default();
                 expansion.vars.insert(variable.clone(), truncate_like(version, default));
             }
         }
@@ -148,7 +148,7 @@ impl Expander<'_, '_> {
         variant
             .expansion
             .vars
-            .retain(|name, _| added.iter().any(|layer| layer.default_of(name).is_some()));
+            .retain(|name, _| added.iter().any(|layer| layer.variable_default(name).is_some()));
         let layers: BTreeSet<_> = variant.layers.iter().map(|layer| layer.name.clone()).collect();
         variant.expansion.needs.retain(|name, _| layers.contains(name));
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Expander, sdist_metadata};
 use crate::base::diagnostic::Diagnostic;
-use crate::ops::resolve::{LockedVariant, Policy};
+use crate::ops::resolve::{LockPolicy, LockedVariant};
 use crate::packages::pypi::metadata::Metadata;
 use crate::recipe::lock::Lock;
 use crate::recipe::spec::python::Origin;
@@ -34,7 +34,7 @@ impl Expander<'_, '_> {
     /// Fills in the package's name, version and requirements. The backend runs again until it has
     /// all the build requirements that it asks for.
     pub(super) fn read_metadata(&mut self, mut build: SourceBuild) -> Result<SourceBuild> {
-        if build.is_described() {
+        if build.has_metadata() {
             return Ok(build);
         }
         ensure!(
@@ -63,8 +63,12 @@ impl Expander<'_, '_> {
         variant: Variant,
         lock: Lock,
     ) -> Result<bool> {
-        let locked =
-            LockedVariant { variant, lock, base: self.base.cloned(), record: FileSet::default() };
+        let locked = LockedVariant {
+            variant,
+            lock,
+            base: self.base.cloned(),
+            provenance: FileSet::default(),
+        };
         let known = [&build.setup.build_requires[..], &build.backend_requires].concat();
         let report: Report =
             serde_json::from_slice(&(self.locker.probe)(&locked, &build.layer, &known)?)?;
@@ -129,7 +133,7 @@ impl Expander<'_, '_> {
             let mut new = old.clone();
             is_fresh = inspection.setup == old.setup
                 && inspection.listing.is_some()
-                && self.locker.policy != Policy::Frozen
+                && self.locker.policy != LockPolicy::Frozen
                 && self.run_backend_again(&mut new, &expansion)?
                 && (&new.name, &new.requires, new.editable)
                     == (&old.name, &old.requires, old.editable);

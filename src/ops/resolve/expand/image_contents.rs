@@ -8,7 +8,7 @@ use pep440_rs::Version;
 use super::Expander;
 use crate::ops::resolve::python;
 use crate::recipe::lock::{Lock, PYPI};
-use crate::recipe::spec::{DEFAULT_PATH, Ecosystem, Python, Variant, Written};
+use crate::recipe::spec::{DEFAULT_PATH, Ecosystem, Python, Spanned, Variant};
 
 #[derive(Default)]
 pub struct ImageContents {
@@ -25,7 +25,7 @@ pub struct ImageContents {
 impl Expander<'_, '_> {
     /// Returns the version of the image's Python. If there is none, the error points at
     /// `needed_by`.
-    pub(super) fn python_version<T>(&mut self, needed_by: &Written<T>) -> Result<Version> {
+    pub(super) fn python_version<T>(&mut self, needed_by: &Spanned<T>) -> Result<Version> {
         if self.contents.python.is_none() {
             let lock = self.locker.lock_system(self.written, self.base)?;
             self.update_installed(self.written, &lock, &needed_by.with(()))?;
@@ -76,7 +76,7 @@ impl Expander<'_, '_> {
         &mut self,
         variant: &Variant,
         lock: &Lock,
-        needed_by: &Written<()>,
+        needed_by: &Spanned<()>,
     ) -> Result<()> {
         let files = self.locker.base_files(self.base)?;
         let base = python::find_in_base(self.base, files.as_ref())?;

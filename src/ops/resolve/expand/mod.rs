@@ -16,20 +16,20 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use pep508_rs::MarkerTree;
 
-use super::{LockedVariant, Locker, Policy, repos};
-use crate::base::diagnostic::{Diagnostic, Fault};
+use super::{LockPolicy, LockedVariant, Locker, repos};
+use crate::base::diagnostic::{Diagnostic, ErrorCategory};
 use crate::base::digest::Digest;
 use crate::image::base_image::BaseImage;
 use crate::packages::pypi::NeedsMetadata;
 use crate::packages::pypi::metadata::Metadata;
 use crate::recipe::lock::{BUILT, Lock, Package, Request};
-use crate::recipe::spec::python::{Direct, Origin, marker_environment};
-use crate::recipe::spec::{Catalogue, Ecosystem, Expansion, SourceBuild, Variant, Written};
+use crate::recipe::spec::python::{DirectRequirement, Origin, marker_environment};
+use crate::recipe::spec::{Catalogue, Ecosystem, Expansion, SourceBuild, Spanned, Variant};
 use image_contents::ImageContents;
 
 /// Runs a layer's script so that it only reports its package's metadata, and returns that report.
 /// The arguments are the variant, the layer's name and the build requirements that it has so far.
-pub type Probe<'a> = dyn Fn(&LockedVariant, &str, &[String]) -> Result<Vec<u8>> + 'a;
+pub type MetadataProbe<'a> = dyn Fn(&LockedVariant, &str, &[String]) -> Result<Vec<u8>> + 'a;
 
 /// A solver that backtracks through this many sdists will not find a solution.
 const MAX_SDISTS: usize = 200;
@@ -89,8 +89,10 @@ impl Locker<'_> {
 fn request_digest(written: &Variant, base: Option<&BaseImage>) -> Result<String> {
     let mut requests = Vec::new();
     for ecosystem in Ecosystem::ALL {
-        requests
-            .push((Request::of(written, ecosystem, None), repos::requested(written, ecosystem)?));
+        requests.push((
+            Request::from_variant(written, ecosystem, None),
+            repos::requested(written, ecosystem)?,
+        ));
     }
     let declared = written.layers.iter().map(|layer| {
         let direct: Vec<_> = layer.declared.direct.iter().map(|direct| &direct.value).collect();
@@ -106,7 +108,7 @@ fn request_digest(written: &Variant, base: Option<&BaseImage>) -> Result<String>
     let vendor = written.target.as_ref().map(|target| target.vendor().name());
     let runtime = written.newest_runtime().map(|release| release.to_string());
     let base = base.map(|base| base.image.digest());
-    Ok(Digest::of_value(&(requests, declared, vendor, &written.without, runtime, base)).short())
+    Ok(Digest::from_value(&(requests, declared, vendor, &written.without, runtime, base)).short())
 }
 
 impl Expander<'_, '_> {
@@ -118,7 +120,7 @@ impl Expander<'_, '_> {
     /// Locks the variant with the lock's expansion. Returns `None` if that is missing or outdated.
     fn reuse_locked(&mut self) -> Result<Option<(Variant, Lock)>> {
         let Locker { old, new, policy, .. } = &*self.locker;
-        let kept = old.expansions.iter().filter(|_| !matches!(policy, Policy::Update(_)));
+        let kept = old.expansions.iter().filter(|_| !matches!(policy, LockPolicy::Update(_)));
         let expansion = new
             .expansions
             .iter()
@@ -128,7 +130,7 @@ impl Expander<'_, '_> {
         let has_direct = self.written.layers.iter().any(|layer| !layer.declared.direct.is_empty());
         let expansion = match expansion {
             Some(expansion) => self.refresh(expansion)?,
-            None if *policy == Policy::Frozen && !has_direct => Some(Expansion::default()),
+            None if *policy == LockPolicy::Frozen && !has_direct => Some(Expansion::default()),
             None => None,
         };
         let Some(expansion) = expansion else {
@@ -199,7 +201,7 @@ impl Expander<'_, '_> {
                 }
             };
             self.locker.previous = lock.clone();
-            match direct.iter().position(|build| !build.is_described()) {
+            match direct.iter().position(|build| !build.has_metadata()) {
                 Some(number) => direct[number] = self.read_metadata(direct[number].clone())?,
                 None => return Ok((variant, lock, direct)),
             }
@@ -207,10 +209,10 @@ impl Expander<'_, '_> {
     }
 
     /// Finds a direct requirement whose marker matches this image, and that has no build yet.
-    fn next_direct(&mut self, variant: &Variant) -> Result<Option<Written<Direct>>> {
+    fn next_direct(&mut self, variant: &Variant) -> Result<Option<Spanned<DirectRequirement>>> {
         let all = variant.layers.iter().flat_map(|layer| &layer.declared.direct);
         for direct in
-            all.filter(|direct| variant.expansion.build_of(&direct.value.origin).is_none())
+            all.filter(|direct| variant.expansion.build_for(&direct.value.origin).is_none())
         {
             let markers = marker_environment(&self.python_version(direct)?);
             let marker =
@@ -275,7 +277,9 @@ impl Expander<'_, '_> {
 }
 
 fn is_bad_input(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Diagnostic>().is_some_and(|diagnostic| diagnostic.fault == Fault::BadInput)
+    error
+        .downcast_ref::<Diagnostic>()
+        .is_some_and(|diagnostic| diagnostic.category == ErrorCategory::BadInput)
 }
 
 fn sdist_metadata(builds: &[SourceBuild]) -> Vec<Metadata> {

@@ -24,7 +24,7 @@ impl Expander<'_, '_> {
         let is_expensive =
             !build.setup.matches.is_empty() || self.recipe_for(name, version).is_some();
         let build = match recorded {
-            Some(Metadata { requires, .. }) if is_expensive && !build.is_described() => {
+            Some(Metadata { requires, .. }) if is_expensive && !build.has_metadata() => {
                 SourceBuild { requires, ..build }
             }
             _ => self.read_metadata(build)?,

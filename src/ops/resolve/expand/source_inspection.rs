@@ -12,9 +12,9 @@ use crate::base::digest::Digest;
 use crate::ops::resolve::downloads;
 use crate::packages::pypi::metadata::Metadata;
 use crate::packages::pypi::source_files::SourceFiles;
-use crate::recipe::spec::python::{Direct, Origin};
+use crate::recipe::spec::python::{DirectRequirement, Origin};
 use crate::recipe::spec::{
-    BuildSetup, Expansion, Location, Python, Source, SourceAddress, SourceBuild, Variant, Written,
+    BuildSetup, Expansion, Location, Python, Source, SourceAddress, SourceBuild, Spanned, Variant,
 };
 use crate::sources::path::{Listing, PathSource, git_output};
 
@@ -44,10 +44,10 @@ impl Inspection {
         // A link that leads nowhere has no content.
         let content = |path: &str| {
             let disk_path = listing.get(path.as_bytes().as_bstr())?;
-            std::fs::File::open(disk_path).and_then(Digest::of_reader).ok()
+            std::fs::File::open(disk_path).and_then(Digest::from_reader).ok()
         };
         let contents: Vec<_> = paths.iter().map(|path| (path, content(path))).collect();
-        Digest::of_value(&contents)
+        Digest::from_value(&contents)
     }
 }
 
@@ -69,7 +69,7 @@ fn new_build(name: &str, source: Origin) -> SourceBuild {
         backend_requires: Vec::new(),
         editable: source.folder().is_some(),
         reads: BTreeSet::new(),
-        input: Digest::of(""),
+        input: Digest::from_content(""),
         source,
     }
 }
@@ -93,7 +93,12 @@ impl Expander<'_, '_> {
             {
                 let listing = PathSource::list(source, folder, selection)?;
                 let files = SourceFiles::from_folder(&listing)?;
-                Inspection { files, listing: Some(listing), digest: Digest::of(""), setup }
+                Inspection {
+                    files,
+                    listing: Some(listing),
+                    digest: Digest::from_content(""),
+                    setup,
+                }
             }
             _ => {
                 let (file, digest) = self.fetch_source(&variant, &bare.layer, name, source)?;
@@ -152,7 +157,7 @@ impl Expander<'_, '_> {
     /// Returns the builds of `source` in the new lock and in the old one.
     fn locked_builds(&self, source: &Origin) -> impl Iterator<Item = (&Expansion, &SourceBuild)> {
         let expansions = self.locker.new.expansions.iter().chain(&self.locker.old.expansions);
-        expansions.filter_map(move |expansion| Some((expansion, expansion.build_of(source)?)))
+        expansions.filter_map(move |expansion| Some((expansion, expansion.build_for(source)?)))
     }
 
     /// Fills in the setup of `build`. Its metadata is taken from a lock, if that was read from the
@@ -184,10 +189,10 @@ impl Expander<'_, '_> {
 
     pub(super) fn inspect_direct(
         &mut self,
-        direct: &Written<Direct>,
+        direct: &Spanned<DirectRequirement>,
         others: &[SourceBuild],
     ) -> Result<SourceBuild> {
-        let Direct { name, origin, .. } = &direct.value;
+        let DirectRequirement { name, origin, .. } = &direct.value;
         let mut build =
             new_build(&name.clone().unwrap_or_else(|| origin.likely_name()), origin.clone());
         if let Some(other) = others.iter().find(|other| Some(&other.name) == name.as_ref()) {

@@ -19,7 +19,7 @@ pub fn check_packages(variant: &Variant, lock: &Lock) -> Result<()> {
         let requirement_for = |package: &Package| {
             requirements(variant, ecosystem)
                 .map(|(_, requirement)| requirement)
-                .find(|requirement| ecosystem.package_in(requirement) == package.name)
+                .find(|requirement| ecosystem.package_name(requirement) == package.name)
         };
         // A package that a layer names is reported first, since the error can point at its line.
         let named = refused.iter().find(|package| requirement_for(package).is_some());

@@ -28,7 +28,7 @@ impl PypiSolver<'_> {
             .requirements
             .iter()
             .filter_map(|entry| PypiEntry::parse(entry).requirement())
-            .filter(|requirement| Ecosystem::Pypi.package_in(requirement) == name)
+            .filter(|requirement| Ecosystem::Pypi.package_name(requirement) == name)
             .collect();
         // A hash is written as `--hash=sha256:HEX`, or as `#sha256=HEX` in a URL.
         let hashes: Vec<_> = requirements

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::index::Index;
-use super::metadata::{Metadata, is_met, normal_version};
+use super::metadata::{Metadata, is_satisfied_by, normalize_version};
 use super::uv::Uv;
 use super::{Interpreter, PresentKind, PresentPackage};
 use crate::base::diagnostic::Diagnostic;
@@ -20,7 +20,7 @@ use crate::packages::solver::{Candidates, Problem, Solver};
 use crate::recipe::lock::{Package, RepoRequest, Request};
 use crate::recipe::spec::Ecosystem;
 use crate::recipe::spec::python::{PypiEntry, marker_environment};
-use crate::storage::scratch::Work;
+use crate::storage::scratch::WorkFolder;
 use pip_compile::{CompileInput, PylockPackage};
 
 /// The folder, in the solver's work folder, of the index that lists the packages tied to an index.
@@ -59,7 +59,7 @@ impl std::error::Error for NeedsMetadata {}
 pub struct PypiSolver<'a> {
     fetcher: &'a Fetcher<'a>,
     uv: Uv,
-    work: Work,
+    work: WorkFolder,
     environment: Environment,
     repos: BTreeMap<String, RepoRequest>,
     /// The image's entries that are options, such as `--no-binary`. They apply to all its layers.
@@ -73,12 +73,12 @@ pub struct PypiSolver<'a> {
 impl<'a> PypiSolver<'a> {
     pub fn new(
         fetcher: &'a Fetcher<'a>,
-        work: Work,
+        work: WorkFolder,
         environment: Environment,
         request: &Request,
     ) -> Result<Self> {
         write_tied_index(fetcher, &request.repos, &work.path.join(TIED_INDEX))?;
-        let entries = request.layers.values().flat_map(|layer| &layer.asks);
+        let entries = request.layers.values().flat_map(|layer| &layer.requirements);
         let options = entries.filter(|entry| {
             !matches!(PypiEntry::parse(entry), PypiEntry::Requirement(_) | PypiEntry::Constraint(_))
         });
@@ -119,14 +119,14 @@ impl<'a> PypiSolver<'a> {
         let mut chosen: BTreeSet<_> = problem.pinned.iter().map(|package| &package.name).collect();
         for package in problem.pinned {
             if input.is_for_image {
-                input.requirements.insert(package.exactly());
+                input.requirements.insert(package.pinned_requirement());
             } else if self.environment.frameworks.contains(&package.name) {
-                input.pins.push(package.exactly());
+                input.pins.push(package.pinned_requirement());
             }
             input.prefer(&package.name, &package.version);
         }
         if let Candidates::Only(packages) = problem.candidates {
-            input.pins.extend(packages.iter().map(Package::exactly));
+            input.pins.extend(packages.iter().map(Package::pinned_requirement));
             chosen.extend(packages.iter().map(|package| &package.name));
         }
         for (name, package) in &self.environment.present {
@@ -162,7 +162,7 @@ impl<'a> PypiSolver<'a> {
             .filter(|(_, package)| {
                 package.satisfied_requirements(present, &markers).iter().any(|requirement| {
                     find(requirement.name.as_ref())
-                        .is_some_and(|new| !is_met(requirement, &new.version))
+                        .is_some_and(|new| !is_satisfied_by(requirement, &new.version))
                 })
             })
             .map(|(name, _)| name.clone())
@@ -176,7 +176,7 @@ impl<'a> PypiSolver<'a> {
         }
         self.environment.present.get(&chosen.name).is_some_and(|package| match package.kind {
             PresentKind::Preferred => {
-                normal_version(&package.version) == chosen.version
+                normalize_version(&package.version) == chosen.version
                     && !self.has_option(PypiEntry::NoBinary(&chosen.name))
             }
             PresentKind::Fixed | PresentKind::Supplied => true,
@@ -225,7 +225,7 @@ impl Solver for PypiSolver<'_> {
             return BTreeSet::new();
         }
         let hidden = requirements.iter().filter(|requirement| {
-            let package = self.environment.present.get(&Ecosystem::Pypi.package_in(requirement));
+            let package = self.environment.present.get(&Ecosystem::Pypi.package_name(requirement));
             package.is_some_and(|package| {
                 package.kind == PresentKind::Preferred && !self.is_visible_to(package, layer)
             })

@@ -105,7 +105,7 @@ impl PypiSolver<'_> {
         let words: Vec<String> = text
             .split(' ')
             .map(|word| match Url::parse(word) {
-                Ok(url) if url.has_host() => self.fetcher.mirrors.redirect(&url).into(),
+                Ok(url) if url.has_host() => self.fetcher.mirrors.rewrite_url(&url).into(),
                 _ => word.to_owned(),
             })
             .collect();
@@ -207,7 +207,7 @@ impl PypiSolver<'_> {
         }
         // The placeholders that uv may replace lie in a folder that it searches beside the indexes.
         let replaceable: Vec<_> = input.present.difference(&input.fixed).collect();
-        let folder = self.work.path.join(Digest::of_value(&replaceable).short());
+        let folder = self.work.path.join(Digest::from_value(&replaceable).short());
         if !folder.exists() {
             fs_err::create_dir(&folder)?;
             for wheel in replaceable.iter().map(|name| &self.placeholders[*name]) {
@@ -224,7 +224,7 @@ impl PypiSolver<'_> {
             }
         }
         let default = Index::new(PYPI, None).url(self.fetcher)?;
-        self.fetcher.permit(&default).context("cannot choose wheels")?;
+        self.fetcher.check_offline(&default).context("cannot choose wheels")?;
         // A URL may contain a password, which other users could read on a command line.
         let variables = [
             ("UV_DEFAULT_INDEX", default.into()),
@@ -257,7 +257,7 @@ impl PypiSolver<'_> {
             stderr.lines().filter(|line| !line.is_empty()).map(String::from).collect();
         let mentioned: BTreeSet<_> = stderr
             .split_whitespace()
-            .map(|word| Ecosystem::Pypi.package_in(word.trim_start_matches('`')))
+            .map(|word| Ecosystem::Pypi.package_name(word.trim_start_matches('`')))
             .collect();
         for (name, package) in &self.environment.present {
             if package.kind == PresentKind::Preferred || !mentioned.contains(name) {

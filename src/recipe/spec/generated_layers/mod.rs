@@ -111,7 +111,7 @@ impl Generator<'_> {
         let requires = setup.build_requires.iter().chain(&build.backend_requires);
         // The image's own framework is there, whatever version the backend would have liked.
         let requires =
-            requires.filter(|line| !setup.matches.contains(&Ecosystem::Pypi.package_in(line)));
+            requires.filter(|line| !setup.matches.contains(&Ecosystem::Pypi.package_name(line)));
         recipe.build.pypi = requires.map(|line| self.text(line)).collect();
 
         let source = Path::new("/build").join(build.source_name());

@@ -119,10 +119,10 @@ impl Graph<'_> {
         let mut next = 0;
         while let Some(direct) = importer.layer.declared.direct.get(next).cloned() {
             next += 1;
-            let Some(build) = expansion.build_of(&direct.value.origin) else { continue };
+            let Some(build) = expansion.build_for(&direct.value.origin) else { continue };
             let entries = &mut importer.layer.pypi.image;
             entries.extend(build.setup.matches.iter().map(|name| direct.with(name.clone())));
-            if !build.is_described() {
+            if !build.has_metadata() {
                 continue;
             }
             if let Some(name) = direct.value.name.as_ref().filter(|name| **name != build.name) {
@@ -136,7 +136,7 @@ impl Graph<'_> {
                 );
             }
             entries.push(direct.with(build.name.clone()));
-            if !direct.value.is_read {
+            if !direct.value.has_dependencies_added {
                 importer.add_metadata_requirements(&direct, &build.name, &build.requires)?;
             }
         }
@@ -185,7 +185,7 @@ impl Graph<'_> {
                 {
                     let is_compiled = !build.setup.build_needs.is_empty();
                     *skeleton = build
-                        .is_described()
+                        .has_metadata()
                         .then(|| Skeleton { reads: build.reads.clone(), is_compiled });
                 }
                 _ => {}
@@ -208,7 +208,7 @@ impl Graph<'_> {
         // These packages now come from another index, so the project's hashes no longer match.
         let entries = self.layers.values_mut().flat_map(|layer| &mut layer.pypi.image);
         for entry in
-            entries.filter(|entry| pinned_to_index.contains(&Ecosystem::Pypi.package_in(entry)))
+            entries.filter(|entry| pinned_to_index.contains(&Ecosystem::Pypi.package_name(entry)))
         {
             entry.value.truncate(entry.find(" --hash").unwrap_or(entry.len()));
         }
@@ -217,8 +217,11 @@ impl Graph<'_> {
 
     /// Adds the layer with the project's code and its editable packages, if there are any.
     pub(super) fn add_project(&mut self) -> Result<()> {
-        let own =
-            self.layers[TOP_LAYER].declared.own_code.as_ref().map(|code| code.value.path.clone());
+        let own = self.layers[TOP_LAYER]
+            .declared
+            .project_code
+            .as_ref()
+            .map(|code| code.value.path.clone());
         let builds = self.context.iter().flat_map(|context| &context.expansion.builds);
         let installed =
             builds.filter(|build| build.editable).filter_map(|build| build.source.folder());
@@ -239,7 +242,7 @@ impl Graph<'_> {
         let needs: BTreeSet<_> = top.needs.iter().cloned().chain([TOP_LAYER.into()]).collect();
         let depth = top.depth + 1;
         let project = self.layer_mut(PROJECT_LAYER);
-        project.sees.extend(needs.clone());
+        project.visible_layers.extend(needs.clone());
         project.needs.extend(needs);
         project.depth = depth;
         for source in project.script.iter_mut().flat_map(|script| script.sources.values_mut()) {

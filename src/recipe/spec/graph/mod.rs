@@ -97,7 +97,7 @@ pub(super) fn evaluate(
         files: graph.files,
         without: graph.without,
         gpu_rules,
-        departures: package_changes,
+        package_changes: package_changes,
         expansion: context.map(|context| context.expansion.clone()).unwrap_or_default(),
         usage: graph.usage,
     })
@@ -234,7 +234,7 @@ impl Graph<'_> {
                         .hint("write `pypi:NAME`, `conda:NAME` or a layer's name")
                 );
             };
-            without.push(format!("{kind}:{}", ecosystem.package_in(name)));
+            without.push(format!("{kind}:{}", ecosystem.package_name(name)));
         }
         let mut package_changes = Vec::new();
         let mut rewriter =
@@ -301,8 +301,12 @@ impl Graph<'_> {
             scope.values.entry(name.clone()).or_insert_with(|| value.clone());
         }
         let depth = beneath.first().map_or(0, |highest| highest.depth + 1);
-        let mut layer =
-            Layer { needs, sees, depth, ..Layer::evaluate(name, recipe, &scope, self.target)? };
+        let mut layer = Layer {
+            needs,
+            visible_layers: sees,
+            depth,
+            ..Layer::evaluate(name, recipe, &scope, self.target)?
+        };
         Importer {
             layer: &mut layer,
             library: self.library,

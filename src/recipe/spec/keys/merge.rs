@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Automatic, Build, EnvValue, Recipe, Repo, Source};
 use crate::recipe::spec::python::gpu_vendor_rules::GpuRules;
-use crate::recipe::spec::spanned::{Text, Written};
+use crate::recipe::spec::spanned::{Spanned, Text};
 
 /// Lists append, tables merge key by key, and other values replace.
 pub trait Overlay {
@@ -29,7 +29,7 @@ impl Overlay for Text {
     }
 }
 
-impl Overlay for Written<EnvValue> {
+impl Overlay for Spanned<EnvValue> {
     fn overlay(&mut self, top: Self) {
         match (&mut self.value, &top.value) {
             (EnvValue::Prepend(folders), EnvValue::Prepend(more)) => {

@@ -12,7 +12,7 @@ pub use automatic::{Automatic, Release};
 
 use super::check_name::Check;
 use super::python::gpu_vendor_rules::GpuRules;
-use super::spanned::{File, Location, Text, Written};
+use super::spanned::{File, Location, Spanned, Text};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::{Target, Vendor};
 use merge::Overlay;
@@ -52,7 +52,7 @@ pub struct Recipe {
     /// These Python packages go into the image. Write them as for `pip install`.
     pub pypi: Vec<Text>,
     /// The packages in this pip requirements file, or in this list of files, go into the image.
-    pub requirements: Option<Written<Paths>>,
+    pub requirements: Option<Spanned<Paths>>,
     /// The packages in this conda `environment.yml` go into the image.
     pub environment: Option<Text>,
     /// The Python project in this folder goes into the image: its packages at their locked
@@ -77,7 +77,7 @@ pub struct Recipe {
     /// or `--set` overrides.
     pub vars: BTreeMap<Text, Text>,
     /// These environment variables are set in the image.
-    pub env: BTreeMap<Text, Written<EnvValue>>,
+    pub env: BTreeMap<Text, Spanned<EnvValue>>,
     /// Packages can also come from these apt repositories and Python package indexes.
     pub repos: BTreeMap<Text, Repo>,
     /// The build script finds each of these sources at `/build/NAME`.
@@ -91,9 +91,9 @@ pub struct Recipe {
     /// These findings of `imgbuild check` are accepted, and do not fail the check.
     pub waive: Vec<Waive>,
     /// A container of the image starts this command.
-    pub entrypoint: Option<Written<Vec<Text>>>,
+    pub entrypoint: Option<Spanned<Vec<Text>>>,
     /// This is the default command, or the default arguments of `entrypoint`.
-    pub cmd: Option<Written<Vec<Text>>>,
+    pub cmd: Option<Spanned<Vec<Text>>>,
     /// These labels are set on the image.
     pub labels: BTreeMap<Text, Text>,
     /// A container starts in this folder. Apptainer ignores it.
@@ -128,7 +128,7 @@ pub struct Repo {
     /// apt reads these components of each suite. The default is `main`.
     pub components: Vec<Text>,
     /// This OpenPGP public key signs the repository. Give its path, or its `url` and `fingerprint`.
-    pub key: Option<Written<Key>>,
+    pub key: Option<Spanned<Key>>,
     /// Set this to accept an index that is past its `Valid-Until` date.
     pub accept_expired: Option<bool>,
     /// This is apt's pin priority. Above 500, the repository's packages beat newer ones from
@@ -191,7 +191,7 @@ impl Source {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Build {
     /// Set this to build the layer once for each GPU target. The script then gets `GPU_TARGET`.
-    pub per_gpu: Option<Written<bool>>,
+    pub per_gpu: Option<Spanned<bool>>,
     /// These Debian packages are present only while the script runs.
     pub deb: Vec<Text>,
     /// These conda packages are present only while the script runs.
@@ -203,7 +203,7 @@ pub struct Build {
     /// The script takes about this long on one core, such as `20 min`.
     pub cost: Option<Text>,
     /// These environment variables are set only while the script runs.
-    pub env: BTreeMap<Text, Written<EnvValue>>,
+    pub env: BTreeMap<Text, Spanned<EnvValue>>,
     /// This shell script builds the layer. What it changes outside `/build` and `/tmp` is kept.
     pub run: Option<Text>,
 }
@@ -296,7 +296,7 @@ impl Recipe {
             let sources =
                 keys.sources.values().flat_map(|source| source.path.iter().chain(&source.patches));
             let keys = keys.repos.values().filter_map(|repo| match repo.key.as_ref()? {
-                key @ Written { value: Key::Path(path), .. } => Some(key.locate(path)),
+                key @ Spanned { value: Key::Path(path), .. } => Some(key.locate(path)),
                 _ => None,
             });
             sources.map(|path| path.locate(&path.value)).chain(keys)

@@ -12,7 +12,7 @@ use super::{Importer, Pyproject};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::repo::url;
-use crate::recipe::spec::spanned::{Location, Text, Written};
+use crate::recipe::spec::spanned::{Location, Spanned, Text};
 
 const ARCHIVE_ENDINGS: [&str; 6] = [".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"];
 
@@ -41,7 +41,7 @@ pub enum Origin {
 
 /// A requirement that names the source of its package.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Direct {
+pub struct DirectRequirement {
     /// The package's name, if the requirement states it.
     pub name: Option<String>,
     pub extras: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Direct {
     pub origin: Origin,
     /// Whether the package's own requirements have been added to the layer already.
     #[serde(rename = "is_read")]
-    pub is_read: bool,
+    pub has_dependencies_added: bool,
 }
 
 impl Origin {
@@ -84,7 +84,7 @@ impl Origin {
         };
         let last = address.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let stem = if is_archive(last) { last.split('-').next().unwrap_or(last) } else { last };
-        let name = Ecosystem::Pypi.package_in(stem.trim_end_matches(".git"));
+        let name = Ecosystem::Pypi.package_name(stem.trim_end_matches(".git"));
         if name.is_empty() || !name.is_ascii() { "project".into() } else { name }
     }
 
@@ -153,7 +153,7 @@ fn split_extras(text: &str) -> (&str, Vec<String>) {
     else {
         return (text.trim(), Vec::new());
     };
-    let extras = extras.split(',').map(|extra| Ecosystem::Pypi.package_in(extra));
+    let extras = extras.split(',').map(|extra| Ecosystem::Pypi.package_name(extra));
     (start.trim(), extras.filter(|extra| !extra.is_empty()).collect())
 }
 
@@ -196,7 +196,7 @@ impl<'a> UrlRequirement<'a> {
             }
         };
         let (name, more) = split_extras(named.as_deref().unwrap_or_default());
-        let name = Some(Ecosystem::Pypi.package_in(name)).filter(|name| !name.is_empty());
+        let name = Some(Ecosystem::Pypi.package_name(name)).filter(|name| !name.is_empty());
         Some(Self { name, extras: [extras, more].concat(), address, marker })
     }
 
@@ -251,11 +251,17 @@ impl Importer<'_> {
             (None, Some(origin)) => origin,
             (None, None) => self.local_origin(&entry.with(address.to_owned()), beside)?,
         };
-        self.direct(entry.with(Direct { name, extras, marker, origin, is_read: false }))
+        self.direct(entry.with(DirectRequirement {
+            name,
+            extras,
+            marker,
+            origin,
+            has_dependencies_added: false,
+        }))
     }
 
     fn by_name(&mut self, entry: &Text) -> Result<()> {
-        let name = Ecosystem::Pypi.package_in(entry);
+        let name = Ecosystem::Pypi.package_name(entry);
         let (Some(origin), Some(requirement)) =
             (self.layer.declared.origins.get(&name), parse_requirement(entry))
         else {
@@ -273,15 +279,21 @@ impl Importer<'_> {
         }
         let extras = requirement.extras.iter().map(ToString::to_string).collect();
         let origin = origin.value.clone();
-        self.direct(entry.with(Direct { name: Some(name), extras, marker, origin, is_read: false }))
+        self.direct(entry.with(DirectRequirement {
+            name: Some(name),
+            extras,
+            marker,
+            origin,
+            has_dependencies_added: false,
+        }))
     }
 
-    pub(super) fn direct(&mut self, direct: Written<Direct>) -> Result<()> {
+    pub(super) fn direct(&mut self, direct: Spanned<DirectRequirement>) -> Result<()> {
         if self.layer.declared.direct.contains(&direct) {
             return Ok(());
         }
         // A member of a workspace can say where its own requirements come from.
-        if !direct.value.is_read
+        if !direct.value.has_dependencies_added
             && let Some(folder) = direct.value.origin.folder()
         {
             let folder = self.spec.location().sibling(folder);
@@ -326,7 +338,7 @@ impl Importer<'_> {
     /// Adds what the package of `direct` requires, given the lines of its metadata.
     pub fn add_metadata_requirements(
         &mut self,
-        direct: &Written<Direct>,
+        direct: &Spanned<DirectRequirement>,
         name: &str,
         requires: &[String],
     ) -> Result<()> {
@@ -349,7 +361,12 @@ impl Importer<'_> {
             if requirement.name.as_ref() == name {
                 let extras = requirement.extras.iter().map(ToString::to_string).collect();
                 let marker = requirement.marker.try_to_string();
-                let more = Direct { extras, marker, is_read: false, ..direct.value.clone() };
+                let more = DirectRequirement {
+                    extras,
+                    marker,
+                    has_dependencies_added: false,
+                    ..direct.value.clone()
+                };
                 self.direct(direct.with(more))?;
             } else {
                 self.requirement(&direct.with(requirement.to_string()), direct.file())?;

@@ -43,7 +43,7 @@ fn matches_pattern(pattern: &str, text: &str) -> bool {
 
 /// Returns `ECOSYSTEM:NAME` for the package that `requirement` names.
 fn key(ecosystem: Ecosystem, requirement: &str) -> String {
-    format!("{}:{}", ecosystem.name(), ecosystem.package_in(requirement))
+    format!("{}:{}", ecosystem.name(), ecosystem.package_name(requirement))
 }
 
 /// Applies one variant's rules to layers, and removes the packages that the spec leaves out.
@@ -79,7 +79,7 @@ impl Rewriter<'_> {
             let key = key(Ecosystem::Conda, &match_spec);
             let rules = rules_at(match_spec.file());
             if is_left_out(&match_spec, &key) {
-                left_out.push(Ecosystem::Conda.package_in(&match_spec));
+                left_out.push(Ecosystem::Conda.package_name(&match_spec));
             } else if let Some(name) = rules.new_name(&key) {
                 let wheel = format!("{name}{}", versions_for_pip(&match_spec));
                 note_replacement(&match_spec, &wheel);
@@ -96,7 +96,7 @@ impl Rewriter<'_> {
             match entry.requirement() {
                 Some(written) if is_left_out(&text, &key(Ecosystem::Pypi, written)) => {
                     if matches!(entry, PypiEntry::Requirement(_)) {
-                        left_out.push(Ecosystem::Pypi.package_in(written));
+                        left_out.push(Ecosystem::Pypi.package_name(written));
                     }
                 }
                 Some(written)
@@ -130,7 +130,7 @@ impl Rewriter<'_> {
 
 impl GpuRules {
     /// Rewrites `requirement` for this vendor's GPUs. Returns `None` if it is left out.
-    pub fn fitted(&self, requirement: &Requirement) -> Option<Requirement> {
+    pub fn rewrite_requirement(&self, requirement: &Requirement) -> Option<Requirement> {
         let written = requirement.to_string();
         let key = key(Ecosystem::Pypi, &written);
         if self.leave_out.iter().any(|pattern| matches_pattern(pattern, &key)) {
@@ -177,9 +177,9 @@ impl GpuRules {
 
     /// Removes the build string from a framework's match spec, if it names another vendor's build.
     fn without_other_build<'a>(&self, match_spec: &'a str) -> Option<&'a str> {
-        let name = Ecosystem::Conda.package_in(match_spec);
+        let name = Ecosystem::Conda.package_name(match_spec);
         let mut constraints = self.conda_constraints.iter();
-        if !constraints.any(|constraint| Ecosystem::Conda.package_in(constraint) == name) {
+        if !constraints.any(|constraint| Ecosystem::Conda.package_name(constraint) == name) {
             return None;
         }
         let (rest, build) = match_spec.trim().rsplit_once(['=', ' '])?;
@@ -203,7 +203,7 @@ impl GpuRules {
 
 /// Translates the versions in a conda match spec into pip's syntax. The build string is dropped.
 fn versions_for_pip(match_spec: &Text) -> String {
-    let name = Ecosystem::Conda.package_in(match_spec);
+    let name = Ecosystem::Conda.package_name(match_spec);
     let rest = match_spec.split_once("::").map_or(&**match_spec, |(_, rest)| rest).trim();
     let rest = rest.get(name.len()..).unwrap_or_default().trim();
     if rest.starts_with(['<', '>', '!', '~']) {

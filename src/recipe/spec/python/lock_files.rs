@@ -193,7 +193,7 @@ impl Importer<'_> {
                         rev: source.resolved_reference.clone(),
                         subdirectory: source.subdirectory.clone(),
                     };
-                    let name = Ecosystem::Pypi.package_in(name);
+                    let name = Ecosystem::Pypi.package_name(name);
                     self.layer.declared.origins.insert(name, place.with(origin));
                 }
                 ("" | "legacy", _) if !is_forked => self.pin(&place, name, version, None),

@@ -13,14 +13,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-pub use direct_url::{Direct, Origin};
-pub use project::{OwnCode, python_for};
+pub use direct_url::{DirectRequirement, Origin};
+pub use project::{ProjectCode, python_for};
 pub use pypi_entry::{PypiEntry, marker_environment, parse_requirement};
 pub use pyproject::Pyproject;
 
 use super::keys::{Paths, Recipe};
 use super::layer::Layer;
-use super::spanned::{File, Location, Text, Written};
+use super::spanned::{File, Location, Spanned, Text};
 use super::variables::Scope;
 use super::variant::Library;
 use crate::base::diagnostic::Diagnostic;
@@ -29,12 +29,12 @@ use crate::base::diagnostic::Diagnostic;
 #[derive(Debug, Default)]
 pub struct Declared {
     /// The requirements that name a repository, an archive or a folder.
-    pub direct: Vec<Written<Direct>>,
+    pub direct: Vec<Spanned<DirectRequirement>>,
     /// Where these packages come from, whichever package requires them.
-    pub origins: BTreeMap<String, Written<Origin>>,
+    pub origins: BTreeMap<String, Spanned<Origin>>,
     /// Extra build requirements, by package.
     pub build_requires: BTreeMap<String, Vec<String>>,
-    pub own_code: Option<Written<OwnCode>>,
+    pub project_code: Option<Spanned<ProjectCode>>,
 }
 
 /// Reads the project files that a recipe names into its layer.

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 
 use super::pyproject::is_same_name;
-use super::{Direct, Importer, Origin, Pyproject};
+use super::{DirectRequirement, Importer, Origin, Pyproject};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::keys::Recipe;
 use crate::recipe::spec::packages::Ecosystem;
@@ -17,7 +17,7 @@ const MINORS: std::ops::Range<u64> = 6..30;
 
 /// The folder that goes into the image as it is.
 #[derive(Clone, Debug)]
-pub struct OwnCode {
+pub struct ProjectCode {
     /// The path is relative to the spec's folder.
     pub path: String,
 }
@@ -60,8 +60,8 @@ impl Importer<'_> {
             );
         }
         self.read_if_present(&folder.inside(".python-version"))?;
-        self.layer.declared.own_code =
-            Some(written.with(OwnCode { path: self.path_from_spec(&folder)? }));
+        self.layer.declared.project_code =
+            Some(written.with(ProjectCode { path: self.path_from_spec(&folder)? }));
         self.add_packages(&written, &folder, &parts, true)
     }
 
@@ -80,7 +80,7 @@ impl Importer<'_> {
         is_installed: bool,
     ) -> Result<()> {
         let names = |texts: &[Text]| -> Vec<_> {
-            texts.iter().map(|text| Ecosystem::Pypi.package_in(text)).collect()
+            texts.iter().map(|text| Ecosystem::Pypi.package_name(text)).collect()
         };
         let extras = names(&parts.extras);
         let groups = names(&parts.groups);
@@ -113,8 +113,13 @@ impl Importer<'_> {
         }
         if is_dynamic || is_package && is_installed {
             let origin = Origin::Path { path: self.path_from_spec(folder)? };
-            let direct =
-                Direct { name: project.name(), extras, marker: None, origin, is_read: !is_dynamic };
+            let direct = DirectRequirement {
+                name: project.name(),
+                extras,
+                marker: None,
+                origin,
+                has_dependencies_added: !is_dynamic,
+            };
             self.direct(written.with(direct))?;
         }
         Ok(())

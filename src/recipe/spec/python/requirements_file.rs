@@ -131,7 +131,8 @@ impl Importer<'_> {
 
     fn add_per_package_option(&mut self, list: &Text, entry: impl Fn(&str) -> PypiEntry<'_>) {
         for name in list.split(',').map(str::trim).filter(|name| *name != ":none:") {
-            let name = if name == ":all:" { name.into() } else { Ecosystem::Pypi.package_in(name) };
+            let name =
+                if name == ":all:" { name.into() } else { Ecosystem::Pypi.package_name(name) };
             self.layer.pypi.image.push(list.with(entry(&name).to_string()));
         }
     }

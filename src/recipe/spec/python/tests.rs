@@ -18,7 +18,7 @@ fn requirements(spec: &str, files: &[(&str, &str)]) -> String {
         entries.extend(layer.conda.image.iter().map(|entry| format!("conda {entry}")));
         entries.extend(layer.pypi.image.iter().map(ToString::to_string));
         for direct in &layer.declared.direct {
-            let super::Direct { name, extras, origin, .. } = &direct.value;
+            let super::DirectRequirement { name, extras, origin, .. } = &direct.value;
             let name = name.as_deref().unwrap_or("?");
             let entry = format!("{name}{extras:?} @ {origin} {}", origin.subdirectory());
             entries.push(entry.trim().into());

@@ -59,8 +59,8 @@ enum GroupEntry {
 
 /// Looks `name` up in `table`, comparing normalized package names.
 pub(super) fn get_normalized<'a, T>(table: &'a BTreeMap<String, T>, name: &str) -> Option<&'a T> {
-    let name = Ecosystem::Pypi.package_in(name);
-    table.iter().find(|(key, _)| Ecosystem::Pypi.package_in(key) == name).map(|(_, value)| value)
+    let name = Ecosystem::Pypi.package_name(name);
+    table.iter().find(|(key, _)| Ecosystem::Pypi.package_name(key) == name).map(|(_, value)| value)
 }
 
 impl Pyproject {
@@ -71,7 +71,7 @@ impl Pyproject {
     pub fn name(&self) -> Option<String> {
         let from_poetry = || self.tool.poetry.as_ref()?.name.as_ref();
         let name = self.project.as_ref().and_then(|project| project.name.as_ref());
-        name.or_else(from_poetry).map(|name| Ecosystem::Pypi.package_in(name))
+        name.or_else(from_poetry).map(|name| Ecosystem::Pypi.package_name(name))
     }
 
     /// Whether the file describes a project, instead of only holding the settings of tools.
@@ -140,7 +140,7 @@ impl Pyproject {
 
         // A project can require itself, for more of its extras.
         let own = self.name();
-        let is_own = |line: &Text| Some(Ecosystem::Pypi.package_in(line)) == own;
+        let is_own = |line: &Text| Some(Ecosystem::Pypi.package_name(line)) == own;
         let mut pending = extras.to_vec();
         let mut seen = Vec::new();
         loop {
@@ -196,5 +196,5 @@ impl Pyproject {
 }
 
 pub(super) fn is_same_name(first: &str, second: &str) -> bool {
-    Ecosystem::Pypi.package_in(first) == Ecosystem::Pypi.package_in(second)
+    Ecosystem::Pypi.package_name(first) == Ecosystem::Pypi.package_name(second)
 }

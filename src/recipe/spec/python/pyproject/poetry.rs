@@ -126,7 +126,8 @@ impl Importer<'_> {
                     .any(|details| details.source.as_ref() == Some(name))
             };
             let pinned = all.iter().filter(|(_, dependency)| uses_source(dependency));
-            let pinned: Vec<_> = pinned.map(|(name, _)| Ecosystem::Pypi.package_in(name)).collect();
+            let pinned: Vec<_> =
+                pinned.map(|(name, _)| Ecosystem::Pypi.package_name(name)).collect();
             match priority.as_deref() {
                 Some("explicit") if pinned.is_empty() => {}
                 Some("explicit") => self.index(&file.find(url), |index| index.packages = pinned)?,

@@ -137,7 +137,7 @@ impl Importer<'_> {
             self.layer
                 .declared
                 .build_requires
-                .insert(Ecosystem::Pypi.package_in(name), dependencies.collect());
+                .insert(Ecosystem::Pypi.package_name(name), dependencies.collect());
         }
         for address in settings.index_url.iter().chain(&settings.extra_index_url) {
             self.index(&file.find(address), |index| index.is_first = true)?;
@@ -168,7 +168,7 @@ impl Importer<'_> {
                 Sources::Several(sources) => &sources[..],
                 Sources::One(source) => std::slice::from_ref(&**source),
             };
-            let name = Ecosystem::Pypi.package_in(written);
+            let name = Ecosystem::Pypi.package_name(written);
             if self.layer.declared.origins.contains_key(&name) {
                 continue;
             }
@@ -199,7 +199,7 @@ impl Importer<'_> {
         self.workspace_members(settings, file)?;
         let is_unknown = |(name, sources): &(&String, &Sources)| {
             matches!(sources, Sources::One(source) if source.workspace)
-                && !self.layer.declared.origins.contains_key(&Ecosystem::Pypi.package_in(name))
+                && !self.layer.declared.origins.contains_key(&Ecosystem::Pypi.package_name(name))
         };
         match settings.sources.iter().find(is_unknown) {
             Some((name, _)) => bail!(
