@@ -41,18 +41,6 @@ fn a_file_system_that_lacks_a_feature_gives_the_same_bytes() {
 }
 
 #[test]
-fn debian_installs_the_same_with_no_overlay() {
-    let first = Project::sharing();
-    let second = Project::empty().with_unprivileged_user();
-    first
-        .write("specs/app.toml", "base = 'debian-13'\nlayers = ['more']")
-        .layer("more", "deb = ['hello']");
-    let made = first.imgbuild("make app").succeeds();
-    first.imgbuild(&format!("bundle app -o {}", second.path("app.bundle").display())).succeeds();
-    assert_eq!(Lack::Attributes.during(|| second.imgbuild("make app.bundle").succeeds()), made);
-}
-
-#[test]
 fn a_failed_step_can_be_entered_with_no_overlay() {
     let project = Project::new();
     project.layer("a", "build.run = 'echo left > /f; false'").spec("layers = ['a']");

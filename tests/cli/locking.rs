@@ -95,3 +95,18 @@ fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
         assert_eq!(project.imgbuild("shell app --gpu sm_90 -- cat /file").succeeds(), round);
     }
 }
+
+#[test]
+fn every_shipped_spec_has_a_current_lock_or_says_that_it_was_never_built() {
+    let project = Project::empty();
+    let listing = project.imgbuild("list --json").json();
+    for spec in listing["specs"].as_array().unwrap() {
+        let mut plan = project.imgbuild(&format!("plan {} --locked --offline", spec["name"]));
+        if spec["status"].as_str().unwrap().contains("never built in full") {
+            plan.fails(2, "the spec has none");
+        } else {
+            plan.succeeds();
+        }
+    }
+    assert!(listing["layers"].as_array().unwrap().iter().all(|layer| layer["error"].is_null()));
+}

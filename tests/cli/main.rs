@@ -5,9 +5,10 @@
 
 mod harness;
 
-// Each builds on a tiny base in well under a second.
+// These build on a tiny base, and download nothing.
 mod base_image;
 mod caching;
+mod check;
 mod cluster;
 mod conda;
 mod diff;
@@ -22,7 +23,7 @@ mod jobs;
 mod locking;
 mod outputs;
 mod patches;
-mod resume;
+mod run;
 mod sandbox;
 mod sif;
 mod slurm_builds;
@@ -41,13 +42,5 @@ mod registry_faults;
 mod shared_cache;
 mod signatures;
 
-// These fetch from Debian, conda-forge and PyPI.
-mod catalogue;
-mod check;
-mod debian;
-mod manual;
-mod prebuilt;
-mod python;
-mod rehearsal;
-mod run;
-mod wheels;
+// These download real packages, and take most of the time.
+mod stacks;

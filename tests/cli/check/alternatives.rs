@@ -1,6 +1,6 @@
 //! Builds of one thing that lie side by side, of which one is picked as it starts.
 
-use crate::harness::{Project, Run};
+use crate::harness::Project;
 
 #[test]
 fn a_package_needs_only_one_of_the_modules_that_it_picks_from() {
@@ -48,25 +48,4 @@ fn a_program_with_a_build_for_each_python_needs_none_of_them() {
             "note missing-library /usr/bin/server39",
         ]
     );
-}
-
-#[test]
-fn pypi_s_mpi4py_passes_just_where_it_can_be_imported() {
-    let project = Project::sharing();
-    let make = |keys: &str| {
-        let spec = "base = 'debian-13'\nlayers = ['python']\npypi = ['mpi4py==4.1.2']";
-        project.write("specs/app.toml", format!("{spec}\n{keys}"));
-        project.imgbuild("make app --format oci --no-test")
-    };
-    let code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI";
-    let import = || project.imgbuild(&format!("shell app -- python -c '{code}'"));
-    make("without = ['mpi4py']").fails(1, "needs `libmpi.so.12`");
-    import().fails(1, "cannot load MPI library");
-
-    make("conda = ['mpich']").succeeds();
-    import().succeeds();
-    let mut findings = project.findings("app");
-    findings.retain(|finding| finding.contains("/mpi4py/"));
-    let [finding] = &findings[..] else { panic!("{findings:?}") };
-    assert!(finding.starts_with("note ") && finding.contains("MPI.openmpi"), "{finding}");
 }

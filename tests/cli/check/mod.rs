@@ -1,11 +1,10 @@
 //! `check`, on what real compilers make, and beside the real loader and the vendors' tools.
 
 mod alternatives;
-mod gpu_code;
 mod kernel_files;
 mod loader;
+mod not_checked;
 mod sites;
-mod stacks;
 mod subjects;
 mod torch;
 
@@ -16,7 +15,7 @@ use crate::harness::{Project, Run};
 impl Project {
     /// The report on one image. The exit status must agree with its verdict.
     #[track_caller]
-    fn check(&self, arguments: &str) -> Value {
+    pub fn check(&self, arguments: &str) -> Value {
         let ran = self.imgbuild(&format!("check {arguments} --json")).outcome();
         let mut json: Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
         assert_eq!(ran.status, i32::from(json["images"][0]["verdict"] == "failed"));

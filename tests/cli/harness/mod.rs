@@ -1,6 +1,5 @@
 //! A project in a temporary folder, with a store and a scratch space of its own.
 
-pub mod indexes;
 pub mod lacks;
 pub mod peers;
 pub mod registry;
@@ -114,13 +113,6 @@ impl Project {
     pub fn new() -> Self {
         let project = Self::empty();
         Command::new("cp").arg("-r").arg(&*peers::BUSYBOX).arg(project.path("base")).succeeds();
-        project
-    }
-
-    /// With the run's shared store.
-    pub fn sharing() -> Self {
-        let mut project = Self::empty();
-        project.state.clone_from(&SHARED);
         project
     }
 

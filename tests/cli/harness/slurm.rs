@@ -42,6 +42,16 @@ timeout 60 sh -c 'until [ "$(sinfo --noheader --states=idle --format=%D)" = 2 ];
 echo ready; wait
 "#;
 
+/// Follows a command that prints a job script. It submits the script, and prints the job's output.
+pub const SUBMIT: &str = "> job.sh; sbatch --wait --quiet --output out.txt job.sh || { cat out.txt >&2; exit 1; }; cat out.txt";
+
+/// Ranks print in any order.
+pub fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
 pub struct Slurm {
     process: Child,
     _folder: Project,

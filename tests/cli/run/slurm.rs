@@ -3,57 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::words::assert_words_arrive;
-use crate::harness::peers::installed;
-use crate::harness::slurm::Slurm;
+use crate::harness::slurm::{SUBMIT, Slurm, sorted_lines};
 use crate::harness::{Project, Run};
-
-const SUBMIT: &str = "> job.sh; sbatch --wait --quiet --output out.txt job.sh || { cat out.txt >&2; exit 1; }; cat out.txt";
-
-fn sorted(text: &str) -> Vec<&str> {
-    let mut lines = Vec::from_iter(text.lines());
-    lines.sort_unstable();
-    lines
-}
-
-#[test]
-fn a_written_script_sums_over_two_nodes_with_the_host_s_mpich() {
-    let project = Project::with_python();
-    let _slurm = Slurm::start_for(&project);
-    let mpich = installed("mpich").with_file_name("lib");
-    project.write(
-        "specs/sites/ours.toml",
-        format!(
-            "scratch = '$PWD/disk'\nlibrary_path = ['{}']
-        mpi.libraries = ['libmpi.so.12', 'libmpifort.so.12']\nfabric.env.FI_TUNED = 'yes'
-        job = {{ scheduler = 'slurm', cpus_per_node = 2 }}",
-            mpich.display()
-        ),
-    );
-    project.write("disk/other", "").write("sum.py", "import os\nfrom mpi4py import MPI
-[loaded] = {line.split()[-1] for line in open('/proc/self/maps') if 'libmpi.so' in line}
-total, version = MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 20), MPI.Get_library_version().split()[2]
-os.write(1, f\"{os.environ['RANK']} {total} {version} {loaded} {os.environ.get('FI_TUNED')}\\n\".encode())");
-    let job = |options| {
-        project.sh(&format!("imgbuild job python.sif --site ours --time 5min {options} -- python sum.py {SUBMIT}")).succeeds()
-    };
-    let line = |rank, fabric| format!("{rank} 41 4.1.2 /.imgbuild/lib/libmpi.so.12 {fabric}");
-    assert_eq!(sorted(&job("--nodes 2")), [line(0, "yes"), line(1, "yes")]);
-    assert_eq!(
-        sorted(&job("--nodes 2 --option=--export=ALL,FI_TUNED=")),
-        [line(0, "None"), line(1, "None")]
-    );
-    assert_eq!(sorted(&job("--tasks-per-node 2")), [line(0, "None"), line(1, "None")]);
-    assert_eq!(project.sh("ls disk/*.sif").outcome().status, 2);
-    assert!(
-        project
-            .imgbuild("run python.sif -- python sum.py")
-            .outcome()
-            .stderr
-            .contains("KeyError: 'RANK'")
-    );
-    let own = project.sh("srun --ntasks 2 imgbuild run python.sif -- python sum.py").succeeds();
-    assert!(own.contains("1 41 3.4.3 /opt/mpich/lib/"), "{own}");
-}
 
 #[test]
 fn the_local_rank_is_a_gpu_that_the_task_can_see() {
@@ -64,11 +15,11 @@ fn the_local_rank_is_a_gpu_that_the_task_can_see() {
         project.sh(&format!("srun --nodes 2 --ntasks-per-node 2 {options} {show}")).succeeds()
     };
     assert_eq!(
-        sorted(&ranks("--gpus-per-node 2")),
+        sorted_lines(&ranks("--gpus-per-node 2")),
         ["0/4 0/2 node1 0,1", "1/4 1/2 node1 0,1", "2/4 0/2 node1 0,1", "3/4 1/2 node1 0,1"]
     );
     assert_eq!(
-        sorted(&ranks("--gpus-per-task 1")),
+        sorted_lines(&ranks("--gpus-per-task 1")),
         ["0/4 0/2 node1 0", "1/4 0/2 node1 1", "2/4 0/2 node1 0", "3/4 0/2 node1 1"]
     );
     assert!(project.sh(&format!("MASTER_ADDR=mine srun {show}")).succeeds().contains("mine"));

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::sync::LazyLock;
 
-use super::server::{Server, ranged, response};
-use super::{Project, Run, sha256};
+use crate::harness::server::{Server, ranged, response};
+use crate::harness::{Project, Run, sha256};
 
 pub const ON_PYTHON: &str = "base = 'debian-13'\nlayers = ['python']\n";
 

@@ -1,9 +1,9 @@
 //! The project's own code, its lock and its environment file.
 
 use super::{inside, made, write_greeter, write_trainer};
-use crate::harness::indexes::{Indexes, PYTHON_LOCK};
 use crate::harness::peers::APPTAINERS;
 use crate::harness::{Project, Run};
+use crate::stacks::indexes::{Indexes, PYTHON_LOCK};
 
 const TOTAL: &str = "python -c 'from trainer import fast, model; print(fast.total(4), model.SIZE)'";
 

@@ -11,8 +11,7 @@ use crate::harness::{Project, Run};
 #[test]
 fn rocm_sdk() {
     let project = Project::sharing();
-    project.imgbuild("lock rocm-sdk --update").succeeds();
-    let made = project.imgbuild("make rocm-sdk --locked --json").json();
+    let made = project.make_on_debian_unstable("rocm-sdk", "");
     let mut blobs = Vec::new();
     for (image, other) in made["images"].as_array().unwrap().iter().zip(["gfx1100", "gfx90a"]) {
         let target = image["target"].as_str().unwrap();
@@ -42,6 +41,7 @@ fn rocm_sdk() {
     let mut shell = project.imgbuild("shell rocm-sdk --gpu gfx90a -- bash -c \"$script\"");
     let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).succeeds();
     assert_eq!(Value::from_iter(said.lines()), *codes);
+    project.imgbuild("lock rocm-sdk --update").succeeds();
 }
 
 /// Its `.nv_fatbin` holds one empty cubin for `sm_75`, and its kernels lie in `.ldata`.
@@ -87,4 +87,25 @@ fn pytorch_s_cuda_wheels() {
             "{line}"
         );
     }
+}
+
+#[test]
+fn pypi_s_mpi4py_passes_just_where_it_can_be_imported() {
+    let project = Project::sharing();
+    let make = |keys: &str| {
+        let spec = "base = 'debian-13'\nlayers = ['python']\npypi = ['mpi4py==4.1.2']";
+        project.write("specs/app.toml", format!("{spec}\n{keys}"));
+        project.imgbuild("make app --format oci --no-test")
+    };
+    let code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI";
+    let import = || project.imgbuild(&format!("shell app -- python -c '{code}'"));
+    make("without = ['mpi4py']").fails(1, "needs `libmpi.so.12`");
+    import().fails(1, "cannot load MPI library");
+
+    make("conda = ['mpich']").succeeds();
+    import().succeeds();
+    let mut findings = project.findings("app");
+    findings.retain(|finding| finding.contains("/mpi4py/"));
+    let [finding] = &findings[..] else { panic!("{findings:?}") };
+    assert!(finding.starts_with("note ") && finding.contains("MPI.openmpi"), "{finding}");
 }

@@ -25,10 +25,10 @@ fn follow(page: &str) {
 
 #[test]
 fn start() {
-    follow(include_str!("../../docs/start.md"));
+    follow(include_str!("../../../docs/start.md"));
 }
 
 #[test]
 fn write_a_layer() {
-    follow(include_str!("../../docs/layer.md"));
+    follow(include_str!("../../../docs/layer.md"));
 }

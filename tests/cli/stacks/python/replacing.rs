@@ -2,7 +2,7 @@
 
 use super::made;
 use crate::harness::Run;
-use crate::harness::indexes::Indexes;
+use crate::stacks::indexes::Indexes;
 
 const PACKAGES: &str = "/opt/env/lib/python3.11/site-packages";
 

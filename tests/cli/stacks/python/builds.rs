@@ -1,8 +1,8 @@
 //! Packages that have no wheel.
 
 use super::{GIT, inside, made, write_greeter};
-use crate::harness::indexes::{Indexes, ON_PYTHON, PYTHON_LOCK};
 use crate::harness::{Project, Run};
+use crate::stacks::indexes::{Indexes, ON_PYTHON, PYTHON_LOCK};
 
 #[test]
 fn a_newer_sdist_wins_over_an_older_wheel_and_its_code_never_runs_on_the_host() {

@@ -45,7 +45,7 @@ fn the_base_s_torch_and_blobs_are_kept() {
     let maker = Project::sharing();
     let registry = Registry::start();
     let at = &registry.address;
-    maker.sh(&format!("imgbuild lock pytorch-cpu --update; imgbuild make pytorch-cpu --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).succeeds();
+    maker.sh(&format!("imgbuild make pytorch-cpu --locked --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).succeeds();
     add_two_packages(&registry.docker("ours"));
 
     // As in most images of PyTorch, its Python lies in /opt/conda.

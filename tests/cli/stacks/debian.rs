@@ -1,5 +1,6 @@
 //! apt and dpkg, on the real Debian 13 and on a signed repository that the test makes.
 
+use crate::harness::lacks::Lack;
 use crate::harness::server::Server;
 use crate::harness::{Project, Run};
 
@@ -211,4 +212,16 @@ fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
     assert_eq!(project.read("specs/app.lock"), expected);
     project.sh(&format!("{REPO_TOOLS}new_key other > specs/key.asc")).succeeds();
     project.sh("unshare -Urm sh -e no-apt.sh").fails(1, "NO_PUBKEY");
+}
+
+#[test]
+fn debian_installs_the_same_with_no_overlay() {
+    let first = Project::sharing();
+    let second = Project::empty().with_unprivileged_user();
+    first
+        .write("specs/app.toml", "base = 'debian-13'\nlayers = ['more']")
+        .layer("more", "deb = ['hello']");
+    let made = first.imgbuild("make app").succeeds();
+    first.imgbuild(&format!("bundle app -o {}", second.path("app.bundle").display())).succeeds();
+    assert_eq!(Lack::Attributes.during(|| second.imgbuild("make app.bundle").succeeds()), made);
 }

@@ -4,7 +4,7 @@ use super::{write_greeter, write_trainer};
 use crate::harness::peers::APPTAINERS;
 use crate::harness::{Project, Run};
 
-const GUIDE: &str = include_str!("../../../docs/python.md");
+const GUIDE: &str = include_str!("../../../../docs/python.md");
 
 fn project_with(requirements: &str) -> Project {
     let project = Project::sharing().with_apptainer(APPTAINERS[1]);

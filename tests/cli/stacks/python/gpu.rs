@@ -1,7 +1,7 @@
 //! The GPU decides which build of a framework is locked.
 
-use crate::harness::indexes::{Indexes, ON_PYTHON};
 use crate::harness::{Project, Run};
+use crate::stacks::indexes::{Indexes, ON_PYTHON};
 
 /// PyPI with CUDA's builds, and PyTorch's own indexes with ROCm's.
 fn with_torch() -> Indexes {

@@ -1,6 +1,6 @@
-//! The catalogue's specs, built for real.
+//! The catalogue's specs, built from the shipped locks as users build them.
 //!
-//! They are locked afresh, because mirrors drop old files and tests keep off the snapshot service.
+//! Tests keep off Debian's snapshot service, so a lock must be updated when the mirror drops one of its files.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,6 @@ use crate::harness::{Project, Run};
 fn make_twice(name: &str) -> Project {
     let first = Project::sharing();
     let second = Project::empty().with_unprivileged_user();
-    first.imgbuild(&format!("lock {name} --update")).succeeds();
     let made = first.imgbuild(&format!("make {name} --locked --jobs 2")).succeeds();
     // A bundle holds downloads, and nothing that was built.
     first.imgbuild(&format!("bundle {name} -o {}", second.path("all.bundle").display())).succeeds();
@@ -33,21 +32,6 @@ fn targets_in(program: &[u8]) -> BTreeSet<String> {
     });
     let cubins = program.find_iter(b"\x7fELF").filter(|at| program[at + 18] == 190);
     amd.chain(cubins.map(|at| format!("sm_{}", program[at + 48]))).collect()
-}
-
-#[test]
-fn every_spec_has_a_current_lock_or_says_that_it_was_never_built() {
-    let project = Project::empty();
-    let listing = project.imgbuild("list --json").json();
-    for spec in listing["specs"].as_array().unwrap() {
-        let mut plan = project.imgbuild(&format!("plan {} --locked --offline", spec["name"]));
-        if spec["status"].as_str().unwrap().contains("never built in full") {
-            plan.fails(2, "the spec has none");
-        } else {
-            plan.succeeds();
-        }
-    }
-    assert!(listing["layers"].as_array().unwrap().iter().all(|layer| layer["error"].is_null()));
 }
 
 #[test]
@@ -120,6 +104,7 @@ fn gpu_hello() {
         project.imgbuild("make gpu-hello --offline --json").json()["ran"],
         serde_json::json!([])
     );
+    project.imgbuild("lock gpu-hello --update").succeeds();
 }
 
 #[test]
@@ -141,7 +126,7 @@ fn pytorch_cpu() {
     assert_same_tree(&project.path("out/pytorch-cpu.oci"), &project.path("out/pytorch-cpu.sif"));
 
     // An edit that keeps a module's size and time must still reach its bytecode, in a copy too.
-    project.write("specs/edited.lock", project.read("specs/pytorch-cpu.lock"));
+    project.write("specs/edited.lock", include_str!("../../../specs/pytorch-cpu.lock"));
     project.write("specs/edited.toml", "base = 'debian-13'\nlayers = ['pytorch-cpu']\nbuild.run = '''
         cd /opt/env/lib/python3.11; sed -i s/0123456789/9876543210/ string.py; touch -d @$SOURCE_DATE_EPOCH string.py
         cp -a json copied; cp -a json changed; sed -i s/2.0.9/9.0.2/ changed/__init__.py; touch -r string.py changed/*.py
@@ -154,19 +139,19 @@ print(string.digits, changed.__version__, cached(copied) == cached(json), copied
         assert_bytecode_is_used("out/edited.sif", APPTAINERS[0], code),
         "9876543210 9.0.2 True /opt/env/lib/python3.11/copied/__init__.py\n"
     );
+    project.imgbuild("lock pytorch-cpu --update").succeeds();
 }
 
 #[test]
 fn rocr_patched() {
     let project = Project::sharing();
-    project
-        .sh("imgbuild lock rocr-patched --update; imgbuild make rocr-patched --format sif")
-        .succeeds();
+    project.make_on_debian_unstable("rocr-patched", "--format sif");
     let mut rocminfo = apptainer(
         APPTAINERS[0],
         &["exec", "--env", "HSA_ANNOUNCE=1"],
         &project.path("out/rocr-patched.sif"),
     );
     assert!(rocminfo.arg("rocminfo").outcome().stderr.contains("patched HSA runtime"));
+    project.imgbuild("lock rocr-patched --update").succeeds();
     assert!(!project.read("specs/rocr-patched.lock").contains("{ name = \"libhsa-runtime64-1\""));
 }

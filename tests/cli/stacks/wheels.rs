@@ -1,7 +1,7 @@
 //! uv and wheels, on indexes that the test makes, and on PyPI itself.
 
-use crate::harness::indexes::{Indexes, ON_PYTHON};
 use crate::harness::{Project, Run, sha256};
+use crate::stacks::indexes::{Indexes, ON_PYTHON};
 
 #[test]
 fn a_tied_index_serves_its_packages_and_no_others() {

@@ -1,0 +1,44 @@
+//! The tests that download real packages from Debian, conda-forge and PyPI.
+//!
+//! `tests/run stacks` runs this module, and `tests/run quick` runs everything else.
+
+mod catalogue;
+mod debian;
+mod gpu_code;
+mod indexes;
+mod manual;
+mod prebuilt;
+mod python;
+mod rehearsal;
+mod resume;
+mod run;
+mod vendor_libraries;
+mod wheels;
+
+use serde_json::Value;
+
+use crate::harness::{Project, Run, SHARED};
+
+impl Project {
+    /// A project whose store all tests of this module share, so that each package is installed once.
+    fn sharing() -> Self {
+        let mut project = Self::empty();
+        project.state.clone_from(&SHARED);
+        project
+    }
+
+    /// Makes a spec of the catalogue from its shipped lock, and returns the report.
+    ///
+    /// Debian unstable drops a replaced file within days. Only in that case is the spec locked again.
+    #[track_caller]
+    fn make_on_debian_unstable(&self, name: &str, options: &str) -> Value {
+        let make = || self.imgbuild(&format!("make {name} --locked --json {options}"));
+        let outcome = make().outcome();
+        if outcome.status != 0 && outcome.stderr.contains("no longer has it") {
+            self.imgbuild(&format!("lock {name} --update")).succeeds();
+            return make().json();
+        }
+        assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+        serde_json::from_str(&outcome.stdout).unwrap()
+    }
+}
