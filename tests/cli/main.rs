@@ -5,6 +5,9 @@
 
 mod harness;
 
+// This reads the source code.
+mod layering;
+
 // These build on a tiny base, and download nothing.
 mod base_image;
 mod caching;
@@ -23,6 +26,7 @@ mod jobs;
 mod locking;
 mod outputs;
 mod patches;
+mod released_formats;
 mod run;
 mod sandbox;
 mod sif;
