@@ -1,4 +1,4 @@
-"""What is compared. A case leaves its outputs for those after it."""
+"""The cases that are compared. A case leaves its outputs for those after it."""
 
 from timing import Case, Side
 
@@ -11,7 +11,7 @@ PACKAGES = "packages base.oci"
 CACHES = "store scratch"
 
 STORAGE = "--root $PWD/containers --runroot $PWD/run --storage-driver overlay"
-# With no `--layers` it makes one layer, and writes that straight to the layout.
+# With no `--layers`, buildah makes one layer, and writes that straight to the layout.
 BUILDAH = f"""buildah {STORAGE} build --isolation chroot --network host --pull=never \\
     --signature-policy policy.json --ulimit nofile=1024:1024 --ulimit nproc=1024:1024 \\
     --from oci:base.oci --build-context packages=packages \\
@@ -95,7 +95,7 @@ def edited() -> Case:
 
 
 def parts_of_an_edit() -> Case:
-    """The floor of an edit on this machine follows from them."""
+    """Times the parts of an edit, which give its lower bound on this machine."""
     write = f"python3 -S bare_write.py {SIF} copy"
     return Case(
         "An edit's parts",

@@ -13,7 +13,7 @@ import workload
 
 
 def start_servers() -> None:
-    """They end with this process, which is the first of its namespace."""
+    """The servers end with this process, which is the first of its PID namespace."""
     here = Path.cwd()
     helpers = Path(shutil.which("buildah") or "").parent.parent / "lib/podman"
     storage = f"storage: {{filesystem: {{rootdirectory: {here}/registry}}}}"

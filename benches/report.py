@@ -35,7 +35,7 @@ def rows(case: Case) -> str:
 
 
 def chart(cases: list[Case]) -> str:
-    """Wall times. Each case has a scale of its own."""
+    """Draws the wall times. Each case has a scale of its own."""
     shapes, y = [], 0
 
     def write(x: float, text: str, weight: str = "normal") -> None:

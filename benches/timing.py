@@ -25,7 +25,7 @@ class Run:
 class Side:
     name: str
     script: str
-    # Not timed. It runs before each run.
+    # A script that prepares each run, and is not timed.
     before: str = ""
     output: str = ""
     # Files and folders that are brought into the page cache before each run.
@@ -41,14 +41,14 @@ class Side:
 @dataclass
 class Case:
     title: str
-    # imgbuild's is first.
+    # The side of imgbuild comes first.
     sides: list[Side]
-    # Sides that are close need more runs to be told apart: this many times as many.
+    # A factor on the number of runs, since sides that are close need more to be told apart.
     closeness: int = 1
 
 
 def busy_seconds() -> float:
-    """Of the whole machine, so that daemons, the registry and the kernel's writing count."""
+    """The whole machine's CPU time, so that daemons, the registry and the kernel count."""
     user, nice, system, _, _, irq, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + irq + soft) / os.sysconf("SC_CLK_TCK")
 
@@ -65,7 +65,7 @@ def read_process(process: str, name: str) -> str:
 
 
 def private_bytes(process: str) -> int:
-    """Resident memory, less the files that are mapped."""
+    """Resident memory, without the files that are mapped."""
     _, resident, shared = map(int, read_process(process, "statm").split()[:3] or "000")
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 

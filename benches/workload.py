@@ -28,7 +28,7 @@ def link(file: Path, place: Path) -> None:
 
 
 def share_packages() -> None:
-    """Gives `downloads` as a store with nothing built, and `packages` for the peers."""
+    """Writes `downloads`, a store with nothing built, and `packages` for the peers."""
     lock = tomllib.loads(Path("specs/w.lock").read_text())
     for kind in ("deb", "conda"):
         for package in chain(*lock[kind][0]["installs"].values()):

@@ -36,12 +36,15 @@ fn a_bundle_is_all_that_an_offline_machine_needs() {
             format!("base = '{base}'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']"),
         );
         let made = home.imgbuild(&format!("make app {options}")).succeeds();
-        let island = Project::empty().with_unprivileged_user();
-        home.imgbuild(&format!("bundle app {options} -o {}", island.path("app.bundle").display()))
-            .succeeds();
+        let offline_machine = Project::empty().with_unprivileged_user();
+        home.imgbuild(&format!(
+            "bundle app {options} -o {}",
+            offline_machine.path("app.bundle").display()
+        ))
+        .succeeds();
         let offline = "mkdir tool; tar -C tool -xf app.bundle imgbuild; unshare -Urn tool/imgbuild make app.bundle --offline";
         outside.sh("mv far.txt away").succeeds();
-        assert_eq!(island.sh(offline).succeeds(), made);
+        assert_eq!(offline_machine.sh(offline).succeeds(), made);
         outside.sh("mv away far.txt").succeeds();
     }
 }
@@ -49,10 +52,10 @@ fn a_bundle_is_all_that_an_offline_machine_needs() {
 #[test]
 fn a_damaged_bundle_is_refused() {
     let home = Project::new();
-    let island = Project::empty();
+    let offline_machine = Project::empty();
     home.spec("").imgbuild("bundle app").succeeds();
     let bundle = std::fs::read(home.path("app.bundle")).unwrap();
-    island
+    offline_machine
         .write("cut.bundle", &bundle[..bundle.len() - 500_000])
         .imgbuild("make cut.bundle")
         .fails(2, "copy it again");
@@ -73,22 +76,22 @@ fn an_image_can_be_built_again_from_what_it_carries() {
     for options in ["", "--set 'v=it s' --name other"] {
         let made = home.imgbuild(&format!("make app {options} --json")).json()["images"][1].take();
         let sif = home.path(made["sif"]["path"].as_str().unwrap());
-        let stranger = Project::empty();
+        let other_user = Project::empty();
         peers::unsquashfs(&sif, &["-d", "root"])
             .arg("usr/share/imgbuild")
-            .current_dir(&stranger.root)
+            .current_dir(&other_user.root)
             .succeeds();
         let image = home.imgbuild(&format!("inspect {} --json", sif.display())).json();
         let arguments: Vec<String> =
             serde_json::from_str(image["labels"]["imgbuild.recipe"].as_str().unwrap()).unwrap();
-        let mut again =
-            stranger.sh("cd root/usr/share/imgbuild/recipe; imgbuild make \"$@\" --locked --json");
+        let mut again = other_user
+            .sh("cd root/usr/share/imgbuild/recipe; imgbuild make \"$@\" --locked --json");
         assert_eq!(again.arg("sh").args(arguments).json()["images"][0], made);
     }
 }
 
 #[test]
-fn a_checkout_is_not_carried_and_a_base_s_recipe_is_replaced() {
+fn a_checkout_is_not_carried_and_the_recipe_of_the_base_is_replaced() {
     let project = Project::new();
     project
         .write("code/private", "")

@@ -1,15 +1,15 @@
 //! Builds on machines as clusters have them: short of features, of room and of memory.
 
-use crate::harness::lacks::Lack;
+use crate::harness::missing_feature::MissingFeature;
 use crate::harness::server::Server;
 use crate::harness::{Project, Run, is_root, remove};
 
-/// Does to a root all that an overlay has to record.
-fn demanding() -> Project {
+/// A project whose scripts make every kind of change that an overlay has to record.
+fn with_every_kind_of_change() -> Project {
     let project = Project::new().with_unprivileged_user();
     project.layer("low", "build.run = '''
         mkdir -p /d/closed /d/again /d/moved/deep /d/flat; cd /d; seq 99999 > big; ln -s big link; mkfifo fifo
-        for it in closed/f again/old moved/deep/f flat/f same mode grown gone; do echo 1 > $it; done
+        for file in closed/f again/old moved/deep/f flat/f same mode grown gone; do echo 1 > $file; done
         chown 42:42 same; chmod 4751 big; chmod 0 closed/f closed; rm /bin/vi'''");
     project.layer("high", "needs = ['low']\nsources.code.path = 'code'\nbuild.run = '''
         find /d /bin /etc /opt | sort | xargs stat -c '%n %A %u %Y' > /build/seen; cp /build/seen /seen; cd /d
@@ -29,10 +29,16 @@ fn make_afresh(project: &Project, script: &str) -> String {
 
 #[test]
 fn a_file_system_that_lacks_a_feature_gives_the_same_bytes() {
-    let project = demanding();
+    let project = with_every_kind_of_change();
     let usual = make_afresh(&project, "imgbuild make app");
-    for lack in [Lack::Attributes, Lack::HardLinks, Lack::Locks] {
-        assert_eq!(lack.during(|| make_afresh(&project, "imgbuild make app")), usual, "{lack:?}");
+    for feature in
+        [MissingFeature::ExtendedAttributes, MissingFeature::HardLinks, MissingFeature::Locks]
+    {
+        assert_eq!(
+            feature.simulate(|| make_afresh(&project, "imgbuild make app")),
+            usual,
+            "{feature:?}"
+        );
     }
     // ramfs really has no extended attributes.
     let on_ramfs = "mkdir scratch; unshare -Urm sh -ec '
@@ -44,7 +50,7 @@ fn a_file_system_that_lacks_a_feature_gives_the_same_bytes() {
 fn a_failed_step_can_be_entered_with_no_overlay() {
     let project = Project::new();
     project.layer("a", "build.run = 'echo left > /f; false'").spec("layers = ['a']");
-    Lack::Attributes.during(|| {
+    MissingFeature::ExtendedAttributes.simulate(|| {
         project.imgbuild("make app").fails(1, "`a: script` failed");
         assert_eq!(project.imgbuild("shell app a -- cat /f").succeeds(), "left\n");
     });
@@ -54,9 +60,9 @@ fn a_failed_step_can_be_entered_with_no_overlay() {
 fn with_no_user_namespaces_make_says_what_to_do_and_the_rest_works() {
     let project = Project::new();
     project.spec("").make();
-    Lack::Namespaces.during(|| {
-        let said = project.spec("build.run = 'true'").imgbuild("make app").fails(1, "cannot make a user namespace");
-        assert!(said.contains("user.max_user_namespaces") && said.contains("`pull`"), "{said}");
+    MissingFeature::Namespaces.simulate(|| {
+        let output = project.spec("build.run = 'true'").imgbuild("make app").fails(1, "cannot make a user namespace");
+        assert!(output.contains("user.max_user_namespaces") && output.contains("`pull`"), "{output}");
         project.sh("rm -r store; imgbuild pull oci:out/app.oci -o pulled.sif; cmp pulled.sif out/app.sif
             imgbuild check pulled.sif; imgbuild inspect pulled.sif; imgbuild diff --exit-code pulled.sif out/app.sif").succeeds();
     });
@@ -76,12 +82,14 @@ fn a_disk_that_fills_up_is_named_and_a_rerun_succeeds() {
             mount -o remount,size=100m {folder}; imgbuild make app'"
         );
         assert_eq!(make_afresh(&project, &script), usual, "{folder}");
-        let said = project.read("said");
-        let (error, hint) = said.split_once("error:").unwrap().1.split_once("hint:").unwrap();
+        let output = project.read("said");
+        let (error, hint) = output.split_once("error:").unwrap().1.split_once("hint:").unwrap();
         assert!(
-            [format!("/{folder}"), format!("`{folder}")].iter().any(|it| error.contains(it))
+            [format!("/{folder}"), format!("`{folder}")]
+                .iter()
+                .any(|mention| error.contains(mention))
                 && hint.contains("IMGBUILD_SCRATCH"),
-            "{said}"
+            "{output}"
         );
     }
 }
@@ -97,16 +105,16 @@ fn one_core_and_little_memory_give_the_same_bytes() {
 }
 
 #[test]
-fn another_active_group_gives_the_same_bytes_also_in_a_project_s_folder() {
+fn another_active_group_gives_the_same_bytes_also_in_a_setgid_folder() {
     assert!(is_root(), "this test needs root, to change its group");
     let project = Project::new().with_unprivileged_user();
     project.spec("build.run = 'touch /f; chown 42:42 /f; ls -ln /f | cut -c-24 > /seen'");
     project.sh("true").succeeds();
     let script = "mkdir scratch; chown :777 scratch; chmod 2777 scratch
         setpriv --reuid 54321 --regid 888 --groups 777 ./imgbuild make app";
-    let made = project.sh_as_ourselves(script).succeeds();
+    let made = project.sh_as_current_user(script).succeeds();
     assert_eq!(
-        project.sh_as_ourselves("rm -r store scratch out; imgbuild make app").succeeds(),
+        project.sh_as_current_user("rm -r store scratch out; imgbuild make app").succeeds(),
         made
     );
 }

@@ -27,7 +27,7 @@ impl Channel {
         channel
     }
 
-    /// The package holds `share/NAME`, with its version and the prefix in it.
+    /// Adds a package that holds `share/NAME`, with its version and the prefix in it.
     fn add(&mut self, name: &str, version: &str, depends: &[&str], post_link: &str) {
         let file = format!("{name}-{version}-0.tar.bz2");
         let mut record = json!({
@@ -44,7 +44,8 @@ impl Channel {
         );
         self.project.sh(&pack).succeeds();
         let bytes = std::fs::read(self.project.path(&format!("channel/linux-64/{file}"))).unwrap();
-        (record["sha256"], record["size"]) = (json!(sha256(&bytes)), json!(bytes.len()));
+        record["sha256"] = json!(sha256(&bytes));
+        record["size"] = json!(bytes.len());
         self.packages[file] = record;
         self.project.write(
             "channel/linux-64/repodata.json",
@@ -91,7 +92,7 @@ fn layers_are_solved_together_and_siblings_may_share_a_package() {
 }
 
 #[test]
-fn a_conflict_names_the_layers_that_asked() {
+fn a_conflict_names_the_layers_that_require_each_side() {
     let channel = Channel::new();
     channel
         .project
@@ -130,9 +131,9 @@ fn versions_stay_until_they_are_updated() {
 #[test]
 fn build_only_packages_stay_out_and_cannot_move_what_the_step_sees() {
     let channel = Channel::new();
-    let spec = |ask| {
+    let spec = |package| {
         format!(
-            "conda = ['lib']\nbuild = {{ conda = ['{ask}'], run = 'cp /opt/env/share/{ask} /built' }}"
+            "conda = ['lib']\nbuild = {{ conda = ['{package}'], run = 'cp /opt/env/share/{package} /built' }}"
         )
     };
     channel.project.spec(&spec("app")).make();
@@ -158,7 +159,7 @@ fn virtual_packages_come_from_the_layers_and_never_from_the_host() {
 }
 
 #[test]
-fn a_base_image_s_packages_are_present_and_pinned() {
+fn packages_of_a_base_image_are_present_and_pinned() {
     let channel = Channel::new();
     let project = &channel.project;
     project.spec("conda = ['lib=1']").make();
@@ -194,7 +195,7 @@ fn a_supplied_package_counts_as_installed() {
 }
 
 #[test]
-fn channels_are_asked_in_their_order_and_locked_by_name() {
+fn channels_are_searched_in_order_and_locked_by_name() {
     let forge = Channel::new();
     let mut lab = Channel::new();
     lab.add("only-here", "1", &["lib"], "");
@@ -210,13 +211,16 @@ fn channels_are_asked_in_their_order_and_locked_by_name() {
         "mirrors.conda-forge = '{}'\nmirrors.lab = '{}'",
         forge.server.url, lab.server.url
     ));
-    for (channels, asks, version) in [
+    for (channels, dependencies, version) in [
         ("lab, conda-forge", "app, only-here", "0.5"),
         ("conda-forge, lab", "app, only-here", "1"),
         ("lab", "conda-forge::app, only-here", "1"),
         ("nodefaults", "lab::app, lab::only-here", "0.5"),
     ] {
-        project.write("environment.yml", format!("channels: [{channels}]\ndependencies: [{asks}]"));
+        project.write(
+            "environment.yml",
+            format!("channels: [{channels}]\ndependencies: [{dependencies}]"),
+        );
         std::fs::remove_file(project.path("specs/app.lock")).ok();
         project.spec("environment = '../environment.yml'").make();
         assert_eq!(
@@ -242,10 +246,10 @@ fn a_bundle_of_the_first_release_builds_without_the_channels_that_it_passed_over
         .spec("environment = '../environment.yml'")
         .imgbuild("bundle app -o new.bundle")
         .succeeds();
-    let as_of_old = r#"mkdir old; cd old; tar -xf ../new.bundle; echo 'channels: [lab]' >> project/environment.yml
+    let rewrite_as_first_release = r#"mkdir old; cd old; tar -xf ../new.bundle; echo 'channels: [lab]' >> project/environment.yml
         rm project/layers/gpu-packages.toml; jq '.imgbuild = "0.1.0"' bundle.json > head; mv head bundle.json
         tar -cf ../old.bundle bundle.json $(find project blobs -type f)"#;
-    project.sh(as_of_old).succeeds();
+    project.sh(rewrite_as_first_release).succeeds();
     project.imgbuild("make old.bundle --offline").succeeds();
     assert_eq!(channel.version_of("app"), "1");
 }

@@ -18,13 +18,14 @@ fn two_images() -> Project {
 #[test]
 fn packages_settings_files_and_sizes_are_shown() {
     let project = two_images();
-    let said = project.imgbuild("diff old new").succeeds();
+    let output = project.imgbuild("diff old new").succeeds();
     // The recipes and the sizes follow the machine's busybox.
-    let stable = said
+    let stable: Vec<_> = output
         .lines()
-        .filter(|it| !it.contains("share/imgbuild"))
-        .take_while(|it| !it.contains(" differ"));
-    insta::assert_snapshot!(Vec::from_iter(stable).join("\n"));
+        .filter(|line| !line.contains("share/imgbuild"))
+        .take_while(|line| !line.contains(" differ"))
+        .collect();
+    insta::assert_snapshot!(stable.join("\n"));
 
     let json = project.imgbuild("diff old new --json").json();
     let size = |side: &str| json[side]["unpacked"].as_i64().unwrap();
@@ -32,7 +33,7 @@ fn packages_settings_files_and_sizes_are_shown() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it["to_size"].as_i64().unwrap() - it["from_size"].as_i64().unwrap());
+        .map(|file| file["to_size"].as_i64().unwrap() - file["from_size"].as_i64().unwrap());
     assert_eq!(growths.sum::<i64>(), size("to") - size("from"));
 }
 
@@ -41,7 +42,10 @@ fn every_form_gives_the_same_files() {
     let project = two_images();
     let files = |images: &str| {
         let mut files = project.imgbuild(&format!("diff {images} --json")).json()["files"].take();
-        files.as_array_mut().unwrap().retain(|it| it["path"].as_str().unwrap().starts_with("/opt"));
+        files
+            .as_array_mut()
+            .unwrap()
+            .retain(|file| file["path"].as_str().unwrap().starts_with("/opt"));
         files
     };
     let expected = files("old new");

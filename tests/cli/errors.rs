@@ -88,8 +88,9 @@ fn a_byte_order_mark_and_crlf_give_the_same_image() {
 fn a_broken_file_does_not_hide_the_others_from_list() {
     let project = Project::empty();
     let listing = project.write("specs/broken.toml", "=").imgbuild("list --json").json();
-    let find =
-        |name| listing["specs"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+    let find = |name| {
+        listing["specs"].as_array().unwrap().iter().find(|spec| spec["name"] == name).unwrap()
+    };
     assert!(find("broken")["error"].is_string());
     assert_eq!(find("gpu-hello")["from"], "catalogue");
     assert_eq!(find("gpu-hello")["gpus"], serde_json::json!(["gfx90a", "gfx1100", "sm_80"]));

@@ -3,16 +3,16 @@
 use crate::harness::{Project, Run};
 
 #[test]
-fn a_failure_shows_the_end_of_the_log_and_the_way_in() {
+fn a_failure_shows_the_end_of_the_log_and_the_shell_command() {
     let project = Project::new();
     project.layer("low", "build.run = 'touch /low'").spec("layers = ['top']\ngpus = ['sm_80']");
     let top = "needs = ['low']\nbuild.run = 'seq 100; echo half > /build/made; echo half > /half; false; touch /never'";
-    let said = project
+    let output = project
         .layer("top", top)
         .imgbuild("make app")
         .fails(1, "`top: script` failed with exit status 1");
-    assert!(said.contains("  | 100\n") && !said.contains("  | 1\n"));
-    let after = |words| said.split_once(words).unwrap().1.lines().next().unwrap();
+    assert!(output.contains("  | 100\n") && !output.contains("  | 1\n"));
+    let after = |message| output.split_once(message).unwrap().1.lines().next().unwrap();
     assert!(std::fs::read_to_string(after("the whole log is at ")).unwrap().starts_with("1\n2\n"));
     assert!(!project.path("out/app-sm_80.sif").exists());
 

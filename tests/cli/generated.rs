@@ -22,10 +22,11 @@ fn man_shows_each_command_and_the_reference_has_it_too() {
         project.sh("MANPATH=$PWD/pages man imgbuild-cache-gc").succeeds().contains("--older-than")
     );
     let help = project.imgbuild("--help").succeeds();
-    let commands = help.split("\n\n").find(|it| it.starts_with("Commands:")).unwrap().lines();
+    let commands =
+        help.split("\n\n").find(|section| section.starts_with("Commands:")).unwrap().lines();
     let names = commands
-        .filter_map(|it| it.strip_prefix("  ")?.split(' ').next())
-        .filter(|it| !["", "help"].contains(it));
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .filter(|name| !["", "help"].contains(name));
     for name in names {
         assert!(project.path(&format!("pages/man1/imgbuild-{name}.1")).exists());
         assert!(include_str!("../../docs/commands.md").contains(&format!("| `{name}")), "{name}");

@@ -1,6 +1,6 @@
 //! Git sources, from repositories that the real git makes.
 
-use crate::harness::server::Server;
+use crate::harness::server::{Server, ranged, response};
 use crate::harness::{Project, Run};
 
 const GIT: &str =
@@ -8,7 +8,7 @@ const GIT: &str =
     export GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@example.com
     save() { git add -A; git commit -qm \"$1\"; }\n";
 
-/// `top`, whose tag `v1` has a submodule with a submodule.
+/// A project with the repository `top`, whose tag `v1` has a submodule with a submodule.
 fn repositories() -> Project {
     let project = Project::new();
     project.sh(&format!("{GIT}
@@ -72,10 +72,7 @@ fn a_forge_is_reached_through_its_mirror() {
     let www = project.path("www");
     let server = Server::start(move |request, _| {
         let file = std::fs::read(www.join(request.path[1..].split('?').next().unwrap()));
-        file.map_or_else(
-            |_| crate::harness::server::response(404, &[], b""),
-            |it| crate::harness::server::ranged(request, &it),
-        )
+        file.map_or_else(|_| response(404, &[], b""), |content| ranged(request, &content))
     });
     project.configure(&format!("mirrors.'https://forge.invalid/team' = '{}'", server.url));
     with_source(&project, "git = 'https://forge.invalid/team/top', rev = 'v1'");
@@ -88,7 +85,7 @@ fn a_forge_is_reached_through_its_mirror() {
 #[test]
 fn what_is_not_there_is_named_with_what_to_write() {
     let project = repositories();
-    for (keys, status, words) in [
+    for (keys, status, message) in [
         ("git = '../top', rev = 'mian'", 2, "such as `rev = \"main\"`"),
         (
             "git = '../top', rev = '0123456789012345678901234567890123456789'",
@@ -100,6 +97,6 @@ fn what_is_not_there_is_named_with_what_to_write() {
         ("git = '../none', rev = 'main'", 1, "check its address"),
     ] {
         with_source(&project, keys);
-        project.imgbuild("make app").fails(status, words);
+        project.imgbuild("make app").fails(status, message);
     }
 }

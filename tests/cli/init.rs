@@ -21,7 +21,7 @@ fn a_new_spec_builds_and_replaces_nothing() {
 }
 
 #[test]
-fn a_copied_layer_has_its_files_and_fits_the_catalogue_s_lock() {
+fn a_copied_layer_has_its_files_and_fits_the_shipped_lock() {
     let project = Project::empty();
     assert_eq!(
         project.imgbuild("init --layer gpu-hello").succeeds(),
@@ -43,21 +43,21 @@ fn a_copied_layer_has_its_files_and_fits_the_catalogue_s_lock() {
 const ENVIRONMENT: &str = "dependencies:\n  - python\n";
 const PYPROJECT: &str = "[project]\nname = 'p'\ndependencies = ['six']\noptional-dependencies.train = []\n[dependency-groups]\ndev = []";
 
-/// The keys that `init` writes after `project`, and what it says.
+/// The keys that `init` writes after `project`, and what it prints.
 fn init(files: &[(&str, &str)], flags: &str) -> (String, String) {
     let project = Project::empty();
     for (path, text) in files {
         project.write(path, text);
     }
-    let ran = project.imgbuild(&format!("init app {flags}")).outcome();
+    let outcome = project.imgbuild(&format!("init app {flags}")).outcome();
     let spec = std::fs::read_to_string(project.path("specs/app.toml")).unwrap_or_default();
-    assert_eq!(ran.status == 0, !spec.is_empty());
+    assert_eq!(outcome.status == 0, !spec.is_empty());
     let keys = spec.split("\n\n").next().unwrap().lines().skip(1);
-    (keys.collect::<Vec<_>>().join("; "), ran.stderr)
+    (keys.collect::<Vec<_>>().join("; "), outcome.stderr)
 }
 
 #[test]
-fn a_project_s_files_are_found_under_their_usual_names() {
+fn project_files_are_found_under_their_usual_names() {
     for (path, text, key) in [
         ("pyproject.toml", PYPROJECT, ""),
         ("setup.py", "setup()", ""),
@@ -67,43 +67,43 @@ fn a_project_s_files_are_found_under_their_usual_names() {
         ("docker/environment.yml", ENVIRONMENT, "environment"),
         ("env/lab.yml", ENVIRONMENT, "environment"),
     ] {
-        let (keys, said) =
+        let (keys, output) =
             init(&[(path, text), ("requirements-dev.txt", ""), ("configs/run.yml", "lr: 1")], "");
         let more = if key.is_empty() { String::new() } else { format!("; {key} = \"../{path}\"") };
         assert_eq!(keys, format!("project = \"..\"{more}"));
         assert!(
-            said.contains(&format!("Took `{path}`"))
-                && said.contains("--requirements requirements-dev.txt"),
-            "{said}"
+            output.contains(&format!("Took `{path}`"))
+                && output.contains("--requirements requirements-dev.txt"),
+            "{output}"
         );
     }
 }
 
 #[test]
 fn what_is_left_out_or_ambiguous_or_missing_is_named() {
-    let (keys, said) =
+    let (keys, output) =
         init(&[("pyproject.toml", PYPROJECT), ("requirements.txt", "six")], "--extra train");
     assert_eq!(keys, "project = \"..\"; extras = [\"train\"]");
     assert!(
-        said.contains("--group dev")
-            && said.contains("--requirements requirements.txt")
-            && !said.contains("--extra"),
-        "{said}"
+        output.contains("--group dev")
+            && output.contains("--requirements requirements.txt")
+            && !output.contains("--extra"),
+        "{output}"
     );
 
     let two = [("env/amd.yml", ENVIRONMENT), ("env/nvidia.yml", ENVIRONMENT)];
-    let (keys, said) = init(&two, "");
+    let (keys, output) = init(&two, "");
     assert!(
         keys.is_empty()
-            && said.contains("`env/amd.yml`, `env/nvidia.yml`")
-            && said.contains("`--environment env/amd.yml`"),
-        "{said}"
+            && output.contains("`env/amd.yml`, `env/nvidia.yml`")
+            && output.contains("`--environment env/amd.yml`"),
+        "{output}"
     );
-    assert!(
-        init(&two, "--environment env/amd.yml").0.ends_with("environment = \"../env/amd.yml\"")
-    );
+    let (keys, _) = init(&two, "--environment env/amd.yml");
+    assert!(keys.ends_with("environment = \"../env/amd.yml\""));
 
     for file in [("train.py", ""), ("requirements.txt", "# to do\n")] {
-        assert!(init(&[file], "").1.contains("so the spec has no packages"));
+        let (_, output) = init(&[file], "");
+        assert!(output.contains("so the spec has no packages"));
     }
 }

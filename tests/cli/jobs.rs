@@ -2,20 +2,20 @@
 
 use crate::harness::{Project, Run};
 
-fn counting(project: &Project, name: &str, keys: &str) {
+fn write_layer_that_records_jobs(project: &Project, name: &str, keys: &str) {
     project.layer(name, &format!("[build]\n{keys}\nrun = 'echo $JOBS $MAX_JOBS > /{name}'"));
 }
 
 #[test]
 fn jobs_follow_the_memory_that_slurm_gives_and_long_work_is_announced() {
     let project = Project::new();
-    counting(&project, "heavy", "memory_per_job = '500MB'\ncost = '21h'");
+    write_layer_that_records_jobs(&project, "heavy", "memory_per_job = '500MB'\ncost = '21h'");
     project.spec("layers = ['heavy']");
-    let said =
+    let output =
         project.imgbuild("make app --jobs 64").env("SLURM_MEM_PER_NODE", "1600").outcome().stderr;
     assert!(
-        said.find("will take about 7 hours, with JOBS=3").unwrap()
-            < said.find("start  heavy").unwrap()
+        output.find("will take about 7 hours, with JOBS=3").unwrap()
+            < output.find("start  heavy").unwrap()
     );
     assert_eq!(project.cat("heavy"), "3 3\n");
     assert!(!project.imgbuild("make app").outcome().stderr.contains("will take"));
@@ -25,7 +25,7 @@ fn jobs_follow_the_memory_that_slurm_gives_and_long_work_is_announced() {
         .sh("rm -r store; SLURM_MEM_PER_CPU=100 SLURM_CPUS_ON_NODE=2 imgbuild make app --jobs 64")
         .succeeds();
     assert_eq!(project.cat("heavy"), "1 1\n");
-    counting(&project, "heavy", "");
+    write_layer_that_records_jobs(&project, "heavy", "");
     project.sh("rm -r store; SLURM_CPUS_PER_TASK=1 imgbuild make app").succeeds();
     assert_eq!(project.cat("heavy"), "1 1\n");
 }
@@ -40,7 +40,7 @@ fn steps_that_run_together_share_the_jobs_and_one_alone_has_all() {
         .spec("layers = ['a', 'b']\nbuild.run = 'echo $JOBS > /last'")
         .imgbuild("make app --jobs 4")
         .succeeds();
-    assert_eq!(["a", "b", "last"].map(|it| project.cat(it)), ["2\n", "2\n", "4\n"]);
+    assert_eq!(["a", "b", "last"].map(|path| project.cat(path)), ["2\n", "2\n", "4\n"]);
 }
 
 #[test]

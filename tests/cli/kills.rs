@@ -9,19 +9,19 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::process::{Pid, Signal};
 
-use crate::harness::lacks::Lack;
+use crate::harness::missing_feature::MissingFeature;
 use crate::harness::registry::Registry;
 use crate::harness::server::Server;
 use crate::harness::{Project, Run};
 
 const USUAL_KILLS: usize = 30;
-/// Every file that has its name is whole: the store's, the layout's and the SIFs.
-const ALL_IS_WHOLE: &str = "imgbuild cache check
-    for it in $(find out -path '*/sha256/*' -not -name '.*' 2> /dev/null); do echo ${it##*/} $it | sha256sum -c; done
-    for it in $(find . -name '*.sif'); do cmp $it right; done";
+/// Checks that each file under its final name is complete: in the store, in the layout, and the SIFs.
+const CHECK_FILES: &str = "imgbuild cache check
+    for file in $(find out -path '*/sha256/*' -not -name '.*' 2> /dev/null); do echo ${file##*/} $file | sha256sum -c; done
+    for file in $(find . -name '*.sif'); do cmp $file right; done";
 
-/// With a download, steps that run side by side, and a test.
-fn busy() -> (Project, Server, String) {
+/// A project with a download, steps that run side by side, and a test.
+fn busy_project() -> (Project, Server, String) {
     let project = Project::new();
     let server = Server::of_folder(project.write("www/file", "text\n".repeat(400_000)).path("www"));
     project
@@ -47,13 +47,13 @@ fn leftovers(project: &Project) -> Vec<String> {
             || process
                 .join("cwd")
                 .read_link()
-                .is_ok_and(|it| it.starts_with(project.path("scratch")))
+                .is_ok_and(|folder| folder.starts_with(project.path("scratch")))
     };
-    let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|it| it.path());
-    processes.filter(is_left).map(|it| it.display().to_string()).collect()
+    let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    processes.filter(is_left).map(|process| process.display().to_string()).collect()
 }
 
-fn end(project: &Project, mut command: Child, signal: Signal) {
+fn kill_and_wait(project: &Project, mut command: Child, signal: Signal) {
     rustix::process::kill_process(Pid::from_child(&command), signal).unwrap();
     let deadline = Instant::now() + Duration::from_secs(2);
     while command.try_wait().unwrap().is_none() || !leftovers(project).is_empty() {
@@ -64,7 +64,7 @@ fn end(project: &Project, mut command: Child, signal: Signal) {
 
 #[test]
 fn a_kill_at_any_moment_leaves_nothing_wrong() {
-    let (project, _server, made) = busy();
+    let (project, _server, made) = busy_project();
     let registry = Registry::start();
     project.imgbuild(&format!("push app {}", registry.docker("app"))).succeeds();
     let pull = format!("pull {} -o pulled.sif", registry.docker("app"));
@@ -73,7 +73,7 @@ fn a_kill_at_any_moment_leaves_nothing_wrong() {
         ("rm -rf store pulled.sif", &pull),
         ("imgbuild make app", "cache gc --older-than 0"),
     ];
-    let kills = std::env::var("KILLS").map_or(USUAL_KILLS, |it| it.parse().unwrap());
+    let kills = std::env::var("KILLS").map_or(USUAL_KILLS, |count| count.parse().unwrap());
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     for (prepare, command) in cases {
         project.sh(prepare).succeeds();
@@ -94,12 +94,12 @@ fn a_kill_at_any_moment_leaves_nothing_wrong() {
                 span = span.mul_f64(0.9);
                 continue;
             }
-            end(&project, running, Signal::KILL);
+            kill_and_wait(&project, running, Signal::KILL);
             killed += 1;
-            project.sh(ALL_IS_WHOLE).succeeds();
+            project.sh(CHECK_FILES).succeeds();
             project.imgbuild(command).succeeds();
             assert_eq!(project.imgbuild("make app").succeeds(), made, "{command}, kill {killed}");
-            project.sh(ALL_IS_WHOLE).succeeds();
+            project.sh(CHECK_FILES).succeeds();
         }
     }
 }
@@ -116,19 +116,23 @@ fn ctrl_c_stops_a_script_that_ignores_it() {
         std::thread::sleep(Duration::from_millis(20));
     }
     assert!(!leftovers(&project).is_empty());
-    end(&project, running, Signal::INT);
+    kill_and_wait(&project, running, Signal::INT);
 }
 
 #[test]
 fn eight_builders_and_a_collector_share_a_store_with_locks_and_without() {
-    let (project, _server, made) = busy();
+    let (project, _server, made) = busy_project();
     let script = "rm -rf store scratch out
         (until [ -e done ]; do imgbuild cache gc --older-than 0 > /dev/null; sleep 0.05; done) & collector=$!
         trap 'touch done; wait $collector; rm done' EXIT
         for n in $(seq 8); do imgbuild make app > $n.said & builders=\"$builders $!\"; sleep 0.05; done
         for builder in $builders; do wait $builder; done; cat ?.said";
-    for lack in [Lack::Nothing, Lack::Locks] {
-        assert_eq!(lack.during(|| project.sh(script).succeeds()), made.repeat(8), "{lack:?}");
-        project.sh(ALL_IS_WHOLE).succeeds();
+    for feature in [MissingFeature::None, MissingFeature::Locks] {
+        assert_eq!(
+            feature.simulate(|| project.sh(script).succeeds()),
+            made.repeat(8),
+            "{feature:?}"
+        );
+        project.sh(CHECK_FILES).succeeds();
     }
 }

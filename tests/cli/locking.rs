@@ -44,7 +44,7 @@ fn a_url_stays_as_locked_until_it_is_updated() {
 }
 
 #[test]
-fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
+fn overrides_and_unlisted_targets_leave_the_main_lock_alone() {
     let project = Project::new();
     project.write("one/file", "1").write("two/file", "2");
     project
@@ -84,7 +84,7 @@ fn a_lock_that_cannot_be_read_is_kept() {
 }
 
 #[test]
-fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
+fn an_unlisted_target_follows_updates_of_the_main_lock() {
     let project = Project::new();
     project.spec(&format!(
         "sources.s.url = 'file://{}'\nbuild.run = 'cp s/file /'",

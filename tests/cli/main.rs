@@ -1,5 +1,5 @@
-//! Runs the real binary, on real packages, and checks its images with the real peers.
-//! `tests/run` installs those. A test whose tool is missing fails.
+//! Runs the real binary, on real packages, and checks its images with its peers: Apptainer, skopeo and others.
+//! `tests/run` installs the peers. A test whose tool is missing fails.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 #![expect(clippy::disallowed_methods, reason = "tests look at the machine as it is")]
 
@@ -26,20 +26,20 @@ mod jobs;
 mod locking;
 mod outputs;
 mod patches;
+mod recipe_syntax;
 mod released_formats;
 mod run;
 mod sandbox;
 mod sif;
 mod slurm_builds;
 mod sources;
-mod spelling;
 mod store;
 mod verify;
 
 // These move images, through a real registry where there is one.
 mod bundles;
 mod credentials;
-mod foreign;
+mod foreign_images;
 mod kills;
 mod registry;
 mod registry_faults;

@@ -31,7 +31,7 @@ fn a_layer_is_the_difference_between_two_trees() {
 }
 
 #[test]
-fn remaking_a_folder_does_not_hide_a_sibling_s_files() {
+fn remaking_a_folder_does_not_hide_the_files_of_a_sibling_layer() {
     let project = Project::new();
     project
         .layer("a", "build.run = 'touch /opt/a'")
@@ -167,7 +167,7 @@ fn bytecode_of_an_edited_source_goes_even_where_its_python_is_not() {
 }
 
 #[test]
-fn the_record_goes_through_a_linked_folder() {
+fn the_sbom_is_written_through_a_linked_folder() {
     let project = Project::new();
     project.spec("build.run = 'mkdir /opt/share; ln -s /opt/share /usr/share'").make();
     assert!(

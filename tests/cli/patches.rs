@@ -26,21 +26,21 @@ fn an_override_rebuilds_its_layer_and_what_needs_it() {
     assert_eq!(project.cat("top"), "two\n");
 
     let made = project.imgbuild("make app --without apart --name less").succeeds();
-    let island = Project::empty();
+    let offline_machine = Project::empty();
     project
         .imgbuild(&format!(
             "bundle app --without apart --name less -o {}",
-            island.path("b.bundle").display()
+            offline_machine.path("b.bundle").display()
         ))
         .succeeds();
-    assert_eq!(island.imgbuild("make b.bundle --offline").succeeds(), made);
+    assert_eq!(offline_machine.imgbuild("make b.bundle --offline").succeeds(), made);
     project
         .sh("imgbuild shell app --without apart -- test ! -e /apart; imgbuild make app --locked")
         .succeeds();
 }
 
 #[test]
-fn a_folder_of_git_s_patches_gives_git_s_tree() {
+fn a_folder_of_patches_from_git_gives_the_same_tree_as_git() {
     let project = Project::new();
     project.sh("export GIT_CONFIG_GLOBAL=/dev/null; git init -q work; cd work; git config user.name a; git config user.email a@example.com
         save() { git add -A; git commit -qm \"$1\"; }
@@ -80,8 +80,11 @@ fn a_patch_that_does_not_apply_says_why_and_what_to_do() {
         (patch("gone", "one", "two"), "the source has no `gone`", "make it anew"),
         ("notes\n".into(), "it is not a unified diff", "`git diff`"),
     ] {
-        let said = project.write("specs/fix.patch", text).imgbuild("make app").fails(1, cause);
-        assert!(said.contains("the patch `fix.patch` to `s`") && said.contains(remedy), "{said}");
+        let output = project.write("specs/fix.patch", text).imgbuild("make app").fails(1, cause);
+        assert!(
+            output.contains("the patch `fix.patch` to `s`") && output.contains(remedy),
+            "{output}"
+        );
     }
     let saved_on_windows = format!("\u{feff}{}", patch("file", "one", "two").replace('\n', "\r\n"));
     for text in
@@ -105,7 +108,7 @@ fn plain_diffs_reach_the_files_that_they_name() {
         project.sh(&format!("{make} > specs/fix.patch || true")).succeeds();
         project.make();
         assert_eq!(
-            ["s/file", "s/sub/file", "s/sub/new"].map(|it| project.cat(it)),
+            ["s/file", "s/sub/file", "s/sub/new"].map(|path| project.cat(path)),
             ["one\n", "two\n", "new\n"]
         );
     }

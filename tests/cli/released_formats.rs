@@ -129,7 +129,7 @@ fn locks_are_accepted_and_stay_unchanged() {
     let with_packages = Project::empty();
     copy_fixture(&with_packages, "packages/.");
     for name in ["hello", "python", "six"] {
-        assert_eq!(with_packages.locked(name).len(), 1, "{name}");
+        assert_eq!(with_packages.locked_versions(name).len(), 1, "{name}");
     }
     for project in [with_packages, released_project()] {
         let lock = project.read("specs/app.lock");

@@ -3,7 +3,7 @@
 use crate::harness::server::{Server, response};
 use crate::harness::{Project, Run};
 
-/// What a script prints, for this user and for an ordinary one, who must agree.
+/// What a script prints, which must be the same for this user and for an unprivileged one.
 #[track_caller]
 fn printed(script: &str) -> String {
     let [first, second] =
@@ -34,7 +34,7 @@ fn a_step_has_a_loopback_of_its_own() {
 }
 
 #[test]
-fn a_step_cannot_reach_the_host_s_files() {
+fn a_step_cannot_reach_host_files() {
     let host = Project::empty();
     let secret = host.write("secret", "hunter2").path("secret");
     host.chmod(".", 0o755);
@@ -56,7 +56,7 @@ fn a_step_inherits_no_open_file() {
 }
 
 #[test]
-fn a_step_cannot_reach_the_host_s_environment() {
+fn a_step_cannot_reach_the_host_environment() {
     let script = "env | grep -v -e ^SHLVL= -e ^PWD= -e ^_= | sort; cat /proc/[0-9]*/environ 2>/dev/null | grep -c hunter2 || true";
     insta::assert_snapshot!(printed(script));
 }

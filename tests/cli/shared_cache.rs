@@ -64,7 +64,7 @@ fn through_a_registry() {
 }
 
 #[test]
-fn through_the_team_s_registry_with_no_request_the_second_time() {
+fn through_the_configured_registry_with_no_request_the_second_time() {
     let registry = Registry::start();
     let front = registry.watched();
     let (_first, colleague, _) =
@@ -81,9 +81,9 @@ fn a_damaged_cache_is_reported_and_the_build_goes_on() {
     project.spec("build.run = 'seq 99999 > /made'");
     let made = project.imgbuild("make app --cache cache --cache-write").succeeds();
     project.sh("rm -rf store; chmod u+w cache/v1/blobs/*; for blob in cache/v1/blobs/*; do printf x | dd of=$blob bs=1 seek=99 conv=notrunc; done").succeeds();
-    let ran = project.imgbuild("make app --cache cache").outcome();
+    let outcome = project.imgbuild("make app --cache cache").outcome();
     assert_eq!(
-        (ran.stdout, ran.stderr.matches("warning: going on without a cache").count()),
+        (outcome.stdout, outcome.stderr.matches("warning: going on without a cache").count()),
         (made, 1)
     );
     project.imgbuild("make app --cache-write").fails(2, "no cache to write to");

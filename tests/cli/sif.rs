@@ -36,7 +36,7 @@ fn values_and_arguments_arrive_byte_for_byte() {
 }
 
 #[test]
-fn apptainer_test_runs_the_image_s_tests_and_can_fail() {
+fn apptainer_test_runs_the_tests_of_the_image_and_can_fail() {
     let project = Project::new();
     project.spec("vars.v = \"it's\"\n[[test]]\nrun = 'touch file; echo \"$v\"'\n[[test]]\nrun = 'test -z \"$BREAK\"; echo fine'").make();
     let sif = project.path("out/app.sif");

@@ -8,14 +8,14 @@ use crate::harness::{Project, Run};
 struct Signer {
     project: Project,
     registry: Registry,
-    /// cosign is given no way out but this, and must not try it.
-    outside: Server,
+    /// The proxy that cosign is given, which must get no request.
+    proxy: Server,
 }
 
 impl Signer {
     fn new() -> Self {
         let project = Project::new().with_two_variants();
-        let outside = Server::start(|_, _| response(403, &[], b""));
+        let proxy = Server::start(|_, _| response(403, &[], b""));
         project.write(
             "root.json",
             r#"{"mediaType": "application/vnd.dev.sigstore.trustedroot+json;version=0.1"}"#,
@@ -24,12 +24,12 @@ impl Signer {
             "signing.json",
             r#"{"mediaType": "application/vnd.dev.sigstore.signingconfig.v0.2+json"}"#,
         );
-        let signer = Self { project, registry: Registry::start(), outside };
+        let signer = Self { project, registry: Registry::start(), proxy };
         signer.sh("cosign generate-key-pair; openssl ecparam -name prime256v1 -genkey -out other.key; openssl ec -in other.key -pubout -out other.pub").succeeds();
         signer
     }
 
-    /// `$at` is the registry, and `verify` is cosign's.
+    /// In the script, `$at` is the registry's address, and `verify` runs `cosign verify`.
     fn sh(&self, script: &str) -> std::process::Command {
         let verify =
             "verify() { cosign verify --trusted-root root.json --insecure-ignore-tlog \"$@\"; }";
@@ -37,14 +37,14 @@ impl Signer {
         command
             .env("at", &self.registry.address)
             .env("COSIGN_PASSWORD", "secret")
-            .env("HTTPS_PROXY", &self.outside.url);
+            .env("HTTPS_PROXY", &self.proxy.url);
         command.env("HOME", &self.project.root);
         command
     }
 }
 
 #[test]
-fn the_workflow_s_script_publishes_only_what_builds_the_same_twice() {
+fn the_publish_script_publishes_only_what_builds_the_same_twice() {
     let signer = Signer::new();
     let publish = |spec: &str| {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/.github/publish");
@@ -76,7 +76,7 @@ fn cosign_verifies_what_we_sign_and_we_verify_what_it_signs() {
         .fails(1, "is not signed by this key");
     assert!(!signer.project.path("theirs-sm_80.sif").exists());
     signer.sh(&format!("cosign sign --yes --key cosign.key --signing-config signing.json --trusted-root root.json $at/theirs; {pull}")).succeeds();
-    assert!(signer.outside.requests().is_empty());
+    assert!(signer.proxy.requests().is_empty());
 }
 
 #[test]
@@ -94,10 +94,10 @@ fn a_signature_holds_for_its_own_key_and_its_own_image_only() {
     let pull = "imgbuild pull docker://$at/app --key cosign.pub --gpu gfx90a";
     signer.sh(pull).fails(1, "is not signed by this key");
     // The next signed push must not vouch for it.
-    let said = signer
+    let output = signer
         .sh(&format!("imgbuild push app docker://$at/app --key cosign.key --gpu sm_80; {pull}"))
         .fails(2, "no variant for");
-    assert!(said.contains("`gfx90a` is left out"));
+    assert!(output.contains("`gfx90a` is left out"));
 }
 
 #[test]

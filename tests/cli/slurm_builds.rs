@@ -16,7 +16,7 @@ fn three_variants() -> (Project, Server) {
     let server = Server::of_folder(project.write("www/data", "downloaded").path("www"));
     project.layer(
         "data",
-        &format!("sources.it.url = '{}/data'\nbuild.run = 'cp it/data /'", server.url),
+        &format!("sources.data.url = '{}/data'\nbuild.run = 'cp data/data /'", server.url),
     );
     project.layer("slow", "needs = ['data']
         build = { per_gpu = true, memory_per_job = '3GB', cost = '10h', run = 'sleep 4; echo $GPU_TARGET > /target' }");
@@ -25,7 +25,7 @@ fn three_variants() -> (Project, Server) {
 }
 
 #[test]
-fn slurm_s_jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() {
+fn jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() {
     let (project, _server) = three_variants();
     let _slurm = Slurm::start_for(&project);
     let local = project.sh("imgbuild make app; rm -r store scratch out").succeeds();
@@ -42,7 +42,7 @@ fn slurm_s_jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() 
     assert!(
         ["CPUs/Task=2", "MinMemoryNode=5723M", "TimeLimit=10:30:00"]
             .iter()
-            .all(|it| shown.contains(it)),
+            .all(|field| shown.contains(field)),
         "{shown}"
     );
 
@@ -53,13 +53,13 @@ fn slurm_s_jobs_give_the_digests_of_a_local_build_also_after_one_is_cancelled() 
         again
             .stderr
             .lines()
-            .all(|it| !it.starts_with("start  slow") && !it.contains("data: script"))
+            .all(|line| !line.starts_with("start  slow") && !line.contains("data: script"))
     );
     assert!(!project.imgbuild("make app --slurm").outcome().stderr.contains("Job "));
 }
 
 #[test]
-fn slurm_s_jobs_end_with_ctrl_c_and_outlive_a_hang_up() {
+fn jobs_end_with_ctrl_c_and_outlive_a_hang_up() {
     let (project, _server) = three_variants();
     let _slurm = Slurm::start_for(&project);
     // A shell starts background commands with SIGINT ignored, and nohup all with SIGHUP ignored.
@@ -72,18 +72,18 @@ fn slurm_s_jobs_end_with_ctrl_c_and_outlive_a_hang_up() {
         "{WATCH}\nrm log; env --default-signal imgbuild make app --slurm 2> log & running; kill -HUP $!; wait $! || true
         imgbuild make app --slurm"
     );
-    let ran = project.sh(&script).outcome();
+    let outcome = project.sh(&script).outcome();
     assert!(
-        ran.status == 0
-            && ran.stderr.contains("is there already")
-            && !ran.stderr.contains("asks for"),
+        outcome.status == 0
+            && outcome.stderr.contains("is there already")
+            && !outcome.stderr.contains("asks for"),
         "{}",
-        ran.stderr
+        outcome.stderr
     );
 }
 
 #[test]
-fn slurm_s_refusals_and_a_job_s_failure_reach_the_user() {
+fn rejected_and_failed_jobs_are_reported() {
     let project = Project::new();
     project.spec("build.run = 'echo the cause; false'");
     project.imgbuild("make app --account x").fails(2, "are for `--slurm`");

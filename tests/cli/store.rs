@@ -27,22 +27,22 @@ fn gc_by_age_keeps_what_was_used_however_long_ago_it_was_made() {
     let sizes =
         project.sh("find store/v1/*/ -type f -not -path '*/uses/*' -printf '%s\n'").succeeds();
     let before = store_size(&project);
-    assert_eq!(before, sizes.lines().map(|it| it.parse::<u64>().unwrap()).sum::<u64>());
+    assert_eq!(before, sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum::<u64>());
     project.sh(&format!("{AGE_EVERYTHING}; imgbuild make app; imgbuild cache check")).succeeds();
 
-    let foreseen = project.imgbuild("cache gc --dry-run --json").json();
+    let dry_run = project.imgbuild("cache gc --dry-run --json").json();
     assert_eq!(store_size(&project), before);
     assert_eq!(project.imgbuild("cache gc --older-than 6w --json").json()["removed"]["files"], 0);
-    assert_eq!(project.imgbuild("cache gc --json").json()["removed"], foreseen["removed"]);
-    assert_eq!(foreseen["kept"]["size"], store_size(&project));
-    assert_eq!(["app", "other"].map(|it| steps_to_run(&project, it)), [0, 2]);
+    assert_eq!(project.imgbuild("cache gc --json").json()["removed"], dry_run["removed"]);
+    assert_eq!(dry_run["kept"]["size"], store_size(&project));
+    assert_eq!(["app", "other"].map(|spec| steps_to_run(&project, spec)), [0, 2]);
     for unclear in ["soon", "6m"] {
         project.imgbuild(&format!("cache gc --older-than {unclear}")).fails(2, "such as `12h`");
     }
 }
 
 #[test]
-fn a_draft_of_another_node_stays_for_as_long_as_a_job_may_run() {
+fn a_temporary_file_of_another_node_stays_for_as_long_as_a_job_may_run() {
     let left = Project::new()
         .spec("")
         .sh("imgbuild make app > /dev/null; cd store/v1/partial
@@ -79,12 +79,12 @@ fn gc_leaves_what_a_running_build_uses() {
         until waits=$(ls $build/waits 2> /dev/null); do kill -0 $!; sleep 0.05; done
         imgbuild cache gc --max-size 0 > said 2>&1; touch ${waits%waits}go; wait $!")
         .succeeds();
-    let said = project.read("said");
+    let output = project.read("said");
     assert!(
-        said.contains("running commands use them") && said.contains("Left the scratch"),
-        "{said}"
+        output.contains("running commands use them") && output.contains("Left the scratch"),
+        "{output}"
     );
-    assert_eq!(["app", "other"].map(|it| steps_to_run(&project, it)), [0, 2]);
+    assert_eq!(["app", "other"].map(|spec| steps_to_run(&project, spec)), [0, 2]);
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn check_drops_each_kind_of_damage_and_make_mends_what_was_made_of_it() {
         assert!(checked.status == 1 && checked.stdout.contains(file.trim()), "{}", checked.stdout);
         assert_eq!(checked.stdout.matches("Dropped").count(), 1);
         assert_eq!(project.imgbuild("make app").succeeds(), made, "{folder}");
-        project.sh("imgbuild cache check; cd out/app.oci/blobs/sha256; for it in *; do echo $it $it; done | sha256sum -c").succeeds();
+        project.sh("imgbuild cache check; cd out/app.oci/blobs/sha256; for file in *; do echo $file $file; done | sha256sum -c").succeeds();
     }
 }
 
@@ -117,14 +117,14 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
         .spec("layers = ['a']\nbuild.run = 'cp /a /b'")
         .layer("a", "build.run = 'seq 9999 > /a'");
     project
-        .sh_as_ourselves(
+        .sh_as_current_user(
             "chmod -R a+rwX .; install -d -m 2770 -g 777 store; install -d -m 1777 scratch",
         )
         .succeeds();
     let member = |user: u32, arguments: &str| {
         let as_member = format!("setpriv --reuid {user} --regid {user} --groups 777");
         project
-            .sh_as_ourselves(&format!(
+            .sh_as_current_user(&format!(
                 "umask 077; {as_member} ./imgbuild {arguments} --json; chmod a+r specs/*"
             ))
             .json()
@@ -132,10 +132,10 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
     member(54_001, "make app -o one");
     assert_eq!(member(54_002, "make app -o two")["ran"], serde_json::json!([]));
     // The same step again, over the other's log, lock and notes.
-    project.sh_as_ourselves("rm store/v1/results/*").succeeds();
+    project.sh_as_current_user("rm store/v1/results/*").succeeds();
     assert_eq!(member(54_002, "make app -o two")["cached"], 1);
     member(54_001, "cache check");
-    assert_eq!(project.sh_as_ourselves("find store -perm /007").succeeds(), "");
+    assert_eq!(project.sh_as_current_user("find store -perm /007").succeeds(), "");
     assert_eq!(member(54_001, "cache gc --older-than 0")["kept"]["files"], 0);
 }
 
@@ -143,10 +143,10 @@ fn a_group_shares_a_store_whatever_its_members_umasks() {
 fn an_index_that_is_damaged_or_has_no_checksum_is_made_again_on_use() {
     let project = Project::new();
     let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").succeeds();
-    for damage in ["truncate -s -32 $it", "sed -i s/numbers/letters/ $it"] {
+    for damage in ["truncate -s -32 $file", "sed -i s/numbers/letters/ $file"] {
         project
             .sh(&format!(
-                "rm -r out; for it in store/v1/indexes/*; do chmod u+w $it; {damage}; done"
+                "rm -r out; for file in store/v1/indexes/*; do chmod u+w $file; {damage}; done"
             ))
             .succeeds();
         assert_eq!(project.imgbuild("make app").succeeds(), made, "{damage}");
@@ -160,9 +160,9 @@ fn only_a_real_gc_takes_what_an_earlier_boot_left() {
     project.sh("cd scratch/*/*/v1/*; mkdir earlier; seq 2000000 > earlier/file").succeeds();
     let is_there = || !project.sh("find scratch -name earlier").succeeds().is_empty();
     let size = project.imgbuild("cache info --json").json()["scratch_size"].as_u64().unwrap();
-    let foreseen = project.imgbuild("cache gc --dry-run --json").json()["scratch_freed"].clone();
-    assert!(is_there() && size > 14_000_000 && foreseen.as_u64().unwrap() > 14_000_000);
-    assert_eq!(project.imgbuild("cache gc --json").json()["scratch_freed"], foreseen);
+    let dry_run = project.imgbuild("cache gc --dry-run --json").json()["scratch_freed"].clone();
+    assert!(is_there() && size > 14_000_000 && dry_run.as_u64().unwrap() > 14_000_000);
+    assert_eq!(project.imgbuild("cache gc --json").json()["scratch_freed"], dry_run);
     assert!(!is_there());
 }
 

@@ -5,41 +5,56 @@ use serde_json::{Value, json};
 use crate::harness::registry::Registry;
 use crate::harness::{Project, Run};
 
-fn refuted(project: &Project, arguments: &str) -> Vec<Value> {
-    let ran = project.imgbuild(&format!("verify {arguments} --json")).outcome();
-    assert_eq!(ran.status, 1, "{}", ran.stderr);
-    serde_json::from_str::<Value>(&ran.stdout).unwrap()["differences"].as_array().unwrap().clone()
+/// Asserts that `verify` fails, and returns the differences that it reports.
+fn differences(project: &Project, arguments: &str) -> Vec<Value> {
+    let outcome = project.imgbuild(&format!("verify {arguments} --json")).outcome();
+    assert_eq!(outcome.status, 1, "{}", outcome.stderr);
+    serde_json::from_str::<Value>(&outcome.stdout).unwrap()["differences"]
+        .as_array()
+        .unwrap()
+        .clone()
 }
 
 #[test]
-fn each_culprit_is_named_with_its_files_and_its_cause_and_its_users_are_not() {
-    let culprits = [
+fn each_varying_step_is_named_with_its_files_and_cause_and_its_dependents_are_not() {
+    let varying_steps = [
         ("cores", "echo make -j$JOBS > /f"),
-        ("order", "for it in $(seq 40); do touch $it; done; find . -type f > /f"),
+        ("order", "for number in $(seq 40); do touch $number; done; find . -type f > /f"),
         ("path", "echo built in $(mktemp -d) > /f"),
         ("process-id", "echo $$ > /f"),
         ("randomness", "head -c 999 /dev/urandom > /f"),
         ("time", "date > /f"),
     ];
     let project = Project::new().with_unprivileged_user();
-    for (cause, script) in culprits {
+    for (cause, script) in varying_steps {
         let script = script.replace("/f", &format!("/{cause}"));
         project.layer(cause, &format!("build.run = '{script}'"));
     }
-    project.spec(&format!("layers = {:?}\nbuild.run = 'cp /time /copy'", culprits.map(|it| it.0)));
-    let found = refuted(&project, "app --jobs 2");
-    let told =
-        found.iter().map(|it| json!([it["step"], it["files"][0]["path"], it["files"][0]["cause"]]));
-    let expected =
-        culprits.map(|(cause, _)| json!([format!("{cause}: script"), format!("/{cause}"), cause]));
-    assert_eq!(Vec::from_iter(told), expected);
+    project.spec(&format!(
+        "layers = {:?}\nbuild.run = 'cp /time /copy'",
+        varying_steps.map(|(cause, _)| cause)
+    ));
+    let found = differences(&project, "app --jobs 2");
+    let reported: Vec<_> = found
+        .iter()
+        .map(|difference| {
+            json!([
+                difference["step"],
+                difference["files"][0]["path"],
+                difference["files"][0]["cause"]
+            ])
+        })
+        .collect();
+    let expected = varying_steps
+        .map(|(cause, _)| json!([format!("{cause}: script"), format!("/{cause}"), cause]));
+    assert_eq!(reported, expected);
 
     project.spec("build.run = 'touch /opt/run.$$'");
     insta::assert_snapshot!(project.imgbuild("verify app").outcome().stdout);
 }
 
 #[test]
-fn a_sound_spec_is_reproduced_and_its_results_stay() {
+fn a_deterministic_spec_is_reproduced_and_its_results_stay() {
     let project = Project::new().with_two_variants();
     let verified = project.imgbuild("verify app --json").json();
     let made = project.imgbuild("make app --json").json();
@@ -53,7 +68,7 @@ fn a_sound_spec_is_reproduced_and_its_results_stay() {
 #[test]
 fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
     let home = Project::new();
-    let stranger = Project::empty();
+    let other_user = Project::empty();
     let registry = Registry::start();
     home.imgbuild(&format!("push oci:base {}", registry.docker("base"))).succeeds();
     let spec = format!(
@@ -64,11 +79,14 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
         .layer("tool", "vars.v = ''\nbuild.run = 'echo honest $v > /tool'");
     let image = registry.docker("app");
     home.sh(&format!("imgbuild make app --set 'v=it s'; imgbuild push app {image}")).succeeds();
-    stranger.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).succeeds();
+    other_user.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).succeeds();
 
-    stranger.sh("cp app.sif longer.sif; echo >> longer.sif").succeeds();
+    other_user.sh("cp app.sif longer.sif; echo >> longer.sif").succeeds();
     assert!(
-        refuted(&stranger, "longer.sif")[0]["step"].as_str().unwrap().starts_with("the SIF around")
+        differences(&other_user, "longer.sif")[0]["step"]
+            .as_str()
+            .unwrap()
+            .starts_with("the SIF around")
     );
 
     // The forger's store has another output under the honest step's key.
@@ -76,15 +94,15 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
         sed -i s/honest/forged/ layers/tool.toml; imgbuild make app --set 'v=it s'; sed -i s/forged/honest/ layers/tool.toml
         cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s'").succeeds();
     let forged = home.path("out/app-sm_80.sif").display().to_string();
-    for checker in [&stranger, &home] {
-        let found = refuted(checker, &forged);
+    for checker in [&other_user, &home] {
+        let found = differences(checker, &forged);
         assert_eq!(
             json!([found[0]["step"], found[0]["files"][0]["path"]]),
             json!(["tool: script", "/tool"])
         );
     }
     // Layers that were only pulled have no hashes yet. Their files are not to blame.
-    let found = refuted(&Project::empty(), &forged.replace(".sif", ".oci"));
+    let found = differences(&Project::empty(), &forged.replace(".sif", ".oci"));
     assert!(!json!(found).to_string().contains("busybox"), "{found:?}");
 }
 

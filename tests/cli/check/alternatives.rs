@@ -1,4 +1,4 @@
-//! Builds of one thing that lie side by side, of which one is picked as it starts.
+//! Alternative builds of a module or a program, of which only one is used at run time.
 
 use crate::harness::Project;
 

@@ -1,4 +1,4 @@
-//! Folders of kernel files: how they are judged, and how they are shared out among variants.
+//! Folders of kernel files: how they are checked, and how they are split among variants.
 
 use crate::harness::peers::{assert_same_tree, unsquashfs};
 use crate::harness::{Project, Run};
@@ -30,8 +30,10 @@ fn a_variant_has_the_neutral_files_and_its_own_and_steps_see_all() {
         let sif = project.path(&format!("out/app-{name}.sif"));
         assert_same_tree(&sif.with_extension("oci"), &sif);
         let listing = unsquashfs(&sif, &["-l"]).arg("opt").succeeds();
-        let names = listing.lines().filter_map(|it| it.rsplit('/').next());
-        Vec::from_iter(names.filter(|it| it.contains("gfx") || it.contains("fallback"))).join(" ")
+        let names = listing.lines().filter_map(|path| path.rsplit('/').next());
+        let names: Vec<_> =
+            names.filter(|name| name.contains("gfx") || name.contains("fallback")).collect();
+        names.join(" ")
     };
     insta::assert_snapshot!(["gfx90a", "gfx90a-xnack_off", "gfx1100"].map(files).join("\n"));
 
@@ -50,7 +52,7 @@ fn a_variant_has_the_neutral_files_and_its_own_and_steps_see_all() {
 }
 
 #[test]
-fn a_library_without_files_for_the_target_is_judged_by_what_then_happens() {
+fn missing_kernel_files_are_rated_by_their_effect_on_the_library() {
     let project = project("");
     project.make();
     assert_eq!(project.findings("app --gpu gfx1100"), ["note kernel-files /opt/miopen/db"]);

@@ -1,9 +1,9 @@
-//! Libraries, versions and symbols. Where a program can be run, the real loader has the last word.
+//! Libraries, versions and symbols. Where a program can be run, the findings are compared with the real loader.
 
 use crate::harness::{Project, Run};
 
 #[test]
-fn our_verdict_on_each_program_is_the_real_loader_s() {
+fn the_verdict_on_each_program_agrees_with_the_real_loader() {
     let script = r#"
         main='int f(); int main() { return f(); }'
         lib opt/leaf/libleaf.so 'int g() { return 0; }'
@@ -38,7 +38,8 @@ fn our_verdict_on_each_program_is_the_real_loader_s() {
             "error missing-symbol /usr/bin/versioned-symbol",
         ]
     );
-    let try_each = "for it in /usr/bin/*; do $it 2>/dev/null && basename $it; done; true";
+    let try_each =
+        "for program in /usr/bin/*; do $program 2>/dev/null && basename $program; done; true";
     assert_eq!(
         project.imgbuild(&format!("shell app -- sh -c '{try_each}'")).succeeds(),
         "by-variable\nrpath\nweak\n"
@@ -66,7 +67,7 @@ fn an_extension_must_fit_the_torch_that_is_loaded_before_it() {
 }
 
 #[test]
-fn a_package_s_optional_part_is_a_warning_and_its_main_module_an_error() {
+fn a_broken_optional_module_is_a_warning_and_a_broken_main_module_an_error() {
     let script = "lib ../libtbb.so ''; extension pkg/main.so PyX ../libtbb.so; extension pkg/optional/tbb.so PyX ../libtbb.so
         mkdir $at/pkg-1.0.dist-info; printf 'pkg/main.so,,\\npkg/optional/tbb.so,sha256=x,1\\n' > $at/pkg-1.0.dist-info/RECORD";
     let project = Project::new().with_root("", &format!("{TORCH}{script}"));
@@ -89,12 +90,12 @@ fn two_copies_of_a_runtime_are_named_with_what_loads_each() {
         program usr/bin/app 'int main() {}' opt/rocm/lib/libamdhip64.so.6 -Wl,-rpath,/opt/rocm/lib";
     let project = Project::new().with_root("", script);
     assert_eq!(project.findings("app"), ["warning runtime-copies /usr/lib/libamdhip64.so.6"]);
-    let said = project.imgbuild("check app").succeeds();
-    assert!(said.contains("`/usr/bin/app` loads `/opt/rocm/lib/libamdhip64.so.6`; nothing loads `/usr/lib/libamdhip64.so.6`"), "{said}");
+    let output = project.imgbuild("check app").succeeds();
+    assert!(output.contains("`/usr/bin/app` loads `/opt/rocm/lib/libamdhip64.so.6`; nothing loads `/usr/lib/libamdhip64.so.6`"), "{output}");
 }
 
 #[test]
-fn triton_wants_a_c_compiler() {
+fn triton_needs_a_c_compiler() {
     let project = Project::new().with_root("", "lib opt/site-packages/triton/_C/libtriton.so ''");
     assert_eq!(
         project.findings("app"),

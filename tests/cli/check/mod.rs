@@ -1,11 +1,11 @@
-//! `check`, on what real compilers make, and beside the real loader and the vendors' tools.
+//! `check`, on what gcc makes, and compared with the real loader.
 
 mod alternatives;
+mod image_forms;
 mod kernel_files;
 mod loader;
 mod not_checked;
 mod sites;
-mod subjects;
 mod torch;
 
 use serde_json::Value;
@@ -16,9 +16,9 @@ impl Project {
     /// The report on one image. The exit status must agree with its verdict.
     #[track_caller]
     pub fn check(&self, arguments: &str) -> Value {
-        let ran = self.imgbuild(&format!("check {arguments} --json")).outcome();
-        let mut json: Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
-        assert_eq!(ran.status, i32::from(json["images"][0]["verdict"] == "failed"));
+        let outcome = self.imgbuild(&format!("check {arguments} --json")).outcome();
+        let mut json: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
+        assert_eq!(outcome.status, i32::from(json["images"][0]["verdict"] == "failed"));
         json["images"][0].take()
     }
 

@@ -3,7 +3,7 @@
 use crate::harness::{Project, Run};
 
 #[test]
-fn what_cannot_be_judged_is_never_passed() {
+fn what_cannot_be_checked_is_never_passed() {
     let script = "lib opt/libsycl-kernels.so '__attribute__((section(\"__CLANG_OFFLOAD_BUNDLE__sycl-spir64\"))) char code[9] = {1};'";
     let project = Project::new().with_root("", script);
     assert_eq!(project.check("app")["verdict"], "not-checked");

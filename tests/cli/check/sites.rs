@@ -13,7 +13,7 @@ fn findings(script: &str) -> (Project, Vec<String>) {
 }
 
 #[test]
-fn an_mpi_must_be_one_that_the_host_s_can_stand_in_for() {
+fn the_mpi_must_be_replaceable_by_the_host_mpi() {
     let (project, found) = findings(
         "lib opt/mpi/libmpi.so.12 ''
         program usr/bin/pinned 'main(){}' opt/mpi/libmpi.so.12 -Wl,-rpath,/opt/mpi,--disable-new-dtags
@@ -23,12 +23,13 @@ fn an_mpi_must_be_one_that_the_host_s_can_stand_in_for() {
     assert!(project.findings("app").is_empty());
 
     project.write("specs/sites/ours.toml", SITE.replace("2.17", "2.99"));
-    let said = project.imgbuild("check app --site ours").outcome().stdout;
-    assert!(said.contains("error[host-glibc]") && said.contains("are built on 2.99"), "{said}");
-    assert_eq!(
-        findings("lib usr/lib/libmpich.so.12 ''").1,
-        ["error host-mpi /usr/lib/libmpich.so.12"]
+    let output = project.imgbuild("check app --site ours").outcome().stdout;
+    assert!(
+        output.contains("error[host-glibc]") && output.contains("are built on 2.99"),
+        "{output}"
     );
+    let (_, found) = findings("lib usr/lib/libmpich.so.12 ''");
+    assert_eq!(found, ["error host-mpi /usr/lib/libmpich.so.12"]);
 }
 
 #[test]
@@ -39,7 +40,7 @@ fn a_network_plugin_that_would_not_load_fails_the_check_and_the_build() {
     let (_, found) = with_rccl(&needing("libhwloc.so.15"));
     assert!(found.contains(&"error network-plugin /usr/lib/librccl-net.so".into()), "{found:?}");
     let (_, found) = with_rccl(&needing("libfabric.so.1"));
-    assert!(found.iter().all(|it| !it.starts_with("error")), "{found:?}");
+    assert!(found.iter().all(|finding| !finding.starts_with("error")), "{found:?}");
 
     let (project, found) = with_rccl("lib opt/plugin/librccl-net.so ''");
     assert_eq!(found, ["error network-plugin /usr/lib/librccl.so.1", shadowed]);
@@ -49,10 +50,10 @@ fn a_network_plugin_that_would_not_load_fails_the_check_and_the_build() {
 }
 
 #[test]
-fn a_profile_s_faults_have_a_place() {
+fn errors_in_a_profile_have_a_location() {
     let project = Project::new();
     project.spec("site = 'fronteir'").imgbuild("make app").fails(2, "did you mean `frontier`?");
-    for (text, words) in [
+    for (text, message) in [
         ("glibc = 'new'", "no version of glibc"),
         ("scratch = '/tmp/$(id)'", "what a shell would run"),
         ("fabric.env = { 'A B' = '1' }", "no variable's name"),
@@ -60,7 +61,10 @@ fn a_profile_s_faults_have_a_place() {
     ] {
         project.write("ours.toml", text);
         assert!(
-            project.imgbuild("check base --site ours.toml").fails(2, words).contains("ours.toml:1")
+            project
+                .imgbuild("check base --site ours.toml")
+                .fails(2, message)
+                .contains("ours.toml:1")
         );
     }
 }

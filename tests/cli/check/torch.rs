@@ -1,4 +1,4 @@
-//! A torch must be one for the target.
+//! PyTorch must be built for the target GPU.
 
 use crate::harness::{Project, Run};
 
@@ -31,8 +31,8 @@ fn a_torch_for_the_cpu_fails_for_a_gpu_unless_it_is_waived() {
     let error = format!("error gpu-code /opt/env/{PACKAGE}");
     for (gpu, remedy) in [("sm_80", "pytorch=*=cuda*"), ("gfx90a", "+rocm"), ("pvc", "+xpu")] {
         assert!(project.findings(&format!("app --gpu {gpu}")).contains(&error), "{gpu}");
-        let said = project.imgbuild(&format!("check app --gpu {gpu}")).outcome().stdout;
-        assert!(said.contains(remedy) && said.contains("serves no GPU"), "{said}");
+        let output = project.imgbuild(&format!("check app --gpu {gpu}")).outcome().stdout;
+        assert!(output.contains(remedy) && output.contains("serves no GPU"), "{output}");
     }
 
     let keys = "layers = ['files']\ngpus = ['sm_80']\n";
@@ -43,7 +43,7 @@ fn a_torch_for_the_cpu_fails_for_a_gpu_unless_it_is_waived() {
 }
 
 #[test]
-fn a_torch_needs_the_target_s_back_end_and_code_in_it() {
+fn a_torch_needs_a_back_end_and_code_for_the_target() {
     let script = r#"
         torch cuda libtorch_cuda.so "$(cubin 80)"
         torch hollow libtorch_cuda.so
@@ -53,7 +53,7 @@ fn a_torch_needs_the_target_s_back_end_and_code_in_it() {
         lib conda/lib/libtorch_cuda.so "$(cubin 80)"
         lib conda/lib/python3.11/site-packages/torch/_C.so 'int PyInit__C() {}' conda/lib/libtorch_cuda.so '-Wl,-rpath,$ORIGIN/../../..'"#;
     let project = with_torch("", script);
-    for (folder, gpu, verdict, words) in [
+    for (folder, gpu, verdict, message) in [
         ("cuda", "sm_80", "passed", ""),
         ("conda", "sm_80", "passed", ""),
         ("cuda", "sm_90", "failed", "has no code for sm_90, only for sm_80"),
@@ -68,7 +68,7 @@ fn a_torch_needs_the_target_s_back_end_and_code_in_it() {
         let report = project.check(&format!("root/{folder} --gpu {gpu}"));
         let findings = report["findings"].to_string();
         assert_eq!(report["verdict"], verdict, "{folder} on {gpu}: {findings}");
-        assert!(findings.contains(words), "{folder} on {gpu}: {findings}");
+        assert!(findings.contains(message), "{folder} on {gpu}: {findings}");
     }
 }
 
@@ -86,15 +86,15 @@ fn of_two_torches_the_one_that_python_imports_must_fit() {
 }
 
 #[test]
-fn the_other_vendor_s_libraries_do_not_crowd_out_the_remedy() {
+fn libraries_for_another_vendor_do_not_crowd_out_the_remedy() {
     let script = r#"torch opt/env libtorch_cuda.so "$(cubin 80)"
         for number in $(seq 12); do cp opt/env/lib/*/*/torch/lib/*.so opt/a$number.so; done"#;
-    let said = with_torch("", script).imgbuild("check app --gpu gfx90a").outcome().stdout;
-    assert!(said.contains("take a build for ROCm") && said.contains("and 4 more"), "{said}");
+    let output = with_torch("", script).imgbuild("check app --gpu gfx90a").outcome().stdout;
+    assert!(output.contains("take a build for ROCm") && output.contains("and 4 more"), "{output}");
 }
 
 #[test]
-fn what_pypi_s_torch_and_torchvision_bring_along_is_no_fault() {
+fn libraries_bundled_with_the_torch_and_torchvision_wheels_are_no_error() {
     let script = r#"torch opt/env libtorch_cuda.so "$(cubin 80)"; at=opt/env/lib/python3.11/site-packages
         lib ../libnccl_ep.so.0 ''; lib $at/torch/_nccl_ep.so 'int PyInit__nccl_ep() {}' ../libnccl_ep.so.0
         lib $at/nvidia/lib/libcudart.so.13 ''; lib $at/torchvision.libs/libcudart.3eda8113.so.13 ''"#;
@@ -105,7 +105,7 @@ fn what_pypi_s_torch_and_torchvision_bring_along_is_no_fault() {
 }
 
 #[test]
-fn most_units_may_be_for_other_gpus_in_nvidia_s_libraries_but_not_in_torch_s() {
+fn most_units_may_be_for_other_gpus_in_nvidia_libraries_but_not_in_torch() {
     let script = r#"units="$(unit 80 90 120) $(unit 80 90 120) $(unit 80 90 100 120)"
         for name in libcublasLt.so.13 libtorch_cuda.so; do lib opt/$name "$(section .nv_fatbin "$units")"; done"#;
     let project = with_torch("", script);
@@ -117,7 +117,7 @@ fn most_units_may_be_for_other_gpus_in_nvidia_s_libraries_but_not_in_torch_s() {
 }
 
 #[test]
-fn of_a_library_s_builds_for_several_toolkits_one_must_serve() {
+fn a_library_with_builds_for_several_toolkits_needs_one_that_fits() {
     let script =
         r#"lib opt/libbits_cuda110_old.so "$(cubin 70)"; lib opt/libbits_cuda118.so "$(cubin 80)""#;
     let project = with_torch("", script);

@@ -1,6 +1,6 @@
 //! A project in a temporary folder, with a store and a scratch space of its own.
 
-pub mod lacks;
+pub mod missing_feature;
 pub mod peers;
 pub mod registry;
 pub mod server;
@@ -15,12 +15,12 @@ use std::sync::LazyLock;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-/// No account has it, so it has no subordinate ids either.
-const ORDINARY_USER: u32 = 54_321;
+/// No account has this id, so it has no subordinate ids either.
+const UNPRIVILEGED_USER: u32 = 54_321;
 const SETTINGS: &str = "debian_snapshot = false\naccept_expired = true\n";
 
 /// A folder for all tests of one run, so that Debian's packages are fetched and installed once.
-pub static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static SHARED_FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shared");
     remove(&folder);
     std::fs::create_dir_all(&folder).unwrap();
@@ -57,25 +57,25 @@ impl From<Output> for Outcome {
 pub trait Run {
     fn outcome(&mut self) -> Outcome;
 
-    /// What it prints. It must succeed.
+    /// Asserts that the command succeeds, and returns its standard output.
     #[track_caller]
     fn succeeds(&mut self) -> String {
-        let ran = self.outcome();
-        assert_eq!(ran.status, 0, "{}{}", ran.stdout, ran.stderr);
-        ran.stdout
+        let outcome = self.outcome();
+        assert_eq!(outcome.status, 0, "{}{}", outcome.stdout, outcome.stderr);
+        outcome.stdout
     }
 
-    /// What it prints to standard error. It must exit with `status`, and say `words`.
+    /// Asserts that the command exits with `status` and prints `message` to standard error, which it returns.
     #[track_caller]
-    fn fails(&mut self, status: i32, words: &str) -> String {
-        let ran = self.outcome();
+    fn fails(&mut self, status: i32, message: &str) -> String {
+        let outcome = self.outcome();
         assert!(
-            ran.status == status && ran.stderr.contains(words),
+            outcome.status == status && outcome.stderr.contains(message),
             "{}: {}",
-            ran.status,
-            ran.stderr
+            outcome.status,
+            outcome.stderr
         );
-        ran.stderr
+        outcome.stderr
     }
 
     #[track_caller]
@@ -92,9 +92,9 @@ impl Run for Command {
 
 pub struct Project {
     pub root: PathBuf,
-    /// Where the store and the scratch space are.
+    /// The folder that holds the store and the scratch space.
     pub state: PathBuf,
-    is_ordinary: bool,
+    is_unprivileged: bool,
 }
 
 impl Project {
@@ -104,12 +104,12 @@ impl Project {
             .tempdir_in("/var/tmp")
             .unwrap()
             .keep();
-        let project = Self { state: root.clone(), root, is_ordinary: false };
+        let project = Self { state: root.clone(), root, is_unprivileged: false };
         project.configure("");
         project
     }
 
-    /// With `base/`, an image of busybox that umoci made.
+    /// A project with `base/`, an image of busybox that umoci made.
     pub fn new() -> Self {
         let project = Self::empty();
         Command::new("cp").arg("-r").arg(&*peers::BUSYBOX).arg(project.path("base")).succeeds();
@@ -118,7 +118,7 @@ impl Project {
 
     /// If the tests run as root, imgbuild will run as a user with no privileges.
     pub fn with_unprivileged_user(mut self) -> Self {
-        self.is_ordinary = is_root();
+        self.is_unprivileged = is_root();
         Command::new("cp").arg(env!("CARGO_BIN_EXE_imgbuild")).arg(&self.root).succeeds();
         self
     }
@@ -153,8 +153,8 @@ impl Project {
     }
 
     /// Writes the spec `app`, on busybox.
-    pub fn spec(&self, keys: &str) -> &Self {
-        self.write("specs/app.toml", format!("base = 'oci:../base'\n{keys}"))
+    pub fn spec(&self, toml: &str) -> &Self {
+        self.write("specs/app.toml", format!("base = 'oci:../base'\n{toml}"))
     }
 
     /// Writes and makes the spec `app`, with a variant for gfx90a and one for `sm_80`.
@@ -169,39 +169,43 @@ impl Project {
         sha256(std::fs::read(self.path(path)).unwrap())
     }
 
-    pub fn layer(&self, name: &str, keys: &str) -> &Self {
-        self.write(&format!("layers/{name}.toml"), keys)
+    pub fn layer(&self, name: &str, toml: &str) -> &Self {
+        self.write(&format!("layers/{name}.toml"), toml)
     }
 
     /// A shell script in the project's folder, with its `bin/`, `imgbuild` and the peers on `PATH`.
     pub fn sh(&self, script: &str) -> Command {
-        self.shell(script, self.is_ordinary)
+        self.shell(script, self.is_unprivileged)
     }
 
     /// Like [`Self::sh`], as the user who runs the tests.
-    pub fn sh_as_ourselves(&self, script: &str) -> Command {
+    pub fn sh_as_current_user(&self, script: &str) -> Command {
         self.shell(script, false)
     }
 
-    fn shell(&self, script: &str, is_ordinary: bool) -> Command {
+    fn shell(&self, script: &str, is_unprivileged: bool) -> Command {
         let mut binary = Path::new(env!("CARGO_BIN_EXE_imgbuild")).parent().unwrap();
         let mut command = Command::new("bash");
-        if is_ordinary {
+        if is_unprivileged {
             Command::new("chown")
-                .args(["-R", &format!("{ORDINARY_USER}:{ORDINARY_USER}")])
+                .args(["-R", &format!("{UNPRIVILEGED_USER}:{UNPRIVILEGED_USER}")])
                 .arg(&self.root)
                 .succeeds();
-            command.uid(ORDINARY_USER).gid(ORDINARY_USER).env("HOME", &self.root);
+            command.uid(UNPRIVILEGED_USER).gid(UNPRIVILEGED_USER).env("HOME", &self.root);
             binary = &self.root;
         }
         command.args(["-ec", script]).current_dir(&self.root);
         let peers = ["containers", "python"]
             .map(|name| peers::installed(name).display().to_string())
             .join(":");
-        let own = self.path("bin");
+        let project_bin = self.path("bin");
         command.env(
             "PATH",
-            format!("{}:{}:/usr/bin:/bin:/usr/sbin:{peers}", own.display(), binary.display()),
+            format!(
+                "{}:{}:/usr/bin:/bin:/usr/sbin:{peers}",
+                project_bin.display(),
+                binary.display()
+            ),
         );
         command.env("IMGBUILD_CONFIG", self.path("config.toml"));
         command.env("IMGBUILD_STORE", self.state.join("store"));
@@ -225,8 +229,8 @@ impl Project {
         serde_json::from_value(self.imgbuild("make app --json").json()["ran"].take()).unwrap()
     }
 
-    /// The versions of the package `name` that the lock of `app` has.
-    pub fn locked(&self, name: &str) -> Vec<String> {
+    /// The versions of the package `name` in the lock of `app`.
+    pub fn locked_versions(&self, name: &str) -> Vec<String> {
         let start = format!("{{ name = \"{name}\", version = \"");
         let lock = self.read("specs/app.lock");
         let packages = lock.lines().filter(|line| line.contains(" repo = "));
@@ -251,7 +255,7 @@ impl Project {
     }
 
     pub fn has(&self, path: &str) -> bool {
-        self.paths().iter().any(|it| it == path)
+        self.paths().iter().any(|listed| listed == path)
     }
 }
 

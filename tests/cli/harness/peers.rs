@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{Project, Run, SHARED};
+use super::{Project, Run, SHARED_FOLDER};
 
 pub const APPTAINERS: [&str; 2] = ["1.3.6", "1.4.5"];
 
@@ -22,10 +22,11 @@ pub static BUSYBOX: LazyLock<PathBuf> = LazyLock::new(|| {
         umoci new --image busybox:latest
         umoci insert --rootless --image busybox:latest busybox-root /
         umoci gc --layout busybox"#;
-    Command::new("sh").args(["-ec", script]).current_dir(&*SHARED).succeeds();
-    SHARED.join("busybox")
+    Command::new("sh").args(["-ec", script]).current_dir(&*SHARED_FOLDER).succeeds();
+    SHARED_FOLDER.join("busybox")
 });
 
+/// The `bin` folder of a peer that `tests/install` has installed.
 pub fn installed(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("target/peers").join(name).join("bin")
 }
@@ -40,29 +41,33 @@ pub fn apptainer(version: &str, action: &[&str], image: &Path) -> Command {
         .args(action);
     if ["exec", "run", "test"].contains(&action[0]) {
         command.arg("--userns");
-        command.args(lacks_fuse().then_some("--unsquash"));
+        if is_fuse_missing() {
+            command.arg("--unsquash");
+        }
     }
     command.arg(image).current_dir("/");
     command
 }
 
-fn lacks_fuse() -> bool {
+fn is_fuse_missing() -> bool {
     std::fs::File::options().write(true).open("/dev/fuse").is_err()
 }
 
 impl Project {
-    /// Puts this version on the project's `PATH`, also as `singularity`.
+    /// Puts this version of Apptainer on the project's `PATH`, also as `singularity`.
     pub fn with_apptainer(self, version: &str) -> Self {
         let bin = installed(&format!("apptainer-{version}"));
-        let settings =
-            format!("APPTAINER_USERNS=1 APPTAINER_SILENT=1 APPTAINER_UNSQUASH={}", lacks_fuse());
+        let settings = format!(
+            "APPTAINER_USERNS=1 APPTAINER_SILENT=1 APPTAINER_UNSQUASH={}",
+            is_fuse_missing()
+        );
         let script = format!("PATH='{}':$PATH {settings} exec apptainer \"$@\"", bin.display());
         self.program("apptainer", &script).program("singularity", &script);
         self
     }
 }
 
-/// Where a SIF's squashfs starts.
+/// The offset of the squashfs in a SIF.
 pub fn partition_offset(sif: &Path) -> usize {
     let mut start = Vec::new();
     std::fs::File::open(sif).unwrap().take(1 << 20).read_to_end(&mut start).unwrap();
@@ -124,13 +129,15 @@ pub fn assert_same_tree(layout: &Path, sif: &Path) {
         "var",
         "var/tmp",
     ];
-    let is_apptainers = |line: &str| {
+    let is_added_for_apptainer = |line: &str| {
         line.starts_with("./.singularity.d")
             || added.iter().any(|path| line.starts_with(&format!("./{path} ")))
     };
     let missing: Vec<_> = oci.iter().filter(|line| sif.binary_search(line).is_err()).collect();
-    let extra: Vec<_> =
-        sif.iter().filter(|it| oci.binary_search(it).is_err() && !is_apptainers(it)).collect();
+    let extra: Vec<_> = sif
+        .iter()
+        .filter(|line| oci.binary_search(line).is_err() && !is_added_for_apptainer(line))
+        .collect();
     assert!(
         !oci.is_empty() && missing.is_empty() && extra.is_empty(),
         "OCI: {missing:#?}\nSIF: {extra:#?}"

@@ -1,4 +1,4 @@
-//! Debian's Slurm, with two nodes of 8 cores, 8 GB and two pretended GPUs each.
+//! Debian's Slurm, with two nodes of 8 cores, 8 GB and two fake GPUs each.
 //!
 //! It has a network namespace of its own, so its jobs reach nothing but each other.
 
@@ -58,7 +58,7 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    /// Puts its commands on the `PATH` of `project`.
+    /// Starts the daemons, and puts Slurm's commands on the `PATH` of `project`.
     pub fn start_for(project: &Project) -> Self {
         assert!(is_root(), "Slurm's daemons need root; `--skip slurm` leaves these tests out");
         let folder = Project::empty();
@@ -66,8 +66,8 @@ impl Slurm {
             .write("start", START)
             .sh("exec unshare --net --uts --pid --mount-proc --kill-child bash -e start");
         let mut process = start.stdout(Stdio::piped()).spawn().unwrap();
-        let said = BufReader::new(process.stdout.take().unwrap()).lines().next();
-        assert_eq!(said.expect("Slurm did not start").unwrap(), "ready");
+        let first_line = BufReader::new(process.stdout.take().unwrap()).lines().next();
+        assert_eq!(first_line.expect("Slurm did not start").unwrap(), "ready");
         for name in ["sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"] {
             let settings = folder.path("slurm.conf");
             let id = process.id();

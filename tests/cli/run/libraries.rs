@@ -6,7 +6,7 @@ use crate::harness::{Project, Run};
 
 const IMAGE: &str = r#"lib usr/lib/libfabric.so.91 'fabric(){ puts("own fabric"); }'
     lib usr/lib/libnl.so.3 'nl(){ puts("own nl"); }'; lib usr/lib/libold.so.1 ''
-    program usr/bin/ask 'main(){ fabric(); return 0; }' usr/lib/libfabric.so.91"#;
+    program usr/bin/probe 'main(){ fabric(); return 0; }' usr/lib/libfabric.so.91"#;
 
 fn with_host(script: &str) -> Project {
     let project = Project::new()
@@ -30,15 +30,15 @@ fn the_whole_chain_is_bound_and_follows_a_new_version() {
             lib $v/libfabric.so.91 'fabric(){ cxi(); }' $v/libcxi.so.1
         done"#,
     );
-    let ask =
-        |version| project.sh(&format!("VERSION={version} imgbuild run app --site ours -- ask"));
-    assert_eq!(ask(3).succeeds(), "json 3\nown nl\nnewer\n");
-    assert_eq!(ask(5).succeeds(), "json 5\nown nl\nnewer\n");
-    assert_eq!(project.imgbuild("run app -- ask").succeeds(), "own fabric\n");
+    let run =
+        |version| project.sh(&format!("VERSION={version} imgbuild run app --site ours -- probe"));
+    assert_eq!(run(3).succeeds(), "json 3\nown nl\nnewer\n");
+    assert_eq!(run(5).succeeds(), "json 5\nown nl\nnewer\n");
+    assert_eq!(project.imgbuild("run app -- probe").succeeds(), "own fabric\n");
 
-    assert!(ask(4).fails(1, "has no `libfabric.so.91`").contains("module load libfabric"));
+    assert!(run(4).fails(1, "has no `libfabric.so.91`").contains("module load libfabric"));
     project.sh("rm system/libjson-c.so.95").succeeds();
-    ask(5).fails(1, "libcxi.so.1` cannot be loaded: this machine has no `libjson-c.so.95`");
+    run(5).fails(1, "libcxi.so.1` cannot be loaded: this machine has no `libjson-c.so.95`");
 }
 
 #[test]
@@ -51,6 +51,6 @@ fn a_library_that_needs_a_newer_glibc_is_refused_before_the_job_starts() {
     let glibc = project.sh("getconf GNU_LIBC_VERSION").succeeds();
     let both =
         format!("system/libfabric.so.91` needs GLIBC_2.98, and the image has {}", glibc.trim());
-    project.imgbuild("job app --site ours -- ask").fails(1, &both);
-    project.imgbuild("run app --site ours -- ask").fails(1, &both);
+    project.imgbuild("job app --site ours -- probe").fails(1, &both);
+    project.imgbuild("run app --site ours -- probe").fails(1, &both);
 }

@@ -1,16 +1,16 @@
 //! `run` and `job`, with the real Apptainer, Podman and Slurm.
 
+mod arguments;
 mod gpus;
 mod libraries;
 mod scripts;
 mod slurm;
-mod words;
 
 use crate::harness::Project;
 use crate::harness::peers::APPTAINERS;
 
 impl Project {
-    /// With `app` made, of busybox and `keys`.
+    /// A project that has made `app` from busybox and `keys`.
     fn with_app(keys: &str) -> Self {
         let project = Self::new().with_apptainer(APPTAINERS[0]);
         project.spec(keys).make();

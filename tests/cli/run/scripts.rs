@@ -3,7 +3,7 @@
 use crate::harness::{Project, Run};
 
 #[test]
-fn each_site_s_script_is_as_shown_and_passes_shellcheck() {
+fn the_script_for_each_site_matches_its_snapshot_and_passes_shellcheck() {
     let project = Project::new();
     project.spec("").imgbuild("make app --format oci,sif,sqsh").succeeds();
     for site in ["aurora", "aws-efa", "frontier", "lumi", "perlmutter"] {
@@ -15,7 +15,8 @@ fn each_site_s_script_is_as_shown_and_passes_shellcheck() {
         let script = project.imgbuild(&job(2)).succeeds();
         project.write("job.sh", &script).sh("shellcheck --severity warning job.sh").succeeds();
         let id = project.sh("jq -r .config.digest out/app.oci/blobs/sha256/$(jq -r '.manifests[0].digest[7:]' out/app.oci/index.json)").succeeds();
-        let shown = (script.replace(env!("CARGO_BIN_EXE_imgbuild"), "/bin/imgbuild"))
+        let shown = script
+            .replace(env!("CARGO_BIN_EXE_imgbuild"), "/bin/imgbuild")
             .replace(project.root.to_str().unwrap(), "/project")
             .replace(id[7..].trim(), "ID")
             .replace(&id[7..19], "SHORT");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::words::assert_words_arrive;
+use super::arguments::assert_arguments_arrive;
 use crate::harness::slurm::{SUBMIT, Slurm, sorted_lines};
 use crate::harness::{Project, Run};
 
@@ -44,23 +44,23 @@ fn ranks_share_a_port_and_caches_that_no_other_job_or_image_has() {
     let script = "show='touch $MIOPEN_USER_DB_PATH/a $TRITON_CACHE_DIR/a $TORCH_EXTENSIONS_DIR/a && echo $MASTER_PORT $TRITON_CACHE_DIR'
         step() { srun imgbuild run $1 --site ours -- sh -c \"$show\"; }; step app; step second";
     project.write("steps", format!("#!/bin/bash -e\n#SBATCH --ntasks=2\n{script}"));
-    let said = [(); 2].map(|()| project.sh(&format!("cat steps {SUBMIT}")).succeeds()).concat();
-    let pairs = Vec::from_iter(said.lines().map(|line| line.split_once(' ').unwrap()));
+    let output = [(); 2].map(|()| project.sh(&format!("cat steps {SUBMIT}")).succeeds()).concat();
+    let pairs: Vec<_> = output.lines().map(|line| line.split_once(' ').unwrap()).collect();
     let (ports, caches): (BTreeSet<_>, BTreeSet<_>) = pairs.iter().copied().unzip();
-    assert_eq!((pairs.len(), ports.len(), caches.len()), (8, 4, 4), "{said}");
+    assert_eq!((pairs.len(), ports.len(), caches.len()), (8, 4, 4), "{output}");
     let own = project.path("disk/imgbuild-0/");
-    assert!(caches.iter().all(|it| it.starts_with(own.to_str().unwrap())), "{said}");
+    assert!(caches.iter().all(|cache| cache.starts_with(own.to_str().unwrap())), "{output}");
 }
 
 #[test]
-fn words_arrive_through_a_script_and_a_damaged_copy_stops_it() {
+fn arguments_arrive_through_a_job_script_and_a_damaged_copy_stops_it() {
     let project = Project::with_app("");
     let _slurm = Slurm::start_for(&project);
     project
         .write("specs/sites/ours.toml", "job.scheduler = 'slurm'")
         .sh("cp out/app.sif \"it's \\$my.sif\"")
         .succeeds();
-    assert_words_arrive(&project, |rest| {
+    assert_arguments_arrive(&project, |rest| {
         format!("imgbuild job it*.sif --site ours --name \"it's #1\" {rest} {SUBMIT}")
     });
     assert!(project.sh("squeue --states=all --format=%j").succeeds().contains("it's #1\n"));

@@ -9,9 +9,9 @@ use bstr::ByteSlice;
 use crate::harness::peers::{APPTAINERS, apptainer, assert_same_tree, unsquashfs};
 use crate::harness::{Project, Run};
 
-/// Makes `name` twice from stores without results, as differently as can be, and returns one project.
+/// Makes `name` twice from stores without results, under different conditions, and returns the first project.
 fn make_twice(name: &str) -> Project {
-    let first = Project::sharing();
+    let first = Project::with_shared_store();
     let second = Project::empty().with_unprivileged_user();
     let made = first.imgbuild(&format!("make {name} --locked --jobs 2")).succeeds();
     // A bundle holds downloads, and nothing that was built.
@@ -41,12 +41,12 @@ fn gpu_hello() {
         let sif = project.path(&format!("out/gpu-hello-{target}.sif"));
         let program =
             unsquashfs(&sif, &["-cat"]).arg("usr/local/bin/gpu-hello").output().unwrap().stdout;
-        assert_eq!(Vec::from_iter(targets_in(&program)), [target]);
+        assert_eq!(targets_in(&program), [target.to_owned()].into());
         let paths = unsquashfs(&sif, &["-l"]).succeeds();
         assert!(
             ["/hipcc", "/nvcc", "/bin/clang", "/bin/gcc", "/opt/env"]
                 .iter()
-                .all(|it| !paths.contains(it))
+                .all(|tool| !paths.contains(tool))
         );
         for version in APPTAINERS {
             assert_eq!(
@@ -83,10 +83,14 @@ fn gpu_hello() {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["name"] == name)
+            .find(|package| package["name"] == name)
             .unwrap()["SPDXID"];
-        let relation =
-            sbom["relationships"].as_array().unwrap().iter().find(|it| it[side] == *id).unwrap();
+        let relation = sbom["relationships"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|relation| relation[side] == *id)
+            .unwrap();
         assert_eq!(relation["relationshipType"], role);
     }
 
@@ -111,14 +115,14 @@ fn gpu_hello() {
 fn pytorch_cpu() {
     let project = make_twice("pytorch-cpu");
     let assert_bytecode_is_used = |sif: &str, version, code: &str| {
-        let ran = apptainer(version, &["exec"], &project.path(sif))
+        let outcome = apptainer(version, &["exec"], &project.path(sif))
             .args(["python", "-v", "-c", code])
             .outcome();
         let loads: Vec<_> =
-            ran.stderr.lines().filter(|line| line.starts_with("# code object from")).collect();
+            outcome.stderr.lines().filter(|line| line.starts_with("# code object from")).collect();
         let compiled: Vec<_> = loads.iter().filter(|line| !line.ends_with(".pyc'")).collect();
-        assert!(ran.status == 0 && loads.len() > 100 && compiled.is_empty(), "{compiled:?}");
-        ran.stdout
+        assert!(outcome.status == 0 && loads.len() > 100 && compiled.is_empty(), "{compiled:?}");
+        outcome.stdout
     };
     for version in APPTAINERS {
         assert_bytecode_is_used("out/pytorch-cpu.sif", version, "import torch");
@@ -144,7 +148,7 @@ print(string.digits, changed.__version__, cached(copied) == cached(json), copied
 
 #[test]
 fn rocr_patched() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     project.make_on_debian_unstable("rocr-patched", "--format sif");
     let mut rocminfo = apptainer(
         APPTAINERS[0],

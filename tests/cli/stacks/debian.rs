@@ -1,6 +1,6 @@
 //! apt and dpkg, on the real Debian 13 and on a signed repository that the test makes.
 
-use crate::harness::lacks::Lack;
+use crate::harness::missing_feature::MissingFeature;
 use crate::harness::server::Server;
 use crate::harness::{Project, Run};
 
@@ -45,7 +45,7 @@ fn repo_keys(server: &Server) -> String {
 fn chains_pre_dependencies_and_build_only_packages() {
     let packages = "package z-early 1 ''; package a-late 1+b1 'Pre-Depends: z-early\n' 'ls /usr/share/z-early.configured'
         package apart 1 ''; package tool 1 'Depends: z-early, libc6\n'";
-    let (project, server) = with_repo(Project::sharing(), packages);
+    let (project, server) = with_repo(Project::with_shared_store(), packages);
     project.layer("apart", "deb = ['apart']").layer("user", "deb = ['a-late']\n[build]\ndeb = ['tool']\nrun = '''
         dpkg -s tool a-late; test ! -e /usr/share/apart; if false | true; then exit 1; fi; touch /built'''");
     project.write(
@@ -96,7 +96,7 @@ fn versions_stay_until_they_are_updated() {
 }
 
 #[test]
-fn apt_s_refusals_come_with_a_place_and_a_remedy() {
+fn apt_errors_come_with_a_location_and_a_remedy() {
     let (project, server) =
         with_repo(Project::new(), "package a 1 'Conflicts: b\n'; package b 1 ''");
     let lock = |deb: &str| {
@@ -146,7 +146,7 @@ fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
 #[test]
 fn a_priority_beats_a_version_and_a_fetched_key_must_have_its_fingerprint() {
     let (project, server) =
-        with_repo(Project::sharing(), "package hello 0.1 ''; cp specs/key.asc repo");
+        with_repo(Project::with_shared_store(), "package hello 0.1 ''; cp specs/key.asc repo");
     let fingerprint = project
         .sh(&format!("{REPO_TOOLS} gpg --with-colons -k | grep ^fpr | cut -d: -f10"))
         .succeeds();
@@ -167,7 +167,7 @@ fn a_priority_beats_a_version_and_a_fetched_key_must_have_its_fingerprint() {
 #[test]
 fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
     let packages = "package lib 1 ''; package user 1 'Depends: lib (>= 1)\n'; package later 1 'Depends: lib\n'";
-    let (project, server) = with_repo(Project::sharing(), packages);
+    let (project, server) = with_repo(Project::with_shared_store(), packages);
     project.layer("own", "supplies = ['deb:lib=1']\nbuild.run = 'echo mine > /usr/share/lib'");
     project
         .write(
@@ -190,23 +190,24 @@ fn a_supplied_package_is_not_installed_and_a_later_apt_knows_it() {
 
 #[test]
 fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
-    let (project, server) = with_repo(Project::sharing(), "package tool 1 'Depends: hello\n'");
+    let (project, server) =
+        with_repo(Project::with_shared_store(), "package tool 1 'Depends: hello\n'");
     let spec = format!("base = 'debian-13'\ndeb = ['tool']\n{}", repo_keys(&server));
     project.write("specs/app.toml", spec).imgbuild("lock app").succeeds();
     let expected = project.read("specs/app.lock");
     let mirrors = project
         .sh("apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' | sort -u")
         .succeeds();
-    let mirror = |suite: &str| mirrors.lines().find_map(|it| it.strip_prefix(suite)).unwrap();
+    let mirror = |suite: &str| mirrors.lines().find_map(|line| line.strip_prefix(suite)).unwrap();
     let suite = project.sh(". /etc/os-release; printf $VERSION_CODENAME").succeeds();
-    let [debian, security] = [" ", "-security "].map(|end| mirror(&format!("{suite}{end}")));
+    let [debian, security] = [" ", "-security "].map(|suffix| mirror(&format!("{suite}{suffix}")));
     project
         .configure(&format!("mirrors = {{ debian = '{debian}', debian-security = '{security}' }}"));
 
     project.write("no-apt.sh", "
         mkdir -p tools empty; rm -f specs/app.lock; export IMGBUILD_SCRATCH=\"$PWD/a scratch\"
-        for it in /usr/bin/*; do case ${it##*/} in apt* | dpkg* | gpg*) ;; *) [ -L tools/${it##*/} ] || echo $it;; esac; done | xargs -r ln -st tools
-        for it in /etc/apt /etc/dpkg /usr/lib/apt /usr/share/dpkg /var/lib/apt /var/lib/dpkg; do mount --bind empty $it; done
+        for path in /usr/bin/*; do case ${path##*/} in apt* | dpkg* | gpg*) ;; *) [ -L tools/${path##*/} ] || echo $path;; esac; done | xargs -r ln -st tools
+        for path in /etc/apt /etc/dpkg /usr/lib/apt /usr/share/dpkg /var/lib/apt /var/lib/dpkg; do mount --bind empty $path; done
         imgbuild=$(command -v imgbuild); PATH=$PWD/tools $imgbuild lock app");
     project.sh("unshare -Urm sh -e no-apt.sh").succeeds();
     assert_eq!(project.read("specs/app.lock"), expected);
@@ -216,12 +217,16 @@ fn a_machine_with_no_apt_writes_the_same_lock_and_checks_signatures_too() {
 
 #[test]
 fn debian_installs_the_same_with_no_overlay() {
-    let first = Project::sharing();
+    let first = Project::with_shared_store();
     let second = Project::empty().with_unprivileged_user();
     first
         .write("specs/app.toml", "base = 'debian-13'\nlayers = ['more']")
         .layer("more", "deb = ['hello']");
     let made = first.imgbuild("make app").succeeds();
     first.imgbuild(&format!("bundle app -o {}", second.path("app.bundle").display())).succeeds();
-    assert_eq!(Lack::Attributes.during(|| second.imgbuild("make app.bundle").succeeds()), made);
+    assert_eq!(
+        MissingFeature::ExtendedAttributes
+            .simulate(|| second.imgbuild("make app.bundle").succeeds()),
+        made
+    );
 }

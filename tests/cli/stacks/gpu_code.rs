@@ -1,4 +1,4 @@
-//! Binaries from the real nvcc and hipcc, beside what cuobjdump and clang-offload-bundler say of them.
+//! Binaries from the real nvcc and hipcc, compared with what cuobjdump and clang-offload-bundler find in them.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ pub const CUDA_TOOLS: &str =
 pub const CUOBJDUMP: &str = r#"targets() {
     { cuobjdump -lelf "$1"; cuobjdump -lptx "$1"; } | sed -nE 's/(sm_[1-8][0-9])a[.]/\1./; s/.*(sm_[0-9]+a?)\.cubin$/\1/p; s/.*sm_([0-9]+a?)\.ptx$/compute_\1/p'
 }"#;
-/// Likewise. The bundler takes one compressed bundle at a time, and a library has one on each of many pages.
+/// The same for AMD's code. The bundler takes one compressed bundle at a time, and a library has one on each of many pages.
 pub const BUNDLER: &str = r#"targets() {
     list() { clang-offload-bundler-22 --list --type=o --input="$1" | sed -n 's/.*--gfx/gfx/p'; }
     llvm-objcopy-22 --dump-section .hip_fatbin=/tmp/all "$1" /tmp/rest || cp "$1" /tmp/all
@@ -27,29 +27,32 @@ pub const BUNDLER: &str = r#"targets() {
     done
 }"#;
 
-pub fn listed(report: &Value) -> BTreeSet<&str> {
+pub fn reported_targets(report: &Value) -> BTreeSet<&str> {
     let files = report["gpu_code"].as_object().unwrap().values();
-    files.flat_map(|codes| codes.as_array().unwrap()).map(|it| it.as_str().unwrap()).collect()
+    files
+        .flat_map(|codes| codes.as_array().unwrap())
+        .map(|target| target.as_str().unwrap())
+        .collect()
 }
 
-/// Runs `script` in a build, and brings what it makes into the project's `zoo/`. Each file's targets
+/// Runs `script` in a build, and brings what it makes into the project's `samples/`. Each file's targets
 /// are compared with what the shell function `targets` gives.
-fn zoo(keys: &str, targets: &str, script: &str) -> Project {
-    let project = Project::sharing();
+fn compile_samples(keys: &str, targets: &str, script: &str) -> Project {
+    let project = Project::with_shared_store();
     let run = format!(
-        "{targets}\nmkdir /zoo /said; echo '__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /zoo\n{script}\nfor file in *; do targets $file > /said/$file; done"
+        "{targets}\nmkdir /samples /expected; echo '__global__ void KERNEL() {{}}' > /tmp/k.cu; cd /samples\n{script}\nfor file in *; do targets $file > /expected/$file; done"
     );
-    project.write("specs/zoo.toml", format!("{keys}\nbuild.run = '''{run}'''"));
-    project.imgbuild("make zoo --no-check --no-test --format sif").succeeds();
-    unsquashfs(&project.path("out/zoo.sif"), &["-f", "-d", "."])
-        .args(["zoo", "said", "loose"])
+    project.write("specs/samples.toml", format!("{keys}\nbuild.run = '''{run}'''"));
+    project.imgbuild("make samples --no-check --no-test --format sif").succeeds();
+    unsquashfs(&project.path("out/samples.sif"), &["-f", "-d", "."])
+        .args(["samples", "expected", "loose"])
         .current_dir(&project.root)
         .succeeds();
-    for file in project.sh("ls zoo").succeeds().lines() {
-        let report = project.check(&format!("zoo/{file}"));
-        let said = project.read(&format!("said/{file}"));
-        assert!(!said.is_empty());
-        assert_eq!(listed(&report), said.lines().collect(), "{file}");
+    for file in project.sh("ls samples").succeeds().lines() {
+        let report = project.check(&format!("samples/{file}"));
+        let output = project.read(&format!("expected/{file}"));
+        assert!(!output.is_empty());
+        assert_eq!(reported_targets(&report), output.lines().collect(), "{file}");
     }
     project
 }
@@ -57,12 +60,16 @@ fn zoo(keys: &str, targets: &str, script: &str) -> Project {
 /// The level of the finding on a file's GPU code, or `ok`.
 fn level(project: &Project, file: &str, gpu: &str) -> String {
     let findings = project.findings(&format!("{file} --gpu {gpu}"));
-    findings.iter().find_map(|it| Some(it.split_once(" gpu-code ")?.0)).unwrap_or("ok").into()
+    findings
+        .iter()
+        .find_map(|finding| Some(finding.split_once(" gpu-code ")?.0))
+        .unwrap_or("ok")
+        .into()
 }
 
 #[test]
-fn nvcc_s_binaries() {
-    let project = zoo(CUDA_TOOLS, CUOBJDUMP, "
+fn binaries_from_nvcc() {
+    let project = compile_samples(CUDA_TOOLS, CUOBJDUMP, "
         nv() { nvcc -Xcompiler -fPIC \"$@\"; }
         nv -c /tmp/k.cu -DKERNEL=a -gencode arch=compute_75,code=sm_75 -o cubin.o
         nv -c /tmp/k.cu -DKERNEL=b -gencode arch=compute_75,code=compute_75 -o ptx.o
@@ -74,46 +81,46 @@ fn nvcc_s_binaries() {
         nv -dc /tmp/k.cu -arch=sm_86 -o relocatable.o
         mkdir /loose; nv -cubin /tmp/k.cu -arch=sm_89 -o /loose/a.bin; nv -cubin /tmp/k.cu -arch=sm_90a -o /loose/b.bin");
     for (file, gpu, expected) in [
-        ("zoo/libcubin.so", "sm_75", "ok"),
-        ("zoo/libcubin.so", "sm_80", "error"),
-        ("zoo/libcubin.so", "gfx90a", "error"),
-        ("zoo/libptx.so", "sm_80", "note"),
-        ("zoo/libptx.so", "sm_70", "error"),
-        ("zoo/libpacked.so", "sm_89", "ok"),
-        ("zoo/libpacked.so", "sm_90", "error"),
-        ("zoo/libhalf.so", "sm_80", "warning"),
-        ("zoo/libidle.so", "sm_80", "ok"),
-        ("zoo/hopper.fatbin", "sm_90", "ok"),
-        ("zoo/hopper.fatbin", "sm_100", "error"),
+        ("samples/libcubin.so", "sm_75", "ok"),
+        ("samples/libcubin.so", "sm_80", "error"),
+        ("samples/libcubin.so", "gfx90a", "error"),
+        ("samples/libptx.so", "sm_80", "note"),
+        ("samples/libptx.so", "sm_70", "error"),
+        ("samples/libpacked.so", "sm_89", "ok"),
+        ("samples/libpacked.so", "sm_90", "error"),
+        ("samples/libhalf.so", "sm_80", "warning"),
+        ("samples/libidle.so", "sm_80", "ok"),
+        ("samples/hopper.fatbin", "sm_90", "ok"),
+        ("samples/hopper.fatbin", "sm_100", "error"),
     ] {
         assert_eq!(level(&project, file, gpu), expected, "{file} on {gpu}");
     }
-    project.sh("mkdir alike sm_80; cp zoo/libcubin.so alike/sm75.so; cp zoo/libpacked.so alike/sm80.so; cp zoo/lib{cubin,packed}.so sm_80").succeeds();
+    project.sh("mkdir alike sm_80; cp samples/libcubin.so alike/sm75.so; cp samples/libpacked.so alike/sm80.so; cp samples/lib{cubin,packed}.so sm_80").succeeds();
     assert!(project.findings("alike --gpu sm_80").is_empty());
     assert_eq!(project.findings("sm_80 --gpu sm_80"), ["error gpu-code sm_80/libcubin.so"]);
-    assert_eq!(listed(&project.check("loose")), ["sm_89", "sm_90a"].into());
+    assert_eq!(reported_targets(&project.check("loose")), ["sm_89", "sm_90a"].into());
     assert!(project.findings("loose --gpu sm_90").is_empty());
     assert_eq!(project.findings("loose --gpu sm_80"), ["error kernel-files loose"]);
     assert!(
         project
-            .imgbuild("check zoo/libpacked.so")
+            .imgbuild("check samples/libpacked.so")
             .succeeds()
             .contains("serves sm_80, sm_86, sm_89\n")
     );
-    assert_eq!(project.check("zoo/libpacked.so --gpu pvc")["verdict"], "failed");
+    assert_eq!(project.check("samples/libpacked.so --gpu pvc")["verdict"], "failed");
 
     // A step that ignores its target in one source file stops the build, before what needs it runs.
     let app = Project::new();
-    app.sh(&format!("cp {} .", project.path("zoo/libhalf.so").display())).succeeds();
+    app.sh(&format!("cp {} .", project.path("samples/libhalf.so").display())).succeeds();
     let layer =
         "sources.s.path = '../libhalf.so'\nbuild = { per_gpu = true, run = 'cp s/* /opt' }\n";
     app.layer("kernels", layer)
         .spec("layers = ['kernels']\ngpus = ['sm_80']\nbuild.run = 'touch /above'");
     for _ in 0..2 {
-        let said = app
+        let output = app
             .imgbuild("make app")
             .fails(1, "/opt/libhalf.so has no code for sm_80 in 1 of its 2 units");
-        assert!(!said.contains("spec: script"));
+        assert!(!output.contains("spec: script"));
     }
     app.layer(
         "kernels",
@@ -123,8 +130,8 @@ fn nvcc_s_binaries() {
 }
 
 #[test]
-fn hipcc_s_binaries() {
-    let project = zoo("base = 'debian-unstable'\nbuild_needs = ['rocm-hip']", BUNDLER, "
+fn binaries_from_hipcc() {
+    let project = compile_samples("base = 'debian-unstable'\nbuild_needs = ['rocm-hip']", BUNDLER, "
         hip() { hipcc -include hip/hip_runtime.h -fPIC /tmp/k.cu \"$@\"; }
         hip -shared --offload-arch=gfx908 -o libplain.so
         hip -shared --offload-arch=gfx908 --offload-compress -o libpacked.so
@@ -148,10 +155,10 @@ fn hipcc_s_binaries() {
         ("libgeneric.so", "gfx1151", "note"),
         ("libgeneric.so", "gfx1200", "error"),
     ] {
-        assert_eq!(level(&project, &format!("zoo/{file}"), gpu), expected, "{file} on {gpu}");
+        assert_eq!(level(&project, &format!("samples/{file}"), gpu), expected, "{file} on {gpu}");
     }
     assert_eq!(
-        listed(&project.check("loose")),
+        reported_targets(&project.check("loose")),
         ["gfx803", frontier, "gfx1153", "gfx9-4-generic"].into()
     );
 }

@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use crate::harness::server::{Server, ranged, response};
 use crate::harness::{Project, Run, sha256};
 
-pub const ON_PYTHON: &str = "base = 'debian-13'\nlayers = ['python']\n";
+pub const PYTHON_SPEC: &str = "base = 'debian-13'\nlayers = ['python']\n";
 
-/// A test that starts from it need not ask apt and conda-forge for Debian and Python.
+/// The lock of [`PYTHON_SPEC`]. A test that starts from it need not resolve Debian and Python again.
 pub static PYTHON_LOCK: LazyLock<String> = LazyLock::new(|| {
-    let project = Project::sharing();
-    project.write("specs/app.toml", ON_PYTHON).imgbuild("lock app").succeeds();
+    let project = Project::with_shared_store();
+    project.write("specs/app.toml", PYTHON_SPEC).imgbuild("lock app").succeeds();
     project.read("specs/app.lock")
 });
 
@@ -23,7 +23,7 @@ pub struct Indexes {
 
 impl Indexes {
     pub fn new() -> Self {
-        let project = Project::sharing();
+        let project = Project::with_shared_store();
         let www = project.path("www");
         let server = Server::start(move |request, _| {
             let path = www.join(
@@ -32,7 +32,7 @@ impl Indexes {
             match std::fs::read(path.join("index.html")) {
                 Ok(page) => response(200, &[("Content-Type", "text/html")], &page),
                 Err(_) => std::fs::read(path)
-                    .map_or_else(|_| response(404, &[], b""), |it| ranged(request, &it)),
+                    .map_or_else(|_| response(404, &[], b""), |content| ranged(request, &content)),
             }
         });
         project.configure(&format!("mirrors.pypi = '{}/main'", server.url));
@@ -40,22 +40,26 @@ impl Indexes {
         Self { project, server }
     }
 
-    /// The wheel has a module that knows its version and its index, and a command.
+    /// Adds a wheel with a command that prints its version and its index. Returns the wheel's hash.
     pub fn add(&self, index: &str, name: &str, version: &str, requires: &[&str]) -> String {
         let module = format!("def main(): print('{version} {index}')");
         self.add_with(
             index,
-            (name, version, "py3-none-any"),
+            name,
+            version,
+            "py3-none-any",
             requires,
             &[(&format!("{name}.py"), &module)],
         )
     }
 
-    /// A wheel with these tags and these files.
+    /// Adds a wheel with these tags and files, and returns its hash.
     pub fn add_with(
         &self,
         index: &str,
-        (name, version, tags): (&str, &str, &str),
+        name: &str,
+        version: &str,
+        tags: &str,
         requires: &[&str],
         files: &[(&str, &str)],
     ) -> String {
@@ -66,10 +70,12 @@ impl Indexes {
             .flat_map(|(path, text)| [path.to_string(), format!(",sha256={},1\n", sha256(text))])
             .collect();
         let info = format!("{name}-{version}.dist-info");
-        let requires =
-            requires.iter().flat_map(|it| ["Requires-Dist: ", it, "\n"]).collect::<String>();
+        let requires: String = requires
+            .iter()
+            .flat_map(|requirement| ["Requires-Dist: ", requirement, "\n"])
+            .collect();
         let mut wheel = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-        for (path, text) in [
+        let metadata = [
             (
                 format!("{info}/METADATA"),
                 format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"),
@@ -83,11 +89,10 @@ impl Indexes {
                 format!("[console_scripts]\n{name} = {name}:main\n"),
             ),
             (format!("{info}/RECORD"), record),
-        ]
-        .into_iter()
-        .chain(files.iter().map(|(path, text)| ((*path).to_owned(), (*text).to_owned())))
-        {
-            // ZIP64, as in a wheel of more than 4 GiB.
+        ];
+        let metadata = metadata.iter().map(|(path, text)| (path.as_str(), text.as_str()));
+        for (path, text) in metadata.chain(files.iter().copied()) {
+            // The entries are ZIP64, as in a wheel of more than 4 GiB.
             wheel
                 .start_file(path, zip::write::SimpleFileOptions::default().large_file(true))
                 .unwrap();
@@ -101,7 +106,7 @@ impl Indexes {
         )
     }
 
-    /// An sdist on `main`, whose requirements only its `setup.py` knows. `start` runs before `setup`.
+    /// Adds an sdist to `main`, whose requirements only its `setup.py` knows. The code `start` runs before `setup`.
     pub fn add_sdist(&self, name: &str, version: &str, requires: &[&str], start: &str) {
         let top = format!("{name}-{version}");
         let setup = format!(
@@ -122,7 +127,7 @@ impl Indexes {
         self.list("main", name, &format!("{top}.tar.gz"), &archive.stdout);
     }
 
-    /// Returns the file's hash.
+    /// Lists a file on the page of the package `name`, and returns its hash.
     pub fn list(&self, index: &str, name: &str, file: &str, bytes: &[u8]) -> String {
         self.project.write(&format!("www/files/{index}/{file}"), bytes);
         let page = format!("www/{index}/{name}/index.html");
@@ -138,13 +143,15 @@ impl Indexes {
         sha256(bytes)
     }
 
+    /// Writes the spec `app`, with `SERVER` replaced by the server's URL.
     pub fn spec(&self, keys: &str) -> &Project {
         self.project.write(
             "specs/app.toml",
-            format!("{ON_PYTHON}{}", keys.replace("SERVER", &self.server.url)),
+            format!("{PYTHON_SPEC}{}", keys.replace("SERVER", &self.server.url)),
         )
     }
 
+    /// Runs `script` in the image of `app`, and returns what it prints.
     pub fn run(&self, script: &str) -> String {
         self.project.imgbuild(&format!("shell app -- sh -ec '{script}'")).succeeds()
     }

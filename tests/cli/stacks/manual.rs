@@ -6,13 +6,15 @@ use crate::harness::{Project, Run};
 /// A block that opens with a comment of a path is saved there. `sh` blocks are run, and `text` blocks
 /// are lines that the block before them must have printed.
 fn follow(page: &str) {
-    let project = Project::sharing().with_apptainer(APPTAINERS[0]);
+    let project = Project::with_shared_store().with_apptainer(APPTAINERS[0]);
     let mut printed = String::new();
     for block in page.split("```").skip(1).step_by(2) {
         match block.split_once('\n').unwrap() {
             ("sh", commands) => printed = project.sh(&format!("exec 2>&1\n{commands}")).succeeds(),
             ("text", lines) => {
-                lines.lines().for_each(|it| assert!(printed.contains(it), "{printed}"))
+                for line in lines.lines() {
+                    assert!(printed.contains(line), "{printed}");
+                }
             }
             ("console", _) => {}
             (_, file) => {

@@ -17,13 +17,13 @@ mod wheels;
 
 use serde_json::Value;
 
-use crate::harness::{Project, Run, SHARED};
+use crate::harness::{Project, Run, SHARED_FOLDER};
 
 impl Project {
     /// A project whose store all tests of this module share, so that each package is installed once.
-    fn sharing() -> Self {
+    fn with_shared_store() -> Self {
         let mut project = Self::empty();
-        project.state.clone_from(&SHARED);
+        project.state.clone_from(&SHARED_FOLDER);
         project
     }
 

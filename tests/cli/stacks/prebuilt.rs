@@ -26,8 +26,8 @@ fn add_two_packages(image: &str) -> Project {
         |image: &str| user.imgbuild(&format!("inspect {image} --json")).json()["layers"].take();
     let base = layers(image);
     let ours = layers("app");
-    let digests = |layers: &Value| {
-        Vec::from_iter(layers.as_array().unwrap().iter().map(|it| it["digest"].clone()))
+    let digests = |layers: &Value| -> Vec<Value> {
+        layers.as_array().unwrap().iter().map(|layer| layer["digest"].clone()).collect()
     };
     assert!(
         digests(&ours).starts_with(&digests(&base))
@@ -41,15 +41,15 @@ fn add_two_packages(image: &str) -> Project {
 }
 
 #[test]
-fn the_base_s_torch_and_blobs_are_kept() {
-    let maker = Project::sharing();
+fn the_torch_and_the_blobs_of_the_base_are_kept() {
+    let publisher = Project::with_shared_store();
     let registry = Registry::start();
     let at = &registry.address;
-    maker.sh(&format!("imgbuild make pytorch-cpu --locked --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).succeeds();
+    publisher.sh(&format!("imgbuild make pytorch-cpu --locked --no-test; imgbuild push pytorch-cpu docker://{at}/ours")).succeeds();
     add_two_packages(&registry.docker("ours"));
 
     // As in most images of PyTorch, its Python lies in /opt/conda.
-    maker.write(
+    publisher.write(
         "make.sh",
         format!(
             "{CONTAINERS}
@@ -58,10 +58,10 @@ fn the_base_s_torch_and_blobs_are_kept() {
         mv $root/opt/env $root/opt/conda; rm -r $root/.singularity.d $root/usr/share/imgbuild
         buildah $storage config --env PATH=/opt/conda/bin:/usr/bin $container
         buildah $storage commit $flags $container docker://{at}/foreign",
-            crate::harness::peers::partition_offset(&maker.path("out/pytorch-cpu.sif"))
+            crate::harness::peers::partition_offset(&publisher.path("out/pytorch-cpu.sif"))
         ),
     );
-    maker.as_root("make.sh").succeeds();
+    publisher.as_root("make.sh").succeeds();
     let user = add_two_packages(&registry.docker("foreign"));
     user.write(
         "specs/app.toml",

@@ -30,7 +30,7 @@ fn mirror_at(project: &Project, address: impl Fn(&str) -> String) {
 fn serve(root: PathBuf) -> Server {
     Server::start(move |request, _| {
         if request.path.starts_with("/git/") {
-            return ask_git(&root, request);
+            return serve_git(&root, request);
         }
         let path = percent_encoding::percent_decode_str(&request.path[1..]).decode_utf8().unwrap();
         match (
@@ -44,10 +44,12 @@ fn serve(root: PathBuf) -> Server {
     })
 }
 
-fn ask_git(root: &std::path::Path, request: &Request) -> Vec<u8> {
+fn serve_git(root: &std::path::Path, request: &Request) -> Vec<u8> {
     let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
     let header = |name| request.header(name).unwrap_or_default();
-    let mut git = (Command::new("git").arg("http-backend").env("GIT_PROJECT_ROOT", root))
+    let mut git = Command::new("git")
+        .arg("http-backend")
+        .env("GIT_PROJECT_ROOT", root)
         .envs([("GIT_HTTP_EXPORT_ALL", "1"), ("PATH_INFO", path), ("QUERY_STRING", query)])
         .envs([("REQUEST_METHOD", &*request.method), ("CONTENT_TYPE", header("content-type"))])
         .env("GIT_PROTOCOL", header("git-protocol"))
@@ -62,7 +64,7 @@ fn ask_git(root: &std::path::Path, request: &Request) -> Vec<u8> {
 
 #[test]
 fn frontier_and_radeon_on_stand_ins() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     project.write("specs/real.toml", "base = 'debian-13'\ndeb = ['libstdc++6', 'make']");
     project.imgbuild("bundle real").succeeds();
     let stand_ins = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_ins");
@@ -101,13 +103,16 @@ fn frontier_and_radeon_on_stand_ins() {
 #[test]
 fn with_its_sources_out_of_reach_frontier_names_them_all_and_builds_nothing() {
     let project = Project::empty();
-    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    mirror_at(&project, |folder| format!("http://{closed}/{folder}"));
+    let unreachable = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    mirror_at(&project, |folder| format!("http://{unreachable}/{folder}"));
     for options in ["", "--without flash-attention"] {
-        let said =
+        let output =
             project.imgbuild(&format!("make frontier-rocm631 {options}")).fails(1, "NO ANSWER");
         let needed = "apex, deepspeed, megatron, plugin, pypi, pytorch, rocm, rocm's key, ubuntu";
         let expected = [needed, "conda-forge", "https_proxy", "[mirrors]", "imgbuild bundle"];
-        assert!(expected.iter().all(|it| said.contains(it)) && !said.contains("start "), "{said}");
+        assert!(
+            expected.iter().all(|phrase| output.contains(phrase)) && !output.contains("start "),
+            "{output}"
+        );
     }
 }

@@ -8,7 +8,7 @@ use crate::harness::{Project, Run};
 const MAKEFILE: &str = "app: a.o b.o c.o\n\tg++ $^ -o $@\n%.o: %.cpp\n\t@sh -c 'test $< != $$(cat pause) || { touch paused; sleep 600; }'\n\tg++ -c $<\n";
 
 fn project(pause: &str) -> Project {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     project.write("code/Makefile", MAKEFILE).write("code/pause", pause);
     project.write("code/a.cpp", "int b(), c(); int main() { return b() + c(); }");
     project
@@ -35,8 +35,8 @@ fn resume(project: &Project) -> serde_json::Value {
 fn a_killed_build_compiles_only_what_was_left_and_is_never_taken_for_clean() {
     let project = project("c.cpp");
     let mut child = project.imgbuild("make app").stderr(Stdio::piped()).spawn().unwrap();
-    let mut said = BufReader::new(child.stderr.take().unwrap()).lines();
-    assert!(said.any(|line| line.unwrap() == "start  tool: script"));
+    let mut output = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(output.any(|line| line.unwrap() == "start  tool: script"));
     let paused = format!(
         "until ls {}/scratch/*/*/*/*/*/builds/*/build/code/paused; do sleep 0.1; done",
         project.state.display()

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::gpu_code::{BUNDLER, CUDA_TOOLS, CUOBJDUMP, listed};
+use super::gpu_code::{BUNDLER, CUDA_TOOLS, CUOBJDUMP, reported_targets};
 use crate::harness::peers::{installed, unsquashfs};
 use crate::harness::{Project, Run};
 
 #[test]
 fn rocm_sdk() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     let made = project.make_on_debian_unstable("rocm-sdk", "");
     let mut blobs = Vec::new();
     for (image, other) in made["images"].as_array().unwrap().iter().zip(["gfx1100", "gfx90a"]) {
@@ -27,26 +27,24 @@ fn rocm_sdk() {
         let layers = project.imgbuild(&format!("inspect {sif} --json")).json()["layers"].take();
         blobs.push(layers.as_array().unwrap().clone());
     }
-    let own = blobs[0]
+    let own: BTreeSet<_> = blobs[0]
         .iter()
         .filter(|layer| !blobs[1].contains(layer))
-        .map(|it| it["made_by"].as_str().unwrap());
-    assert_eq!(
-        BTreeSet::from_iter(own),
-        ["imgbuild: rocm-blas: deb", "imgbuild: rocm-miopen: deb"].into()
-    );
+        .map(|layer| layer["made_by"].as_str().unwrap())
+        .collect();
+    assert_eq!(own, ["imgbuild: rocm-blas: deb", "imgbuild: rocm-miopen: deb"].into());
 
     let ours = made["images"][0]["check"]["gpu_code"].as_object().unwrap();
     let (rocblas, codes) = ours.iter().find(|(path, _)| path.contains("librocblas")).unwrap();
     let mut shell = project.imgbuild("shell rocm-sdk --gpu gfx90a -- bash -c \"$script\"");
-    let said = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).succeeds();
-    assert_eq!(Value::from_iter(said.lines()), *codes);
+    let output = shell.env("script", format!("{BUNDLER}\ntargets {rocblas} | sort -u")).succeeds();
+    assert_eq!(output.lines().collect::<Value>(), *codes);
     project.imgbuild("lock rocm-sdk --update").succeeds();
 }
 
-/// Its `.nv_fatbin` holds one empty cubin for `sm_75`, and its kernels lie in `.ldata`.
+/// This library's `.nv_fatbin` holds one empty cubin for `sm_75`, and its kernels lie in `.ldata`.
 #[test]
-fn cuda_13_s_cufft() {
+fn cufft_of_cuda_13() {
     let project = Project::empty();
     let pip = installed("python").join("pip");
     let options = "--quiet --no-deps --target wheel";
@@ -66,32 +64,29 @@ fn cuda_13_s_cufft() {
 
 #[test]
 #[ignore = "it downloads 3 GB; `tests/run -- --ignored` runs it"]
-fn pytorch_s_cuda_wheels() {
-    let project = Project::sharing();
+fn pytorch_cuda_wheels() {
+    let project = Project::with_shared_store();
     let keys = "layers = ['python']\npypi = ['torch==2.7.1', 'numpy']\ngpus = ['sm_80']";
     let libraries = "/opt/env/lib/python3.11/site-packages/{torch,cusparselt,nvidia/*}/lib/*.so*";
     let run = format!(
-        "{CUOBJDUMP}\nfor file in {libraries}; do echo $file $(targets $file | sort -u); done > /said"
+        "{CUOBJDUMP}\nfor file in {libraries}; do echo $file $(targets $file | sort -u); done > /expected"
     );
     project.write("specs/app.toml", format!("{keys}\n{CUDA_TOOLS}\nbuild.run = '''{run}'''"));
     let report =
         project.imgbuild("make app --format oci --json").json()["images"][0]["check"].take();
     assert_eq!(report["verdict"], "passed");
-    assert!(listed(&report).contains("sm_90a") && report["serves"]["sm_100"].is_null());
-    for line in project.imgbuild("shell app -- cat /said").succeeds().lines() {
+    assert!(reported_targets(&report).contains("sm_90a") && report["serves"]["sm_100"].is_null());
+    for line in project.imgbuild("shell app -- cat /expected").succeeds().lines() {
         let mut words = line.split(' ');
         let ours = report["gpu_code"][words.next().unwrap()].as_array().into_iter().flatten();
-        assert_eq!(
-            BTreeSet::from_iter(ours.map(|it| it.as_str().unwrap())),
-            words.collect(),
-            "{line}"
-        );
+        let ours: BTreeSet<_> = ours.map(|target| target.as_str().unwrap()).collect();
+        assert_eq!(ours, words.collect(), "{line}");
     }
 }
 
 #[test]
-fn pypi_s_mpi4py_passes_just_where_it_can_be_imported() {
-    let project = Project::sharing();
+fn the_mpi4py_wheel_passes_only_where_it_can_be_imported() {
+    let project = Project::with_shared_store();
     let make = |keys: &str| {
         let spec = "base = 'debian-13'\nlayers = ['python']\npypi = ['mpi4py==4.1.2']";
         project.write("specs/app.toml", format!("{spec}\n{keys}"));

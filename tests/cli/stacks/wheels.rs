@@ -1,10 +1,10 @@
 //! uv and wheels, on indexes that the test makes, and on PyPI itself.
 
 use crate::harness::{Project, Run, sha256};
-use crate::stacks::indexes::{Indexes, ON_PYTHON};
+use crate::stacks::indexes::{Indexes, PYTHON_SPEC};
 
 #[test]
-fn a_tied_index_serves_its_packages_and_no_others() {
+fn an_index_with_a_package_list_serves_those_and_no_others() {
     let indexes = Indexes::new();
     indexes.add("main", "torch", "9.0", &[]);
     indexes.add("main", "kernels", "9.0", &[]);
@@ -22,12 +22,12 @@ fn a_tied_index_serves_its_packages_and_no_others() {
 
     // A bundle holds uv too.
     let made = project.imgbuild("make app --format oci").succeeds();
-    let stranger = Project::empty().with_unprivileged_user();
+    let other_user = Project::empty().with_unprivileged_user();
     project
-        .imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display()))
+        .imgbuild(&format!("bundle app -o {}", other_user.path("app.bundle").display()))
         .succeeds();
     assert_eq!(
-        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
+        other_user.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
         made
     );
 }
@@ -46,8 +46,8 @@ fn what_a_layer_supplies_stays_or_the_error_names_both_layers() {
         indexes.spec("needs = ['user']").imgbuild("lock app")
     };
     assert!(with("modest").succeeds().contains("1 wheel"));
-    let said = with("eager").fails(2, "`rocm-torch` supplies torch 2.7.1+rocm6.3");
-    assert!(said.contains("`user` asks for `eager`"), "{said}");
+    let output = with("eager").fails(2, "`rocm-torch` supplies torch 2.7.1+rocm6.3");
+    assert!(output.contains("`user` asks for `eager`"), "{output}");
 
     indexes.project.layer("low", "needs = ['python']\npypi = ['torch']");
     let swap = "needs = ['low']\nbuild.run = 'cd /opt/env/lib/python3.11/site-packages; mv torch-9.0.dist-info torch-10.dist-info'";
@@ -77,7 +77,7 @@ fn the_lock_keeps_versions_until_an_update_which_shows_its_changes() {
 }
 
 #[test]
-fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
+fn requirements_files_bring_indexes_constraints_urls_and_hashes() {
     let indexes = Indexes::new();
     let hash = indexes.add("main", "hashed", "1.0", &["capped"]);
     for (index, name, version) in [
@@ -109,7 +109,7 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
         assert!(project.read("specs/app.lock").contains(&format!("capped-{version}-py3")));
     }
 
-    for (line, words) in [
+    for (line, message) in [
         (format!("hashed --hash=sha256:{}", sha256("other")), "has none of the hashes"),
         ("git+https://example.com/a/b.git@v2 --global-option=x".into(), "b.git@v2 --global"),
         ("numpy=1.26.4=py311h64a7726_0".into(), "a list of conda's packages"),
@@ -120,13 +120,13 @@ fn a_user_s_own_files_bring_indexes_constraints_addresses_and_hashes() {
         ("capped\nhashed=1.0".into(), "requirements.txt:2:1"),
         ("capped\nnowhere".into(), "requirements.txt:2:1"),
     ] {
-        project.write("requirements.txt", line).imgbuild("lock app").fails(2, words);
+        project.write("requirements.txt", line).imgbuild("lock app").fails(2, message);
     }
 }
 
 #[test]
-fn a_layer_s_own_script_can_build_an_sdist() {
-    let project = Project::sharing();
+fn a_build_script_can_build_an_sdist() {
+    let project = Project::with_shared_store();
     let layer = "needs = ['python']\nsupplies = ['pypi:docopt==0.6.2']\nsources.docopt.pypi = 'docopt==0.6.2'
         build.run = 'pip install --no-build-isolation --no-deps ./docopt'";
     project.layer("docopt", layer);
@@ -135,16 +135,16 @@ fn a_layer_s_own_script_can_build_an_sdist() {
     project
         .write(
             "specs/app.toml",
-            format!("{ON_PYTHON}needs = ['docopt']\npypi = ['num2words']\n{test}"),
+            format!("{PYTHON_SPEC}needs = ['docopt']\npypi = ['num2words']\n{test}"),
         )
         .make();
     assert!(project.cat("usr/share/imgbuild/sbom.spdx.json").contains("pkg:pypi/num2words@"));
 
     // With an empty store, addresses come from the index.
-    let stranger = Project::empty();
-    project.sh(&format!("cp -r specs layers {}", stranger.root.display())).succeeds();
-    stranger.imgbuild("make app --locked").succeeds();
-    assert_eq!(stranger.digest_of("out/app.sif"), project.digest_of("out/app.sif"));
+    let other_user = Project::empty();
+    project.sh(&format!("cp -r specs layers {}", other_user.root.display())).succeeds();
+    other_user.imgbuild("make app --locked").succeeds();
+    assert_eq!(other_user.digest_of("out/app.sif"), project.digest_of("out/app.sif"));
 
     project.layer("docopt", &project.read("layers/docopt.toml").replace("0.6.2", "0.6.9"));
     project.imgbuild("lock app").fails(2, "the newest that it has are `0.6.2`");
@@ -152,7 +152,7 @@ fn a_layer_s_own_script_can_build_an_sdist() {
 
 #[test]
 fn a_layer_without_a_python_is_told_what_to_add() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     project
         .write("specs/app.toml", "base = 'debian-13'\npypi = ['six']")
         .imgbuild("make app")
@@ -176,7 +176,7 @@ fn a_layer_without_a_python_is_told_what_to_add() {
 #[test]
 #[ignore = "it writes 20 GB; `tests/run -- --ignored` runs it"]
 fn a_wheel_of_more_than_4_gib_is_installed() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     project.write("huge.py", "
 import zipfile
 with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
@@ -191,16 +191,17 @@ with zipfile.ZipFile('wheels/huge-1.0-py3-none-any.whl', 'w') as wheel:
         project.path("wheels").display()
     );
     let test = "[[test]]\nrun = 'test $(stat -c %s /opt/env/lib/python3.11/site-packages/huge.bin) = $((4100 << 20))'";
-    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['huge']\n{repo}\n{test}"));
+    project.write("specs/app.toml", format!("{PYTHON_SPEC}pypi = ['huge']\n{repo}\n{test}"));
     assert!(project.make().contains(&"spec: test 1".into()));
 }
 
 #[test]
 fn more_wheels_than_connections_reach_a_store_that_has_never_had_uv() {
-    let first = Project::sharing();
+    let first = Project::with_shared_store();
     let second = Project::empty();
-    let wheels = "six idna zipp toml iniconfig pluggy colorama mdurl wrapt decorator";
-    let spec = format!("{ON_PYTHON}pypi = {:?}", Vec::from_iter(wheels.split(' ')));
+    let wheels: Vec<_> =
+        "six idna zipp toml iniconfig pluggy colorama mdurl wrapt decorator".split(' ').collect();
+    let spec = format!("{PYTHON_SPEC}pypi = {wheels:?}");
     first.write("specs/app.toml", &spec).imgbuild("lock app").succeeds();
     second.write("specs/app.toml", spec).write("specs/app.lock", first.read("specs/app.lock"));
     second.sh("timeout 600 imgbuild bundle app --locked").succeeds();

@@ -1,8 +1,8 @@
 //! Packages that have no wheel.
 
-use super::{GIT, inside, made, write_greeter};
+use super::{GIT, run_in_image, steps_run, write_greeter};
 use crate::harness::{Project, Run};
-use crate::stacks::indexes::{Indexes, ON_PYTHON, PYTHON_LOCK};
+use crate::stacks::indexes::{Indexes, PYTHON_LOCK, PYTHON_SPEC};
 
 #[test]
 fn a_newer_sdist_wins_over_an_older_wheel_and_its_code_never_runs_on_the_host() {
@@ -18,18 +18,18 @@ fn a_newer_sdist_wins_over_an_older_wheel_and_its_code_never_runs_on_the_host() 
     );
     indexes.add_sdist("parser", "1.0", &["leaf"], "");
     let project = indexes.spec("pypi = ['engine']\ngpus = ['gfx90a', 'sm_80']");
-    let ran = made(project, "");
+    let ran = steps_run(project, "");
     assert!(ran.contains(&"engine-wheel: script".into()), "once for both targets: {ran:?}");
-    let said =
+    let output =
         project.imgbuild("shell app --gpu sm_80 -- sh -ec 'engine; parser; leaf'").succeeds();
-    assert_eq!(said, "2.0 source\n1.0 source\n1.0 main\n");
+    assert_eq!(output, "2.0 source\n1.0 source\n1.0 main\n");
     assert!(!mark.exists());
 
     // Another package builds neither again, and the lock alone needs no index.
     indexes.add("main", "extra", "1.0", &[]);
-    let ran = made(indexes.spec("pypi = ['engine', 'extra']\ngpus = ['gfx90a', 'sm_80']"), "");
+    let ran = steps_run(indexes.spec("pypi = ['engine', 'extra']\ngpus = ['gfx90a', 'sm_80']"), "");
     assert_eq!(ran, ["spec: pypi", "finish [gfx90a]", "finish [sm_80]"]);
-    assert!(made(project, "--locked --offline").is_empty());
+    assert!(steps_run(project, "--locked --offline").is_empty());
 }
 
 #[test]
@@ -37,9 +37,9 @@ fn no_binary_is_obeyed_and_a_backend_gets_what_it_asks_for() {
     let indexes = Indexes::new();
     indexes.add("main", "both", "1.0", &[]);
     indexes.add_sdist("helper", "1.0", &[], "");
-    let asking = "import functools, setuptools, sys\nsetuptools.setup = functools.partial(setuptools.setup, setup_requires=['helper'])
+    let with_setup_requires = "import functools, setuptools, sys\nsetuptools.setup = functools.partial(setuptools.setup, setup_requires=['helper'])
 if 'bdist_wheel' in sys.argv: import helper";
-    indexes.add_sdist("both", "1.0", &[], asking);
+    indexes.add_sdist("both", "1.0", &[], with_setup_requires);
     indexes.spec("requirements = '../r.txt'").write("r.txt", "--pre --no-binary both\nboth");
     assert_eq!(indexes.run("both; ! command -v helper"), "1.0 source\n");
     indexes.project.write("r.txt", "both");
@@ -50,13 +50,13 @@ if 'bdist_wheel' in sys.argv: import helper";
 fn a_failed_build_names_its_package_and_the_lines_that_mend_it() {
     let indexes = Indexes::new();
     indexes.add_sdist("picky", "1.0", &[], "import os; os.environ['PICKY_HOME']");
-    let said = indexes
+    let output = indexes
         .spec("pypi = ['picky']")
         .imgbuild("make app")
         .fails(1, "cannot build the Python package `picky`");
     assert!(
-        said.contains("KeyError: 'PICKY_HOME'") && said.contains("[override.picky-wheel]\n"),
-        "{said}"
+        output.contains("KeyError: 'PICKY_HOME'") && output.contains("[override.picky-wheel]\n"),
+        "{output}"
     );
     indexes.spec("pypi = ['picky']\n[override.picky-wheel]\nbuild.env.PICKY_HOME = '/opt'");
     assert_eq!(indexes.run("picky"), "1.0 source\n");
@@ -65,7 +65,7 @@ fn a_failed_build_names_its_package_and_the_lines_that_mend_it() {
 }
 
 #[test]
-fn a_project_s_layer_is_the_recipe_of_the_package_that_it_supplies() {
+fn a_local_layer_is_the_recipe_of_the_package_that_it_supplies() {
     let indexes = Indexes::new();
     indexes.add_sdist("engine", "2.0", &[], "");
     let recipe = "needs = ['python']\nvars.version = '1.0'\nsupplies = ['pypi:engine=={{version}}']\nsources.code.pypi = 'engine=={{version}}'
@@ -77,7 +77,7 @@ fn a_project_s_layer_is_the_recipe_of_the_package_that_it_supplies() {
 }
 
 #[test]
-fn a_script_s_package_must_be_what_its_layer_supplies_and_have_what_it_requires() {
+fn a_package_that_a_script_installs_must_match_supplies_and_have_its_requirements() {
     let indexes = Indexes::new();
     indexes.add_sdist("engine", "2.0", &["leaf>=1"], "");
     let layer = |version: &str, flags: &str| {
@@ -85,9 +85,9 @@ fn a_script_s_package_must_be_what_its_layer_supplies_and_have_what_it_requires(
             build.run = 'pip install --no-build-isolation --no-deps {flags} ./code'");
         indexes.spec("needs = ['own']").layer("own", &keys).imgbuild("make app")
     };
-    let said =
+    let output =
         layer("1.9", "").fails(1, "is engine 2.0, and the layer `own` says that it supplies 1.9");
-    assert!(said.contains("requires leaf>=1, which is not installed"), "{said}");
+    assert!(output.contains("requires leaf>=1, which is not installed"), "{output}");
     assert!(!indexes.project.path("out/app.sif").exists());
     layer("2.0", "-e").fails(1, "points into /build");
 }
@@ -113,36 +113,36 @@ fn archives_and_wheels_are_taken_from_addresses_and_paths() {
 
 #[test]
 fn a_repository_has_the_version_and_the_files_that_pip_gives_it() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     let address = write_greeter(&project);
     project.write("specs/app.lock", &*PYTHON_LOCK);
-    let of_pip = project
+    let from_pip = project
         .sh(&format!("pip install -q --no-deps --target pip {address}; cd pip; ls -d greeter-*"))
         .succeeds();
     let script = "cd /opt/env/lib/python3.11/site-packages; cat greeter/words.txt six.py > /dev/null; ls -d greeter-*";
-    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['{address}']"));
-    assert!(of_pip.starts_with("greeter-0.3.1.dev1+g"));
-    assert_eq!(inside(&project, script), of_pip);
+    project.write("specs/app.toml", format!("{PYTHON_SPEC}pypi = ['{address}']"));
+    assert!(from_pip.starts_with("greeter-0.3.1.dev1+g"));
+    assert_eq!(run_in_image(&project, script), from_pip);
 
     // A tag that is set later does not change what a second user fetches.
     project.sh(&format!("cd greeter; {GIT} tag v0.4.0")).succeeds();
-    let stranger = Project::empty();
-    project.sh(&format!("cp -r specs {}", stranger.root.display())).succeeds();
-    stranger.imgbuild("bundle app --locked").succeeds();
+    let other_user = Project::empty();
+    project.sh(&format!("cp -r specs {}", other_user.root.display())).succeeds();
+    other_user.imgbuild("bundle app --locked").succeeds();
 
-    project.write("specs/app.toml", format!("{ON_PYTHON}pypi = ['greeter @ {address}@v0.3.0']"));
-    assert_eq!(inside(&project, script), "greeter-0.3.0.dist-info\n");
+    project.write("specs/app.toml", format!("{PYTHON_SPEC}pypi = ['greeter @ {address}@v0.3.0']"));
+    assert_eq!(run_in_image(&project, script), "greeter-0.3.0.dist-info\n");
 }
 
 #[test]
-fn pypi_s_own_sdists_are_locked_as_uv_picks_them() {
-    let project = Project::sharing();
+fn real_sdists_are_locked_as_uv_picks_them() {
+    let project = Project::with_shared_store();
     project
         .write("specs/app.lock", &*PYTHON_LOCK)
         .write("requirements.txt", "hydra-core\ndocopt\n");
     project.write(".gitignore", "/uv/\n/picked\n").imgbuild("init app").succeeds();
     assert_eq!(
-        inside(&project, "python -c 'import docopt, hydra'; pip check"),
+        run_in_image(&project, "python -c 'import docopt, hydra'; pip check"),
         "No broken requirements found.\n"
     );
     let picked = project.sh("uv pip compile -q --system-certs --cache-dir uv --python-version 3.11 --no-annotate --no-header requirements.txt").succeeds();
@@ -152,7 +152,7 @@ fn pypi_s_own_sdists_are_locked_as_uv_picks_them() {
         .map(|line| line.split_once("==").unwrap())
         .filter(|(name, _)| *name != "packaging")
     {
-        assert_eq!(project.locked(name), [version], "{name}");
+        assert_eq!(project.locked_versions(name), [version], "{name}");
     }
 }
 
@@ -170,7 +170,8 @@ fn of_two_requirements_that_pull_apart_the_earlier_gets_its_newest_version() {
         indexes.add("main", "shared", "2", &[]);
         indexes.spec(&format!("pypi = {order}")).imgbuild("lock app").succeeds();
         assert_eq!(
-            [indexes.project.locked("zoo"), indexes.project.locked("api")].concat(),
+            [indexes.project.locked_versions("zoo"), indexes.project.locked_versions("api")]
+                .concat(),
             versions
         );
     }
@@ -182,7 +183,7 @@ fn a_layer_with_no_script_can_stand_in_for_a_package_and_one_with_a_script_must_
     indexes.add("main", "user", "1.0", &["runtime>=2"]);
     let supplies = "needs = ['python']\nsupplies = ['pypi:runtime==2.1']";
     let project = indexes.spec("needs = ['own']\npypi = ['user']").layer("own", supplies);
-    made(project, "");
+    steps_run(project, "");
     project.layer("own", &format!("{supplies}\nbuild.run = 'true'"));
     project
         .imgbuild("make app")

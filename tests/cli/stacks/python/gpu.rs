@@ -1,7 +1,7 @@
 //! The GPU decides which build of a framework is locked.
 
 use crate::harness::{Project, Run};
-use crate::stacks::indexes::{Indexes, ON_PYTHON};
+use crate::stacks::indexes::{Indexes, PYTHON_SPEC};
 
 /// PyPI with CUDA's builds, and PyTorch's own indexes with ROCm's.
 fn with_torch() -> Indexes {
@@ -34,27 +34,30 @@ fn a_project_for_cuda_becomes_one_for_rocm_at_the_same_version() {
     let lines = "--extra-index-url https://download.pytorch.org/whl/cu124\ntorch==2.4.0+cu124\nnvidia-cublas-cu12==1.0\ntriton==1.0\nkernels\n";
     let project =
         indexes.spec("gpus = ['gfx90a']\nrequirements = '../r.txt'").write("r.txt", lines);
-    let said = project.imgbuild("lock app").outcome().stderr;
+    let output = project.imgbuild("lock app").outcome().stderr;
     assert!(
-        said.contains("`torch==2.4.0` takes the place of `torch==2.4.0+cu124`")
-            && said.contains("`triton` left out"),
-        "{said}"
+        output.contains("`torch==2.4.0` takes the place of `torch==2.4.0+cu124`")
+            && output.contains("`triton` left out"),
+        "{output}"
     );
-    assert_eq!(project.locked("torch"), ["2.4.0+rocm6.1"]);
-    assert_eq!(project.locked("pytorch-triton-rocm"), ["1.0"]);
-    assert!(project.locked("nvidia-cublas-cu12").is_empty() && project.locked("triton").is_empty());
+    assert_eq!(project.locked_versions("torch"), ["2.4.0+rocm6.1"]);
+    assert_eq!(project.locked_versions("pytorch-triton-rocm"), ["1.0"]);
+    assert!(
+        project.locked_versions("nvidia-cublas-cu12").is_empty()
+            && project.locked_versions("triton").is_empty()
+    );
     project.imgbuild("plan app --locked --offline").succeeds();
 
     project.write("r.txt", format!("{lines}xformers"));
-    let said =
+    let output =
         project.imgbuild("lock app").fails(2, "`xformers` works only with another vendor's GPUs");
-    let remedy = said.split("add `").nth(1).unwrap().split('`').next().unwrap();
+    let remedy = output.split("add `").nth(1).unwrap().split('`').next().unwrap();
     indexes
         .spec(&format!("gpus = ['gfx90a', 'sm_80']\nrequirements = '../r.txt'\n{remedy}"))
         .imgbuild("lock app")
         .succeeds();
-    assert_eq!(project.locked("torch"), ["2.4.0+cu124", "2.4.0+rocm6.1"]);
-    assert_eq!(project.locked("xformers"), ["1.0"], "for sm_80");
+    assert_eq!(project.locked_versions("torch"), ["2.4.0+cu124", "2.4.0+rocm6.1"]);
+    assert_eq!(project.locked_versions("xformers"), ["1.0"], "for sm_80");
 }
 
 #[test]
@@ -69,28 +72,31 @@ fn a_torch_that_is_not_pinned_is_the_newest_that_the_target_and_the_driver_run()
     ] {
         indexes.spec(&format!("pypi = ['kernels']\n{keys}")).imgbuild("lock app").succeeds();
         project.imgbuild("lock app --update torch").succeeds();
-        assert_eq!(project.locked("torch"), [version], "{keys}");
+        assert_eq!(project.locked_versions("torch"), [version], "{keys}");
     }
 }
 
 #[test]
-fn a_package_that_imports_torch_is_built_against_the_image_s_own_for_each_target() {
+fn a_package_that_imports_torch_is_built_against_the_torch_of_each_target() {
     let indexes = with_torch();
     let start = "import os, torch\nprint('torch', end=' '); torch.main()\nraise SystemExit(os.environ['GPU_TARGET'])";
     indexes.add_sdist("fused", "1.0", &[], start);
-    let said = indexes
+    let output = indexes
         .spec("gpus = ['gfx90a']\npypi = ['fused', 'torch<2.5']")
         .imgbuild("lock app")
         .fails(1, "`fused`");
-    assert!(said.contains("torch 2.4.0+rocm6.1 rocm6.1") && said.contains("| gfx90a"), "{said}");
+    assert!(
+        output.contains("torch 2.4.0+rocm6.1 rocm6.1") && output.contains("| gfx90a"),
+        "{output}"
+    );
 }
 
 #[test]
-fn conda_s_pytorch_is_for_cuda_on_nvidia_s_gpus_and_a_wheel_on_amd_s() {
-    let project = Project::sharing();
+fn pytorch_from_conda_is_a_cuda_build_for_nvidia_and_a_wheel_for_amd() {
+    let project = Project::with_shared_store();
     let torch = |keys: &str| {
         project
-            .write("specs/app.toml", format!("{ON_PYTHON}{keys}"))
+            .write("specs/app.toml", format!("{PYTHON_SPEC}{keys}"))
             .imgbuild("lock app")
             .succeeds();
         let lock = project.read("specs/app.lock");
@@ -105,5 +111,5 @@ fn conda_s_pytorch_is_for_cuda_on_nvidia_s_gpus_and_a_wheel_on_amd_s() {
     let indexes = with_torch();
     indexes.project.write("e.yml", "dependencies: [python=3.11, pytorch=2.4, pytorch-cuda=12.4]");
     indexes.spec("gpus = ['gfx90a']\nenvironment = '../e.yml'").imgbuild("lock app").succeeds();
-    assert_eq!(indexes.project.locked("torch"), ["2.4.0+rocm6.1"]);
+    assert_eq!(indexes.project.locked_versions("torch"), ["2.4.0+rocm6.1"]);
 }

@@ -10,7 +10,7 @@ use crate::harness::{Project, Run};
 
 const GIT: &str = "git -c user.name=test -c user.email=test@example.com";
 
-/// A package with a Cython module, as `trainer/` in the project.
+/// Writes a package with a Cython module, as `trainer/` in the project.
 fn write_trainer(project: &Project) {
     let setup = "from Cython.Build import cythonize\nfrom setuptools import setup\n\
         setup(name='trainer', version='0.1', packages=['trainer'], ext_modules=cythonize('trainer/fast.pyx'))";
@@ -22,7 +22,8 @@ fn write_trainer(project: &Project) {
     project.write(".gitignore", "/checkpoints/\n/greeter/\n/out/\n/config.toml\n/bin/\n");
 }
 
-/// A repository whose package takes its version, and its list of files, from git. It is one commit past `v0.3.0`.
+/// Writes a repository that is one commit past `v0.3.0`, and returns its URL. Its package takes its
+/// version and its list of files from git.
 fn write_greeter(project: &Project) -> String {
     let pyproject = "[build-system]\nrequires = ['setuptools', 'setuptools-scm']\nbuild-backend = 'setuptools.build_meta'
         [project]\nname = 'greeter'\ndynamic = ['version']\ndependencies = ['six']\n[tool.setuptools_scm]";
@@ -34,12 +35,12 @@ fn write_greeter(project: &Project) -> String {
 }
 
 /// What `script` prints in the image of `app`.
-fn inside(project: &Project, script: &str) -> String {
+fn run_in_image(project: &Project, script: &str) -> String {
     project.imgbuild("shell app -- sh -ec \"$SCRIPT\"").env("SCRIPT", script).succeeds()
 }
 
-/// The labels of the steps that a `make` of `app` runs, less its tests.
-fn made(project: &Project, flags: &str) -> Vec<String> {
+/// The labels of the steps that a `make` of `app` runs, without its tests.
+fn steps_run(project: &Project, flags: &str) -> Vec<String> {
     let ran =
         project.imgbuild(&format!("make app --format oci --json {flags}")).json()["ran"].take();
     let ran: Vec<String> = serde_json::from_value(ran).unwrap();

@@ -1,6 +1,6 @@
 //! The project's own code, its lock and its environment file.
 
-use super::{inside, made, write_greeter, write_trainer};
+use super::{run_in_image, steps_run, write_greeter, write_trainer};
 use crate::harness::peers::APPTAINERS;
 use crate::harness::{Project, Run};
 use crate::stacks::indexes::{Indexes, PYTHON_LOCK};
@@ -9,16 +9,16 @@ const TOTAL: &str = "python -c 'from trainer import fast, model; print(fast.tota
 
 #[test]
 fn an_edit_makes_only_the_top_layer_and_a_second_user_gets_the_same_image() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     write_trainer(&project);
     project
         .write("specs/app.lock", &*PYTHON_LOCK)
         .write("requirements.txt", "docopt\n-e .\n")
         .write(".env", "TOKEN=1");
     project.imgbuild("init app").succeeds();
-    made(&project, "");
+    steps_run(&project, "");
     assert_eq!(
-        inside(&project, &format!("test ! -e /opt/project/.env; ! command -v gcc; {TOTAL}")),
+        run_in_image(&project, &format!("test ! -e /opt/project/.env; ! command -v gcc; {TOTAL}")),
         "10 1\n"
     );
 
@@ -27,21 +27,21 @@ fn an_edit_makes_only_the_top_layer_and_a_second_user_gets_the_same_image() {
         .write("trainer/model.py", "SIZE = 2")
         .write("trainer/data.py", "")
         .write("configs/run.yaml", "lr: 1");
-    assert_eq!(made(&project, "--offline"), ["project: script", "finish"]);
-    assert_eq!(inside(&project, TOTAL), "10 2\n");
+    assert_eq!(steps_run(&project, "--offline"), ["project: script", "finish"]);
+    assert_eq!(run_in_image(&project, TOTAL), "10 2\n");
     project.write("checkpoints/step-1.pt", "weights");
-    assert!(made(&project, "--locked").is_empty());
+    assert!(steps_run(&project, "--locked").is_empty());
     project.write("trainer/fast.pyx", "def total(int n):\n    return n\n");
-    assert!(made(&project, "--offline").contains(&"project-wheel: script".into()));
-    assert_eq!(inside(&project, TOTAL), "4 2\n");
+    assert!(steps_run(&project, "--offline").contains(&"project-wheel: script".into()));
+    assert_eq!(run_in_image(&project, TOTAL), "4 2\n");
 
     let image = project.imgbuild("make app --format oci").succeeds();
-    let stranger = Project::empty().with_unprivileged_user();
+    let other_user = Project::empty().with_unprivileged_user();
     project
-        .imgbuild(&format!("bundle app -o {}", stranger.path("app.bundle").display()))
+        .imgbuild(&format!("bundle app -o {}", other_user.path("app.bundle").display()))
         .succeeds();
     assert_eq!(
-        stranger.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
+        other_user.sh("unshare -Urn imgbuild make app.bundle --offline --format oci").succeeds(),
         image
     );
 }
@@ -74,7 +74,7 @@ setuptools.setup(name='lab', version=VERSION, packages=['lab'], install_requires
 
 #[test]
 fn a_uv_lock_is_followed_exactly() {
-    let project = Project::sharing();
+    let project = Project::with_shared_store();
     let greeter = write_greeter(&project).replace("git+", "");
     let pyproject = format!(
         "[project]\nname = 'lab'\nversion = '1'\nrequires-python = '>=3.11'\ndependencies = ['hydra-core', 'greeter', 'setuptools']
@@ -92,18 +92,18 @@ fn a_uv_lock_is_followed_exactly() {
     project.sh("git -C greeter branch -f work HEAD").succeeds();
     project.write("specs/app.lock", &*PYTHON_LOCK).imgbuild("init app").succeeds();
     let installed =
-        inside(&project, "python -c 'import lab'; pip list --format=freeze").to_lowercase();
+        run_in_image(&project, "python -c 'import lab'; pip list --format=freeze").to_lowercase();
     let exported = project.sh(&format!("{uv} export --frozen --no-dev --no-hashes --no-annotate --no-header -o uv/list; grep == uv/list")).succeeds();
     assert!(exported.contains("packaging==24.1"));
     for line in exported.lines().chain(["greeter==0.3.0"]) {
-        assert!(installed.lines().any(|have| have == line), "{line} is not in {installed}");
+        assert!(installed.lines().any(|package| package == line), "{line} is not in {installed}");
     }
     assert!(!installed.contains("iniconfig"));
 }
 
 #[test]
 fn an_environment_file_builds_its_pip_list_and_is_activated_when_the_image_runs() {
-    let project = Project::sharing().with_apptainer(APPTAINERS[0]);
+    let project = Project::with_shared_store().with_apptainer(APPTAINERS[0]);
     write_trainer(&project);
     let environment = "dependencies:\n- python=3.12\n- udunits2\n- pywin32  # [win]\n- pip:\n  - docopt\n  - -e .\n";
     project

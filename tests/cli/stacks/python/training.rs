@@ -7,7 +7,7 @@ use crate::harness::{Project, Run};
 const GUIDE: &str = include_str!("../../../../docs/python.md");
 
 fn project_with(requirements: &str) -> Project {
-    let project = Project::sharing().with_apptainer(APPTAINERS[1]);
+    let project = Project::with_shared_store().with_apptainer(APPTAINERS[1]);
     write_trainer(&project);
     let greeter = write_greeter(&project);
     project.write("requirements.txt", format!("{requirements}\n{greeter}\n-e .\n"));
@@ -17,13 +17,13 @@ fn project_with(requirements: &str) -> Project {
 
 /// The block of the guide that starts with a comment of this file's name.
 fn from_guide(name: &str) -> &'static str {
-    let blocks =
+    let mut blocks =
         GUIDE.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1);
-    blocks.into_iter().find(|block| block.starts_with(&format!("# {name}\n"))).unwrap()
+    blocks.find(|block| block.starts_with(&format!("# {name}\n"))).unwrap()
 }
 
 #[test]
-fn deepspeed_and_mpi4py_are_locked_with_their_recipes_and_a_compiler_of_torch_s_cuda() {
+fn deepspeed_and_mpi4py_are_locked_with_their_recipes_and_an_nvcc_that_matches_torch() {
     let project = project_with(from_guide("requirements.txt").trim_end().trim_end_matches("-e ."));
     let steps = project.imgbuild("plan app").succeeds();
     for step in
@@ -35,13 +35,14 @@ fn deepspeed_and_mpi4py_are_locked_with_their_recipes_and_a_compiler_of_torch_s_
     let picked = project.sh("echo deepspeed | uv pip compile -q --system-certs --no-cache --no-deps --no-annotate --no-header --python-version 3.11 -").succeeds();
     let version = picked.trim().strip_prefix("deepspeed==").unwrap();
     assert!(project.read("specs/app.lock").contains(&format!("vars.deepspeed = \"{version}\"")));
-    let release = |name| project.locked(name)[0].split('.').take(2).collect::<Vec<_>>().join(".");
+    let release =
+        |name| project.locked_versions(name)[0].split('.').take(2).collect::<Vec<_>>().join(".");
     assert_eq!(release("cuda-nvcc"), release("nvidia-cuda-runtime"));
 }
 
 #[test]
 #[ignore = "it downloads 3 GB and compiles DeepSpeed; `tests/run -- --ignored` runs it"]
-fn the_guide_s_project_trains() {
+fn the_project_in_the_guide_trains() {
     let project = project_with(from_guide("requirements.txt").trim_end().trim_end_matches("-e ."));
     project.write("train.py", from_guide("train.py"));
     let report =
@@ -50,8 +51,8 @@ fn the_guide_s_project_trains() {
     let (_, targets) = code.iter().find(|(path, _)| path.contains("fused_adam_op")).unwrap();
     assert!(targets.as_array().unwrap().contains(&"sm_80".into()));
     let run = "apptainer exec --bind /etc/ssl/certs --env HF_HOME=$PWD/checkpoints out/app-sm_80.sif python /opt/project/train.py";
-    let said = project.sh(run).succeeds();
+    let output = project.sh(run).succeeds();
     let losses: Vec<f32> =
-        said.lines().filter_map(|line| line.split_once("loss ")?.1.parse().ok()).collect();
-    assert!(losses.len() == 5 && losses[4] < losses[0], "{said}");
+        output.lines().filter_map(|line| line.split_once("loss ")?.1.parse().ok()).collect();
+    assert!(losses.len() == 5 && losses[4] < losses[0], "{output}");
 }

@@ -3,12 +3,12 @@
 use crate::harness::{Project, Run};
 
 #[test]
-fn nothing_of_the_host_s_python_or_compilers_gets_in() {
+fn python_and_compiler_settings_of_the_host_stay_out() {
     let project = Project::with_python();
     for folder in [".local/lib/python3.11/site-packages", "elsewhere"] {
         project.write(&format!("{folder}/toy.py"), "WORD = 'host'");
     }
-    let ask = |start: &str| {
+    let run = |start: &str| {
         let code = "import os, toy; print(toy.WORD, *map(os.environ.get, ['CC', 'NCCL_DEBUG']))";
         project
             .sh(&format!(
@@ -16,39 +16,39 @@ fn nothing_of_the_host_s_python_or_compilers_gets_in() {
             ))
             .succeeds()
     };
-    assert_eq!(ask("apptainer exec python.sif"), "host craycc INFO\n");
-    assert_eq!(ask("PYTHONPATH=elsewhere imgbuild run python.sif --"), "built None INFO\n");
+    assert_eq!(run("apptainer exec python.sif"), "host craycc INFO\n");
+    assert_eq!(run("PYTHONPATH=elsewhere imgbuild run python.sif --"), "built None INFO\n");
     assert_eq!(
-        ask("APPTAINERENV_CC=cc imgbuild run python.sif --env PYTHONPATH=elsewhere --"),
+        run("APPTAINERENV_CC=cc imgbuild run python.sif --env PYTHONPATH=elsewhere --"),
         "host cc INFO\n"
     );
 }
 
 #[test]
-fn a_checkout_s_python_runs_over_the_image_s_compiled_and_generated_files() {
+fn a_checkout_runs_with_the_compiled_and_generated_files_of_the_image() {
     let project = Project::with_python().with_toy();
     project.sh("sed -i s/built/edited/ toy/src/toy/__init__.py; echo stale > toy/src/toy/native.so; touch toy/src/toy/added.py
         git init -q toy; echo generated.py > toy/.gitignore; echo stale > toy/src/toy/generated.py").succeeds();
     let code = "import toy.added, toy.data; print(toy.WORD, open(toy.data.__path__[0] + '/table').read(), end='')";
-    let ask = || {
+    let run = || {
         project
             .sh(&format!(
                 "cd toy/src; imgbuild run ../../python.sif --dev toy=.. -- python -c \"{code}\""
             ))
             .outcome()
     };
-    let ran = ask();
-    assert_eq!((&*ran.stdout, &*ran.stderr), ("edited 7\n", ""));
+    let outcome = run();
+    assert_eq!((&*outcome.stdout, &*outcome.stderr), ("edited 7\n", ""));
 
     project
         .sh("echo // >> toy/native.c; sed -i s/edited/again/ toy/src/toy/__init__.py")
         .succeeds();
-    let ran = ask();
-    assert_eq!(ran.stdout, "again 7\n");
+    let outcome = run();
+    assert_eq!(outcome.stdout, "again 7\n");
     assert!(
-        ran.stderr.contains("compiled from other sources than the checkout's: `native.c`"),
+        outcome.stderr.contains("compiled from other sources than the checkout's: `native.c`"),
         "{}",
-        ran.stderr
+        outcome.stderr
     );
 
     project.write("other/zmq/__init__.py", "").write("other/absent/__init__.py", "");

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use crate::harness::peers::APPTAINERS;
-use crate::harness::{Project, Run, SHARED};
+use crate::harness::{Project, Run, SHARED_FOLDER};
 
 /// A package with a compiled module and a generated one, as a checkout has it.
 const TOY: [(&str, &str); 3] = [
@@ -23,7 +23,7 @@ const TOY: [(&str, &str); 3] = [
 
 /// A SIF with the catalogue's Python, MPICH, mpi4py and Jupyter, and with `toy`.
 static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
-    let project = Project::sharing().with_toy();
+    let project = Project::with_shared_store().with_toy();
     project.layer("toy", "needs = ['python', 'mpich']\nsupplies = ['pypi:toy==1']\nsources.toy.path = '../toy'
         build.conda = ['gcc_linux-64=13']\nbuild.run = '''
         cd toy; $CC -shared -fPIC -I/opt/env/include/python3.11 native.c -o src/toy/native.so
@@ -34,8 +34,10 @@ static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
         "base = 'debian-13'\nlayers = ['jupyter', 'mpi4py', 'toy']
         override.mpi4py.build.env.CFLAGS = '-O0'",
     );
-    project.imgbuild(&format!("make python --format sif -o '{}'", SHARED.display())).succeeds();
-    SHARED.join("python.sif")
+    project
+        .imgbuild(&format!("make python --format sif -o '{}'", SHARED_FOLDER.display()))
+        .succeeds();
+    SHARED_FOLDER.join("python.sif")
 });
 
 impl Project {
@@ -46,7 +48,7 @@ impl Project {
         self
     }
 
-    /// With `python.sif`.
+    /// A project with `python.sif`.
     fn with_python() -> Self {
         let project = Self::empty().with_apptainer(APPTAINERS[0]);
         std::os::unix::fs::symlink(&*PYTHON, project.path("python.sif")).unwrap();

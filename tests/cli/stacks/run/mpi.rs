@@ -5,7 +5,7 @@ use crate::harness::slurm::{SUBMIT, Slurm, sorted_lines};
 use crate::harness::{Project, Run};
 
 #[test]
-fn a_written_script_sums_over_two_nodes_with_the_host_s_mpich() {
+fn a_job_script_sums_over_two_nodes_with_the_host_mpich() {
     let project = Project::with_python();
     let _slurm = Slurm::start_for(&project);
     let mpich = installed("mpich").with_file_name("lib");

@@ -74,10 +74,10 @@ fn what_is_damaged_gives_a_finding_or_an_error_and_never_a_crash() {
     {
         let mut damaged = sif.clone();
         damaged[at] ^= 0xa5;
-        let ran = project
+        let outcome = project
             .write("bad.sif", damaged)
             .sh("ulimit -v 4000000; timeout 60 imgbuild check bad.sif")
             .outcome();
-        assert!([1, 2].contains(&ran.status), "{at}: {}", ran.stderr);
+        assert!([1, 2].contains(&outcome.status), "{at}: {}", outcome.stderr);
     }
 }

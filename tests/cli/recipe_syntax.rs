@@ -6,7 +6,7 @@ const LAYER: &str = "env.A = 'b'\n[build]\nper_gpu = true\nrun = '''\necho $GPU_
 const SPEC: &str = "base = 'oci:../base'\nlayers = ['a']\ngpus = ['gfx90a', 'sm_80']\n";
 
 #[test]
-fn marks_and_line_ends_change_no_byte_and_spellings_only_the_recipes_that_are_carried() {
+fn boms_and_line_ends_change_no_byte_and_other_spellings_change_only_the_carried_recipes() {
     let project = Project::new();
     let save = |edit: &dyn Fn(&str) -> String| {
         project.write("specs/app.toml", edit(SPEC)).layer("a", &edit(LAYER));

@@ -4,7 +4,7 @@ use crate::harness::peers::APPTAINERS;
 use crate::harness::registry::CONTAINERS;
 use crate::harness::{Project, Run};
 
-pub const ODD: [&str; 9] = [
+const AWKWARD_ARGUMENTS: [&str; 9] = [
     "two words",
     "it's \"so\"",
     "$HOME `id` $(id)",
@@ -17,16 +17,21 @@ pub const ODD: [&str; 9] = [
 ];
 const SHOW: &str = r#"sh -c 'printf "[%s]" "$VALUE" "$(cat "/in $FOLDER/file")" "$@"' -"#;
 
-/// `start` is a command that ends in the options of `run`. Its output must have all of [`ODD`] unchanged.
-pub fn assert_words_arrive(project: &Project, start: impl Fn(&str) -> String) {
+/// `start` makes a command from the options of `run`. That command must print all of [`AWKWARD_ARGUMENTS`] unchanged.
+pub fn assert_arguments_arrive(project: &Project, start: impl Fn(&str) -> String) {
     let folder = "a b,'c\"$d:e";
-    let value = ODD.concat();
+    let value = AWKWARD_ARGUMENTS.concat();
     project.write(&format!("{folder}/file"), "bound");
     let options = r#"--env "VALUE=$value" --env FOLDER --bind "$FOLDER:/in $FOLDER:ro""#;
     let mut command = project.sh(&start(&format!("{options} -- {SHOW} \"$@\"")));
-    let said = command.arg("-").args(ODD).env("value", &value).env("FOLDER", folder).succeeds();
-    let expected = [&*value, "bound"].into_iter().chain(ODD).map(|it| format!("[{it}]"));
-    assert_eq!(said, String::from_iter(expected));
+    let output = command
+        .arg("-")
+        .args(AWKWARD_ARGUMENTS)
+        .env("value", &value)
+        .env("FOLDER", folder)
+        .succeeds();
+    let expected = format!("[{value}][bound][{}]", AWKWARD_ARGUMENTS.join("]["));
+    assert_eq!(output, expected);
 }
 
 fn assert_signals_and_status_pass(project: &Project, run: &str) {
@@ -39,15 +44,15 @@ fn assert_signals_and_status_pass(project: &Project, run: &str) {
 }
 
 #[test]
-fn words_signals_and_statuses_pass_through_apptainer() {
+fn arguments_signals_and_statuses_pass_through_apptainer() {
     for version in APPTAINERS {
         let project = Project::with_app("cmd = ['echo', '$own']").with_apptainer(version);
         project.sh(r#"cp out/app.sif 'my "image", $1:x.sif'"#).succeeds();
-        assert_words_arrive(&project, |rest| format!("imgbuild run my*.sif {rest}"));
-        assert_words_arrive(&project, |rest| {
+        assert_arguments_arrive(&project, |rest| format!("imgbuild run my*.sif {rest}"));
+        assert_arguments_arrive(&project, |rest| {
             format!("imgbuild run app --runtime singularity {rest}")
         });
-        assert_words_arrive(&project, |rest| {
+        assert_arguments_arrive(&project, |rest| {
             format!("imgbuild run app --dry-run {rest} > pasted; sh pasted")
         });
         assert_signals_and_status_pass(&project, "imgbuild run app");
@@ -56,7 +61,7 @@ fn words_signals_and_statuses_pass_through_apptainer() {
 }
 
 #[test]
-fn words_signals_and_statuses_pass_through_podman() {
+fn arguments_signals_and_statuses_pass_through_podman() {
     let project = Project::with_app("entrypoint = ['echo', 'entry']");
     let real = project.sh(&format!("{CONTAINERS}\nmkdir -p .config/containers; cp policy.json .config/containers; echo $(command -v podman) $storage")).succeeds();
     let settings =
@@ -73,7 +78,7 @@ fn words_signals_and_statuses_pass_through_podman() {
         "imgbuild run app --runtime podman --runtime-option={}",
         limits.join(" --runtime-option=")
     );
-    assert_words_arrive(&project, |rest| format!("{run} {rest}"));
+    assert_arguments_arrive(&project, |rest| format!("{run} {rest}"));
     assert_signals_and_status_pass(&project, &run);
     assert_eq!(project.sh(&run).succeeds(), "entry\n");
 

@@ -11,7 +11,7 @@ use crate::harness::peers::{self, assert_same_tree};
 use crate::harness::{Project, Run, sha256};
 
 #[derive(Clone, Debug)]
-struct Item {
+struct TarEntry {
     path: String,
     kind: EntryType,
     mode: u32,
@@ -20,8 +20,8 @@ struct Item {
     owner: u64,
 }
 
-fn item(path: &str, kind: EntryType, link: &str) -> Item {
-    Item {
+fn tar_entry(path: &str, kind: EntryType, link: &str) -> TarEntry {
+    TarEntry {
         path: path.into(),
         kind,
         mode: 0o755,
@@ -31,21 +31,22 @@ fn item(path: &str, kind: EntryType, link: &str) -> Item {
     }
 }
 
-fn tar(items: &[Item]) -> Vec<u8> {
+fn tar(entries: &[TarEntry]) -> Vec<u8> {
     let mut tar = tar::Builder::new(Vec::new());
-    for (number, item) in items.iter().enumerate() {
+    for (number, entry) in entries.iter().enumerate() {
         let mut header = tar::Header::new_gnu();
-        header.as_old_mut().name[..item.path.len()].copy_from_slice(item.path.as_bytes());
-        header.set_link_name_literal(&item.link).unwrap();
-        header.set_entry_type(item.kind);
-        header.set_mode(item.mode);
-        header.set_uid(item.owner);
-        header.set_gid(item.owner / 6);
+        header.as_old_mut().name[..entry.path.len()].copy_from_slice(entry.path.as_bytes());
+        header.set_link_name_literal(&entry.link).unwrap();
+        header.set_entry_type(entry.kind);
+        header.set_mode(entry.mode);
+        header.set_uid(entry.owner);
+        header.set_gid(entry.owner / 6);
         header.set_mtime(1_000_000 + number as u64);
-        header.set_size(item.size as u64);
+        header.set_size(entry.size as u64);
         header.set_cksum();
-        let text = sha256(format!("{items:?} {number}"));
-        tar.append(&header, &text.bytes().cycle().take(item.size).collect::<Vec<_>>()[..]).unwrap();
+        let text = sha256(format!("{entries:?} {number}"));
+        tar.append(&header, &text.bytes().cycle().take(entry.size).collect::<Vec<_>>()[..])
+            .unwrap();
     }
     tar.into_inner().unwrap()
 }
@@ -63,8 +64,8 @@ fn write_index(project: &Project, mut entry: Value) {
 }
 
 /// Writes the layout `image/`, and returns its manifest's descriptor.
-fn write_image(project: &Project, layers: &[Vec<Item>]) -> Value {
-    let tars: Vec<_> = layers.iter().map(|items| tar(items)).collect();
+fn write_image(project: &Project, layers: &[Vec<TarEntry>]) -> Value {
+    let tars: Vec<_> = layers.iter().map(|entries| tar(entries)).collect();
     let diff_ids: Vec<_> = tars.iter().map(|tar| format!("sha256:{}", sha256(tar))).collect();
     let config = json!({ "architecture": "amd64", "os": "linux", "rootfs": { "type": "layers", "diff_ids": diff_ids } });
     let gzip = |tar: &Vec<u8>| {
@@ -83,23 +84,23 @@ fn write_image(project: &Project, layers: &[Vec<Item>]) -> Value {
     descriptor
 }
 
-fn any_item() -> impl Strategy<Value = Item> {
+fn any_entry() -> impl Strategy<Value = TarEntry> {
     let path = || "[abc](/[ab]){0,2}";
     let mode = prop::sample::select(vec![0o755, 0o644, 0o700, 0, 0o4711, 0o1777]);
     let size = prop::sample::select(vec![0, 1, 700, 131_072, 300_000]);
     let kind = prop_oneof![
-        4 => (path(), size).prop_map(|(path, size)| Item { size, ..item(&path, EntryType::Regular, "") }),
-        4 => path().prop_map(|path| item(&path, EntryType::Directory, "")),
-        2 => (path(), "(/|\\.\\./|\\.\\./\\.\\./)?[abc](/[ab])?").prop_map(|(path, to)| item(&path, EntryType::Symlink, &to)),
-        2 => (path(), path()).prop_map(|(path, to)| item(&path, EntryType::Link, &to)),
-        1 => path().prop_map(|path| item(&path, EntryType::Fifo, "")),
-        3 => "([abc]/)?([ab]/)?\\.wh\\.([ab]|\\.wh\\.\\.opq)".prop_map(|path| Item { size: 0, ..item(&path, EntryType::Regular, "") }),
+        4 => (path(), size).prop_map(|(path, size)| TarEntry { size, ..tar_entry(&path, EntryType::Regular, "") }),
+        4 => path().prop_map(|path| tar_entry(&path, EntryType::Directory, "")),
+        2 => (path(), "(/|\\.\\./|\\.\\./\\.\\./)?[abc](/[ab])?").prop_map(|(path, to)| tar_entry(&path, EntryType::Symlink, &to)),
+        2 => (path(), path()).prop_map(|(path, to)| tar_entry(&path, EntryType::Link, &to)),
+        1 => path().prop_map(|path| tar_entry(&path, EntryType::Fifo, "")),
+        3 => "([abc]/)?([ab]/)?\\.wh\\.([ab]|\\.wh\\.\\.opq)".prop_map(|path| TarEntry { size: 0, ..tar_entry(&path, EntryType::Regular, "") }),
     ];
-    (kind, mode).prop_map(|(item, mode)| Item { mode, ..item })
+    (kind, mode).prop_map(|(entry, mode)| TarEntry { mode, ..entry })
 }
 
 #[test]
-fn random_stacks_of_layers_give_umoci_s_tree() {
+fn random_stacks_of_blobs_give_the_same_tree_as_umoci() {
     let config = ProptestConfig {
         cases: 60,
         max_shrink_iters: 60,
@@ -107,10 +108,10 @@ fn random_stacks_of_layers_give_umoci_s_tree() {
         failure_persistence: None,
         ..ProptestConfig::default()
     };
-    let stacks = prop::collection::vec(prop::collection::vec(any_item(), 1..6), 1..5);
+    let stacks = prop::collection::vec(prop::collection::vec(any_entry(), 1..6), 1..5);
     let outcome = TestRunner::new(config).run(&stacks, |mut layers| {
         let project = Project::empty();
-        layers.last_mut().unwrap().push(item("always", EntryType::Regular, ""));
+        layers.last_mut().unwrap().push(tar_entry("always", EntryType::Regular, ""));
         write_image(&project, &layers);
         // A stack that umoci refuses, with a link to nothing say, has no right tree.
         prop_assume!(
@@ -157,7 +158,7 @@ fn every_form_of_one_image_gives_one_tree() {
 fn attestations_and_other_platforms_are_passed_over_and_owners_are_kept() {
     let project = Project::empty();
     let entry = |name, architecture: &str, os: &str| {
-        let owned = Item { owner: 42, ..item(name, EntryType::Regular, "") };
+        let owned = TarEntry { owner: 42, ..tar_entry(name, EntryType::Regular, "") };
         let mut descriptor = write_image(&project, &[vec![owned]]);
         descriptor["platform"] = json!({ "architecture": architecture, "os": os });
         descriptor
@@ -187,16 +188,21 @@ fn no_entry_writes_or_links_outside_the_root() {
     let host = Project::empty();
     let folder = host.write("victim", "precious").root.display().to_string();
     let hostile = vec![
-        item("up", EntryType::Symlink, "../../../../../../../../../../../.."),
-        item("there", EntryType::Symlink, &folder),
-        item("there/victim", EntryType::Regular, ""),
-        item(&format!("up{folder}/dropped"), EntryType::Regular, ""),
-        item(&format!("../../../../../../../../../..{folder}/climbed"), EntryType::Regular, ""),
-        item("linked", EntryType::Link, &format!("../..{folder}/victim")),
-        item("tmp", EntryType::Symlink, &folder),
-        item("usr/share", EntryType::Symlink, &folder),
+        tar_entry("up", EntryType::Symlink, "../../../../../../../../../../../.."),
+        tar_entry("there", EntryType::Symlink, &folder),
+        tar_entry("there/victim", EntryType::Regular, ""),
+        tar_entry(&format!("up{folder}/dropped"), EntryType::Regular, ""),
+        tar_entry(
+            &format!("../../../../../../../../../..{folder}/climbed"),
+            EntryType::Regular,
+            "",
+        ),
+        tar_entry("linked", EntryType::Link, &format!("../..{folder}/victim")),
+        tar_entry("tmp", EntryType::Symlink, &folder),
+        tar_entry("usr/share", EntryType::Symlink, &folder),
     ];
-    let deleting = vec![Item { size: 0, ..item("there/.wh.config.toml", EntryType::Regular, "") }];
+    let deleting =
+        vec![TarEntry { size: 0, ..tar_entry("there/.wh.config.toml", EntryType::Regular, "") }];
     write_image(&project, &[hostile, deleting]);
     project.write("specs/app.toml", "base = 'oci:../image'").make();
     assert!(
@@ -207,7 +213,7 @@ fn no_entry_writes_or_links_outside_the_root() {
     assert_ne!(project.cat("linked"), "precious");
     assert_eq!(host.sh("ls; cat victim").succeeds(), "config.toml\nvictim\nprecious");
 
-    write_image(&project, &[vec![item("stolen", EntryType::Link, "../../../../etc/passwd")]]);
+    write_image(&project, &[vec![tar_entry("stolen", EntryType::Link, "../../../../etc/passwd")]]);
     project.imgbuild("pull oci:image").fails(1, "a hard link to a file that is not there");
 }
 
@@ -216,7 +222,7 @@ fn many_files_need_no_temporary_folder_and_few_descriptors() {
     let project = Project::empty();
     let files = |layer| {
         (0..200)
-            .map(move |number| item(&format!("{layer}/{number}"), EntryType::Regular, ""))
+            .map(move |number| tar_entry(&format!("{layer}/{number}"), EntryType::Regular, ""))
             .collect()
     };
     write_image(&project, &(0..100).map(files).collect::<Vec<_>>());
@@ -229,7 +235,7 @@ fn many_files_need_no_temporary_folder_and_few_descriptors() {
 }
 
 #[test]
-fn enroot_s_files_start_the_image_with_its_environment() {
+fn the_files_for_enroot_start_the_image_with_its_environment() {
     let project = Project::new();
     project.spec("env = { PLAIN = 'a $b', ODD = '${HOME}' }\nworkdir = '/opt'\nentrypoint = ['sh', '-c', 'echo $ODD $PWD $1', '-']");
     project.imgbuild("make app --format sqsh").succeeds();
