@@ -44,7 +44,7 @@ fn a_url_stays_as_locked_until_it_is_updated() {
 }
 
 #[test]
-fn overrides_and_unlisted_targets_leave_the_spec_s_lock_alone() {
+fn overrides_and_unlisted_targets_leave_the_main_lock_alone() {
     let project = Project::new();
     project.write("one/file", "1").write("two/file", "2");
     project
@@ -84,7 +84,7 @@ fn a_lock_that_cannot_be_read_is_kept() {
 }
 
 #[test]
-fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
+fn an_unlisted_target_follows_updates_of_the_main_lock() {
     let project = Project::new();
     project.spec(&format!(
         "sources.s.url = 'file://{}'\nbuild.run = 'cp s/file /'",
@@ -94,4 +94,19 @@ fn an_unlisted_target_follows_updates_of_the_spec_s_lock() {
         project.write("file", round).imgbuild("lock app --update").succeeds();
         assert_eq!(project.imgbuild("shell app --gpu sm_90 -- cat /file").succeeds(), round);
     }
+}
+
+#[test]
+fn every_shipped_spec_has_a_current_lock_or_says_that_it_was_never_built() {
+    let project = Project::empty();
+    let listing = project.imgbuild("list --json").json();
+    for spec in listing["specs"].as_array().unwrap() {
+        let mut plan = project.imgbuild(&format!("plan {} --locked --offline", spec["name"]));
+        if spec["status"].as_str().unwrap().contains("never built in full") {
+            plan.fails(2, "the spec has none");
+        } else {
+            plan.succeeds();
+        }
+    }
+    assert!(listing["layers"].as_array().unwrap().iter().all(|layer| layer["error"].is_null()));
 }
