@@ -33,7 +33,7 @@ impl Doctor {
 impl Display for DoctorResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut rows = Vec::new();
-        for Probe { name, found, remedy, .. } in &self.symptoms {
+        for Probe { name, found, remedy, .. } in &self.probes {
             let verdict = if remedy.is_some() { "lacks" } else { "ok" };
             rows.push([verdict.into(), name.clone(), found.clone()]);
             if let Some(remedy) = remedy {

@@ -27,5 +27,5 @@ impl Location {
 }
 
 pub fn is_layout(path: &Path) -> bool {
-    path.join(layout::MARKER.0).is_file()
+    path.join(layout::MARKER).is_file()
 }

@@ -11,7 +11,7 @@ use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::base::shell_quoting::quote_if_needed;
 use crate::base::target::Target;
-use crate::format::oci::{Index, layout};
+use crate::format::oci::{index, layout};
 use crate::format::sif;
 use crate::recipe::spec::Runtime;
 use crate::system::project::FoundSpec;
@@ -165,8 +165,8 @@ fn known_targets() -> impl Iterator<Item = Target> {
 /// The digest of the image in a layout or in one of our SIFs.
 fn manifest_digest(path: &Path) -> Option<Digest> {
     if path.is_dir() {
-        let index = std::fs::read(path.join(layout::INDEX)).ok()?;
-        return Some(Index::entries_of(Some(&index)).ok()?.first()?.digest);
+        let json = std::fs::read(path.join(layout::INDEX)).ok()?;
+        return index::digest(index::parse(&json).ok()?.first()?).ok();
     }
     Some(sif::describe(&mut std::fs::File::open(path).ok()?).ok()?.image?.digest())
 }

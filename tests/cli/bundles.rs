@@ -9,7 +9,7 @@ fn a_bundle_is_all_that_an_offline_machine_needs() {
     let home = Project::new();
     let outside = Project::empty();
     let registry = Registry::start();
-    let server = Server::of_folder(home.write("www/file", "url\n").path("www"));
+    let server = Server::from_folder(home.write("www/file", "url\n").path("www"));
     home.write("checkout/file", "folder\n")
         .write("layers/a/patch", "patch\n")
         .sh("ln -s a//b/./ checkout/link")

@@ -155,7 +155,7 @@ fn a_base_with_musl_or_an_old_glibc_runs_on_its_own_library() {
 #[test]
 fn a_file_that_has_left_its_server_comes_from_the_store_a_bundle_or_a_cache() {
     let project = Project::new();
-    let server = Server::of_folder(project.write("www/file", "text").path("www"));
+    let server = Server::from_folder(project.write("www/file", "text").path("www"));
     project.spec(&format!("sources.s.url = '{}/file'\nbuild.run = 'cp s/file /'", server.url));
     let made = project.imgbuild("make app --cache team --cache-write").succeeds();
     project.sh("imgbuild bundle app; rm www/file").succeeds();

@@ -16,8 +16,9 @@ struct Channel {
 impl Channel {
     fn new() -> Self {
         let project = Project::new();
-        let server =
-            Server::of_folder(project.write("channel/noarch/repodata.json", "{}").path("channel"));
+        let server = Server::from_folder(
+            project.write("channel/noarch/repodata.json", "{}").path("channel"),
+        );
         project.configure(&format!("mirrors.conda-forge = '{}'", server.url));
         let mut channel = Self { project, server, packages: json!({}) };
         channel.add("lib", "1", &[], "");

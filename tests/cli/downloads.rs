@@ -136,7 +136,7 @@ fn downloads_run_in_parallel() {
 fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed() {
     let project = Project::new();
     let server =
-        Server::of_folder(project.write("www/near", "1").write("www/far", "2").path("www"));
+        Server::from_folder(project.write("www/near", "1").write("www/far", "2").path("www"));
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     project.layer(
         "long",

@@ -23,7 +23,8 @@ const CHECK_FILES: &str = "imgbuild cache check
 /// A project with a download, steps that run side by side, and a test.
 fn busy_project() -> (Project, Server, String) {
     let project = Project::new();
-    let server = Server::of_folder(project.write("www/file", "text\n".repeat(400_000)).path("www"));
+    let server =
+        Server::from_folder(project.write("www/file", "text\n".repeat(400_000)).path("www"));
     project
         .layer("a", &format!("sources.s.url = '{}/file'\nbuild.run = 'cp s/file /a'", server.url));
     project.layer(

@@ -32,7 +32,7 @@ fn locked_refuses_every_change_and_make_takes_it() {
 #[test]
 fn a_url_stays_as_locked_until_it_is_updated() {
     let project = Project::new();
-    let server = Server::of_folder(project.write("www/file", "1").path("www"));
+    let server = Server::from_folder(project.write("www/file", "1").path("www"));
     project
         .spec(&format!("sources.code.url = '{}/file'\nbuild.run = 'cp code/file /'", server.url))
         .make();

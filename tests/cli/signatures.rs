@@ -63,6 +63,13 @@ fn the_publish_script_publishes_only_what_builds_the_same_twice() {
 }
 
 #[test]
+fn a_second_push_adds_no_second_signature() {
+    let push = "imgbuild push app docker://$at/app --key cosign.key >&2";
+    let script = format!("{push}; {push}; verify --key cosign.pub $at/app");
+    assert_eq!(Signer::new().sh(&script).json().as_array().unwrap().len(), 1);
+}
+
+#[test]
 fn cosign_verifies_what_we_sign_and_we_verify_what_it_signs() {
     let signer = Signer::new();
     signer.sh("imgbuild push app docker://$at/ours --key cosign.key; imgbuild push app oras://$at/sifs --key other.key

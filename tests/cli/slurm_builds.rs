@@ -13,7 +13,7 @@ running() {
 
 fn three_variants() -> (Project, Server) {
     let project = Project::new();
-    let server = Server::of_folder(project.write("www/data", "downloaded").path("www"));
+    let server = Server::from_folder(project.write("www/data", "downloaded").path("www"));
     project.layer(
         "data",
         &format!("sources.data.url = '{}/data'\nbuild.run = 'cp data/data /'", server.url),

@@ -30,7 +30,7 @@ fn archives_lose_their_one_top_folder_and_other_files_stay_whole() {
         tar -cf t v1; cp t ../www/a.tar
         gzip < t | tee ../www/v1.0 > ../www/a.tar.gz; xz < t > ../www/a.tar.xz; busybox bzip2 < t > ../www/a.tar.bz2
         python3 -m zipfile -c ../www/a.zip v1; tar -C v1/sub -czf ../www/flat.tgz file").succeeds();
-    let server = Server::of_folder(project.path("www"));
+    let server = Server::from_folder(project.path("www"));
     let nested = ["a.tar", "a.tar.gz", "a.tar.xz", "a.tar.bz2", "a.zip", "v1.0"]
         .map(|name| (name, "sub/file"));
     for (name, inside) in nested.into_iter().chain([("flat.tgz", "file"), ("a b.txt", "a b.txt")]) {
@@ -47,7 +47,7 @@ fn archives_lose_their_one_top_folder_and_other_files_stay_whole() {
 #[test]
 fn a_stated_hash_is_checked_and_the_real_one_is_offered() {
     let project = Project::new();
-    let server = Server::of_folder(project.write("www/file", "real").path("www"));
+    let server = Server::from_folder(project.write("www/file", "real").path("www"));
     let spec = |hash| {
         format!("sources.code = {{ url = '{}/file', sha256 = '{hash}' }}\n{LIST}", server.url)
     };

@@ -1,15 +1,16 @@
 //! Where things lie in an OCI image layout.
 
 use anyhow::Result;
+pub use oci_spec::image::ANNOTATION_REF_NAME as TAG_ANNOTATION;
 
-use super::{Descriptor, Image, Index, Platform};
+use super::{Image, index};
 use crate::base::digest::Digest;
 
-/// The name and the content of the file that marks a folder as a layout.
-pub const MARKER: (&str, &str) = ("oci-layout", r#"{"imageLayoutVersion":"1.0.0"}"#);
+/// The file that marks a folder as a layout.
+pub const MARKER: &str = "oci-layout";
+pub const MARKER_CONTENT: &str = r#"{"imageLayoutVersion":"1.0.0"}"#;
 pub const INDEX: &str = "index.json";
 pub const BLOBS: &str = "blobs/sha256";
-pub const TAG_ANNOTATION: &str = "org.opencontainers.image.ref.name";
 
 pub fn blob(digest: Digest) -> String {
     format!("{BLOBS}/{}", digest.hex())
@@ -17,8 +18,5 @@ pub fn blob(digest: Digest) -> String {
 
 /// The index of a layout that holds `image` alone. umoci needs it to have a tag.
 pub fn index_for(image: &Image) -> Result<Vec<u8>> {
-    let annotations = [(TAG_ANNOTATION.into(), "latest".into())].into();
-    let manifest =
-        Descriptor { platform: Some(Platform::default()), annotations, ..image.descriptor() };
-    Ok(serde_json::to_vec(&Index::new(vec![manifest]))?)
+    index::to_json(vec![index::entry(&image.manifest_ref(), TAG_ANNOTATION, "latest")])
 }

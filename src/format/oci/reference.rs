@@ -60,7 +60,7 @@ impl FromStr for Reference {
     }
 }
 
-/// Says nothing of the text, which holds a secret.
+/// The error does not quote the text, which holds a secret.
 fn refuse_credentials(text: &str) -> Result<(), Diagnostic> {
     match text.rsplit_once('@') {
         Some((_, after)) if after.contains('/') => {
@@ -93,7 +93,7 @@ impl FromStr for Name {
         let is_hub =
             ["index.docker.io", "registry-1.docker.io", DOCKER_HUB].contains(&registry.as_str());
         let (repository, tag) =
-            rest.split_once(':').map_or((rest, None), |(it, tag)| (it, Some(tag)));
+            rest.split_once(':').map_or((rest, None), |(name, tag)| (name, Some(tag)));
 
         let is_alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
         let is_component = |part: &str| {
@@ -182,6 +182,12 @@ mod tests {
         ] {
             assert_eq!(short.parse::<Name>().unwrap().to_string(), full);
         }
+    }
+
+    #[test]
+    fn a_registry_may_be_an_ipv6_address_which_oci_spec_refuses() {
+        assert!("[::1]:5000/a".parse::<oci_client::Reference>().is_err());
+        assert_eq!("[::1]:5000/a".parse::<Name>().unwrap().registry, "[::1]:5000");
     }
 
     #[test]

@@ -9,9 +9,7 @@ use super::folder_or_tar::FolderOrTar;
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::format::compression;
-use crate::format::oci::{
-    CONFIG_TYPE, Descriptor, GZIP_LAYER_TYPE, Manifest, Name, PLAIN_LAYER_TYPE, layout,
-};
+use crate::format::oci::{BlobRef, MediaType, Name, layout, manifest, to_json};
 use crate::storage::store::Store;
 
 #[derive(Deserialize)]
@@ -47,14 +45,14 @@ pub fn describe(store: &Store, files: &mut FolderOrTar, tag: Option<&str>) -> Re
     for name in &image.layers {
         let mut blob = BufReader::new(files.open(name)?);
         let media_type = match blob.fill_buf()? {
-            start if start.starts_with(compression::GZIP) => GZIP_LAYER_TYPE.into(),
-            start if start.starts_with(compression::ZSTD) => format!("{PLAIN_LAYER_TYPE}+zstd"),
-            _ => PLAIN_LAYER_TYPE.into(),
+            start if start.starts_with(compression::GZIP) => MediaType::ImageLayerGzip,
+            start if start.starts_with(compression::ZSTD) => MediaType::ImageLayerZstd,
+            _ => MediaType::ImageLayer,
         };
         let (digest, size) = Digest::from_reader(blob)?;
         files.alias(name, &layout::blob(digest));
-        blobs.push(Descriptor::new(&media_type, digest, size));
+        blobs.push(BlobRef::new(media_type, digest, size).to_descriptor());
     }
-    let manifest = Manifest::new(Descriptor::of(CONFIG_TYPE, &config), blobs);
-    store.add_bytes(&serde_json::to_vec(&manifest)?)
+    let config = BlobRef::from_content(MediaType::ImageConfig, &config);
+    store.add_bytes(&to_json(&manifest::new(&config, blobs))?)
 }

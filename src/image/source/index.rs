@@ -1,12 +1,12 @@
 //! Finds the images that an index lists: by tag, by platform, and by GPU.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::{Artifact, Source};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::base::target::Target;
-use crate::format::oci::{Descriptor, INDEX_TYPES, Image, Index, Platform, label, layout};
+use crate::format::oci::{Descriptor, Image, index, label, layout, media_type};
 use crate::image::variant::Selector;
 use crate::storage::store::Store;
 
@@ -19,21 +19,21 @@ pub struct Candidate {
 }
 
 /// The digest of what a layout's index has under `tag`, or else of its one image.
-pub(super) fn find_tag(store: &Store, index: &[u8], tag: Option<&str>) -> Result<Digest> {
-    let mut entries = Index::entries_of(Some(index))?;
-    let tag_of = |entry: &Descriptor| entry.annotations.get(layout::TAG_ANNOTATION).cloned();
+pub(super) fn find_tag(store: &Store, json: &[u8], tag: Option<&str>) -> Result<Digest> {
+    let mut entries = index::parse(json)?;
+    let tag_of = |entry: &Descriptor| index::annotation(entry, layout::TAG_ANNOTATION).cloned();
     let tags: Vec<_> = entries.iter().filter_map(tag_of).collect();
     if let Some(tag) = tag {
         entries.retain(|entry| tag_of(entry).as_deref() == Some(tag));
         ensure!(!entries.is_empty(), Diagnostic::unknown("tag", tag, &tags));
     }
     match &entries[..] {
-        [first, rest @ ..] if rest.iter().all(|entry| entry.digest == first.digest) => {
-            Ok(first.digest)
+        [first, rest @ ..] if rest.iter().all(|entry| entry.digest() == first.digest()) => {
+            index::digest(first)
         }
         // These entries are the platforms or the variants of one image.
         [first, rest @ ..] if rest.iter().all(|entry| tag_of(entry) == tag_of(first)) => {
-            store.add_bytes(&serde_json::to_vec(&Index::new(entries))?)
+            store.add_bytes(&index::to_json(entries.iter().map(index::minimal_entry).collect())?)
         }
         _ => bail!(
             Diagnostic::bad_input(format!("it holds {} images", entries.len()))
@@ -46,32 +46,32 @@ impl Source<'_> {
     /// The images for x86-64 Linux: the first for each target. Attestations are skipped, since they
     /// name no real platform.
     pub fn candidates(&self) -> Result<Vec<Candidate>> {
-        let Some(root) = self.index(self.root)? else {
+        let Ok(mut pending) = index::parse(&self.read_json(self.root, true)?) else {
             let target = self.artifact(self.root)?.target();
             return Ok(vec![Candidate { digest: self.root, target }]);
         };
-        let mut pending = root.manifests;
         let mut indexes = 1;
         let mut candidates = Vec::<Candidate>::new();
         pending.reverse();
         while let Some(entry) = pending.pop() {
-            if entry.platform.as_ref().is_some_and(|platform| *platform != Platform::default()) {
+            if !index::is_for_our_platform(&entry) {
                 continue;
             }
-            if INDEX_TYPES.contains(&entry.media_type.as_str()) {
+            let digest = index::digest(&entry)?;
+            if media_type::is_index(entry.media_type()) {
                 indexes += 1;
                 ensure!(indexes <= MAX_INDEXES, "it has more than {MAX_INDEXES} indexes");
-                let nested = self.index(entry.digest)?.context("bad image index")?;
-                pending.extend(nested.manifests.into_iter().rev());
+                let nested = index::parse(&self.read_json(digest, true)?)?;
+                pending.extend(nested.into_iter().rev());
                 continue;
             }
             // An entry whose target this version does not know is skipped. It must not pass for an
             // image that needs no GPU.
             if let Ok(target) =
-                entry.annotations.get(label::TARGET).map(|target| target.parse()).transpose()
+                index::annotation(&entry, label::TARGET).map(|target| target.parse()).transpose()
                 && candidates.iter().all(|known| known.target != target)
             {
-                candidates.push(Candidate { digest: entry.digest, target });
+                candidates.push(Candidate { digest, target });
             }
         }
         ensure!(!candidates.is_empty(), Diagnostic::bad_input("it has no image for x86-64 Linux"));

@@ -13,8 +13,7 @@ use crate::base::digest::Digest;
 use crate::base::parallel::try_for_each_index;
 use crate::base::target::Target;
 use crate::format::oci::{
-    Blob, Descriptor, Image, Index, LocalFormat, Manifest, Platform, Reference, SIF_LAYER_TYPES,
-    label, layout,
+    Blob, BlobRef, Config, Image, LocalFormat, Manifest, Reference, layout, media_type,
 };
 use crate::net::fetch::Fetcher;
 use crate::net::registry::{Access, Repository};
@@ -40,7 +39,7 @@ pub enum Artifact {
     Image(Box<Image>),
     /// A SIF as it is, which `oras://` moves.
     Sif {
-        blob: Descriptor,
+        blob: BlobRef,
         target: Option<Target>,
     },
 }
@@ -93,7 +92,7 @@ impl<'a> Source<'a> {
                     FolderOrTar::archive(store, path)?
                 };
                 ensure!(
-                    files.has(layout::MARKER.0),
+                    files.has(layout::MARKER),
                     Diagnostic::bad_input(format!("`{}` is not an OCI layout", path.display()))
                         .hint("a layout has `oci-layout`, `index.json` and `blobs/` in it")
                 );
@@ -138,24 +137,19 @@ impl<'a> Source<'a> {
         Ok(json)
     }
 
-    fn index(&self, digest: Digest) -> Result<Option<Index>> {
-        Ok(serde_json::from_slice(&self.read_json(digest, true)?).ok())
-    }
-
     pub fn artifact(&self, digest: Digest) -> Result<Artifact> {
         let json = self.read_json(digest, true)?;
         let manifest = Manifest::parse(&json)?;
         if let [blob] = &manifest.layers[..]
-            && SIF_LAYER_TYPES.contains(&blob.media_type.as_str())
+            && media_type::is_sif(&blob.media_type)
         {
-            let target =
-                manifest.annotations.get(label::TARGET).and_then(|target| target.parse().ok());
+            let target = manifest.target.as_ref().and_then(|target| target.parse().ok());
             return Ok(Artifact::Sif { blob: blob.clone(), target });
         }
         let image = Image::parse(json, self.read_json(manifest.config.digest, false)?)?;
-        let Platform { architecture, os } = &image.config.platform;
+        let Config { architecture, os, .. } = &image.config;
         ensure!(
-            image.config.platform == Platform::default(),
+            image.config.is_for_our_platform(),
             Diagnostic::bad_input(format!("the image is for {os}/{architecture}"))
                 .hint("imgbuild works with linux/amd64")
         );
@@ -163,7 +157,7 @@ impl<'a> Source<'a> {
     }
 
     /// Brings a blob into the store.
-    pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
+    pub fn fetch(&self, blob: &BlobRef) -> Result<()> {
         match &self.backend {
             Backend::Registry(repository) => repository.fetch(blob),
             Backend::FolderOrTar(files) => {
@@ -192,7 +186,7 @@ impl<'a> Source<'a> {
     }
 
     /// A file that holds a blob, which is copied into the store only if it is not in a layout.
-    pub fn path_of(&self, blob: &Descriptor) -> Result<PathBuf> {
+    pub fn path_of(&self, blob: &BlobRef) -> Result<PathBuf> {
         if let Backend::FolderOrTar(files) = &self.backend
             && let Some(path) = files.path(&layout::blob(blob.digest))
         {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, Response};
-use reqwest::header::{CONTENT_RANGE, RANGE};
+use reqwest::header::{ACCEPT, CONTENT_RANGE, CONTENT_TYPE, RANGE};
 use url::Url;
 
 use super::http;
@@ -37,6 +37,14 @@ impl std::error::Error for NotFound {}
 pub trait RemoteFile: Send + Sync {
     /// Opens the file at `offset`, or at its start if the server cannot resume.
     fn open(&self, offset: u64) -> Result<Body<'_>, AttemptError>;
+}
+
+/// A page of a package index.
+pub struct Page {
+    /// The URL after any redirects, from which relative links count.
+    pub base: Url,
+    pub content_type: String,
+    pub text: String,
 }
 
 /// The bytes of a file from `offset` to its end.
@@ -101,10 +109,11 @@ impl<'a> Downloader<'a> {
     }
 
     /// Returns the base URL of a web page's links, and the page's text.
-    pub fn fetch_page(&self, url: &Url) -> Result<(Url, String)> {
+    pub fn fetch_page(&self, url: &Url, accept: &str) -> Result<Page> {
         self.check_offline(url)?;
         retry(&redacted(url), || {
-            let (_, response) = self.get(url, 0)?;
+            let (_, response) = self.get(url, 0, accept)?;
+            let content_type = http::header(&response, CONTENT_TYPE).unwrap_or_default().to_owned();
             let mut base = response.url().clone();
             // The page's links need the same credentials as the page.
             if base.origin() == url.origin() {
@@ -113,7 +122,7 @@ impl<'a> Downloader<'a> {
             }
             let mut page = Vec::new();
             response.take(MAX_PAGE_SIZE).read_to_end(&mut page).map_err(http::body_error)?;
-            Ok((base, String::from_utf8_lossy(&page).into()))
+            Ok(Page { base, content_type, text: String::from_utf8_lossy(&page).into() })
         })
     }
 
@@ -130,7 +139,7 @@ impl<'a> Downloader<'a> {
         if url.scheme() == "file" {
             return Ok(Body { offset: 0, reader: Box::new(open_local(url)?) });
         }
-        let (offset, response) = self.get(url, offset)?;
+        let (offset, response) = self.get(url, offset, "*/*")?;
         Ok(Body { offset, reader: Box::new(response) })
     }
 
@@ -159,8 +168,8 @@ impl<'a> Downloader<'a> {
     }
 
     /// Requests the bytes from `offset` on. Returns the offset at which the response really starts.
-    fn get(&self, url: &Url, offset: u64) -> Result<(u64, Response), AttemptError> {
-        let mut request = self.client(url)?.get(url.clone());
+    fn get(&self, url: &Url, offset: u64, accept: &str) -> Result<(u64, Response), AttemptError> {
+        let mut request = self.client(url)?.get(url.clone()).header(ACCEPT, accept);
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));
         }
@@ -172,7 +181,7 @@ impl<'a> Downloader<'a> {
             StatusCode::OK => Ok((0, response)),
             StatusCode::PARTIAL_CONTENT if starts_at_offset => Ok((offset, response)),
             StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE if offset > 0 => {
-                self.get(url, 0)
+                self.get(url, 0, accept)
             }
             // Object stores answer 403 for a file that they do not have.
             StatusCode::NOT_FOUND | StatusCode::GONE | StatusCode::FORBIDDEN => {

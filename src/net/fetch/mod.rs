@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use url::Url;
 
-pub use downloader::{Body, NotFound, RemoteFile};
+pub use downloader::{Body, NotFound, Page, RemoteFile};
 pub use mirrors::Mirrors;
 pub use reachability::RequiredUrls;
 pub use system_mirrors::debian_codename;
@@ -323,8 +323,8 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Returns the base URL of a web page's links, and the page's text.
-    pub fn fetch_page(&self, url: &Url) -> Result<(Url, String)> {
-        self.downloader.fetch_page(url)
+    pub fn fetch_page(&self, url: &Url, accept: &str) -> Result<Page> {
+        self.downloader.fetch_page(url, accept)
     }
 
     /// Fetches a file that changes over time, and so has no digest to check.

@@ -27,7 +27,9 @@ pub use upload::Upload;
 
 use crate::base::digest::Digest;
 use crate::base::parallel::{lock, try_for_each_index};
-use crate::format::oci::{Blob, Descriptor, MANIFEST_TYPES, MAX_JSON_SIZE, Name, check_json_size};
+use crate::format::oci::{
+    Blob, BlobRef, MAX_JSON_SIZE, MediaType, Name, check_json_size, media_type,
+};
 use crate::net::fetch::http::{self, READ_TIMEOUT};
 use crate::net::fetch::{Download, Fetcher, Origin};
 use crate::net::retry::{AttemptError, retry};
@@ -84,7 +86,7 @@ impl<'a> Repository<'a> {
         let url = session.endpoint.url(path);
         retry(&self.label(), || {
             let response = session.send(&url, |client, url| {
-                Ok(client.get(url).header(ACCEPT, MANIFEST_TYPES.join(", ")))
+                Ok(client.get(url).header(ACCEPT, media_type::accepted_manifests()))
             })?;
             match response.status() {
                 StatusCode::NOT_FOUND => Ok(None),
@@ -114,10 +116,10 @@ impl<'a> Repository<'a> {
     }
 
     /// Stores the exact bytes of a manifest or index under a tag or its digest.
-    pub fn put_manifest(&self, reference: &str, media_type: &str, json: &[u8]) -> Result<()> {
+    pub fn put_manifest(&self, reference: &str, media_type: &MediaType, json: &[u8]) -> Result<()> {
         let session = self.session()?;
         let path = format!("manifests/{reference}");
-        let media_type = HeaderValue::try_from(media_type)?;
+        let media_type = HeaderValue::try_from(media_type.as_ref())?;
         retry(&self.label(), || {
             let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
                 // A digest goes in the tag's place too. Otherwise oci-client panics if the response
@@ -134,7 +136,7 @@ impl<'a> Repository<'a> {
     }
 
     /// Brings a blob into the store.
-    pub fn fetch(&self, blob: &Descriptor) -> Result<()> {
+    pub fn fetch(&self, blob: &BlobRef) -> Result<()> {
         if self.is_stored(blob) { Ok(()) } else { self.fetcher.fetch_all(&[self.download(blob)?]) }
     }
 
@@ -150,12 +152,12 @@ impl<'a> Repository<'a> {
         self.fetcher.fetch_and_index(&downloads, blobs)
     }
 
-    fn is_stored(&self, blob: &Descriptor) -> bool {
+    fn is_stored(&self, blob: &BlobRef) -> bool {
         self.fetcher.store.has_blob(blob.digest, blob.size)
     }
 
     /// Describes the download of a blob. This connects to the registry, if nothing has yet.
-    fn download(&self, &Descriptor { digest, size, .. }: &Descriptor) -> Result<Download> {
+    fn download(&self, &BlobRef { digest, size, .. }: &BlobRef) -> Result<Download> {
         let session = self.session()?;
         let url = session.endpoint.url(&format!("blobs/{digest}"));
         Ok(Download {

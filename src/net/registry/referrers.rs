@@ -8,9 +8,7 @@ use reqwest::header::CONTENT_TYPE;
 use super::Repository;
 use super::refusal::Refusal;
 use crate::base::digest::Digest;
-use crate::format::oci::{
-    Descriptor, EMPTY_JSON, EMPTY_TYPE, INDEX_TYPE, Index, MANIFEST_TYPE, Manifest,
-};
+use crate::format::oci::{BlobRef, EMPTY_JSON, Manifest, MediaType, index, manifest, to_json};
 use crate::format::signature::{BUNDLE_TYPE, PublicKey};
 use crate::net::retry::retry;
 
@@ -21,37 +19,36 @@ impl Repository<'_> {
     /// Pushes `content` as an artifact that refers to the manifest `subject`.
     pub fn attach(
         &self,
-        subject: &Descriptor,
+        subject: &BlobRef,
         media_type: &str,
         content: &[u8],
         annotations: &[(&str, &str)],
     ) -> Result<()> {
         self.upload_bytes(EMPTY_JSON)?;
         self.upload_bytes(content)?;
-        let manifest = Manifest {
-            artifact_type: Some(media_type.into()),
-            subject: Some(Descriptor::new(&subject.media_type, subject.digest, subject.size)),
-            annotations: annotations
-                .iter()
-                .map(|&(name, value)| (name.into(), value.into()))
-                .collect(),
-            ..Manifest::new(
-                Descriptor::of(EMPTY_TYPE, EMPTY_JSON),
-                vec![Descriptor::of(media_type, content)],
-            )
-        };
-        let json = serde_json::to_vec(&manifest)?;
-        let Manifest { artifact_type, annotations, .. } = manifest;
-        let entry =
-            Descriptor { artifact_type, annotations, ..Descriptor::of(MANIFEST_TYPE, &json) };
-        if self.put_referrer(entry.digest, &json)? {
+        let config = BlobRef::from_content(MediaType::EmptyJSON, EMPTY_JSON);
+        let mut manifest =
+            manifest::new(&config, [BlobRef::from_content(media_type, content).to_descriptor()]);
+        let annotations = annotations.iter().map(|&(name, value)| (name.into(), value.into()));
+        manifest
+            .set_artifact_type(Some(media_type.into()))
+            .set_subject(Some(subject.to_descriptor()))
+            .set_annotations(Some(annotations.collect()));
+        let json = to_json(&manifest)?;
+        let referrer = BlobRef::from_content(MediaType::ImageManifest, &json);
+        if self.put_referrer(referrer.digest, &json)? {
             return Ok(());
         }
+
+        let mut entry = referrer.to_descriptor();
+        entry
+            .set_artifact_type(manifest.artifact_type().clone())
+            .set_annotations(manifest.annotations().clone());
         let tag = fallback_tag(subject.digest);
-        let mut entries = Index::entries_of(self.manifest(&tag)?.as_deref())?;
-        if entries.iter().all(|other| other.digest != entry.digest) {
+        let mut entries = index::parse_if_present(self.manifest(&tag)?.as_deref())?;
+        if entries.iter().all(|other| other.digest() != entry.digest()) {
             entries.push(entry);
-            self.put_manifest(&tag, INDEX_TYPE, &serde_json::to_vec(&Index::new(entries))?)?;
+            self.put_manifest(&tag, &MediaType::ImageIndex, &index::to_json(entries)?)?;
         }
         Ok(())
     }
@@ -63,7 +60,10 @@ impl Repository<'_> {
         let url = session.endpoint.url(&format!("manifests/{digest}"));
         retry(&self.label(), || {
             let response = session.send(&url, |client, url| {
-                Ok(client.put(url).header(CONTENT_TYPE, MANIFEST_TYPE).body(json.to_vec()))
+                Ok(client
+                    .put(url)
+                    .header(CONTENT_TYPE, MediaType::ImageManifest.as_ref())
+                    .body(json.to_vec()))
             })?;
             if !response.status().is_success() {
                 return Err(Refusal::from_response(response).into());
@@ -77,9 +77,9 @@ impl Repository<'_> {
         // cosign lists its bundles with the wrong artifact type, so each manifest is read.
         for referrer in self.referrers(subject)?.iter().rev().take(MAX_REFERRERS) {
             if let Some(json) = self.manifest(&referrer.to_string())?
-                && let Ok(manifest) = serde_json::from_slice::<Manifest>(&json)
+                && let Ok(manifest) = Manifest::parse(&json)
                 && let Some(bundle) = manifest.layers.first()
-                && bundle.media_type == BUNDLE_TYPE
+                && bundle.media_type.as_ref() == BUNDLE_TYPE
                 && key.has_signed(subject, &self.read_blob(bundle.digest)?)
             {
                 return Ok(true);
@@ -91,11 +91,11 @@ impl Repository<'_> {
     fn referrers(&self, subject: Digest) -> Result<Vec<Digest>> {
         // Registries refuse the API in many ways, so any failure leads to the fallback tag.
         let listed = self.get_json(&format!("referrers/{subject}")).ok().flatten();
-        let mut entries = Index::entries_of(listed.as_deref()).unwrap_or_default();
+        let mut entries = index::parse_if_present(listed.as_deref()).unwrap_or_default();
         if entries.is_empty() {
-            entries = Index::entries_of(self.manifest(&fallback_tag(subject))?.as_deref())?;
+            entries = index::parse_if_present(self.manifest(&fallback_tag(subject))?.as_deref())?;
         }
-        Ok(entries.iter().map(|entry| entry.digest).collect())
+        entries.iter().map(index::digest).collect()
     }
 }
 

@@ -15,7 +15,7 @@ const MIN_FREE_SPACE: u64 = 1 << 20;
 const OUT_OF_MEMORY: &str = "it was killed, most likely out of memory; raise `memory_per_job` under `[build]`, or pass fewer `--jobs`";
 
 /// Phrases that programs write to the log, and the hint for each group of them.
-const SYMPTOMS: [(&[&str], &str); 3] = [
+const KNOWN_ERRORS: [(&[&str], &str); 3] = [
     (
         &[
             "Could not resolve",
@@ -71,7 +71,7 @@ fn likely_cause(status: i32, tail: &str) -> Option<&'static str> {
     if status == 128 + libc::SIGKILL {
         return Some(OUT_OF_MEMORY);
     }
-    SYMPTOMS
+    KNOWN_ERRORS
         .iter()
         .find(|(phrases, _)| phrases.iter().any(|phrase| tail.contains(phrase)))
         .map(|&(_, hint)| hint)

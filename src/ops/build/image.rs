@@ -63,7 +63,7 @@ impl Build<'_> {
             diff_ids: blobs.iter().map(|blob| blob.diff_id).collect(),
         };
         let config = Config { created, runtime, rootfs, history, ..Config::default() };
-        Image::new(config, blobs.iter().map(|blob| blob.descriptor.clone()).collect())
+        Image::new(config, &blobs)
     }
 
     /// The size in bytes of the other GPUs' kernel files, which the variant at `index` does not ship.

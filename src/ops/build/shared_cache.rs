@@ -13,7 +13,7 @@ use super::{Build, Progress};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::format::oci::{
-    Descriptor, EMPTY_JSON, EMPTY_TYPE, MANIFEST_TYPE, Manifest, Name, Reference,
+    BlobRef, EMPTY_JSON, Manifest, MediaType, Name, Reference, manifest, to_json,
 };
 use crate::net::registry::{Access, Repository, Upload};
 use crate::ops::Context;
@@ -154,21 +154,15 @@ impl Backend<'_> {
                 // Some registries refuse a manifest with no layer.
                 if blobs.is_empty() {
                     from.add_bytes(EMPTY_JSON)?;
-                    blobs.push(Descriptor::of(EMPTY_TYPE, EMPTY_JSON));
+                    blobs.push(BlobRef::from_content(MediaType::EmptyJSON, EMPTY_JSON));
                 }
-                let manifest = Manifest::new(Descriptor::of(RESULT_TYPE, &result), blobs);
-                let uploads: Vec<_> = manifest
-                    .layers
-                    .iter()
-                    .chain([&manifest.config])
-                    .map(|blob| Upload::new(blob, from.blob_path(blob.digest)))
-                    .collect();
+                let config = BlobRef::from_content(RESULT_TYPE, &result);
+                let upload = |blob: &BlobRef| Upload::new(blob, from.blob_path(blob.digest));
+                let uploads: Vec<_> = blobs.iter().chain([&config]).map(upload).collect();
                 repository.upload(&uploads)?;
-                repository.put_manifest(
-                    &tag(key),
-                    MANIFEST_TYPE,
-                    &serde_json::to_vec(&manifest)?,
-                )?;
+                let json =
+                    to_json(&manifest::new(&config, blobs.iter().map(BlobRef::to_descriptor)))?;
+                repository.put_manifest(&tag(key), &MediaType::ImageManifest, &json)?;
             }
         }
         Ok(())
@@ -179,7 +173,7 @@ fn tag(key: CacheKey) -> String {
     format!("step-{}", key.0.hex())
 }
 
-fn copy_blob(blob: &Descriptor, from: &Store, to: &Store) -> Result<()> {
+fn copy_blob(blob: &BlobRef, from: &Store, to: &Store) -> Result<()> {
     to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?))
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 use super::{BuildDefaults, BundleManifest, FORMAT_VERSION};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::{Event, with_activity};
-use crate::format::oci::{Descriptor, MAX_JSON_SIZE};
+use crate::format::oci::{BlobRef, MAX_JSON_SIZE};
 use crate::ops::Context;
 use crate::storage::scratch::{self, WorkFolder};
 use crate::system::atomic_file;
@@ -71,7 +71,7 @@ fn extract(context: &Context<'_>, path: &Path, folder: &Path) -> Result<BundleMa
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
         if let Ok(digest) = name.strip_prefix("blobs") {
-            let blob = Descriptor::new("", digest.to_string_lossy().parse()?, entry.size());
+            let blob = BlobRef::new("", digest.to_string_lossy().parse()?, entry.size());
             context.store.add_blob(&blob, || Ok(entry))?;
             blobs += 1;
         } else if name.starts_with("project") || name.starts_with("sources") {

@@ -18,14 +18,15 @@ pub struct DoctorRequest {
 
 #[derive(Serialize)]
 pub struct DoctorResult {
-    pub symptoms: Vec<Probe>,
+    #[serde(rename = "symptoms")]
+    pub probes: Vec<Probe>,
     /// The path of the profile that was written.
     pub written: Option<String>,
 }
 
 impl DoctorResult {
     pub fn can_build(&self) -> bool {
-        self.symptoms.iter().all(|symptom| !symptom.is_essential || symptom.remedy.is_none())
+        self.probes.iter().all(|probe| !probe.is_essential || probe.remedy.is_none())
     }
 }
 
@@ -35,5 +36,5 @@ pub fn doctor(request: &DoctorRequest) -> Result<DoctorResult> {
         init::write_all([(path.into(), detect_site_profile()?.into())].into())?;
     }
     let site = find_site(request.site.as_deref().or(written.as_deref()))?.unwrap_or_default();
-    Ok(DoctorResult { symptoms: probe_machine(&Config::load()?, &site), written })
+    Ok(DoctorResult { probes: probe_machine(&Config::load()?, &site), written })
 }

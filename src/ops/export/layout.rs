@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::oci::{Config, Image, Index, Manifest, label, layout};
+use crate::format::oci::{Config, Image, Manifest, index, label, layout};
 use crate::storage::store::Store;
 use crate::system::atomic_file::{self, AtomicFile};
 use crate::system::host;
@@ -25,8 +25,7 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
         ))
         .hint("move it, or choose another folder with `-o`")
     );
-    let (marker, version) = layout::MARKER;
-    atomic_file::write(&folder.join(marker), version.as_bytes())?;
+    atomic_file::write(&folder.join(layout::MARKER), layout::MARKER_CONTENT.as_bytes())?;
     let mut wanted = BTreeSet::new();
     for json in [&image.config_json, &image.manifest_json] {
         let path = folder.join(layout::blob(Digest::from_content(json)));
@@ -57,14 +56,13 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
 fn is_replaceable(folder: &Path) -> Result<bool> {
     // The listing must come before the test for the marker: another builder may be starting the same layout.
     let is_empty = !folder.is_file() && atomic_file::list_finished(folder)?.is_empty();
-    let (marker, _) = layout::MARKER;
-    if !folder.join(marker).is_file() {
+    if !folder.join(layout::MARKER).is_file() {
         return Ok(is_empty);
     }
-    let index = host::read_if_present(&folder.join(layout::INDEX))?;
-    Ok(match &Index::entries_of(index.as_deref())?[..] {
+    let json = host::read_if_present(&folder.join(layout::INDEX))?;
+    Ok(match &index::parse_if_present(json.as_deref())?[..] {
         [] => true,
-        [only] => !is_from_other_tool(folder, only.digest),
+        [only] => !is_from_other_tool(folder, index::digest(only)?),
         _ => false,
     })
 }

@@ -52,7 +52,7 @@ pub fn write_spec(
     if !Path::new(".gitignore").exists() {
         files.insert(".gitignore".into(), b"/out/\n".into());
     }
-    Ok(NewSpec { name, files: write_all(files)?, discovery: discovery })
+    Ok(NewSpec { name, files: write_all(files)?, discovery })
 }
 
 /// Validates the name that was given, or else derives one from the current folder.
@@ -86,7 +86,7 @@ fn spec_text(
             write_key(&mut text, "extends", reference_from_specs_folder(spec))?;
         }
         SpecParent::Base(Some(base)) => {
-            write_key(&mut text, "base", reference_from_specs_folder(base))?
+            write_key(&mut text, "base", reference_from_specs_folder(base))?;
         }
         // A project brings its own Python, so it takes the default base without the default layers.
         SpecParent::Base(None) => {

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::oci::{Image, Index, LocalFormat, Manifest, Reference, layout};
+use crate::format::oci::{Image, LocalFormat, Manifest, Reference, index, layout};
 use crate::image::Source;
 use crate::image::variant::Selector;
 use crate::image::{Files, ScanMode};
@@ -40,11 +40,10 @@ impl RunnableImage {
 
     /// Opens a layout whose blobs are in the store already, and writes nothing there.
     pub fn from_stored_layout(store: &Path, path: &Path) -> Result<Self> {
-        let [entry] = &Index::entries_of(Some(&fs_err::read(path.join(layout::INDEX))?))?[..]
-        else {
+        let [entry] = &index::parse(&fs_err::read(path.join(layout::INDEX))?)?[..] else {
             bail!("it holds several images")
         };
-        let manifest = fs_err::read(path.join(layout::blob(entry.digest)))?;
+        let manifest = fs_err::read(path.join(layout::blob(index::digest(entry)?)))?;
         let config =
             fs_err::read(path.join(layout::blob(Manifest::parse(&manifest)?.config.digest)))?;
         Self::from_image(Image::parse(manifest, config)?, store, path)

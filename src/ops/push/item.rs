@@ -8,8 +8,7 @@ use crate::base::digest::Digest;
 use crate::base::event::Event;
 use crate::base::target::Target;
 use crate::format::oci::{
-    Descriptor, EMPTY_JSON, History, Image, MANIFEST_TYPE, Manifest, SIF_CONFIG_TYPE,
-    SIF_LAYER_TYPES, label,
+    BlobRef, EMPTY_JSON, History, Image, MediaType, label, manifest, media_type, to_json,
 };
 use crate::format::sbom;
 use crate::image::{Source, describe_sif};
@@ -19,7 +18,7 @@ use crate::recipe::plan;
 
 pub struct PushItem {
     pub target: Option<Target>,
-    pub manifest: Descriptor,
+    pub manifest: BlobRef,
     pub manifest_json: Vec<u8>,
     pub blobs: Vec<Upload>,
     pub sbom: Option<Vec<u8>>,
@@ -38,7 +37,7 @@ impl PushItem {
         }
         Ok(Self {
             target: image.target(),
-            manifest: image.descriptor(),
+            manifest: image.manifest_ref(),
             manifest_json: image.manifest_json.clone(),
             blobs,
             sbom: read_sbom(context, source, image)?,
@@ -50,19 +49,19 @@ impl PushItem {
         let description = describe_sif(path)?;
         let (digest, size) = Digest::from_reader(fs_err::File::open(path)?)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let annotations = [(label::TITLE.into(), name.into())].into();
-        let blob = Descriptor { annotations, ..Descriptor::new(SIF_LAYER_TYPES[0], digest, size) };
-        let mut manifest = Manifest::new(Descriptor::of(SIF_CONFIG_TYPE, EMPTY_JSON), vec![blob]);
+        let sif = BlobRef::new(media_type::SIF, digest, size);
+        let config = BlobRef::from_content(media_type::SIF_CONFIG, EMPTY_JSON);
+        let mut manifest =
+            manifest::new(&config, [sif.to_annotated_descriptor(label::TITLE, &name)]);
         let target = description.image.as_ref().and_then(Image::target);
         if let Some(target) = &target {
-            manifest.annotations.insert(label::TARGET.into(), target.to_string());
+            manifest.set_annotations(Some([(label::TARGET.into(), target.to_string())].into()));
         }
 
-        let config = context.store.blob_path(context.store.add_bytes(EMPTY_JSON)?);
-        let config = Upload::new(&manifest.config, config);
-        let blobs = vec![config, Upload { digest, size, path: path.into() }];
-        let manifest_json = serde_json::to_vec(&manifest)?;
-        let manifest = Descriptor::of(MANIFEST_TYPE, &manifest_json);
+        let config_path = context.store.blob_path(context.store.add_bytes(EMPTY_JSON)?);
+        let blobs = vec![Upload::new(&config, config_path), Upload::new(&sif, path.into())];
+        let manifest_json = to_json(&manifest)?;
+        let manifest = BlobRef::from_content(MediaType::ImageManifest, &manifest_json);
         Ok(Self { target, manifest, manifest_json, blobs, sbom: description.sbom })
     }
 }

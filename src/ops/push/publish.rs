@@ -10,7 +10,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::{Event, with_activity};
 use crate::format::oci::{
-    Descriptor, INDEX_TYPE, Index, Manifest, Name, Platform, SIF_CONFIG_TYPE, is_tag, label,
+    BlobRef, Descriptor, Manifest, MediaType, Name, index, is_tag, label, media_type,
 };
 use crate::format::sbom;
 use crate::format::signature::{self, PrivateKey};
@@ -68,11 +68,7 @@ pub fn publish(
             publisher.put_manifest(&tag, &item.manifest, &item.manifest_json, item.sbom.as_deref())
         })?;
         if let Some(target) = &item.target {
-            entries.push(Descriptor {
-                platform: Some(Platform::default()),
-                annotations: [(label::TARGET.into(), target.to_string())].into(),
-                ..item.manifest.clone()
-            });
+            entries.push(index::entry(&item.manifest, label::TARGET, &target.to_string()));
         }
     }
     if !entries.is_empty() {
@@ -93,7 +89,7 @@ impl Publisher<'_> {
     fn put_manifest(
         &mut self,
         tag: &str,
-        manifest: &Descriptor,
+        manifest: &BlobRef,
         json: &[u8],
         sbom: Option<&[u8]>,
     ) -> Result<()> {
@@ -133,7 +129,7 @@ impl Publisher<'_> {
             }
             let mut sorted = merged.clone();
             sorted.sort_by_key(target_of);
-            let json = serde_json::to_vec(&Index::new(sorted))?;
+            let json = index::to_json(sorted)?;
             if written == json
                 && (update == IndexUpdate::Replace
                     || self.repository.manifest(tag)?.as_ref() == Some(&json))
@@ -141,7 +137,12 @@ impl Publisher<'_> {
                 break;
             }
             self.result.tags.truncate(tags_before);
-            self.put_manifest(tag, &Descriptor::of(INDEX_TYPE, &json), &json, None)?;
+            self.put_manifest(
+                tag,
+                &BlobRef::from_content(MediaType::ImageIndex, &json),
+                &json,
+                None,
+            )?;
             written = json;
         }
         for target in merged[entries.len()..].iter().filter_map(target_of) {
@@ -161,9 +162,9 @@ impl Publisher<'_> {
         known: &[Descriptor],
         warnings: &mut BTreeSet<String>,
     ) -> Result<Vec<Descriptor>> {
-        let index = self.repository.manifest(tag)?;
+        let json = self.repository.manifest(tag)?;
         let mut kept = Vec::new();
-        for entry in Index::entries_of(index.as_deref()).unwrap_or_default() {
+        for entry in index::parse_if_present(json.as_deref()).unwrap_or_default() {
             let Some(target) = target_of(&entry) else { continue };
             if known.iter().any(|known| target_of(known).as_ref() == Some(&target)) {
                 continue;
@@ -171,7 +172,7 @@ impl Publisher<'_> {
             let reason = if self.is_sif(&entry)? != self.is_sif(&known[0])? {
                 "one index cannot hold both SIFs and OCI images"
             } else if let Some(key) = self.key
-                && !self.repository.is_signed(entry.digest, &key.public())?
+                && !self.repository.is_signed(index::digest(&entry)?, &key.public())?
             {
                 "this key has not signed it"
             } else {
@@ -185,13 +186,13 @@ impl Publisher<'_> {
 
     /// Returns `None` if the registry no longer has the entry's manifest.
     fn is_sif(&self, entry: &Descriptor) -> Result<Option<bool>> {
-        let Some(json) = self.repository.manifest(&entry.digest.to_string())? else {
+        let Some(json) = self.repository.manifest(entry.digest().as_ref())? else {
             return Ok(None);
         };
-        Ok(Some(Manifest::parse(&json)?.config.media_type == SIF_CONFIG_TYPE))
+        Ok(Some(Manifest::parse(&json)?.config.media_type.as_ref() == media_type::SIF_CONFIG))
     }
 }
 
 fn target_of(entry: &Descriptor) -> Option<String> {
-    entry.annotations.get(label::TARGET).cloned()
+    index::annotation(entry, label::TARGET).cloned()
 }

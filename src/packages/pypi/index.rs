@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 use url::Url;
 
 use super::uv;
 use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::{Fetcher, NotFound, join};
+use crate::net::fetch::{Fetcher, NotFound, Page, join};
 use crate::recipe::lock::{PYPI, RepoRequest};
 use crate::recipe::spec::Ecosystem;
 use crate::system::host;
 
+const HTML: &str = "text/html";
+/// The form of PEP 691.
+const JSON: &str = "application/vnd.pypi.simple.v1+json";
 const SDIST_EXTENSIONS: [&str; 5] = [".tar.gz", ".tgz", ".zip", ".tar.bz2", ".tar.xz"];
 
 #[derive(Clone)]
@@ -61,9 +65,19 @@ impl Index {
         }
     }
 
-    /// Returns the base URL and the HTML of the page that lists `project`'s files. The page is
-    /// empty if the index does not have the project.
-    pub fn page(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<(Url, String)> {
+    /// Returns the HTML page that lists `project`'s files. It is empty if the index lacks the project.
+    pub fn html_page(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<Page> {
+        self.page(fetcher, project, HTML)
+    }
+
+    pub fn links(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<Vec<Link>> {
+        let page = self.page(fetcher, project, &format!("{JSON}, {HTML};q=0.1"))?;
+        let links =
+            if page.content_type.starts_with(JSON) { json_links(&page) } else { html_links(&page) };
+        links.with_context(|| format!("cannot read the index `{}`", self.name))
+    }
+
+    fn page(&self, fetcher: &Fetcher<'_>, project: &str, accept: &str) -> Result<Page> {
         let root = self.url(fetcher)?;
         let url = if self.is_flat { root } else { join(&root, &format!("{project}/")) };
         if url.scheme() == "file"
@@ -71,15 +85,10 @@ impl Index {
         {
             return local_page(&path);
         }
-        match fetcher.fetch_page(&url) {
-            Err(error) if error.is::<NotFound>() => Ok((url, String::new())),
+        match fetcher.fetch_page(&url, accept) {
+            Err(error) if error.is::<NotFound>() => Ok(html(url, String::new())),
             page => page.with_context(|| format!("cannot read the index `{}`", self.name)),
         }
-    }
-
-    pub fn links(&self, fetcher: &Fetcher<'_>, project: &str) -> Result<Vec<Link>> {
-        let (base, page) = self.page(fetcher, project)?;
-        parse_links(&page, &base).with_context(|| format!("cannot read the index `{}`", self.name))
     }
 
     /// Looks up the URL of a locked file, whose `path` is `PROJECT/FILE`.
@@ -94,6 +103,11 @@ impl Index {
 }
 
 impl Link {
+    fn new(base: &Url, href: &str) -> Option<Self> {
+        let url = base.join(href).ok()?;
+        Some(Self { file: file_name(url.path()), url })
+    }
+
     /// Returns the version of the file, if it is an sdist of `project`.
     pub fn sdist_version(&self, project: &str) -> Option<&str> {
         let stem =
@@ -110,38 +124,54 @@ pub fn file_name(url: &str) -> String {
     percent_encoding::percent_decode_str(last).decode_utf8_lossy().replace('/', "_")
 }
 
-/// Returns the target of each anchor in `html`, resolved against `base`.
-fn parse_links(html: &str, base: &Url) -> Result<Vec<Link>> {
-    let document = tl::parse(html, tl::ParserOptions::default())?;
-    let links = document
-        .nodes()
-        .iter()
-        .filter_map(tl::Node::as_tag)
-        .filter(|tag| tag.name().as_bytes().eq_ignore_ascii_case(b"a"))
-        .filter_map(|anchor| {
-            let href = anchor.attributes().get("href")??.as_utf8_str();
-            let url = base.join(&html_escape::decode_html_entities(&href)).ok()?;
-            Some(Link { file: file_name(url.path()), url })
-        });
-    Ok(links.collect())
+fn json_links(page: &Page) -> Result<Vec<Link>> {
+    #[derive(Deserialize)]
+    struct Project {
+        files: Vec<File>,
+    }
+    #[derive(Deserialize)]
+    struct File {
+        url: String,
+    }
+    let project: Project = serde_json::from_str(&page.text)?;
+    Ok(project.files.iter().filter_map(|file| Link::new(&page.base, &file.url)).collect())
+}
+
+fn html_links(page: &Page) -> Result<Vec<Link>> {
+    let document = tl::parse(&page.text, tl::ParserOptions::default())?;
+    let targets = |name: &'static str| {
+        let tags = document.nodes().iter().filter_map(tl::Node::as_tag);
+        tags.filter(|tag| tag.name().as_bytes().eq_ignore_ascii_case(name.as_bytes())).filter_map(
+            |tag| {
+                let href = tag.attributes().get("href")??.as_utf8_str();
+                Some(html_escape::decode_html_entities(&href).into_owned())
+            },
+        )
+    };
+    let base = page.base.join(&targets("base").next().unwrap_or_default())?;
+    Ok(targets("a").filter_map(|href| Link::new(&base, &href)).collect())
+}
+
+fn html(base: Url, text: String) -> Page {
+    Page { base, content_type: HTML.into(), text }
 }
 
 /// Reads a page on disk. For a folder with no `index.html`, it makes a page that lists the folder.
-fn local_page(path: &Path) -> Result<(Url, String)> {
+fn local_page(path: &Path) -> Result<Page> {
     let to_url = |path: &Path| {
         Url::from_file_path(path).map_err(|()| anyhow!("`{}` is not absolute", path.display()))
     };
     let page = if path.is_file() { path.to_owned() } else { path.join("index.html") };
     if let Some(bytes) = host::read_if_present(&page)? {
-        return Ok((to_url(&page)?, String::from_utf8_lossy(&bytes).into()));
+        return Ok(html(to_url(&page)?, String::from_utf8_lossy(&bytes).into()));
     }
     let anchor = |name| Ok(format!("<a href=\"{}\"></a>\n", to_url(&path.join(name))?));
-    Ok((to_url(&page)?, host::list(path)?.into_iter().map(anchor).collect::<Result<_>>()?))
+    Ok(html(to_url(&page)?, host::list(path)?.into_iter().map(anchor).collect::<Result<_>>()?))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::parse_links;
+    use super::*;
 
     #[test]
     fn links_are_the_anchors_of_a_page() {
@@ -153,7 +183,7 @@ mod tests {
             <A HREF=a-1.0.tar.gz>a</A>
             <a name="end"></a>"#;
         let base = "https://example.com/simple/a/".parse().unwrap();
-        let links = parse_links(page, &base).unwrap();
+        let links = html_links(&html(base, page.into())).unwrap();
         let links: Vec<_> = links.iter().map(|link| (&*link.file, link.url.as_str())).collect();
         assert_eq!(
             links,
@@ -163,5 +193,23 @@ mod tests {
                 ("a-1.0.tar.gz", "https://example.com/simple/a/a-1.0.tar.gz"),
             ]
         );
+    }
+
+    #[test]
+    fn links_count_from_the_base_tag() {
+        let text = r#"<base href="/files/"><a href="a-1.tar.gz">a</a>"#;
+        let page = html("https://example.com/simple/a/".parse().unwrap(), text.into());
+        assert_eq!(html_links(&page).unwrap()[0].url.path(), "/files/a-1.tar.gz");
+    }
+
+    #[test]
+    fn a_json_page_lists_the_same_links() {
+        let page = Page {
+            base: "https://example.com/simple/a/".parse().unwrap(),
+            content_type: JSON.into(),
+            text: r#"{"name":"a","files":[{"hashes":{},"url":"../../f/a-1%2Bcpu.whl"}]}"#.into(),
+        };
+        let link = &json_links(&page).unwrap()[0];
+        assert_eq!((&*link.file, link.url.path()), ("a-1+cpu.whl", "/f/a-1%2Bcpu.whl"));
     }
 }

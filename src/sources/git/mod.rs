@@ -229,7 +229,7 @@ fn relative_to(superproject: &str, mut address: &str) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_submodule_s_address_counts_from_its_superproject_s() {
+    fn a_relative_submodule_url_is_resolved_against_the_superproject() {
         for (superproject, written, expected) in [
             ("https://example.com/a/b.git/", "../../c/d", "https://example.com/c/d"),
             ("git@example.com:b.git", "../d.git", "git@example.com:d.git"),

@@ -13,7 +13,7 @@ use super::Store;
 use crate::base::digest::{Digest, Hashing};
 use crate::base::parallel::lock;
 use crate::format::blob::{self, Index, IndexedBlob, Stack, Storage, Writer};
-use crate::format::oci::{Blob, Descriptor, GZIP_LAYER_TYPE};
+use crate::format::oci::{Blob, BlobRef, MediaType};
 
 /// An index of another version, or one that fails its checksum, is ignored, and made again.
 const INDEX_VERSION: u32 = 2;
@@ -31,7 +31,7 @@ impl Store {
             fill(&mut writer)?;
             writer.finish()
         })?;
-        let descriptor = Descriptor::new(GZIP_LAYER_TYPE, index.blob, index.size);
+        let descriptor = BlobRef::new(MediaType::ImageLayerGzip, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
         staged.commit(&self.blob_path(index.blob))?;
         self.save_index(&blob, index)?;
@@ -41,7 +41,7 @@ impl Store {
     /// Copies a blob into the store, unless it is there. A blob that does not match its digest is refused.
     pub fn add_blob<R: Read>(
         &self,
-        wanted: &Descriptor,
+        wanted: &BlobRef,
         open: impl FnOnce() -> Result<R>,
     ) -> Result<()> {
         if self.has_blob(wanted.digest, wanted.size) {
@@ -178,7 +178,7 @@ impl Store {
         blob: &Blob,
         open: impl FnOnce() -> io::Result<R>,
     ) -> Result<Arc<IndexedBlob>> {
-        let Descriptor { digest, size, .. } = blob.descriptor;
+        let BlobRef { digest, size, .. } = blob.descriptor;
         // A buffer smaller than a member lets most bytes go straight to their place.
         let mut bytes = BufReader::new(open()?);
         if let Ok(index) = blob::index(&mut bytes, digest, size)

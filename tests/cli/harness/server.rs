@@ -132,7 +132,7 @@ impl Server {
     }
 
     /// Serves the files under `folder`.
-    pub fn of_folder(folder: std::path::PathBuf) -> Self {
+    pub fn from_folder(folder: std::path::PathBuf) -> Self {
         Self::start(move |request, _| {
             let path =
                 percent_encoding::percent_decode_str(&request.path[1..]).decode_utf8().unwrap();

@@ -30,7 +30,7 @@ publish() (
 
 fn with_repo(project: Project, packages: &str) -> (Project, Server) {
     project.sh(&format!("{REPO_TOOLS}{packages}; publish")).succeeds();
-    let server = Server::of_folder(project.path("repo"));
+    let server = Server::from_folder(project.path("repo"));
     (project, server)
 }
 
@@ -122,7 +122,7 @@ fn apt_errors_come_with_a_location_and_a_remedy() {
 #[test]
 fn a_file_that_the_mirror_dropped_comes_from_the_snapshot_service() {
     let (project, _) = with_repo(Project::new(), "package dropped 1 ''");
-    let snapshot = Server::of_folder(project.path("snapshot"));
+    let snapshot = Server::from_folder(project.path("snapshot"));
     let settings = format!(
         "debian_snapshot = '{}'\nmirrors.debian = 'file://{}'",
         snapshot.url,

@@ -15,7 +15,7 @@ use super::session::Session;
 use crate::base::digest::Digest;
 use crate::base::event::{Direction, Event, with_transfers};
 use crate::base::parallel::try_for_each_index;
-use crate::format::oci::Descriptor;
+use crate::format::oci::BlobRef;
 use crate::net::fetch::http::READ_TIMEOUT;
 use crate::net::retry::retry;
 use resumable::{CHUNK_SIZE, ResumableUpload, too_large_error, upload_timeout};
@@ -33,7 +33,7 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(blob: &Descriptor, path: PathBuf) -> Self {
+    pub fn new(blob: &BlobRef, path: PathBuf) -> Self {
         Self { digest: blob.digest, size: blob.size, path }
     }
 }

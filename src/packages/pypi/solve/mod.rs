@@ -15,7 +15,7 @@ use super::metadata::{Metadata, is_satisfied_by, normalize_version};
 use super::uv::Uv;
 use super::{Interpreter, PresentKind, PresentPackage};
 use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::Fetcher;
+use crate::net::fetch::{Fetcher, Page};
 use crate::packages::solver::{Candidates, Problem, Solver};
 use crate::recipe::lock::{Package, RepoRequest, Request};
 use crate::recipe::spec::Ecosystem;
@@ -243,15 +243,16 @@ fn write_tied_index(
 ) -> Result<()> {
     for (name, repo) in repos {
         for project in &repo.packages {
-            let (base, page) = Index::new(name, Some(repo)).page(fetcher, project)?;
+            let Page { base, text, .. } =
+                Index::new(name, Some(repo)).html_page(fetcher, project)?;
             ensure!(
-                !page.is_empty(),
+                !text.is_empty(),
                 Diagnostic::bad_input(format!("the index `{name}` has no `{project}`"))
                     .hint("check its address and its `packages`")
             );
             let folder = folder.join(project);
             fs_err::create_dir_all(&folder)?;
-            fs_err::write(folder.join("index.html"), format!("<base href=\"{base}\">\n{page}"))?;
+            fs_err::write(folder.join("index.html"), format!("<base href=\"{base}\">\n{text}"))?;
         }
     }
     Ok(())

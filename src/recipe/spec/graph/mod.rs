@@ -97,7 +97,7 @@ pub(super) fn evaluate(
         files: graph.files,
         without: graph.without,
         gpu_rules,
-        package_changes: package_changes,
+        package_changes,
         expansion: context.map(|context| context.expansion.clone()).unwrap_or_default(),
         usage: graph.usage,
     })
