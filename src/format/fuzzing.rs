@@ -5,8 +5,8 @@ use std::io::{self, Cursor};
 
 use crate::base::byte_range::ByteRange;
 use crate::base::digest::Digest;
-use crate::format::binary::Facts;
-use crate::format::blob::{Index, IndexedBlob, Stack, Storage, index, repack};
+use crate::format::binary::BinaryInfo;
+use crate::format::blob::{BlobStack, Index, IndexedBlob, Storage, index, repack};
 use crate::format::oci::{Name, Reference};
 use crate::format::sif::describe;
 use crate::format::squashfs::{Listing, Squashfs};
@@ -15,7 +15,7 @@ use crate::format::squashfs::{Listing, Squashfs};
 pub fn binary(bytes: &[u8]) {
     let bytes = bytes.to_vec();
     let file = ByteRange::new(&bytes, bytes.len() as u64);
-    Facts::parse(file).expect("damage is recorded, and is not an error");
+    BinaryInfo::parse(file).expect("damage is recorded, and is not an error");
 }
 
 /// Indexes and repacks a blob, and reads back whatever was accepted.
@@ -36,7 +36,7 @@ pub fn blob(bytes: &[u8]) {
 fn read_back(index: Index, bytes: Vec<u8>) {
     let blob = IndexedBlob { index, storage: Storage::Memory(bytes) };
     blob.hashed_index().expect("every file can be read");
-    if let Ok(stack) = Stack::new(vec![blob.into()])
+    if let Ok(stack) = BlobStack::new(vec![blob.into()])
         && let Ok(squashfs) = Squashfs::new(&stack)
     {
         squashfs.write(&mut io::sink()).ok();

@@ -47,7 +47,7 @@ impl<'a> LockedSpec<'a> {
         let name = request.name.as_ref().unwrap_or(&default_name);
         let name = file_name(name).map_err(Diagnostic::bad_input)?;
 
-        let policy = if request.locked { LockPolicy::Frozen } else { LockPolicy::AsNeeded };
+        let policy = if request.locked { LockPolicy::Locked } else { LockPolicy::AsNeeded };
         let resolved = lock_variants(context, &found, &request, &name, policy)?;
         Ok(Self { context, request, name, found, resolved, _bundle_folder: bundle_folder })
     }

@@ -2,10 +2,9 @@
 
 use anyhow::{Result, bail};
 
-use super::GlobalContext;
-use super::build;
 use super::locked_spec::LockedSpec;
 use super::request::BuildRequest;
+use super::{GlobalContext, build};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::recipe::spec::Variant;
 

@@ -10,7 +10,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::recipe::lock::Lock;
 use crate::recipe::spec::python::PypiEntry;
-use crate::recipe::spec::{File, Library, Location, Site, SourceAddress, Spec, Text, Variant};
+use crate::recipe::spec::{File, Location, RecipeFinder, Site, SourceAddress, Spec, Text, Variant};
 use crate::system::host;
 
 static CATALOGUE: Dir<'_> = Dir::new(
@@ -143,7 +143,7 @@ pub fn is_path(spec: &str) -> bool {
     spec.contains('/') || Path::new(spec).extension().is_some_and(|extension| extension == "toml")
 }
 
-impl Library for Project {
+impl RecipeFinder for Project {
     fn layer(&self, name: &str) -> Result<Option<File>> {
         self.recipe(LAYERS, name)
     }

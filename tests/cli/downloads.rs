@@ -165,3 +165,27 @@ fn a_host_out_of_reach_stops_the_build_before_any_step_and_all_hosts_are_listed(
     project.sh("imgbuild lock app; rm -r store").succeeds();
     assert_unreachable();
 }
+
+#[test]
+fn an_sdist_must_have_the_hash_that_its_index_states_in_json_or_in_html() {
+    let json: fn(&str) -> String =
+        |hash| format!(r#"{{"files":[{{"url":"a-1.tar.gz","hashes":{{"sha256":"{hash}"}}}}]}}"#);
+    let html: fn(&str) -> String = |hash| format!("<a href='a-1.tar.gz#sha256={hash}'>a</a>");
+    for (content_type, page) in [("application/vnd.pypi.simple.v1+json", json), ("text/html", html)]
+    {
+        let lock = |stated: &str| {
+            let page = page(&sha256(stated));
+            let server = Server::start(move |request, _| match request.path.as_str() {
+                "/a/" => response(200, &[("Content-Type", content_type)], page.as_bytes()),
+                _ => response(200, &[], b"sdist"),
+            });
+            let project = Project::new();
+            project.configure(&format!("mirrors.pypi = '{}'", server.url));
+            project.spec("sources.a.pypi = 'a==1'\nbuild.run = 'true'");
+            project.imgbuild("lock app").outcome()
+        };
+        let right = lock("sdist");
+        assert_eq!(right.status, 0, "{}", right.stderr);
+        assert!(lock("other").stderr.contains("does not match the hash that its index states"));
+    }
+}

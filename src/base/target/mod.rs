@@ -1,16 +1,14 @@
 //! GPU architectures, in their one canonical spelling.
 
+mod build_variables;
 mod compatibility;
+mod spelling;
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::str::FromStr;
 
 use serde::Serialize;
 
 pub use compatibility::{Fit, GpuCode, Sm, gpus_named_in};
-
-use crate::base::diagnostic::Diagnostic;
 
 const AMD: &[&str] = &[
     "gfx803", "gfx900", "gfx902", "gfx904", "gfx906", "gfx908", "gfx909", "gfx90a", "gfx90c",
@@ -32,24 +30,6 @@ const GFX_OVERRIDES: &[(&str, &str, &[&str])] = &[
     ("gfx1010", "10.1.0", &["gfx1011", "gfx1012"]),
     ("gfx1030", "10.3.0", &["gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"]),
     ("gfx1100", "11.0.0", &["gfx1101", "gfx1102", "gfx1103"]),
-];
-
-/// People know their card by its product name.
-const PRODUCTS: &[(&str, &str)] = &[
-    ("mi100", "gfx908"),
-    ("mi210", "gfx90a"),
-    ("mi250", "gfx90a"),
-    ("mi250x", "gfx90a"),
-    ("mi300a", "gfx942"),
-    ("mi300x", "gfx942"),
-    ("v100", "sm_70"),
-    ("t4", "sm_75"),
-    ("a100", "sm_80"),
-    ("a40", "sm_86"),
-    ("l40", "sm_89"),
-    ("h100", "sm_90"),
-    ("h200", "sm_90"),
-    ("b200", "sm_100"),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,74 +117,6 @@ impl Target {
     pub fn slug(&self) -> String {
         self.0.replace('-', "_off").replace('+', "_on").replace(':', "-")
     }
-
-    /// The variables through which compilers and build systems learn the target.
-    pub fn build_variables(&self) -> BTreeMap<String, String> {
-        let mut variables =
-            vec![("GPU_TARGET", self.to_string()), ("GPU_VENDOR", self.vendor().name().into())];
-        match self.vendor() {
-            Vendor::Rocm => variables.extend(
-                [
-                    "AMDGPU_TARGETS",
-                    "CMAKE_HIP_ARCHITECTURES",
-                    "GPU_ARCHS",
-                    "GPU_TARGETS",
-                    "HCC_AMDGPU_TARGET",
-                    "PYTORCH_ROCM_ARCH",
-                ]
-                .map(|name| (name, self.to_string())),
-            ),
-            Vendor::Cuda => {
-                let number = self.0.trim_start_matches("sm_");
-                let (major, minor) = number.split_at(number.trim_end_matches(['a', 'f']).len() - 1);
-                variables.extend([
-                    ("CMAKE_CUDA_ARCHITECTURES", format!("{number}-real")),
-                    ("CUDAARCHS", format!("{number}-real")),
-                    ("TORCH_CUDA_ARCH_LIST", format!("{major}.{minor}")),
-                ]);
-            }
-            Vendor::Xpu => variables.push(("TORCH_XPU_ARCH_LIST", self.to_string())),
-        }
-        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
-    }
-}
-
-impl FromStr for Target {
-    type Err = Diagnostic;
-
-    fn from_str(text: &str) -> Result<Self, Diagnostic> {
-        let lower = text.trim().to_lowercase();
-        let mut parts = lower.split(':');
-        let processor = canonical_processor(parts.next().unwrap_or_default())
-            .ok_or_else(|| Diagnostic::unknown("GPU target", text, Self::processors()))?;
-
-        let mut features = BTreeMap::new();
-        for feature in parts {
-            if !AMD.contains(&processor) {
-                return Err(Diagnostic::bad_input(format!("`{processor}` has no `:{feature}`"))
-                    .hint("only AMD targets take features"));
-            }
-            if !AMD_FEATURES.contains(&feature) {
-                return Err(Diagnostic::unknown("target feature", feature, AMD_FEATURES));
-            }
-            let name = feature.trim_end_matches(['+', '-']);
-            if features.insert(name, feature).is_some() {
-                return Err(Diagnostic::bad_input(format!("`{text}` sets `{name}` twice"))
-                    .hint("leave a feature out to serve both of its settings"));
-            }
-        }
-        let parts: Vec<_> = [processor].into_iter().chain(features.into_values()).collect();
-        Ok(Self(parts.join(":")))
-    }
-}
-
-fn canonical_processor(spelling: &str) -> Option<&'static str> {
-    if let Some((_, processor)) = PRODUCTS.iter().find(|(product, _)| *product == spelling) {
-        return Some(processor);
-    }
-    let capability = spelling.trim_start_matches("sm").trim_start_matches(['_', '-']);
-    let nvidia = format!("sm_{}", capability.replace('.', ""));
-    Target::processors().find(|&known| known == spelling || known == nvidia)
 }
 
 impl fmt::Display for Target {

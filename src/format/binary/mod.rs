@@ -21,8 +21,8 @@ use crate::base::byte_range::{ByteRange, Corrupt, read_le};
 use crate::base::target::GpuCode;
 use elf::Elf;
 
-/// The version of cached [`Facts`]. Raise it whenever the same file would be parsed differently.
-pub const FACTS_VERSION: u32 = 2;
+/// The version of cached [`BinaryInfo`]. Raise it whenever the same file would be parsed differently.
+pub const BINARY_INFO_VERSION: u32 = 2;
 
 const EM_INTELGT: u16 = 205;
 const SPIR_V_MAGIC: &[u8] = b"\x03\x02\x23\x07";
@@ -43,7 +43,7 @@ pub type Unit = BTreeSet<GpuCode>;
 
 /// The GPU code and the linkage of one file.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Facts {
+pub struct BinaryInfo {
     /// How often each set of targets occurs in the file.
     pub units: BTreeMap<Unit, usize>,
     /// The targets that the vendors' own tools list. Those tools count code that has no kernel, and
@@ -57,15 +57,17 @@ pub struct Facts {
     pub is_opaque: bool,
 }
 
-impl Facts {
+impl BinaryInfo {
     /// Returns `None` for a file that has neither GPU code nor dynamic linking information.
     pub fn parse(file: ByteRange<'_>) -> Result<Option<Self>> {
-        let mut facts = Self::default();
-        if let Err(error) = facts.read(file) {
-            facts.damage = Some(error.downcast::<Corrupt>()?.to_string());
+        let mut binary_info = Self::default();
+        if let Err(error) = binary_info.read(file) {
+            binary_info.damage = Some(error.downcast::<Corrupt>()?.to_string());
         }
-        let is_empty = facts.listed.is_empty() && facts.linkage.is_none() && facts.damage.is_none();
-        Ok((!is_empty || facts.is_opaque).then_some(facts))
+        let is_empty = binary_info.listed.is_empty()
+            && binary_info.linkage.is_none()
+            && binary_info.damage.is_none();
+        Ok((!is_empty || binary_info.is_opaque).then_some(binary_info))
     }
 
     pub fn codes(&self) -> BTreeSet<&GpuCode> {

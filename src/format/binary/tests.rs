@@ -10,14 +10,14 @@ use super::*;
 use crate::format::blob::tests::noise;
 use crate::format::squashfs::pack;
 
-fn facts(bytes: &Vec<u8>) -> Facts {
-    Facts::parse(ByteRange::new(bytes, bytes.len() as u64)).unwrap().unwrap_or_default()
+fn binary_info(bytes: &Vec<u8>) -> BinaryInfo {
+    BinaryInfo::parse(ByteRange::new(bytes, bytes.len() as u64)).unwrap().unwrap_or_default()
 }
 
 fn listing(bytes: &Vec<u8>) -> String {
-    let facts = facts(bytes);
-    assert_eq!(facts.damage, None);
-    let codes: Vec<_> = facts.codes().iter().map(ToString::to_string).collect();
+    let binary_info = binary_info(bytes);
+    assert_eq!(binary_info.damage, None);
+    let codes: Vec<_> = binary_info.codes().iter().map(ToString::to_string).collect();
     codes.join(" ")
 }
 
@@ -158,7 +158,7 @@ proptest! {
         }
         let states_its_length = bytes.starts_with(cuda::MAGIC) && has_true_length(&bytes);
         bytes.truncate(cut.map_or(length, |cut| cut.index(length)));
-        let found = facts(&bytes);
+        let found = binary_info(&bytes);
         prop_assert!(found.damage.is_some() || !states_its_length || !(8..length).contains(&bytes.len()));
     }
 }

@@ -9,12 +9,12 @@ mod indexing;
 mod reader;
 mod repack;
 mod split;
+mod stack;
 mod tar_header;
 mod tar_reader;
 mod writer;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -24,10 +24,11 @@ pub use indexing::index;
 pub use reader::Reader;
 pub use repack::repack;
 pub use split::{link_duplicates, split_by_gpu, split_by_size};
+pub use stack::BlobStack;
 pub use writer::Writer;
 
 use crate::base::digest::{Digest, Hashing};
-use crate::format::tree::{Entry, Kind, Tree};
+use crate::format::tree::{Entry, Kind};
 
 /// The squashfs block size, and so the most that a member holds.
 pub const BLOCK_SIZE: usize = 128 * 1024;
@@ -120,38 +121,6 @@ impl IndexedBlob {
             },
         )?;
         Ok(index)
-    }
-}
-
-/// Blobs, lowest first, and the tree that they add up to.
-#[derive(Clone)]
-pub struct Stack {
-    pub blobs: Vec<Arc<IndexedBlob>>,
-    pub tree: Tree,
-}
-
-impl Stack {
-    pub fn new(lowest_first: Vec<Arc<IndexedBlob>>) -> anyhow::Result<Self> {
-        let tree = Tree::from_blobs(lowest_first.iter().map(|blob| blob.index.entries.as_slice()))?;
-        Ok(Self { blobs: lowest_first, tree })
-    }
-
-    pub fn push(&mut self, blob: impl Into<Arc<IndexedBlob>>) -> anyhow::Result<()> {
-        let blob = blob.into();
-        self.tree.apply(&blob.index.entries)?;
-        self.blobs.push(blob);
-        Ok(())
-    }
-
-    /// Reads the file at `path`, if there is one and it is small enough to hold in memory.
-    pub fn read(&self, path: impl AsRef<[u8]>) -> anyhow::Result<Option<Vec<u8>>> {
-        let Some(node) = self.tree.follow(path) else { return Ok(None) };
-        if !matches!(node.kind, Kind::File { size, .. } if size <= MAX_FILE_IN_MEMORY) {
-            return Ok(None);
-        }
-        let mut content = Vec::new();
-        Reader::open(&self.blobs[node.origin.blob])?.copy(node.origin.entry, &mut content)?;
-        Ok(Some(content))
     }
 }
 

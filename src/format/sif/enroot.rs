@@ -6,12 +6,12 @@ use anyhow::Result;
 
 use super::apptainer::{exports, mount_points, start_script};
 use crate::base::shell_quoting::{is_identifier, quote};
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::format::oci::Runtime;
 use crate::format::tree::Entry;
 
 /// Returns the entries of the blob that goes on top of `stack`.
-pub fn entries(runtime: &Runtime, stack: &Stack) -> Result<Vec<(Entry, Vec<u8>)>> {
+pub fn entries(runtime: &Runtime, stack: &BlobStack) -> Result<Vec<(Entry, Vec<u8>)>> {
     // enroot reads this file by lines, and fills in `${NAME}` from the host. `/etc/rc` sets the rest.
     let mut environment = String::new();
     let mut set_by_rc = runtime.variables();

@@ -13,7 +13,7 @@ use anyhow::Result;
 pub use container::is_sif;
 
 use crate::base::parallel::join;
-use crate::format::blob::{IndexedBlob, Stack};
+use crate::format::blob::{BlobStack, IndexedBlob};
 use crate::format::oci::{Image, Runtime};
 use crate::format::sbom;
 use crate::format::squashfs::Squashfs;
@@ -32,7 +32,7 @@ const SBOM_OBJECT: &str = "sbom.spdx.json";
 const BLOB_RUNS_OBJECT: &str = "imgbuild-layers.json";
 
 /// Writes `image`, whose blobs are `stack`, as a SIF.
-pub fn write(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
+pub fn write(image: &Image, mut stack: BlobStack, out: &mut impl Write) -> Result<()> {
     let scripts = Scripts::new(&image.config.runtime)?;
     stack.push(IndexedBlob::in_memory(&scripts.entries(&stack.tree))?)?;
     let mut objects = vec![
@@ -57,7 +57,7 @@ fn blob_runs(tree: &Tree) -> Vec<(usize, usize)> {
 }
 
 /// Writes `image`, whose blobs are `stack`, as a bare squashfs.
-pub fn write_for_enroot(image: &Image, mut stack: Stack, out: &mut impl Write) -> Result<()> {
+pub fn write_for_enroot(image: &Image, mut stack: BlobStack, out: &mut impl Write) -> Result<()> {
     stack.push(IndexedBlob::in_memory(&enroot::entries(&image.config.runtime, &stack)?)?)?;
     Squashfs::new(&stack)?.write(out)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::format::blob::{Index, Reader, Stack, deflate_zlib};
+use crate::format::blob::{BlobStack, Index, Reader, deflate_zlib};
 
 /// Deflate with a 32 KiB window, at the default level.
 const ZLIB_HEADER: [u8; 2] = [0x78, 0x9c];
@@ -67,7 +67,7 @@ fn used_members(usage: &[Usage]) -> impl Iterator<Item = (usize, &Usage)> {
 
 impl Data {
     /// Decides where each member goes. It reads only the fragments that have dead bytes.
-    pub fn place(stack: &Stack, start: u64) -> Result<Self> {
+    pub fn place(stack: &BlobStack, start: u64) -> Result<Self> {
         let mut link_counts: Vec<_> =
             stack.blobs.iter().map(|blob| vec![0; blob.index.entries.len()]).collect();
         let mut folder_count = 1;
@@ -112,7 +112,7 @@ impl Data {
         Ok(data)
     }
 
-    pub fn copy(&self, stack: &Stack, out: &mut impl Write) -> Result<()> {
+    pub fn copy(&self, stack: &BlobStack, out: &mut impl Write) -> Result<()> {
         for ((blob, usage), blocks) in stack.blobs.iter().zip(&self.usage).zip(&self.blocks) {
             let mut reader = Reader::open(blob)?;
             for (number, Usage { dead, .. }) in used_members(usage) {

@@ -8,7 +8,7 @@ use bstr::BString;
 use super::data::Data;
 use super::metadata::{self, Reference, Table};
 use super::pack;
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::format::tree::{Kind, Node, Origin};
 
 const DIRECTORY: u16 = 1;
@@ -40,7 +40,7 @@ struct Inode {
 }
 
 struct Encoder<'a> {
-    stack: &'a Stack,
+    stack: &'a BlobStack,
     data: &'a Data,
     inodes: Table,
     directories: Table,
@@ -50,7 +50,7 @@ struct Encoder<'a> {
     inode_count: u32,
 }
 
-pub fn encode(stack: &Stack, data: &Data) -> Result<Tables> {
+pub fn encode(stack: &BlobStack, data: &Data) -> Result<Tables> {
     let files = data.link_counts.iter().flatten().filter(|&&links| links > 0).count();
     // As mksquashfs does, the root names the first unused number as its parent.
     let root_parent = u32::try_from(files + data.folder_count + 1)?;

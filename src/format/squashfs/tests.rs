@@ -8,13 +8,14 @@ use super::*;
 use crate::base::digest::Digest;
 use crate::format::blob::IndexedBlob;
 use crate::format::blob::tests::{file, noise, without_content};
+use crate::format::blob::{BLOCK_SIZE, BlobStack};
 use crate::format::tree::{Entry, Kind, Meta};
 
 fn squash(blobs: &[Vec<(Entry, Vec<u8>)>]) -> Vec<u8> {
     let blobs =
         blobs.iter().map(|entries| IndexedBlob::in_memory(entries).unwrap().into()).collect();
     let mut image = Vec::new();
-    Squashfs::new(&Stack::new(blobs).unwrap()).unwrap().write(&mut image).unwrap();
+    Squashfs::new(&BlobStack::new(blobs).unwrap()).unwrap().write(&mut image).unwrap();
     image
 }
 

@@ -7,6 +7,7 @@ mod children;
 mod conflict;
 mod diff;
 mod entry;
+mod owner_and_time;
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ use bstr::{BStr, BString, ByteSlice};
 
 pub use conflict::{Change, find_conflict};
 pub use diff::diff;
-pub use entry::{EPOCH, Entry, Kind, Meta};
+pub use entry::{Entry, Kind};
+pub use owner_and_time::{EPOCH, Meta};
 
 use crate::base::image_path::{join, split};
 use children::Children;

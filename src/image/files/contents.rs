@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use rayon::prelude::*;
 
 use crate::base::byte_range::ByteRange;
-use crate::format::binary::Facts;
-use crate::format::blob::{self, FILES_PER_TASK, IndexedBlob};
+use crate::format::blob::{self, IndexedBlob};
 use crate::format::squashfs;
 use crate::format::tree::{Kind, Node, Origin};
 
@@ -72,16 +70,6 @@ impl Contents {
     pub fn position(&self, file: Origin) -> Option<u64> {
         let Self::Squashfs { contents, .. } = self else { return None };
         contents.fragment_start(file.entry)
-    }
-
-    /// Parses the binaries among `files`, on all cores.
-    pub fn scan_binaries(&self, files: &[FileLocation]) -> Result<Vec<(Origin, Facts)>> {
-        let scan = |batch: &[FileLocation]| {
-            let parsed = batch.iter().zip(self.read_each(batch, Facts::parse)?);
-            Ok(parsed.filter_map(|(file, facts)| Some((file.origin, facts?))).collect())
-        };
-        let batches: Result<Vec<Vec<_>>> = files.par_chunks(FILES_PER_TASK).map(scan).collect();
-        Ok(batches?.into_iter().flatten().collect())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The files of an image, a SIF or a folder in one form: a tree, and what is known of each binary in it.
 
+mod binary_scan;
 mod contents;
 mod created_by;
 mod environment;
@@ -21,7 +22,7 @@ use crate::base::byte_range::ByteRange;
 use crate::base::digest::{Digest, Hashing};
 use crate::base::image_path::{join, split};
 use crate::base::target::Target;
-use crate::format::binary::Facts;
+use crate::format::binary::BinaryInfo;
 use crate::format::blob::FILES_PER_TASK;
 use crate::format::tree::{Node, Origin, Tree};
 use crate::recipe::plan::label;
@@ -36,7 +37,7 @@ const MAX_TEXT_SIZE: u64 = 64 << 20;
 pub struct Files {
     pub tree: Tree,
     /// The binaries by their real paths. The map is empty if files are read lazily.
-    pub binaries: BTreeMap<BString, Arc<Facts>>,
+    pub binaries: BTreeMap<BString, Arc<BinaryInfo>>,
     pub env: BTreeMap<String, String>,
     /// The target that the image was built for.
     pub target: Option<Target>,
@@ -82,15 +83,17 @@ impl Files {
     }
 
     /// What is known of the binary at `real_path`. A binary that was not scanned is parsed now.
-    pub fn facts(&self, real_path: &BStr) -> Option<Arc<Facts>> {
-        if let Some(facts) = self.binaries.get(real_path) {
-            return Some(facts.clone());
+    pub fn binary_info(&self, real_path: &BStr) -> Option<Arc<BinaryInfo>> {
+        if let Some(binary_info) = self.binaries.get(real_path) {
+            return Some(binary_info.clone());
         }
         if !self.is_on_host && self.scan_mode == ScanMode::Eager {
             return None;
         }
-        let Ok(Some(facts)) = self.with_file(real_path, Facts::parse) else { return None };
-        facts.map(Arc::new)
+        let Ok(Some(binary_info)) = self.with_file(real_path, BinaryInfo::parse) else {
+            return None;
+        };
+        binary_info.map(Arc::new)
     }
 
     /// The first path whose file name starts with one of `prefixes`.

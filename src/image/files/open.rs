@@ -11,12 +11,11 @@ use bstr::{BString, ByteSlice};
 use rustix::fs::Access;
 
 use super::contents::{Contents, FileLocation};
-use super::created_by;
-use super::{Files, ScanMode, environment};
+use super::{Files, ScanMode, created_by, environment};
 use crate::base::byte_range::ByteRange;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::join;
-use crate::format::binary::{FACTS_VERSION, Facts};
+use crate::format::binary::BinaryInfo;
 use crate::format::oci::{Blob, Image, Runtime, label};
 use crate::format::tree::{Entry, Kind, Origin, Tree};
 use crate::format::{sif, squashfs};
@@ -97,9 +96,11 @@ impl Files {
         Ok(files)
     }
 
-    fn new(tree: Tree, contents: Contents, facts: Vec<(Origin, Facts)>) -> Self {
-        let by_origin: BTreeMap<_, _> =
-            facts.into_iter().map(|(origin, facts)| (origin, Arc::new(facts))).collect();
+    fn new(tree: Tree, contents: Contents, binary_info: Vec<(Origin, BinaryInfo)>) -> Self {
+        let by_origin: BTreeMap<_, _> = binary_info
+            .into_iter()
+            .map(|(origin, binary_info)| (origin, Arc::new(binary_info)))
+            .collect();
         let binaries = tree.walk().filter_map(|(path, node)| {
             let file = FileLocation::from_node(node)?;
             Some((path, by_origin.get(&file.origin)?.clone()))
@@ -135,19 +136,7 @@ impl Files {
         let mut binaries = Vec::new();
         if scan_mode == ScanMode::Eager {
             for (number, blob) in stack.blobs.iter().enumerate() {
-                let origin = |entry| Origin { blob: number, entry };
-                let scan = || {
-                    let sizes = blob.index.entries.iter().map(Entry::size).enumerate();
-                    let files: Vec<_> = sizes
-                        .filter(|&(_, size)| size > 0)
-                        .map(|(entry, size)| FileLocation { origin: origin(entry), size })
-                        .collect();
-                    let scanned = contents.scan_binaries(&files)?;
-                    Ok(scanned.into_iter().map(|(origin, facts)| (origin.entry, facts)).collect())
-                };
-                let by_entry: Vec<(usize, Facts)> =
-                    store.cached_for_blob(blob, ("facts", FACTS_VERSION), scan)?;
-                binaries.extend(by_entry.into_iter().map(|(entry, facts)| (origin(entry), facts)));
+                binaries.extend(contents.scan_blob(store, blob, number)?);
             }
         }
         Ok(Self { scan_mode, ..Self::new(stack.tree, contents, binaries) })

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, Response};
-use reqwest::header::{ACCEPT, CONTENT_RANGE, CONTENT_TYPE, RANGE};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, RANGE};
 use url::Url;
 
 use super::http;
@@ -175,11 +175,11 @@ impl<'a> Downloader<'a> {
         }
         let response = http::send(request)?;
         let message = format!("the server answered {}", response.status());
-        let starts_at_offset = http::header(&response, CONTENT_RANGE)
-            .is_some_and(|range| range.starts_with(&format!("bytes {offset}-")));
         match response.status() {
             StatusCode::OK => Ok((0, response)),
-            StatusCode::PARTIAL_CONTENT if starts_at_offset => Ok((offset, response)),
+            StatusCode::PARTIAL_CONTENT if http::starts_at(&response, offset) => {
+                Ok((offset, response))
+            }
             StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE if offset > 0 => {
                 self.get(url, 0, accept)
             }

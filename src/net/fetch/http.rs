@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{AsHeaderName, RETRY_AFTER};
+use reqwest::header::{AsHeaderName, CONTENT_RANGE, RETRY_AFTER};
 use reqwest::{Certificate, StatusCode};
 use url::Url;
 
@@ -93,4 +93,10 @@ pub fn body_error(error: io::Error) -> AttemptError {
 
 pub fn header(response: &Response, name: impl AsHeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Whether a partial response has the bytes from `offset` on.
+pub fn starts_at(response: &Response, offset: u64) -> bool {
+    header(response, CONTENT_RANGE)
+        .is_some_and(|range| range.starts_with(&format!("bytes {offset}-")))
 }

@@ -1,22 +1,28 @@
 //! Sets oci-client up for one repository, and runs its futures for synchronous callers.
 
 use std::io;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
-use oci_client::{Client, Reference};
+use oci_client::secrets::RegistryAuth;
+use oci_client::token_cache::RegistryTokenType;
+use oci_client::{Client, Reference, RegistryOperation};
 use tokio::runtime::Runtime;
 
 use super::endpoint::Endpoint;
+use super::login::Login;
+use crate::base::parallel::lock;
 use crate::net::fetch::http;
 use crate::net::fetch::urls::{host_and_port, is_loopback};
 
 pub struct BlockingClient {
-    pub client: Client,
     /// The repository. Its tag is a placeholder.
     pub repository: Reference,
     runtime: Runtime,
+    /// The client, and the time of the login that it was made for.
+    current: Mutex<Option<(Client, Option<Instant>)>>,
 }
 
 impl BlockingClient {
@@ -28,14 +34,42 @@ impl BlockingClient {
         }
         let registry = host_and_port(&endpoint.root).into();
         Ok(Self {
-            client: Client::try_from(config(endpoint))?,
             repository: Reference::with_tag(registry, endpoint.repository.clone(), "latest".into()),
             // The worker only drives the connections. Each caller polls its own future.
             runtime: tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(1)
                 .enable_all()
                 .build()?,
+            current: Mutex::default(),
         })
+    }
+
+    /// Returns a client that sends the token of `login`. Each login needs a new client, since oci-client
+    /// never replaces the credentials that it was given.
+    pub fn client(&self, endpoint: &Endpoint, login: Option<&Login>) -> Result<Client> {
+        let time = login.map(|login| login.time);
+        let mut current = lock(&self.current);
+        if let Some((client, _)) = current.as_ref().filter(|(_, made_for)| *made_for == time) {
+            return Ok(client.clone());
+        }
+        let client = Client::try_from(config(endpoint))?;
+        if let Some(Login { token, .. }) = login {
+            let auth = match token {
+                RegistryTokenType::Basic(user, password) => {
+                    RegistryAuth::Basic(user.clone(), password.clone())
+                }
+                RegistryTokenType::Bearer(token) => RegistryAuth::Bearer(token.token().into()),
+            };
+            self.runtime.block_on(async {
+                client.store_auth_if_needed(self.repository.registry(), &auth).await;
+                // Without these, it would ask `/v2/` whether to send a password.
+                for operation in [RegistryOperation::Pull, RegistryOperation::Push] {
+                    client.tokens.insert(&self.repository, operation, token.clone()).await;
+                }
+            });
+        }
+        *current = Some((client.clone(), time));
+        Ok(client)
     }
 
     /// Runs `future` to its end, unless that takes longer than `timeout`.

@@ -1,13 +1,14 @@
 //! Pulls from and pushes to one repository of an OCI registry.
 //!
-//! oci-client speaks the protocol. The code around it adds what that crate lacks: retries, a new
-//! token after a 401, uploads that resume, and a limit on the size of a manifest.
-//! The async runtime never leaves this folder.
+//! oci-client looks for blobs, sends small blobs, and puts manifests. Its other calls cannot keep what
+//! `tests/cli/registry_faults` asks of them, so those requests are made here. The async runtime never
+//! leaves this folder.
 
 mod blocking_client;
 mod credentials;
 mod download;
 mod endpoint;
+mod login;
 mod referrers;
 mod refusal;
 mod requests;
@@ -98,15 +99,7 @@ impl<'a> Repository<'a> {
 
     /// Reads a config, or another blob that is small enough to hold in memory.
     pub fn read_blob(&self, digest: Digest) -> Result<Vec<u8>> {
-        let session = self.session()?;
-        let blob = retry(&self.label(), || {
-            let reader = match session.open_blob(digest)? {
-                Ok(reader) => reader,
-                Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Ok(None),
-                Err(refusal) => return Err(refusal.into()),
-            };
-            Ok(Some(read_json(reader)?))
-        })?;
+        let blob = self.get_json(&format!("blobs/{digest}"))?;
         let Some(blob) = blob else { bail!("the registry lacks the blob {digest}") };
         ensure!(
             Digest::from_content(&blob) == digest,
@@ -164,7 +157,7 @@ impl<'a> Repository<'a> {
             name: format!("{}@{digest}", self.label()),
             digest,
             size,
-            origin: Origin::Registry(url, Box::new(RemoteBlob { session, digest, size })),
+            origin: Origin::Registry(url.clone(), Box::new(RemoteBlob { session, url })),
         })
     }
 

@@ -89,12 +89,16 @@ impl Repository<'_> {
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Digest>> {
-        // Registries refuse the API in many ways, so any failure leads to the fallback tag.
+        let from_tag =
+            || index::parse_if_present(self.manifest(&fallback_tag(subject))?.as_deref());
         let listed = self.get_json(&format!("referrers/{subject}")).ok().flatten();
-        let mut entries = index::parse_if_present(listed.as_deref()).unwrap_or_default();
-        if entries.is_empty() {
-            entries = index::parse_if_present(self.manifest(&fallback_tag(subject))?.as_deref())?;
-        }
+        let entries = match listed.and_then(|json| index::parse(&json).ok()) {
+            // A registry that has gained the API may still have earlier referrers under the tag.
+            Some(entries) if entries.is_empty() => from_tag().unwrap_or_default(),
+            Some(entries) => entries,
+            // Registries refuse the API in many ways.
+            None => from_tag()?,
+        };
         entries.iter().map(index::digest).collect()
     }
 }

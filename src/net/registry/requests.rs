@@ -31,11 +31,13 @@ impl Session {
         timeout: Duration,
         mut operation: impl AsyncFnMut(&Client, &Reference) -> Result<T, OciDistributionError>,
     ) -> Result<Reply<T>, AttemptError> {
+        let oci = self.oci()?;
         let mut is_retry = false;
         loop {
             let login = self.login()?;
-            let future = operation(&self.oci.client, &self.oci.repository);
-            let refusal = match self.oci.block_on(timeout, future) {
+            let client = oci.client(&self.endpoint, login.as_ref())?;
+            let future = operation(&client, &oci.repository);
+            let refusal = match oci.block_on(timeout, future) {
                 Ok(Ok(value)) => return Ok(Ok(value)),
                 Ok(Err(error)) => self.refusal_from(error, path)?,
                 Err(timed_out) => return Err(AttemptError::transient(timed_out)),

@@ -1,18 +1,14 @@
 //! Logs in to a registry that asks for it, and renews the token in time.
 //!
-//! oci-client fetches tokens and attaches them to its requests. This module decides when, so that
-//! credentials are looked up only on demand and a rejected token is replaced.
+//! Credentials are looked up only when a registry asks for them, and a rejected token is replaced.
 
 use std::io::Read;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use oci_client::RegistryOperation;
-use oci_client::errors::OciDistributionError;
-use oci_client::secrets::RegistryAuth;
 use oci_client::token_cache::{RegistryToken, RegistryTokenType};
-use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::blocking::{Client, Response};
 use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
 use url::Url;
 
@@ -20,9 +16,10 @@ use super::Access;
 use super::blocking_client::BlockingClient;
 use super::credentials::{self, Credentials};
 use super::endpoint::Endpoint;
+use super::login::Login;
 use super::refusal::Refusal;
 use crate::base::parallel::lock;
-use crate::net::fetch::http::{self, READ_TIMEOUT};
+use crate::net::fetch::http;
 use crate::net::fetch::urls::is_loopback;
 use crate::net::retry::AttemptError;
 
@@ -30,11 +27,12 @@ use crate::net::retry::AttemptError;
 const RENEW_AFTER: Duration = Duration::from_secs(30);
 const MAX_TOKEN_RESPONSE_SIZE: u64 = 1 << 20;
 
-/// Holds the clients for one repository, and keeps both of them logged in.
+/// Holds the clients for one repository, and keeps them logged in.
 pub struct Session {
     pub endpoint: Endpoint,
     pub access: Access,
-    pub oci: BlockingClient,
+    /// This is set up on first use, since a pull needs none.
+    oci: Mutex<Option<Arc<BlockingClient>>>,
     /// This client sends the requests that oci-client cannot.
     pub http: Client,
     state: Mutex<State>,
@@ -46,21 +44,6 @@ struct State {
     /// They are looked up at the first challenge, since a credential helper may prompt.
     credentials: Option<Credentials>,
     login: Option<Login>,
-}
-
-#[derive(Clone)]
-pub struct Login {
-    token: RegistryTokenType,
-    time: Instant,
-}
-
-impl Login {
-    pub fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
-        match &self.token {
-            RegistryTokenType::Basic(user, password) => request.basic_auth(user, Some(password)),
-            RegistryTokenType::Bearer(token) => request.bearer_auth(token.token()),
-        }
-    }
 }
 
 /// How a registry wants its clients to log in.
@@ -102,8 +85,15 @@ impl Session {
             credentials: endpoint.mirror.as_ref().and_then(Credentials::from_url),
             login: None,
         };
-        let oci = BlockingClient::new(&endpoint)?;
-        Ok(Self { endpoint, access, oci, http, state: Mutex::new(state) })
+        Ok(Self { endpoint, access, oci: Mutex::default(), http, state: Mutex::new(state) })
+    }
+
+    pub fn oci(&self) -> Result<Arc<BlockingClient>> {
+        let mut slot = lock(&self.oci);
+        if let Some(oci) = &*slot {
+            return Ok(oci.clone());
+        }
+        Ok(slot.insert(Arc::new(BlockingClient::new(&self.endpoint)?)).clone())
     }
 
     /// Whether `url` belongs to the registry itself. No other server may get or ask for credentials.
@@ -145,46 +135,18 @@ impl Session {
             (Challenge::Bearer { realm, service }, credentials) => {
                 let realm = realm.as_ref().context("the registry names no token service")?;
                 check_realm(realm, &self.endpoint.root)?;
-                let token = match self.token_from_oci_client(credentials)? {
-                    Some(token) => token,
-                    None => self.request_token(realm, service.as_deref(), credentials)?,
-                };
+                let token = self.request_token(realm, service.as_deref(), credentials)?;
                 // oci-client would panic on a token that does not fit in a header.
                 HeaderValue::try_from(token.token())?;
                 RegistryTokenType::Bearer(token)
             }
         };
-        self.share_with_oci_client(&token)?;
         state.login = Some(Login { token, time });
         Ok(state.login.clone())
     }
 
-    /// Returns `None` in the cases that need [`Self::request_token`].
-    fn token_from_oci_client(
-        &self,
-        credentials: &Credentials,
-    ) -> Result<Option<RegistryToken>, AttemptError> {
-        let auth = match credentials {
-            Credentials::Anonymous => RegistryAuth::Anonymous,
-            Credentials::Password(user, password) => {
-                RegistryAuth::Basic(user.clone(), password.clone())
-            }
-            Credentials::RefreshToken(_) => return Ok(None),
-        };
-        let operation = match self.access {
-            Access::Pull => RegistryOperation::Pull,
-            Access::Push => RegistryOperation::Push,
-        };
-        let request = self.oci.client.auth(&self.oci.repository, &auth, operation);
-        match self.oci.block_on(READ_TIMEOUT, request).map_err(AttemptError::transient)? {
-            Ok(token) => Ok(token.map(|token| RegistryToken::Token { token })),
-            Err(OciDistributionError::RequestError(error)) => Err(http::connection_error(error)),
-            Err(_) => Ok(None),
-        }
-    }
-
-    /// Requests a token where oci-client cannot. It knows no refresh tokens, it sees no challenge
-    /// but that of `/v2/`, and its errors do not tell a busy token service from a wrong password.
+    /// This does not use oci-client, which knows no refresh tokens, and sees no challenge
+    /// but that of `/v2/`. Nor do its errors tell a busy token service from a wrong password.
     fn request_token(
         &self,
         realm: &Url,
@@ -216,18 +178,6 @@ impl Session {
         // The parser's message could quote a token.
         serde_json::from_reader(response.take(MAX_TOKEN_RESPONSE_SIZE))
             .map_err(|_| anyhow!("the token service's answer is damaged").into())
-    }
-
-    /// Makes oci-client use `token` for reads and writes alike, so that a push needs only one.
-    fn share_with_oci_client(&self, token: &RegistryTokenType) -> std::io::Result<()> {
-        let BlockingClient { client, repository, .. } = &self.oci;
-        self.oci.block_on(READ_TIMEOUT, async {
-            // oci-client looks for a token only if it has some credentials for the registry.
-            client.store_auth_if_needed(repository.registry(), &RegistryAuth::Anonymous).await;
-            for operation in [RegistryOperation::Pull, RegistryOperation::Push] {
-                client.tokens.insert(repository, operation, token.clone()).await;
-            }
-        })
     }
 }
 

@@ -1,16 +1,15 @@
 //! Runs a plan: each step that the store has no result for, side by side where the graph allows.
 
+mod assemble_image;
 mod bytecode;
 mod cache_lookup;
 mod capture;
 mod conda_activation;
 mod copied_bytecode;
 mod explain;
-mod failure_hints;
+mod failure_report;
 mod file_conflicts;
 mod gpu_check;
-mod image;
-mod inputs;
 mod log;
 mod package_metadata;
 mod pip_check;
@@ -25,6 +24,7 @@ mod script_rules;
 mod shared_cache;
 mod shell;
 mod slurm;
+mod step_inputs;
 mod unpack_sources;
 
 use anyhow::Result;
@@ -89,7 +89,7 @@ impl<'a> Build<'a> {
         let wheel_installer: ToolPins =
             uv::pinned_packages().map(|package| (package.name.clone(), package.digest)).collect();
         let mut plan = Plan::default();
-        for LockedVariant { variant, lock, base, provenance: record } in variants {
+        for LockedVariant { variant, lock, base, provenance } in variants {
             let base = base.as_ref().map(|base| BaseInputs {
                 digest: base.image.digest(),
                 env: base.image.config.runtime.variables(),
@@ -98,7 +98,7 @@ impl<'a> Build<'a> {
                 variant,
                 lock,
                 base: base.as_ref(),
-                record: record.digest(),
+                record: provenance.digest(),
                 wheel_installer: &wheel_installer,
             };
             plan.add_variant(&inputs, !options.skips_tests)?;

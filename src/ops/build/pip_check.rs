@@ -7,8 +7,8 @@ use anyhow::Result;
 use bstr::ByteSlice;
 use pep508_rs::VersionOrUrl;
 
-use super::image::created_by;
-use crate::format::blob::Stack;
+use super::assemble_image::created_by;
+use crate::format::blob::BlobStack;
 use crate::format::oci::Image;
 use crate::ops::check::{Finding, Level};
 use crate::ops::resolve::LockedVariant;
@@ -21,7 +21,7 @@ use crate::recipe::spec::python::{PypiEntry, marker_environment};
 use crate::recipe::spec::{Check, DEFAULT_PATH, Ecosystem, PathPatterns, Variant};
 
 struct PipCheck<'a> {
-    files: &'a Stack,
+    files: &'a BlobStack,
     python: BasePython,
     variant: &'a Variant,
     /// For each blob of the image, the layer that made it, if it did so with wheels or a script.
@@ -30,7 +30,7 @@ struct PipCheck<'a> {
 
 /// Returns the findings that no layer waives. `index` is the position of the variant in `plan`.
 pub fn check(
-    files: &Stack,
+    files: &BlobStack,
     image: &Image,
     locked: &LockedVariant,
     plan: &Plan,

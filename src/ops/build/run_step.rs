@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use super::bytecode::Compilation;
 use super::capture::{add_finishing_files, capture};
-use super::failure_hints::source_failure;
+use super::failure_report::source_failure;
 use super::log::Log;
 use super::sandbox_task::{Job, Task};
 use super::{Build, HOME, Progress};

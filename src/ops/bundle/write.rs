@@ -18,7 +18,7 @@ use crate::ops::Context;
 use crate::ops::locked_spec::LockedSpec;
 use crate::ops::resolve::{LockedVariant, provenance};
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::{Layer, Library, SourceAddress};
+use crate::recipe::spec::{Layer, RecipeFinder, SourceAddress};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
 use crate::system::atomic_file::{self, AtomicFile};

@@ -3,7 +3,7 @@
 use bstr::{BStr, ByteSlice};
 
 use super::finding::{Finding, Level};
-use crate::format::binary::Facts;
+use crate::format::binary::BinaryInfo;
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
@@ -19,12 +19,13 @@ pub fn check(files: &Files) -> impl Iterator<Item = Finding> {
         )
     });
     let binaries = files.binaries.iter();
-    unreadable
-        .chain(binaries.filter_map(|(path, facts)| check_binary(files, path.as_bstr(), facts)))
+    unreadable.chain(
+        binaries.filter_map(|(path, binary_info)| check_binary(files, path.as_bstr(), binary_info)),
+    )
 }
 
-fn check_binary(files: &Files, path: &BStr, facts: &Facts) -> Option<Finding> {
-    if facts.is_opaque {
+fn check_binary(files: &Files, path: &BStr, binary_info: &BinaryInfo) -> Option<Finding> {
+    if binary_info.is_opaque {
         return Some(Finding::new(
             files,
             Level::NotChecked,
@@ -34,7 +35,7 @@ fn check_binary(files: &Files, path: &BStr, facts: &Facts) -> Option<Finding> {
             "try it, or take a copy that has them",
         ));
     }
-    let damage = facts.damage.as_ref()?;
+    let damage = binary_info.damage.as_ref()?;
     // Packages and checkouts hold broken binaries for their own tests.
     let is_meant_to_run = files.is_one_file
         || path.contains_str(".so")

@@ -9,7 +9,7 @@ use super::gpu_coverage::{Coverage, GpuSupport, best_fit, is_one_of, join_codes}
 use super::kernel_folders::KernelFolders;
 use crate::base::image_path::split;
 use crate::base::target::{Fit, GpuCode, Target, Vendor};
-use crate::format::binary::Facts;
+use crate::format::binary::BinaryInfo;
 use crate::image::Files;
 use crate::recipe::spec::Check;
 
@@ -28,7 +28,7 @@ const OPTIONAL_LIBRARIES: [&str; 7] = [
 pub struct GpuCodeCheck<'a> {
     files: &'a Files,
     /// The binaries that are needed whole, unlike kernel files, of which a library picks some.
-    binaries: Vec<(&'a BStr, &'a Facts)>,
+    binaries: Vec<(&'a BStr, &'a BinaryInfo)>,
     kernel_folders: KernelFolders<'a>,
 }
 
@@ -46,8 +46,10 @@ impl<'a> GpuCodeCheck<'a> {
         let binaries = files
             .binaries
             .iter()
-            .map(|(path, facts)| (path.as_bstr(), &**facts))
-            .filter(|(path, facts)| !facts.listed.is_empty() && !kernel_folders.contains(path))
+            .map(|(path, binary_info)| (path.as_bstr(), &**binary_info))
+            .filter(|(path, binary_info)| {
+                !binary_info.listed.is_empty() && !kernel_folders.contains(path)
+            })
             .collect();
         Self { files, binaries, kernel_folders }
     }
@@ -71,12 +73,12 @@ impl<'a> GpuCodeCheck<'a> {
         let is_strict = strictness == Strictness::JustCompiled;
         let any_code_runs = self.required_fits(target).any(|fit| fit > Fit::Unknown);
         let mut findings = Vec::new();
-        for &(path, facts) in &self.binaries {
-            let codes = facts.codes();
+        for &(path, binary_info) in &self.binaries {
+            let codes = binary_info.codes();
             if codes.is_empty() {
                 continue;
             }
-            let coverage = Coverage::new(path, facts, target);
+            let coverage = Coverage::new(path, binary_info, target);
             // An image for one vendor often holds another's optional back end, but it has just one torch.
             let is_other_back_end = codes.iter().all(|code| code.vendor() != Some(target.vendor()))
                 && !is_one_of(&["libtorch_"], path);
@@ -102,10 +104,9 @@ impl<'a> GpuCodeCheck<'a> {
     /// one of them runs on `target`.
     fn has_working_sibling(&self, path: &BStr, target: &Target) -> bool {
         let Some(prefix) = before_toolkit_version(path) else { return false };
-        self.binaries
-            .iter()
-            .filter(|(other, _)| before_toolkit_version(other) == Some(prefix))
-            .any(|(other, facts)| Coverage::new(other, facts, target).fit > Fit::Unknown)
+        self.binaries.iter().filter(|(other, _)| before_toolkit_version(other) == Some(prefix)).any(
+            |(other, binary_info)| Coverage::new(other, binary_info, target).fit > Fit::Unknown,
+        )
     }
 
     /// Reports the code for which imgbuild has no rules, if `target` would depend on it.
@@ -115,8 +116,8 @@ impl<'a> GpuCodeCheck<'a> {
             Finding::new(self.files, Level::NotChecked, Check::GpuCode, path, message, remedy)
         };
         let mut findings = Vec::new();
-        for (path, facts) in &self.files.binaries {
-            let unknown = facts
+        for (path, binary_info) in &self.files.binaries {
+            let unknown = binary_info
                 .units
                 .keys()
                 .filter(|unit| target.is_none_or(|target| best_fit(*unit, target) == Fit::Unknown))
@@ -142,7 +143,7 @@ impl<'a> GpuCodeCheck<'a> {
         self.binaries
             .iter()
             .filter(|(path, _)| !is_optional(path) || self.binaries.len() == 1)
-            .map(|(path, facts)| Coverage::new(path, facts, target).fit)
+            .map(|(path, binary_info)| Coverage::new(path, binary_info, target).fit)
             .chain(self.kernel_folders.required_fits(target))
     }
 
@@ -170,7 +171,7 @@ impl<'a> GpuCodeCheck<'a> {
     pub fn codes_by_path(&self) -> BTreeMap<String, BTreeSet<String>> {
         self.binaries
             .iter()
-            .map(|(path, facts)| (*path, facts.listed.iter().collect()))
+            .map(|(path, binary_info)| (*path, binary_info.listed.iter().collect()))
             .chain(self.kernel_folders.codes_by_path())
             .map(|(path, codes): (_, BTreeSet<&GpuCode>)| {
                 (format!("/{path}"), codes.iter().map(ToString::to_string).collect())

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::image_path::split;
 use crate::base::target::{Fit, GpuCode, Target};
-use crate::format::binary::{Facts, Unit};
+use crate::format::binary::{BinaryInfo, Unit};
 
 /// NVIDIA's libraries that choose their kernels by the GPU that they find. Most of their units may be
 /// for other GPUs, even among the units that were built for several.
@@ -62,15 +62,16 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    pub fn new(path: &BStr, facts: &Facts, target: &Target) -> Self {
-        let (uncovered, covered) = count_by_fit(&facts.units, target);
+    pub fn new(path: &BStr, binary_info: &BinaryInfo, target: &Target) -> Self {
+        let (uncovered, covered) = count_by_fit(&binary_info.units, target);
         let total = uncovered + covered.values().sum::<usize>();
         if covered.contains_key(&Fit::Native) && is_one_of(&DISPATCHING_LIBRARIES, path) {
             return Self { fit: Fit::Native, uncovered: 0, total };
         }
         // Vendors add units that are tuned for one GPU each. The units built for many GPUs show what a
         // library is meant for, and a few others with PTX do not make up for them.
-        let general_units = facts.units.iter().filter(|(unit, _)| is_for_many_generations(unit));
+        let general_units =
+            binary_info.units.iter().filter(|(unit, _)| is_for_many_generations(unit));
         let (general_uncovered, general_covered) = count_by_fit(general_units, target);
         let most_common = general_covered.iter().max_by_key(|(_, count)| **count);
         let fit = match most_common.or(covered.last_key_value()) {

@@ -99,8 +99,10 @@ impl<'a> KernelFolders<'a> {
     fn group_binaries(&mut self) {
         let binaries = &self.files.binaries;
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (path, facts) in binaries.iter().filter(|(_, facts)| !facts.units.is_empty()) {
-            if facts.linkage.is_some() {
+        for (path, binary_info) in
+            binaries.iter().filter(|(_, binary_info)| !binary_info.units.is_empty())
+        {
+            if binary_info.linkage.is_some() {
                 groups.entry(GroupKey::Libraries(without_gpu_names(path))).or_default().push(path);
             } else if self.folders.keys().any(|folder| is_inside(path, folder)) {
                 self.kernel_files.insert(path.as_bstr());
@@ -222,7 +224,7 @@ impl Folder {
             }
         } else if !named.is_empty() {
             match files.binaries.get(path) {
-                Some(facts) => self.codes.extend(facts.codes().into_iter().cloned()),
+                Some(binary_info) => self.codes.extend(binary_info.codes().into_iter().cloned()),
                 None => self.codes.extend(named),
             }
         }

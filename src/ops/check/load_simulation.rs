@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bstr::{BStr, BString, ByteSlice};
 
-use super::alternatives::{Alternatives, Family};
+use super::alternative_builds::{Alternatives, Family};
 use super::finding::{Finding, Level};
 use super::gpu_runtimes;
-use super::loader::{Loader, Process};
+use super::library_search::{Loader, Process};
 use super::site_compatibility::SiteChecker;
 use super::symbols::{SymbolChecker, SymbolScope};
-use super::torch::{Torch, is_torch_library};
+use super::torch_vendor::{Torch, is_torch_library};
 use crate::base::image_path::{is_inside, join, split};
 use crate::format::binary::Linkage;
 use crate::image::Files;
@@ -60,8 +60,8 @@ pub fn run(files: &Files, site: Option<&Site>) -> Result<(Vec<Finding>, Vec<Torc
     let commands = commands(files);
     let mut roots = Vec::new();
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for (path, facts) in &files.binaries {
-        let Some(linkage) = &facts.linkage else { continue };
+    for (path, binary_info) in &files.binaries {
+        let Some(linkage) = &binary_info.linkage else { continue };
         if UNLOADED_FOLDERS.iter().any(|folder| path.contains_str(folder)) {
             continue;
         }

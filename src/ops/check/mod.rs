@@ -3,7 +3,7 @@
 //! An error is something that is sure to fail when the image is used as it is meant to be. Whatever
 //! could be a vendor's optional part is at most a warning. `docs/check.md` has the rules.
 
-mod alternatives;
+mod alternative_builds;
 mod command;
 mod damaged_files;
 mod finding;
@@ -11,13 +11,13 @@ mod gpu_code;
 mod gpu_coverage;
 mod gpu_runtimes;
 mod kernel_folders;
+mod library_search;
 mod load_simulation;
-mod loader;
 mod permissions;
 mod report;
 mod site_compatibility;
 mod symbols;
-mod torch;
+mod torch_vendor;
 
 use std::path::Path;
 
@@ -26,13 +26,13 @@ use anyhow::Result;
 pub use command::{CheckRequest, CheckResult, CheckedImage, check};
 pub use finding::{Finding, Level, describe};
 pub use gpu_coverage::GpuSupport;
-pub use loader::{Loader, Object, Process, is_driver_library};
+pub use library_search::{Loader, Object, Process, is_driver_library};
 pub use report::{Report, Verdict};
 pub use site_compatibility::COLLECTIVE_LIBRARIES;
 
 use crate::base::event::with_activity;
 use crate::base::target::Target;
-use crate::format::binary::FACTS_VERSION;
+use crate::format::binary::BINARY_INFO_VERSION;
 use crate::format::oci::{Blob, Image};
 use crate::image::{Files, ScanMode};
 use crate::ops::Context;
@@ -59,7 +59,7 @@ pub fn check_image(
 ) -> Result<Report> {
     let target = destination.target;
     let site = destination.site.map(|site| (&site.name, site.file.as_ref().map(File::text)));
-    let versions = (env!("CARGO_PKG_VERSION"), FACTS_VERSION, RULES_VERSION);
+    let versions = (env!("CARGO_PKG_VERSION"), BINARY_INFO_VERSION, RULES_VERSION);
     let cache_key = ("check", versions, image.digest(), target, site);
     if let Some(report) = context.store.note(&cache_key) {
         return Ok(report);
@@ -98,13 +98,13 @@ pub fn check_files(files: &Files, destination: Destination<'_>) -> Result<Report
     let (load_findings, torches) = load_simulation::run(files, destination.site)?;
     findings.extend(load_findings);
     if let Some(target) = target {
-        findings.extend(torch::check(files, &torches, target));
+        findings.extend(torch_vendor::check(files, &torches, target));
     }
     findings.extend(permissions::check(files));
     findings.extend(gpu_runtimes::check_triton_compiler(files));
     findings.extend(damaged_files::check(files));
     Ok(Report {
-        serves: gpu_code.supported_gpus(|target| torch::check(files, &torches, target)),
+        serves: gpu_code.supported_gpus(|target| torch_vendor::check(files, &torches, target)),
         gpu_code: gpu_code.codes_by_path(),
         ..Report::new(target, findings, &files.waivers)?
     })

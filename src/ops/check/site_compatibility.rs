@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bstr::{BStr, ByteSlice};
 
 use super::finding::{Finding, Level};
-use super::loader::{Loader, Process};
+use super::library_search::{Loader, Process};
 use crate::base::diagnostic::quoted_list;
 use crate::base::image_path::split;
 use crate::base::target::Vendor;
@@ -162,7 +162,7 @@ impl SiteChecker<'_> {
             .files
             .binaries
             .values()
-            .filter_map(|facts| facts.linkage.as_ref()?.soname.as_ref())
+            .filter_map(|binary_info| binary_info.linkage.as_ref()?.soname.as_ref())
             .filter(|name| {
                 BOUND_BY_ROCM_FLAG.iter().any(|bound| name.starts_with(bound.as_bytes()))
             })

@@ -6,8 +6,8 @@ use anyhow::Result;
 use bstr::{BString, ByteSlice};
 
 use super::finding::{Finding, Level};
-use super::loader::{Object, Process};
-use super::torch::is_torch_library;
+use super::library_search::{Object, Process};
+use super::torch_vendor::is_torch_library;
 use crate::format::binary::{Import, imported_names};
 use crate::image::Files;
 use crate::recipe::spec::Check;
@@ -173,7 +173,7 @@ impl<'a> SymbolChecker<'a> {
         self.files
             .binaries
             .values()
-            .filter_map(|facts| facts.linkage.as_ref())
+            .filter_map(|binary_info| binary_info.linkage.as_ref())
             .any(|linkage| linkage.exports(import))
     }
 }

@@ -1,13 +1,13 @@
 //! Compares the packages and the files of two images, and guesses why two builds of one differ.
 
-mod cause;
 mod files;
+mod likely_cause;
 mod packages;
 
 use serde::Serialize;
 
-pub use cause::{BuildConditions, Cause};
 pub use files::{FileChange, files};
+pub use likely_cause::{BuildConditions, Cause};
 pub use packages::packages;
 
 /// The files that one step made differently in two builds.

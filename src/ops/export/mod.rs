@@ -2,8 +2,8 @@
 
 mod direct_io;
 mod hashing_writer;
-mod layout;
+mod oci_layout;
 mod single_file;
 
-pub use layout::write_layout;
+pub use oci_layout::write_layout;
 pub use single_file::{FileFormat, write_file};

@@ -8,9 +8,9 @@ mod dev_checkout;
 mod environment;
 mod gpu_selection;
 mod host_libraries;
-mod image;
 mod job_script;
 mod ranks;
+mod runnable_image;
 mod runtime;
 
 use std::path::PathBuf;
@@ -21,8 +21,8 @@ pub use bind::Bind;
 pub use dev_checkout::DevCheckout;
 pub use gpu_selection::Gpus;
 pub use host_libraries::{missing_library_remedy, search_path};
-pub use image::RunnableImage;
 pub use job_script::BatchJob;
+pub use runnable_image::RunnableImage;
 pub use runtime::{Invocation, installed_runtime};
 
 use crate::base::event::{Event, Observer};

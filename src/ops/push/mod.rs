@@ -1,7 +1,7 @@
 //! `push`: publishes images in a registry, as OCI images or as SIFs.
 
-mod item;
 mod publish;
+mod push_item;
 
 use std::path::{Path, PathBuf};
 
@@ -18,8 +18,8 @@ use crate::image::outputs::{Format, Outputs};
 use crate::image::variant::Selector;
 use crate::image::{Location, NameOrLocation, Source, describe_sif};
 use crate::system::config::Config;
-use item::PushItem;
 use publish::{IndexUpdate, publish};
+use push_item::PushItem;
 
 pub struct PushRequest {
     pub image: NameOrLocation,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::item::PushItem;
+use super::push_item::PushItem;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::{Event, with_activity};
@@ -99,8 +99,9 @@ impl Publisher<'_> {
             repository.attach(manifest, sbom::MEDIA_TYPE, sbom, &[])?;
         }
         // No two ECDSA signatures are equal, so each push would otherwise attach one more.
+        // A signature that cannot be read counts as missing, so that a push can repair it.
         if let Some(key) = self.key
-            && !repository.is_signed(manifest.digest, &key.public())?
+            && !repository.is_signed(manifest.digest, &key.public()).unwrap_or(false)
         {
             let bundle = key.sign(manifest.digest)?;
             repository.attach(

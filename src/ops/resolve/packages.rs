@@ -11,7 +11,7 @@ use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::base::target::Vendor;
 use crate::format::binary::glibc_minor;
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::image::base_image::BaseImage;
 use crate::packages::conda::{self, CondaSolver};
 use crate::packages::deb::{AptSolver, STATUS_PATH};
@@ -70,7 +70,7 @@ impl Locker<'_> {
     fn solve_deb(
         &self,
         variant: &Variant,
-        base: Option<&Stack>,
+        base: Option<&BlobStack>,
         request: Request,
         preferred: &[Package],
     ) -> Result<Resolution> {
@@ -98,7 +98,7 @@ impl Locker<'_> {
     fn solve_conda(
         &self,
         variant: &Variant,
-        base: Option<&Stack>,
+        base: Option<&BlobStack>,
         request: Request,
         preferred: &[Package],
     ) -> Result<Resolution> {
@@ -151,7 +151,7 @@ impl Locker<'_> {
             }
             old => old,
         };
-        self.ensure_not_frozen(&format!(
+        self.ensure_lock_may_change(&format!(
             "the {} packages that are asked for changed",
             ecosystem.name()
         ))?;
@@ -209,7 +209,7 @@ impl Locker<'_> {
     }
 
     /// Imports the base image, if there is one, and returns its files.
-    pub(super) fn base_files(&self, base: Option<&BaseImage>) -> Result<Option<Stack>> {
+    pub(super) fn base_files(&self, base: Option<&BaseImage>) -> Result<Option<BlobStack>> {
         let Some(base) = base else { return Ok(None) };
         Ok(Some(self.context.store.stack(&base.import(&self.context.fetcher)?.blobs)?))
     }
@@ -282,7 +282,7 @@ fn glibc_package(version: &[u8]) -> Option<String> {
 }
 
 /// Returns the virtual package `__glibc` for the base image's C library.
-fn base_glibc(base: Option<&Stack>) -> Result<Option<String>> {
+fn base_glibc(base: Option<&BlobStack>) -> Result<Option<String>> {
     let Some(base) = base else { return Ok(None) };
     for path in LIBC_PATHS {
         if let Some(libc) = base.read(path)? {

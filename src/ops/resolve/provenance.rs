@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::format::sbom;
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::{Key, Library, SourceAddress, Variant};
+use crate::recipe::spec::{Key, RecipeFinder, SourceAddress, Variant};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
 use crate::system::project::{self, FoundSpec};

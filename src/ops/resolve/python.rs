@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail};
 
 use super::{Locker, requirements};
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::image::base_image::BaseImage;
 use crate::net::fetch::Download;
 use crate::packages::pypi::installed::{BasePython, Distribution, Distributions};
@@ -27,7 +27,7 @@ pub struct InstalledPython {
 /// Finds the Python of the base image, if there is one. `files` are that image's.
 pub fn find_in_base(
     image: Option<&BaseImage>,
-    files: Option<&Stack>,
+    files: Option<&BlobStack>,
 ) -> Result<Option<BasePython>> {
     let (Some(image), Some(files)) = (image, files) else { return Ok(None) };
     let env = image.image.config.runtime.variables();

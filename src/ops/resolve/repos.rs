@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 use url::{Position, Url};
 
 use super::{Locker, requirements};
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::net::fetch::debian_codename;
 use crate::packages::conda::channel_in;
 use crate::packages::deb::AptRepo;
@@ -140,7 +140,7 @@ impl Locker<'_> {
     pub(super) fn apt_repos(
         &self,
         variant: &Variant,
-        base: Option<&Stack>,
+        base: Option<&BlobStack>,
     ) -> Result<Vec<AptRepo>> {
         let mut repos = Vec::new();
         for (name, repo) in declared(variant, |layer| &layer.repos)? {

@@ -65,7 +65,7 @@ impl Locker<'_> {
         };
         let locked = LockedSource { layer: layer.into(), name: name.into(), origin, size, digest };
         if !self.old.sources.contains(&locked) {
-            self.ensure_not_frozen(&format!("the source `{name}` changed"))?;
+            self.ensure_lock_may_change(&format!("the source `{name}` changed"))?;
         }
         Ok(locked)
     }
@@ -85,7 +85,7 @@ impl Locker<'_> {
         if let Some(LockedSource { origin, digest, size, .. }) = known {
             return Ok(ResolvedSource { origin: origin.clone(), digest: *digest, size: *size });
         }
-        self.ensure_not_frozen(&format!("the source `{name}` is not in it"))?;
+        self.ensure_lock_may_change(&format!("the source `{name}` is not in it"))?;
         let label = format!("look up {name}");
         let result =
             with_activity(self.context.observer, &label, || self.look_up(source, variant, base));
@@ -191,9 +191,8 @@ impl Locker<'_> {
             sdists.iter().find(|link| link.sdist_version(project).map(normalize_version) == wanted);
         let Some(link) = link else { bail!(missing_sdist(&index, project, version, &sdists)) };
         let (digest, size) = fetcher.fetch_unlocked(&link.url)?;
-        let stated = link.url.fragment().and_then(|fragment| fragment.strip_prefix("sha256="));
         ensure!(
-            stated.is_none_or(|stated| stated == digest.hex()),
+            link.sha256.as_ref().is_none_or(|stated| *stated == digest.hex()),
             "`{}` does not match the hash that its index states",
             link.file
         );
@@ -222,7 +221,7 @@ impl Locker<'_> {
         if let Some(known) = known {
             return Ok((known.digest, known.size));
         }
-        self.ensure_not_frozen(&format!("the source `{name}` is not in it"))?;
+        self.ensure_lock_may_change(&format!("the source `{name}` is not in it"))?;
         if let Some(digest) = stated
             && let Ok(stored) = self.context.store.blob_path(digest).metadata()
         {

@@ -1,6 +1,6 @@
 //! `verify`: builds a spec or an image again under other conditions, and reports what differs.
 
-mod image;
+mod carried_recipes;
 
 use std::path::Path;
 
@@ -68,7 +68,7 @@ fn verify_image(
     global.with_store(request.limits, |context| {
         let original = Opened::open(&context.fetcher, image, request.targets.first())?;
         let project = context.scratch()?.work_folder()?;
-        let recorded = image::unpack_recipes(&original, &project.path)?;
+        let recorded = carried_recipes::unpack_recipes(&original, &project.path)?;
         let request = BuildRequest {
             spec: project.path.join(&recorded.spec).display().to_string(),
             out: project.path.join(DEFAULT_OUT),
@@ -91,7 +91,11 @@ fn rebuild(
     let was_cached = |id: &usize| progress.get(*id).is_some_and(|done| !done.ran);
     let cached: Vec<_> = build.rerunnable_steps().filter(was_cached).collect();
     let mut differences = build.rerun_and_compare(&cached, &progress)?;
-    differences.extend(image::differences(context, original, &build.image(0, &progress)?)?);
+    differences.extend(carried_recipes::differences(
+        context,
+        original,
+        &build.image(0, &progress)?,
+    )?);
     VerifyResult::new(&build, &progress, differences)
 }
 

@@ -2,8 +2,8 @@
 //! are used in this folder alone.
 
 mod archive;
+mod channels;
 mod install;
-mod repodata;
 mod solve;
 
 pub use archive::{Archive, extract_all_into};

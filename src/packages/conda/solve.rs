@@ -13,10 +13,10 @@ use rattler_solve::{ChannelPriority, SolveError, SolverImpl, SolverTask, resolvo
 use url::Url;
 
 use super::META_FOLDER;
-use super::repodata::{self, SUBDIRS, channel_name};
+use super::channels::{self, SUBDIRS, channel_name};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::net::fetch::{Fetcher, join};
 use crate::packages::solver::{Candidates, Problem, Solver, Unsolvable};
 use crate::recipe::lock::{Package, RepoRequest};
@@ -46,9 +46,9 @@ impl CondaSolver {
         channels: &BTreeMap<String, RepoRequest>,
         refresh: bool,
         supplied: &BTreeSet<String>,
-        base: Option<&Stack>,
+        base: Option<&BlobStack>,
     ) -> Result<Self> {
-        let indexes = repodata::load(fetcher, scratch, channels, refresh)?;
+        let indexes = channels::load(fetcher, scratch, channels, refresh)?;
         let supplied = PLATFORM.into_iter().chain(supplied.iter().map(String::as_str));
         let supplied: Vec<_> = supplied.map(parse_virtual_package).collect::<Result<_>>()?;
         let (virtual_packages, built): (Vec<_>, Vec<_>) = supplied
@@ -230,7 +230,7 @@ fn parse_virtual_package(text: &str) -> Result<GenericVirtualPackage> {
 }
 
 /// Returns the records of the packages in a base image's prefix.
-fn installed_records(base: &Stack) -> Result<Vec<RepoDataRecord>> {
+fn installed_records(base: &BlobStack) -> Result<Vec<RepoDataRecord>> {
     let folder = Path::new(CONDA_PREFIX).join(META_FOLDER);
     let Some(node) = base.tree.follow(folder.as_os_str().as_encoded_bytes()) else {
         return Ok(Vec::new());

@@ -32,6 +32,8 @@ pub struct Index {
 pub struct Link {
     pub file: String,
     pub url: Url,
+    /// The hash that the index states, in lower-case hex.
+    pub sha256: Option<String>,
 }
 
 impl Index {
@@ -105,7 +107,8 @@ impl Index {
 impl Link {
     fn new(base: &Url, href: &str) -> Option<Self> {
         let url = base.join(href).ok()?;
-        Some(Self { file: file_name(url.path()), url })
+        let sha256 = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256="));
+        Some(Self { file: file_name(url.path()), sha256: sha256.map(str::to_lowercase), url })
     }
 
     /// Returns the version of the file, if it is an sdist of `project`.
@@ -132,9 +135,16 @@ fn json_links(page: &Page) -> Result<Vec<Link>> {
     #[derive(Deserialize)]
     struct File {
         url: String,
+        #[serde(default)]
+        hashes: BTreeMap<String, String>,
     }
     let project: Project = serde_json::from_str(&page.text)?;
-    Ok(project.files.iter().filter_map(|file| Link::new(&page.base, &file.url)).collect())
+    let links = project.files.iter().filter_map(|file| {
+        let link = Link::new(&page.base, &file.url)?;
+        let sha256 = file.hashes.get("sha256").map(|hash| hash.to_lowercase());
+        Some(Link { sha256: sha256.or(link.sha256), ..link })
+    });
+    Ok(links.collect())
 }
 
 fn html_links(page: &Page) -> Result<Vec<Link>> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::metadata::Metadata;
 use crate::base::image_path::{join, split};
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::format::tree::Node;
 use crate::recipe::spec::Ecosystem;
 
@@ -68,7 +68,7 @@ pub struct BasePython {
 
 impl BasePython {
     /// Finds the first `python3` on `search_path`.
-    pub fn find(base: &Stack, search_path: &str) -> Result<Option<Self>> {
+    pub fn find(base: &BlobStack, search_path: &str) -> Result<Option<Self>> {
         let path = search_path
             .split(':')
             .map(|folder| join(folder.trim_matches('/').as_bytes(), b"python3"))
@@ -116,7 +116,7 @@ fn install_prefix(program: &[u8]) -> String {
 }
 
 /// Returns the name of the standard library's folder, such as `python3.12` or `python3.13t`.
-fn library_name(base: &Stack, prefix: &str, program: &[u8]) -> Option<String> {
+fn library_name(base: &BlobStack, prefix: &str, program: &[u8]) -> Option<String> {
     let is_versioned = |name: &str| {
         name.strip_prefix("python3.")
             .is_some_and(|minor| minor.trim_end_matches('t').parse::<u8>().is_ok())
@@ -144,7 +144,7 @@ fn site_folders(prefix: &str, library: &str) -> Vec<String> {
         .collect()
 }
 
-fn read_site_folder(base: &Stack, folder: &str) -> Result<Distributions> {
+fn read_site_folder(base: &BlobStack, folder: &str) -> Result<Distributions> {
     let mut distributions = Distributions::new();
     for name in list_folder(base, folder) {
         if let Some(distribution) = distribution_owning(&format!("{folder}/{name}")) {
@@ -156,7 +156,7 @@ fn read_site_folder(base: &Stack, folder: &str) -> Result<Distributions> {
 }
 
 /// Reads the exact version from Python's headers. Without them only `3.N` is known.
-fn read_version(base: &Stack, prefix: &str, library: &str) -> Result<String> {
+fn read_version(base: &BlobStack, prefix: &str, library: &str) -> Result<String> {
     let header = base.read(format!("{prefix}/include/{library}/patchlevel.h"))?.unwrap_or_default();
     let exact = header
         .lines()
@@ -167,7 +167,7 @@ fn read_version(base: &Stack, prefix: &str, library: &str) -> Result<String> {
     })
 }
 
-fn list_folder(base: &Stack, folder: &str) -> Vec<String> {
+fn list_folder(base: &BlobStack, folder: &str) -> Vec<String> {
     match base.tree.follow(folder) {
         Some(node) => node.children.keys().map(ToString::to_string).collect(),
         None => Vec::new(),

@@ -7,12 +7,12 @@ mod install;
 pub mod installed;
 mod interpreter;
 pub mod metadata;
-mod present;
+mod provided_packages;
 mod solve;
 pub mod source_files;
 pub mod uv;
 
 pub use install::install;
 pub use interpreter::Interpreter;
-pub use present::{PresentKind, PresentPackage};
+pub use provided_packages::{PresentKind, PresentPackage};
 pub use solve::{Environment, NeedsMetadata, PypiSolver};

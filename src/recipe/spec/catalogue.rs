@@ -6,7 +6,7 @@ use super::keys::{Automatic, Recipe};
 use super::packages::Ecosystem;
 use super::python::gpu_vendor_rules::GpuRules;
 use super::spanned::{File, Location};
-use super::variant::Library;
+use super::variant::RecipeFinder;
 use crate::base::target::Target;
 
 /// Every known layer, with its keys for one target. The project's come before the built-in ones.
@@ -29,13 +29,13 @@ pub struct PackageRecipe<'a> {
 
 impl Catalogue {
     /// Reads all layers. One that cannot be read is skipped, and is reported when a spec names it.
-    pub fn read(library: &dyn Library, target: Option<&Target>) -> Result<Self> {
+    pub fn read(finder: &dyn RecipeFinder, target: Option<&Target>) -> Result<Self> {
         let read = |name: String| {
-            let file = library.layer(&name).ok()??;
+            let file = finder.layer(&name).ok()??;
             let recipe = Recipe::parse_layer(&file).ok()?.for_target(target).ok()?;
             Some(KnownLayer { name, file, recipe })
         };
-        let mut layers: Vec<_> = library.layer_names()?.into_iter().filter_map(read).collect();
+        let mut layers: Vec<_> = finder.layer_names()?.into_iter().filter_map(read).collect();
         layers.sort_by_key(|layer| matches!(layer.file.location(), Location::Catalogue(_)));
         Ok(Self { layers })
     }

@@ -6,12 +6,12 @@ use anyhow::{Result, bail};
 
 use super::keys::Recipe;
 use super::spanned::Text;
-use super::variant::Library;
+use super::variant::RecipeFinder;
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::target::Target;
 
 pub struct Providers<'a> {
-    library: &'a dyn Library,
+    finder: &'a dyn RecipeFinder,
     target: Option<&'a Target>,
     /// For each name, its providers among the layers that the spec names or that those need.
     chosen: BTreeMap<String, BTreeSet<String>>,
@@ -21,10 +21,10 @@ impl<'a> Providers<'a> {
     pub fn new(
         spec: &Recipe,
         without: &BTreeSet<String>,
-        library: &'a dyn Library,
+        finder: &'a dyn RecipeFinder,
         target: Option<&'a Target>,
     ) -> Self {
-        let mut providers = Self { library, target, chosen: BTreeMap::new() };
+        let mut providers = Self { finder, target, chosen: BTreeMap::new() };
         let named =
             spec.base.iter().chain(&spec.layers).chain(&spec.needs).chain(&spec.build_needs);
         let mut pending: Vec<_> = named.cloned().collect();
@@ -47,7 +47,7 @@ impl<'a> Providers<'a> {
         if name.contains(['/', ':']) {
             return None;
         }
-        let file = self.library.layer(name).ok()??;
+        let file = self.finder.layer(name).ok()??;
         Recipe::parse_layer(&file).and_then(|recipe| recipe.for_target(self.target)).ok()
     }
 
@@ -61,18 +61,18 @@ impl<'a> Providers<'a> {
             chosen.filter(|layer| !visiting.contains(layer)).cloned().collect();
         let is_chosen = !candidates.is_empty();
         if !is_chosen {
-            if self.library.layer(name)?.is_some() {
+            if self.finder.layer(name)?.is_some() {
                 return Ok(name.clone());
             }
             let provides = |layer: &String| {
                 self.read(layer).is_some_and(|recipe| recipe.provides.contains(reference))
             };
-            candidates = self.library.layer_names()?.into_iter().filter(provides).collect();
+            candidates = self.finder.layer_names()?.into_iter().filter(provides).collect();
         }
         match &candidates[..] {
             [only] => Ok(only.clone()),
             [] => {
-                let error = Diagnostic::unknown("layer", name, self.library.layer_names()?);
+                let error = Diagnostic::unknown("layer", name, self.finder.layer_names()?);
                 bail!(error.at(&reference.place()))
             }
             several => {

@@ -60,13 +60,13 @@ pub struct FileSelection {
     pub is_copy: bool,
     /// The most bytes that the source may have, not counting the files of `include`.
     pub max_size: Option<u64>,
-    pub skeleton: Option<Skeleton>,
+    pub stub_rules: Option<StubRules>,
 }
 
 /// The part of a package's folder that its build needs. The other modules become stubs, so that
 /// editing one does not cause a rebuild.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Skeleton {
+pub struct StubRules {
     pub reads: BTreeSet<String>,
     pub is_compiled: bool,
 }

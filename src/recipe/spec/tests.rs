@@ -1,15 +1,17 @@
-//! Tests of how specs and layers are evaluated, and an in-memory library for other tests.
+//! Tests of how specs and layers are evaluated, and an in-memory finder for other tests.
+
+use std::collections::BTreeMap;
 
 use super::*;
 
-/// An in-memory library of files by name. An empty layer called `base` is always there.
+/// Finds files in memory, by name. An empty layer called `base` is always there.
 struct Layers<'a>(&'a [(&'a str, &'a str)]);
 
 fn file(name: &str, text: &str) -> File {
     File::new(Location::Disk(name.into()), text.as_bytes()).unwrap()
 }
 
-impl Library for Layers<'_> {
+impl RecipeFinder for Layers<'_> {
     fn layer(&self, name: &str) -> Result<Option<File>> {
         let mut layers = self.0.iter().chain(&[("base", "")]);
         Ok(layers.find(|(known, _)| *known == name).map(|(name, text)| file(name, text)))
@@ -57,9 +59,9 @@ pub fn variants(spec: &str, layers: &[(&str, &str)]) -> Vec<Variant> {
 }
 
 pub fn try_variants(spec: &str, layers: &[(&str, &str)]) -> Result<Vec<Variant>> {
-    let library = &Layers(layers);
-    Spec::parse("test", &file("spec", &format!("base = 'base'\n{spec}")), library)?
-        .variants(&Selection::default(), library)
+    let finder = &Layers(layers);
+    Spec::parse("test", &file("spec", &format!("base = 'base'\n{spec}")), finder)?
+        .variants(&Selection::default(), finder)
 }
 
 fn image_env(spec: &str, layers: &[(&str, &str)]) -> Result<BTreeMap<String, String>, Diagnostic> {

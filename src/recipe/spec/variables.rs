@@ -1,4 +1,4 @@
-//! Substitutes `{{name}}`, and checks that every variable which a spec sets is used.
+//! Variables: which value wins, how `{{name}}` is substituted, and the check that each one set is used.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +16,26 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// `overrides`, from the spec and from `--set`, win over what solving has `chosen` for the layer,
+    /// which wins over the layer's own defaults.
+    pub fn for_layer(
+        layer: &Recipe,
+        chosen: Option<&BTreeMap<String, String>>,
+        overrides: &BTreeMap<String, String>,
+    ) -> Self {
+        let mut values: BTreeMap<_, _> = defaults(layer).collect();
+        values.extend(chosen.cloned().unwrap_or_default());
+        values.extend(overrides.clone());
+        Self { values, ..Self::default() }
+    }
+
+    /// Adds the defaults of a needed layer, for the variables that have no value yet.
+    pub fn inherit(&mut self, defaults: &BTreeMap<String, String>) {
+        for (name, value) in defaults {
+            self.values.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+    }
+
     /// Replaces each `{{name}}` in `text`. A value is inserted as it is, and not expanded again.
     pub fn expand(&self, text: &Text) -> Result<Text, Diagnostic> {
         let mut expanded = String::new();
@@ -54,6 +74,10 @@ impl Scope {
     pub fn expand_option(&self, text: Option<&Text>) -> Result<Option<Text>, Diagnostic> {
         text.map(|text| self.expand(text)).transpose()
     }
+}
+
+pub fn defaults(recipe: &Recipe) -> impl Iterator<Item = (String, String)> {
+    recipe.vars.iter().map(|(name, value)| (name.value.clone(), value.value.clone()))
 }
 
 /// The layers that were visited and the variables that they declare or read, over all variants.

@@ -1,4 +1,4 @@
-//! A spec evaluated for one GPU target, and the library in which its recipes are found.
+//! A spec evaluated for one GPU target, and the trait through which its recipes are found.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use super::variables::Usage;
 use crate::base::target::Target;
 
 /// Where recipes are found.
-pub trait Library {
+pub trait RecipeFinder {
     fn layer(&self, name: &str) -> Result<Option<File>>;
     fn layer_names(&self) -> Result<Vec<String>>;
     /// Reads the spec that a value of `extends` names.

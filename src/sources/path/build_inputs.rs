@@ -7,7 +7,7 @@ use bstr::{BString, ByteSlice};
 
 use super::Listing;
 use crate::base::image_path::{join, split};
-use crate::recipe::spec::Skeleton;
+use crate::recipe::spec::StubRules;
 
 /// The content of a module that is left out. It stops a build that imports the module, and the
 /// build's script searches the outputs for its text.
@@ -48,22 +48,22 @@ pub enum Inclusion {
 }
 
 pub fn inclusion(
-    skeleton: &Skeleton,
+    stub_rules: &StubRules,
     path: &[u8],
     disk_path: &Path,
     listing: &Listing,
 ) -> Inclusion {
     let (_, name) = split(path);
     let extension = name.rsplit_str(".").next().unwrap_or_default();
-    if skeleton.reads.contains(&*path.to_str_lossy()) || disk_path.is_symlink() {
+    if stub_rules.reads.contains(&*path.to_str_lossy()) || disk_path.is_symlink() {
         Inclusion::Whole
     } else if name.ends_with(b".py") {
-        if !skeleton.is_compiled || marks_package(path, listing) {
+        if !stub_rules.is_compiled || marks_package(path, listing) {
             Inclusion::Stub
         } else {
             Inclusion::Absent
         }
-    } else if skeleton.is_compiled
+    } else if stub_rules.is_compiled
         && !path.starts_with(b"specs/")
         && !UNCOMPILED_EXTENSIONS.iter().any(|known| known.as_bytes() == extension)
     {

@@ -50,9 +50,9 @@ impl PathSource {
                     check_size(&listing, &selector, limit)?;
                 }
                 for (path, disk_path) in &listing {
-                    let inclusion = match &selection.skeleton {
-                        Some(skeleton) if !selector.includes(path) => {
-                            build_inputs::inclusion(skeleton, path, disk_path, &listing)
+                    let inclusion = match &selection.stub_rules {
+                        Some(stub_rules) if !selector.includes(path) => {
+                            build_inputs::inclusion(stub_rules, path, disk_path, &listing)
                         }
                         _ => Inclusion::Whole,
                     };

@@ -33,7 +33,7 @@ pub use overlay_changes::OverlayChanges;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::parallel::lock;
-use crate::format::blob::Stack;
+use crate::format::blob::BlobStack;
 use crate::format::tree::Meta;
 use crate::storage::store::{Output, Store};
 use crate::system::host;
@@ -181,7 +181,7 @@ impl Scratch {
         if *verified {
             return Ok(());
         }
-        let stack = Stack::new(store.open_blobs(&output.blobs)?)?;
+        let stack = BlobStack::new(store.open_blobs(&output.blobs)?)?;
         let whiteouts = if output.is_whole { Vec::new() } else { unpack::whiteouts(&stack) };
         // Cleaners of temporary folders delete old files one by one.
         if path.exists() && !unpack::is_intact(&path, &stack.tree, &whiteouts) {

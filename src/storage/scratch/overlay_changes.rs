@@ -18,7 +18,7 @@ const OPAQUE: &str = "user.overlay.opaque";
 /// The entries of an upper folder. While a scan lives, the user can read every file, even one of mode 000.
 pub struct OverlayChanges {
     root: PathBuf,
-    /// Files have no digest until [`Scan::hash`] gives them one.
+    /// Files have no digest until [`Self::hash`] gives them one.
     pub entries: Vec<Entry>,
     /// The paths that had to be made readable, with the modes to restore.
     original_modes: Vec<(PathBuf, u32)>,

@@ -16,11 +16,11 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat};
 
 use super::files::{make_folder, make_whiteout, path_in, set_meta, set_time};
 use crate::base::image_path::split;
-use crate::format::blob::{FILES_PER_TASK, Reader, Stack};
+use crate::format::blob::{BlobStack, FILES_PER_TASK, Reader};
 use crate::format::tree::{Kind, Meta, Node, Tree};
 
 /// Returns the paths that `stack` deletes from the lower folders beneath it.
-pub fn whiteouts(stack: &Stack) -> Vec<BString> {
+pub fn whiteouts(stack: &BlobStack) -> Vec<BString> {
     let entries = stack.blobs.iter().flat_map(|blob| &blob.index.entries);
     // A blob from a cache is untrusted. Through a link, its whiteout would land outside the tree.
     let is_in_place = |path: &BString| {
@@ -34,7 +34,7 @@ pub fn whiteouts(stack: &Stack) -> Vec<BString> {
 
 pub fn unpack(
     root: &Path,
-    stack: &Stack,
+    stack: &BlobStack,
     whiteouts: &[BString],
     just_built: Option<&Path>,
 ) -> Result<()> {
@@ -78,7 +78,7 @@ pub fn unpack(
 /// Unpacks `files`, which all come from one blob.
 fn unpack_files(
     root: &Path,
-    stack: &Stack,
+    stack: &BlobStack,
     files: &[(BString, &Node)],
     just_built: Option<&Path>,
 ) -> Result<()> {

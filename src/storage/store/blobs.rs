@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::Store;
 use crate::base::digest::{Digest, Hashing};
 use crate::base::parallel::lock;
-use crate::format::blob::{self, Index, IndexedBlob, Stack, Storage, Writer};
+use crate::format::blob::{self, BlobStack, Index, IndexedBlob, Storage, Writer};
 use crate::format::oci::{Blob, BlobRef, MediaType};
 
 /// An index of another version, or one that fails its checksum, is ignored, and made again.
@@ -108,29 +108,29 @@ impl Store {
         std::thread::Builder::new().spawn(move || drop((blobs, stack))).ok();
     }
 
-    pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<Stack> {
+    pub fn stack<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> Result<BlobStack> {
         self.build_stack(self.open_blobs(blobs)?)
     }
 
-    pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<Stack> {
+    pub fn hashed_stack(&self, blobs: &[Blob]) -> Result<BlobStack> {
         self.build_stack(
             blobs.iter().map(|blob| self.open_hashed_blob(blob)).collect::<Result<_>>()?,
         )
     }
 
     /// Stacks `blobs`. If they start with the tallest stack so far, that one is extended.
-    fn build_stack(&self, blobs: Vec<Arc<IndexedBlob>>) -> Result<Stack> {
+    fn build_stack(&self, blobs: Vec<Arc<IndexedBlob>>) -> Result<BlobStack> {
         let mut tallest = lock(&self.tallest_stack);
         let height = tallest.as_ref().map_or(0, |stack| stack.blobs.len());
         if blobs.len() < height {
             drop(tallest);
-            return Stack::new(blobs);
+            return BlobStack::new(blobs);
         }
         let is_prefix =
-            |stack: &Stack| stack.blobs.iter().zip(&blobs).all(|(a, b)| Arc::ptr_eq(a, b));
+            |stack: &BlobStack| stack.blobs.iter().zip(&blobs).all(|(a, b)| Arc::ptr_eq(a, b));
         let mut stack = match tallest.take().filter(is_prefix) {
             Some(stack) => stack,
-            None => Stack::new(Vec::new())?,
+            None => BlobStack::new(Vec::new())?,
         };
         for blob in blobs.into_iter().skip(stack.blobs.len()) {
             stack.push(blob)?;

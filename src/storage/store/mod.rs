@@ -35,7 +35,7 @@ pub use step_results::Output;
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::blob::{IndexedBlob, Stack};
+use crate::format::blob::{BlobStack, IndexedBlob};
 use crate::system::atomic_file::{self, AtomicFile};
 use crate::system::host;
 use group_sharing::Group;
@@ -53,7 +53,7 @@ pub struct Store {
     /// Only one blob is hashed at a time.
     hashing_lock: Mutex<()>,
     /// A build asks for ever taller stacks of the same blobs, so the tallest one is extended.
-    tallest_stack: Mutex<Option<Stack>>,
+    tallest_stack: Mutex<Option<BlobStack>>,
 }
 
 impl Store {

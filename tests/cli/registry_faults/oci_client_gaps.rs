@@ -105,6 +105,17 @@ fn oci_client_does_not_make_its_chunks_smaller() {
 }
 
 #[test]
+fn oci_client_inflates_a_blob_that_is_marked_as_gzip() {
+    let blob = Command::new("sh").args(["-c", "echo tar | gzip"]).output().unwrap().stdout;
+    let digest = format!("sha256:{}", sha256(&blob));
+    let server = Server::start(move |_, _| response(200, &[("Content-Encoding", "gzip")], &blob));
+    let pulled = with_oci_client(&server, async |client, image| {
+        client.pull_blob(image, digest.as_str(), Vec::new()).await
+    });
+    assert!(matches!(pulled, Err(OciDistributionError::DigestError(_))), "{pulled:?}");
+}
+
+#[test]
 fn oci_client_reads_a_manifest_of_any_size() {
     let server = Server::start(|_, _| response(200, &[], &vec![b' '; 17 << 20]));
     assert_eq!(pull_manifest(&server).unwrap(), 17 << 20);

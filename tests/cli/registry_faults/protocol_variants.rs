@@ -185,3 +185,34 @@ fn a_registry_on_loopback_is_reached_without_the_proxy() {
     command.env_remove("no_proxy").env_remove("NO_PROXY").succeeds();
     assert!(web_proxy.requests().is_empty());
 }
+
+#[test]
+fn a_blob_that_is_marked_as_gzip_is_not_inflated() {
+    let (registry, digest) = with_image();
+    let proxy = registry.behind(|request, forward| {
+        if request.path.contains("/blobs/") {
+            forward().replacen("\r\n", "\r\nContent-Encoding: gzip\r\n", 1)
+        } else {
+            forward()
+        }
+    });
+    let user = Project::empty();
+    pull(&user, &proxy).succeeds();
+    assert_eq!(user.digest_of("app.sif"), digest);
+}
+
+#[test]
+fn a_repository_may_name_its_own_token_service_whose_tokens_are_opaque() {
+    let proxy_for = |registry: &Registry| {
+        registry.behind(|request, forward| match request.header("authorization") {
+            _ if request.path.starts_with("/token") => response(200, &[], br#"{"token": "root"}"#),
+            _ if request.path.starts_with("/own") => response(200, &[], br#"{"token": "a.b.c"}"#),
+            Some("Bearer a.b.c") => forward(),
+            _ if request.path == "/v2/" => bearer_challenge(request),
+            _ => bearer_challenge(request).replace("/token", "/own"),
+        })
+    };
+    let registry = Registry::start();
+    push_as_alice(&Project::new(), &proxy_for(&registry)).succeeds();
+    pull(&Project::empty(), &proxy_for(&registry)).succeeds();
+}

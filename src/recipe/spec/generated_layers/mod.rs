@@ -10,7 +10,7 @@ use super::keys::{self, EnvValue, Recipe};
 use super::packages::Ecosystem;
 use super::python::Origin;
 use super::spanned::Text;
-use super::variant::Library;
+use super::variant::RecipeFinder;
 use crate::base::shell_quoting::quote;
 
 /// The layer with the project's own code, which lies above the spec's.
@@ -50,7 +50,7 @@ const VERSION_VARIABLES: [&str; 5] = [
 pub struct Generator<'a> {
     /// The start of the spec's file. Paths are relative to its folder.
     pub spec_start: Text,
-    pub library: &'a dyn Library,
+    pub finder: &'a dyn RecipeFinder,
 }
 
 impl Generator<'_> {
@@ -79,7 +79,7 @@ impl Generator<'_> {
     /// Where the folder at `path` is copied to in the image.
     pub fn image_path(&self, path: &str) -> String {
         let location = self.spec_start.locate(path);
-        let destination = if let Some(relative) = self.library.relative(&location) {
+        let destination = if let Some(relative) = self.finder.relative(&location) {
             Path::new(PROJECT_FOLDER).join(relative)
         } else {
             let absolute = location.absolute().unwrap_or_default();

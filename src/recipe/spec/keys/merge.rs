@@ -7,30 +7,30 @@ use crate::recipe::spec::python::gpu_vendor_rules::GpuRules;
 use crate::recipe::spec::spanned::{Spanned, Text};
 
 /// Lists append, tables merge key by key, and other values replace.
-pub trait Overlay {
-    fn overlay(&mut self, top: Self);
+pub trait Merge {
+    fn merge_from(&mut self, top: Self);
 }
 
-impl<T> Overlay for Vec<T> {
-    fn overlay(&mut self, top: Self) {
+impl<T> Merge for Vec<T> {
+    fn merge_from(&mut self, top: Self) {
         self.extend(top);
     }
 }
 
-impl<T> Overlay for Option<T> {
-    fn overlay(&mut self, top: Self) {
+impl<T> Merge for Option<T> {
+    fn merge_from(&mut self, top: Self) {
         *self = top.or(self.take());
     }
 }
 
-impl Overlay for Text {
-    fn overlay(&mut self, top: Self) {
+impl Merge for Text {
+    fn merge_from(&mut self, top: Self) {
         *self = top;
     }
 }
 
-impl Overlay for Spanned<EnvValue> {
-    fn overlay(&mut self, top: Self) {
+impl Merge for Spanned<EnvValue> {
+    fn merge_from(&mut self, top: Self) {
         match (&mut self.value, &top.value) {
             (EnvValue::Prepend(folders), EnvValue::Prepend(more)) => {
                 folders.extend_from_slice(more);
@@ -40,26 +40,26 @@ impl Overlay for Spanned<EnvValue> {
     }
 }
 
-impl Overlay for String {
-    fn overlay(&mut self, top: Self) {
+impl Merge for String {
+    fn merge_from(&mut self, top: Self) {
         *self = top;
     }
 }
 
-impl<K: Ord, T: Overlay> Overlay for BTreeMap<K, T> {
-    fn overlay(&mut self, top: Self) {
+impl<K: Ord, T: Merge> Merge for BTreeMap<K, T> {
+    fn merge_from(&mut self, top: Self) {
         for (key, value) in top {
             match self.get_mut(&key) {
-                Some(below) => below.overlay(value),
+                Some(below) => below.merge_from(value),
                 None => drop(self.insert(key, value)),
             }
         }
     }
 }
 
-impl Overlay for Source {
+impl Merge for Source {
     /// A fork takes the place of the original, whatever kind of address each has. The patches stay.
-    fn overlay(&mut self, mut top: Self) {
+    fn merge_from(&mut self, mut top: Self) {
         let mut patches = std::mem::take(&mut self.patches);
         patches.append(&mut top.patches);
         let is_another_kind =
@@ -67,12 +67,12 @@ impl Overlay for Source {
         if is_another_kind {
             *self = top;
         } else {
-            self.exclude.overlay(top.exclude);
-            self.include.overlay(top.include);
-            self.sha256.overlay(top.sha256);
-            self.git.overlay(top.git);
-            self.rev.overlay(top.rev);
-            self.submodules.overlay(top.submodules);
+            self.exclude.merge_from(top.exclude);
+            self.include.merge_from(top.include);
+            self.sha256.merge_from(top.sha256);
+            self.git.merge_from(top.git);
+            self.rev.merge_from(top.rev);
+            self.submodules.merge_from(top.submodules);
         }
         self.patches = patches;
     }
@@ -81,9 +81,9 @@ impl Overlay for Source {
 /// Overlays a table field by field. The pattern makes the compiler insist on every field.
 macro_rules! overlay_fields {
     ($($table:ident { $($field:ident),* })*) => {$(
-        impl Overlay for $table {
-            fn overlay(&mut self, $table { $($field),* }: Self) {
-                $(self.$field.overlay($field);)*
+        impl Merge for $table {
+            fn merge_from(&mut self, $table { $($field),* }: Self) {
+                $(self.$field.merge_from($field);)*
             }
         }
     )*};

@@ -2,6 +2,8 @@
 
 mod automatic;
 mod merge;
+mod parse;
+mod when;
 
 use std::collections::BTreeMap;
 
@@ -12,10 +14,8 @@ pub use automatic::{Automatic, Release};
 
 use super::check_name::Check;
 use super::python::gpu_vendor_rules::GpuRules;
-use super::spanned::{File, Location, Spanned, Text};
-use crate::base::diagnostic::Diagnostic;
-use crate::base::target::{Target, Vendor};
-use merge::Overlay;
+use super::spanned::{Location, Spanned, Text};
+use merge::Merge;
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -227,66 +227,9 @@ pub struct Waive {
 }
 
 impl Recipe {
-    pub fn parse_spec(file: &File) -> Result<Self, Diagnostic> {
-        let recipe: Self = file.parse()?;
-        recipe.check_conditions()?;
-        let overrides = recipe.self_and_conditional().flat_map(|keys| keys.overrides.values());
-        for keys in overrides {
-            keys.check_layer()?;
-        }
-        Ok(recipe)
-    }
-
-    pub fn parse_layer(file: &File) -> Result<Self, Diagnostic> {
-        let recipe: Self = file.parse()?;
-        recipe.check_layer()?;
-        Ok(recipe)
-    }
-
-    fn check_conditions(&self) -> Result<(), Diagnostic> {
-        for (condition, keys) in &self.when {
-            Condition::parse(condition)?;
-            if let Some(misplaced) =
-                keys.gpus.iter().chain(&keys.extends).chain(keys.when.keys()).next()
-            {
-                return Err(
-                    misplaced.error("`gpus`, `extends` and `when` cannot stand under `when`")
-                );
-            }
-        }
-        Ok(())
-    }
-
-    /// The keys that no layer may have, each with its first value.
-    pub(super) fn spec_only_keys(&self) -> [(&'static str, Option<&Text>); 8] {
-        [
-            ("base", self.base.as_ref()),
-            ("extends", self.extends.as_ref()),
-            ("gpus", self.gpus.first()),
-            ("layers", self.layers.first()),
-            ("override", self.overrides.keys().next()),
-            ("project", self.project.as_ref()),
-            ("site", self.site.as_ref()),
-            ("without", self.without.first()),
-        ]
-    }
-
-    fn check_layer(&self) -> Result<(), Diagnostic> {
-        for keys in self.self_and_conditional() {
-            if let Some((key, misplaced)) =
-                keys.spec_only_keys().into_iter().find_map(|(key, value)| Some((key, value?)))
-            {
-                return Err(misplaced
-                    .error(format!("`{key}` belongs in a spec, and this is a layer"))
-                    .hint("a layer lists the layers beneath it in `needs`"));
-            }
-        }
-        self.check_conditions()
-    }
-
     /// Merges the keys of `top` over these.
     pub fn merged_with(mut self, top: Self) -> Self {
-        self.overlay(top);
+        self.merge_from(top);
         self
     }
 
@@ -300,53 +243,6 @@ impl Recipe {
                 _ => None,
             });
             sources.map(|path| path.locate(&path.value)).chain(keys)
-        })
-    }
-
-    /// These keys, and those under each `when`.
-    pub fn self_and_conditional(&self) -> impl Iterator<Item = &Self> {
-        [self].into_iter().chain(self.when.values())
-    }
-
-    /// Merges the `when` tables that apply to `target`: the vendor's, then the processor's, then
-    /// those with features.
-    pub fn for_target(&self, target: Option<&Target>) -> Result<Self, Diagnostic> {
-        let mut matching = Vec::new();
-        for (condition, keys) in &self.when {
-            match (Condition::parse(condition)?, target) {
-                (Condition::Vendor(vendor), Some(target)) if vendor == target.vendor() => {
-                    matching.push((None, keys));
-                }
-                (Condition::Target(wanted), Some(target)) if wanted.covers(target) => {
-                    matching.push((Some(wanted), keys));
-                }
-                _ => {}
-            }
-        }
-        matching.sort_by(|(first, _), (second, _)| first.cmp(second));
-        let mut recipe = Self { when: BTreeMap::new(), ..self.clone() };
-        for (_, keys) in matching {
-            recipe.overlay(keys.clone());
-        }
-        Ok(recipe)
-    }
-}
-
-enum Condition {
-    Vendor(Vendor),
-    Target(Target),
-}
-
-impl Condition {
-    fn parse(text: &Text) -> Result<Self, Diagnostic> {
-        if let Some(vendor) =
-            Vendor::ALL.into_iter().find(|vendor| text.eq_ignore_ascii_case(vendor.name()))
-        {
-            return Ok(Self::Vendor(vendor));
-        }
-        text.parse().map(Self::Target).map_err(|_| {
-            let known = Vendor::ALL.map(Vendor::name).into_iter().chain(Target::processors());
-            Diagnostic::unknown("vendor or target", text, known).at(&text.place())
         })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
+use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, UserMessageFormatter};
 
 use super::Importer;
 use super::requirements_file::Inclusion;
@@ -45,8 +45,10 @@ impl Environment {
             allow_numeric_underscores: false,
             lowercase_radix_prefixes_only: true,
             null_as_string: true,
-            // A repeated variable takes its last value, and a repeated section is an error.
-            duplicate_keys: DuplicateKeyPolicy::PassThrough,
+            // Each of these would otherwise drop a package or a variable in silence.
+            duplicate_keys: DuplicateKeyPolicy::Error,
+            merge_keys: MergeKeyPolicy::Error,
+            reject_unsupported_tags: true,
             bom_inside_document_as_content: true,
             // The diagnostic shows its own excerpt.
             with_snippet: false,

@@ -317,10 +317,10 @@ impl Importer<'_> {
         let written = written.join(fragment(address, "subdirectory").unwrap_or_default());
         let written = written.components().as_path();
         let is_package = |location: &Location| {
-            let has = |name| self.library.has_file(&location.inside(name));
-            self.library.has_file(location) || has("pyproject.toml") || has("setup.py")
+            let has = |name| self.finder.has_file(&location.inside(name));
+            self.finder.has_file(location) || has("pyproject.toml") || has("setup.py")
         };
-        let candidates = [beside.sibling(written), self.library.root().inside(written)];
+        let candidates = [beside.sibling(written), self.finder.root().inside(written)];
         // A bundle has its archives elsewhere, and a missing one is reported when it is read.
         let archive = is_archive(&written.to_string_lossy()).then_some(&candidates[0]);
         if let Some(location) = candidates.iter().find(|location| is_package(location)).or(archive)

@@ -3,11 +3,11 @@
 mod conda_environment;
 mod direct_url;
 pub(super) mod gpu_vendor_rules;
-mod lock_files;
 mod project;
 mod pypi_entry;
 mod pyproject;
 mod requirements_file;
+mod uv_and_poetry_locks;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -22,7 +22,7 @@ use super::keys::{Paths, Recipe};
 use super::layer::Layer;
 use super::spanned::{File, Location, Spanned, Text};
 use super::variables::Scope;
-use super::variant::Library;
+use super::variant::RecipeFinder;
 use crate::base::diagnostic::Diagnostic;
 
 /// What a layer takes from Python's project files, in addition to its package lists.
@@ -40,7 +40,7 @@ pub struct Declared {
 /// Reads the project files that a recipe names into its layer.
 pub struct Importer<'a> {
     pub layer: &'a mut Layer,
-    pub library: &'a dyn Library,
+    pub finder: &'a dyn RecipeFinder,
     /// The spec's own file. Every path in a lock is relative to its folder.
     pub spec: &'a File,
     /// Each file that is read is added here.
@@ -82,7 +82,7 @@ impl Importer<'_> {
     }
 
     fn read_if_present(&mut self, location: &Location) -> Result<Option<File>> {
-        let Some(file) = self.library.file(location)? else { return Ok(None) };
+        let Some(file) = self.finder.file(location)? else { return Ok(None) };
         if let Some(number) = file.text().lines().position(has_secret) {
             // The error has no location, since an excerpt would print the secret.
             bail!(Diagnostic::bad_input(format!("line {} of `{location}` holds a password or a token", number + 1))

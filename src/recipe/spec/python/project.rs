@@ -10,7 +10,7 @@ use crate::recipe::spec::keys::Recipe;
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::spanned::{File, Location, Text};
 use crate::recipe::spec::variables::Scope;
-use crate::recipe::spec::variant::Library;
+use crate::recipe::spec::variant::RecipeFinder;
 
 /// The minor versions of Python 3 that are tried against a project's range.
 const MINORS: std::ops::Range<u64> = 6..30;
@@ -52,7 +52,7 @@ impl Importer<'_> {
                     .hint("write `\"..\"` for the folder above `specs/`")
             );
         }
-        if self.library.has_file(&folder) {
+        if self.finder.has_file(&folder) {
             bail!(
                 written
                     .error("`project` names a folder, and this is a file")
@@ -129,7 +129,7 @@ impl Importer<'_> {
     /// unless it is installed. pip installs such a project, and uv does not.
     fn has_own_package(&mut self, project: &Pyproject, folder: &Location) -> Result<bool> {
         let Some(name) = project.name() else { return Ok(false) };
-        if project.build_system.is_some() || self.library.has_file(&folder.inside("uv.lock")) {
+        if project.build_system.is_some() || self.finder.has_file(&folder.inside("uv.lock")) {
             return Ok(false);
         }
         let module = format!("src/{}/__init__.py", name.replace('-', "_"));
@@ -158,11 +158,11 @@ impl Importer<'_> {
 /// The version of Python that the project in `folder` requires, or `None` if `default` will do. A
 /// free-threaded version ends in `t`.
 pub fn python_for(
-    library: &dyn Library,
+    finder: &dyn RecipeFinder,
     folder: &Location,
     default: &str,
 ) -> Result<Option<String>> {
-    if let Some(file) = library.file(&folder.inside(".python-version"))? {
+    if let Some(file) = finder.file(&folder.inside(".python-version"))? {
         let mut lines = file.text().lines().map(str::trim);
         let line =
             lines.find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
@@ -178,7 +178,7 @@ pub fn python_for(
         }
         return Ok(Some(version.into()));
     }
-    let Some(range) = python_range(library, folder)? else { return Ok(None) };
+    let Some(range) = python_range(finder, folder)? else { return Ok(None) };
     let allowed: VersionSpecifiers =
         range.parse().map_err(|_| range.error(format!("`{range}` is not a range of versions")))?;
     // Each minor version is tried with a late patch release, as a solver would choose.
@@ -198,8 +198,8 @@ pub fn python_for(
     }
 }
 
-fn python_range(library: &dyn Library, folder: &Location) -> Result<Option<Text>> {
-    if let Some(file) = library.file(&folder.inside("pyproject.toml"))? {
+fn python_range(finder: &dyn RecipeFinder, folder: &Location) -> Result<Option<Text>> {
+    if let Some(file) = finder.file(&folder.inside("pyproject.toml"))? {
         let project = Pyproject::parse(&file)?;
         let from_poetry = || project.tool.poetry.as_ref()?.python();
         let range = project.project.as_ref().and_then(|table| table.requires_python.clone());
@@ -208,7 +208,7 @@ fn python_range(library: &dyn Library, folder: &Location) -> Result<Option<Text>
         }
     }
     for name in ["setup.cfg", "setup.py"] {
-        let Some(file) = library.file(&folder.inside(name))? else { continue };
+        let Some(file) = finder.file(&folder.inside(name))? else { continue };
         let value = |line: &str| {
             let value =
                 line.trim().strip_prefix("python_requires")?.trim_start().strip_prefix('=')?;

@@ -103,15 +103,22 @@ fn an_environment_may_have_a_byte_order_mark_crlf_null_entries_and_anchors() {
 }
 
 #[test]
-fn a_section_of_an_environment_may_not_be_repeated() {
-    let text = "dependencies: [a]\ndependencies: [b]";
-    let message = error("environment = 'e.yml'", &[("e.yml", text)]);
-    assert!(message.contains("duplicate"), "{message}");
+fn nothing_in_an_environment_is_dropped_in_silence() {
+    for (text, reason) in [
+        ("dependencies: [a]\ndependencies: [b]", "duplicate"),
+        ("dependencies:\n- pip: [a]\n  pip: [b]", "duplicate"),
+        ("dependencies: [a]\nvariables: {E: 1, E: 2}", "duplicate"),
+        ("<<: {dependencies: [a]}\ndependencies: [b]", "merge"),
+        ("dependencies:\n- a\n- !numpy", "tag"),
+    ] {
+        let message = error("environment = 'e.yml'", &[("e.yml", text)]);
+        assert!(message.contains(reason), "{message}");
+    }
 }
 
 #[test]
 fn the_variables_of_an_environment_keep_their_spelling() {
-    let text = "dependencies: []\nvariables: {A: 3.10, B: 007, C: true, D: ~, E: 1, E: 2}";
+    let text = "dependencies: []\nvariables: {A: 3.10, B: 007, C: true, D: ~, E: 2}";
     let variant = try_variants("environment = 'e.yml'", &[("e.yml", text)]).unwrap().remove(0);
     let env = environment(&BTreeMap::new(), &variant.shipped()).unwrap();
     assert_eq!(["A", "B", "C", "D", "E"].map(|name| &env[name]), ["3.10", "007", "true", "", "2"]);

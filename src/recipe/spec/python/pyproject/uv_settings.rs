@@ -243,7 +243,7 @@ impl Importer<'_> {
                 .map_err(|error| file.find(pattern).error(format!("bad pattern: {error}")))?
                 .compile_matcher();
             let parent = root.inside(parent);
-            let names = self.library.list(&parent)?.into_iter().filter(|name| glob.is_match(name));
+            let names = self.finder.list(&parent)?.into_iter().filter(|name| glob.is_match(name));
             folders.extend(names.map(|name| parent.inside(name)));
         }
         if !folders.is_empty() {

@@ -130,11 +130,12 @@ impl Expander<'_, '_> {
         let has_direct = self.written.layers.iter().any(|layer| !layer.declared.direct.is_empty());
         let expansion = match expansion {
             Some(expansion) => self.refresh(expansion)?,
-            None if *policy == LockPolicy::Frozen && !has_direct => Some(Expansion::default()),
+            None if *policy == LockPolicy::Locked && !has_direct => Some(Expansion::default()),
             None => None,
         };
         let Some(expansion) = expansion else {
-            self.locker.ensure_not_frozen("the project's packages or its build files changed")?;
+            self.locker
+                .ensure_lock_may_change("the project's packages or its build files changed")?;
             return Ok(None);
         };
         let mut variant = self.evaluate(&expansion)?;

@@ -13,7 +13,7 @@ use crate::recipe::spec::keys::Recipe;
 use crate::recipe::spec::layer::Layer;
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::python::{Importer, PypiEntry};
-use crate::recipe::spec::source::{FileSelection, Skeleton, SourceAddress};
+use crate::recipe::spec::source::{FileSelection, SourceAddress, StubRules};
 use crate::recipe::spec::variant::Variant;
 
 /// A folder with more than this holds data or checkpoints, which would be hashed for every `make`.
@@ -85,7 +85,7 @@ impl ExpansionContext<'_> {
 
 impl Graph<'_> {
     fn generator(&self) -> Generator<'_> {
-        Generator { spec_start: self.spec.text_at(0..0, String::new()), library: self.library }
+        Generator { spec_start: self.spec.text_at(0..0, String::new()), finder: self.finder }
     }
 
     /// Replaces the sdist in a package's own recipe with the repository or the archive that a
@@ -114,7 +114,7 @@ impl Graph<'_> {
     pub(super) fn add_direct_requirements(&mut self, layer: &mut Layer) -> Result<()> {
         let Some(ExpansionContext { expansion, .. }) = self.context else { return Ok(()) };
         let mut importer =
-            Importer { layer, library: self.library, spec: self.spec, files: &mut self.files };
+            Importer { layer, finder: self.finder, spec: self.spec, files: &mut self.files };
         // The list grows as dependencies are added, so it is walked by index.
         let mut next = 0;
         while let Some(direct) = importer.layer.declared.direct.get(next).cloned() {
@@ -180,13 +180,13 @@ impl Graph<'_> {
             let source = script.and_then(|script| script.sources.get_mut(build.source_name()));
             match &mut source.expect("a generated layer has a script and its source").value {
                 SourceAddress::Git { has_history, .. } => *has_history = true,
-                SourceAddress::Path { selection: FileSelection { skeleton, .. }, .. }
+                SourceAddress::Path { selection: FileSelection { stub_rules, .. }, .. }
                     if build.editable =>
                 {
                     let is_compiled = !build.setup.build_needs.is_empty();
-                    *skeleton = build
+                    *stub_rules = build
                         .has_metadata()
-                        .then(|| Skeleton { reads: build.reads.clone(), is_compiled });
+                        .then(|| StubRules { reads: build.reads.clone(), is_compiled });
                 }
                 _ => {}
             }

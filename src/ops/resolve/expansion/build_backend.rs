@@ -133,7 +133,7 @@ impl Expander<'_, '_> {
             let mut new = old.clone();
             is_fresh = inspection.setup == old.setup
                 && inspection.listing.is_some()
-                && self.locker.policy != LockPolicy::Frozen
+                && self.locker.policy != LockPolicy::Locked
                 && self.run_backend_again(&mut new, &expansion)?
                 && (&new.name, &new.requires, new.editable)
                     == (&old.name, &old.requires, old.editable);
@@ -157,7 +157,7 @@ impl Expander<'_, '_> {
             // The backend may now read other files, so it gets the whole folder.
             for source in script.sources.values_mut() {
                 if let SourceAddress::Path { selection, .. } = &mut source.value {
-                    selection.skeleton = None;
+                    selection.stub_rules = None;
                 }
             }
         }

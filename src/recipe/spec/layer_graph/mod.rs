@@ -18,8 +18,8 @@ use super::providers::Providers;
 use super::python::gpu_vendor_rules::{GpuRules, Rewriter};
 use super::python::{Importer, PypiEntry, python_for};
 use super::spanned::{File, Text};
-use super::variables::{Scope, Usage};
-use super::variant::{Library, Variant};
+use super::variables::{Scope, Usage, defaults};
+use super::variant::{RecipeFinder, Variant};
 use super::{Selection, Spec, TOP_LAYER};
 use crate::base::target::Target;
 
@@ -27,7 +27,7 @@ pub(super) fn evaluate(
     spec: &Spec,
     target: Option<&Target>,
     selection: &Selection,
-    library: &dyn Library,
+    finder: &dyn RecipeFinder,
     context: Option<ExpansionContext<'_>>,
 ) -> Result<Variant> {
     let mut recipe = spec.for_target(target)?;
@@ -37,7 +37,7 @@ pub(super) fn evaluate(
     let base_image = base.contains(':').then(|| base.clone());
     let mut variables = BTreeMap::new();
     if base_image.is_none() && recipe.environment.is_none() {
-        variables.extend(add_project_python(&mut recipe, &scope, library)?);
+        variables.extend(add_project_python(&mut recipe, &scope, finder)?);
     }
     let mut usage = Usage::default();
     usage.record_reads(&scope);
@@ -51,9 +51,9 @@ pub(super) fn evaluate(
         target,
         variables,
         overrides: std::mem::take(&mut recipe.overrides),
-        providers: Providers::new(&recipe, &without, library, target),
+        providers: Providers::new(&recipe, &without, finder, target),
         without,
-        library,
+        finder,
         spec: &spec.files[0],
         context,
         usage,
@@ -78,7 +78,7 @@ pub(super) fn evaluate(
     graph.add_project()?;
     let description = scope.expand_option(recipe.description.as_ref())?.map(|text| text.value);
     let site = match &recipe.site {
-        Some(site) => Some(library.site(&scope.expand(site)?)?),
+        Some(site) => Some(finder.site(&scope.expand(site)?)?),
         None => None,
     };
     graph.files.extend(site.as_ref().and_then(|site| site.file.clone()));
@@ -108,26 +108,22 @@ pub(super) fn evaluate(
 fn add_project_python(
     spec: &mut Recipe,
     scope: &Scope,
-    library: &dyn Library,
+    finder: &dyn RecipeFinder,
 ) -> Result<Option<(String, String)>> {
     let Some(project) = scope.expand_option(spec.project.as_ref())? else { return Ok(None) };
     let name = project.with(PYTHON.to_owned());
-    let default = match library.layer(PYTHON)? {
+    let default = match finder.layer(PYTHON)? {
         Some(file) => Recipe::parse_layer(&file)?.vars.remove(&name),
         None => None,
     };
     let folder = project.locate(&project.value);
-    let version = python_for(library, &folder, default.as_deref().unwrap_or_default())?;
+    let version = python_for(finder, &folder, default.as_deref().unwrap_or_default())?;
     if version.as_ref().is_some_and(|version| version.ends_with('t')) {
         let keys = spec.overrides.entry(name.clone()).or_default();
         keys.conda.push(project.with("python-freethreading".into()));
     }
     spec.needs.push(name);
     Ok(version.map(|version| (PYTHON.into(), version.trim_end_matches('t').into())))
-}
-
-fn defaults(recipe: &Recipe) -> impl Iterator<Item = (String, String)> {
-    recipe.vars.iter().map(|(name, value)| (name.value.clone(), value.value.clone()))
 }
 
 struct Graph<'a> {
@@ -137,7 +133,7 @@ struct Graph<'a> {
     overrides: BTreeMap<Text, Recipe>,
     without: BTreeSet<String>,
     providers: Providers<'a>,
-    library: &'a dyn Library,
+    finder: &'a dyn RecipeFinder,
     /// The spec's own file.
     spec: &'a File,
     context: Option<ExpansionContext<'a>>,
@@ -178,7 +174,7 @@ impl Graph<'_> {
         if self.layers.contains_key(&name) {
             return Ok(Some(name));
         }
-        let Some(file) = self.library.layer(&name)? else {
+        let Some(file) = self.finder.layer(&name)? else {
             bail!("the layer `{name}` has vanished")
         };
         let written = Recipe::parse_layer(&file)?;
@@ -217,7 +213,7 @@ impl Graph<'_> {
         }
         let (rules, files) = match self.context {
             Some(context) => context.catalogue.gpu_rules(),
-            None => Catalogue::read(self.library, self.target)?.gpu_rules(),
+            None => Catalogue::read(self.finder, self.target)?.gpu_rules(),
         };
         self.files.extend(files);
         let spec_start = self.spec.text_at(0..0, String::new());
@@ -254,7 +250,7 @@ impl Graph<'_> {
     fn record_excluded_automatic_layers(&mut self) -> Result<()> {
         if self.layers.values().any(Layer::installs_python_packages) {
             for name in self.without.iter().filter(|name| !name.contains([':', '/'])) {
-                if self.library.layer(name)?.is_some() {
+                if self.finder.layer(name)?.is_some() {
                     self.usage.record_layer(name, &Recipe::default());
                 }
             }
@@ -276,14 +272,9 @@ impl Graph<'_> {
     }
 
     fn add(&mut self, name: &str, recipe: &Recipe) -> Result<Scope> {
-        let mut scope = Scope::default();
-        scope.values.extend(defaults(recipe));
-        if let Some(context) = self.context
-            && context.is_added(name)
-        {
-            scope.values.extend(context.expansion.vars.clone());
-        }
-        scope.values.extend(self.variables.clone());
+        let added_by = self.context.filter(|context| context.is_added(name));
+        let chosen = added_by.map(|context| &context.expansion.vars);
+        let mut scope = Scope::for_layer(recipe, chosen, &self.variables);
 
         let mut references: Vec<_> = self.base.iter().cloned().collect();
         references.extend(scope.expand_all(&recipe.needs)?);
@@ -292,24 +283,24 @@ impl Graph<'_> {
             references.extend(extra.map(|name| self.spec.text_at(0..0, name)));
         }
         let needs = self.visit_all(references)?;
-        let sees = &needs | &self.visit_all(scope.expand_all(&recipe.build_needs)?)?;
+        let visible_layers = &needs | &self.visit_all(scope.expand_all(&recipe.build_needs)?)?;
 
         self.declared.insert(name.into(), defaults(recipe).collect());
-        let mut beneath: Vec<_> = sees.iter().map(|name| &self.layers[name]).collect();
+        let mut beneath: Vec<_> = visible_layers.iter().map(|name| &self.layers[name]).collect();
         beneath.sort_by_key(|layer| std::cmp::Reverse(layer.depth));
-        for (name, value) in beneath.iter().flat_map(|layer| &self.declared[&layer.name]) {
-            scope.values.entry(name.clone()).or_insert_with(|| value.clone());
+        for layer in &beneath {
+            scope.inherit(&self.declared[&layer.name]);
         }
         let depth = beneath.first().map_or(0, |highest| highest.depth + 1);
         let mut layer = Layer {
             needs,
-            visible_layers: sees,
+            visible_layers,
             depth,
             ..Layer::evaluate(name, recipe, &scope, self.target)?
         };
         Importer {
             layer: &mut layer,
-            library: self.library,
+            finder: self.finder,
             spec: self.spec,
             files: &mut self.files,
         }

@@ -4,7 +4,7 @@
 use bstr::{BStr, BString, ByteSlice};
 
 use super::finding::{Finding, Level};
-use super::loader::Process;
+use super::library_search::Process;
 use crate::base::image_path::{is_inside, join, split};
 use crate::base::target::{GpuCode, Target, Vendor};
 use crate::image::Files;
@@ -49,13 +49,16 @@ impl Torch {
             }
             let back_end = BACK_ENDS.iter().find(|(prefix, _)| name.starts_with(prefix.as_bytes()));
             vendors.extend(back_end.map(|(_, vendor)| *vendor));
-            let facts = files.find_file(&path).and_then(|real| files.facts(real.as_bstr()));
-            let Some(facts) = facts else {
+            let binary_info =
+                files.find_file(&path).and_then(|real| files.binary_info(real.as_bstr()));
+            let Some(binary_info) = binary_info else {
                 has_no_kernels = false;
                 continue;
             };
-            vendors.extend(facts.codes().into_iter().filter_map(GpuCode::vendor));
-            has_no_kernels &= facts.units.is_empty() && facts.damage.is_none() && !facts.is_opaque;
+            vendors.extend(binary_info.codes().into_iter().filter_map(GpuCode::vendor));
+            has_no_kernels &= binary_info.units.is_empty()
+                && binary_info.damage.is_none()
+                && !binary_info.is_opaque;
         }
         let is_intel_extension =
             |path: &BString| split(path).1.starts_with(INTEL_EXTENSION.as_bytes());

@@ -9,7 +9,7 @@ use bstr::{BStr, BString, ByteSlice};
 
 use crate::base::byte_range::read_le;
 use crate::base::image_path::{join, split};
-use crate::format::binary::{Facts, Linkage, glibc_minor};
+use crate::format::binary::{BinaryInfo, Linkage, glibc_minor};
 use crate::image::Files;
 
 const SYSTEM_FOLDERS: [&str; 6] =
@@ -24,14 +24,14 @@ const DRIVER_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvcuvid.so", "libnvidia-"
 pub struct Object {
     /// The real path, with all links resolved.
     pub path: BString,
-    facts: Arc<Facts>,
+    binary_info: Arc<BinaryInfo>,
     rpath: Vec<BString>,
     runpath: Option<Vec<BString>>,
 }
 
 impl Object {
     pub fn linkage(&self) -> &Linkage {
-        self.facts.linkage.as_ref().expect("an object is linked dynamically")
+        self.binary_info.linkage.as_ref().expect("an object is linked dynamically")
     }
 }
 
@@ -126,8 +126,8 @@ impl<'a> Loader<'a> {
 
     fn read(&self, path: &[u8]) -> Option<Object> {
         let real = self.files.find_file(path)?;
-        let facts = self.files.facts(real.as_bstr())?;
-        let linkage = facts.linkage.as_ref()?;
+        let binary_info = self.files.binary_info(real.as_bstr())?;
+        let linkage = binary_info.linkage.as_ref()?;
         let (folder, _) = split(path);
         let origin = [b"/", folder.as_bytes()].concat();
         let expand = |list: &BString| -> Vec<BString> {
@@ -140,7 +140,7 @@ impl<'a> Loader<'a> {
             (Some(list), None) => expand(list),
             _ => Vec::new(),
         };
-        Some(Object { path: real, facts, rpath, runpath })
+        Some(Object { path: real, binary_info, rpath, runpath })
     }
 
     /// Loads `object` and all that it needs. `fallback` may give the path of a library that the

@@ -1,0 +1,45 @@
+//! Which variants of a spec are evaluated: those that it lists, and those that `--gpu` adds.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+
+use super::variant::{RecipeFinder, Variant};
+use super::{Spec, layer_graph};
+use crate::base::target::Target;
+
+/// Which variants of a spec are wanted, and what the command line changes in them.
+#[derive(Default)]
+pub struct Selection {
+    /// An empty list means all the targets of the spec.
+    pub targets: Vec<Target>,
+    pub variables: BTreeMap<String, String>,
+    pub without: BTreeSet<String>,
+}
+
+impl Spec {
+    /// Evaluates one variant for each listed target, and then one for each other selected target.
+    /// With no target at all, there is a single variant.
+    pub fn variants(
+        &self,
+        selection: &Selection,
+        finder: &dyn RecipeFinder,
+    ) -> Result<Vec<Variant>> {
+        let mut targets: Vec<_> = self.targets.iter().map(Some).collect();
+        for target in &selection.targets {
+            if !targets.contains(&Some(target)) {
+                targets.push(Some(target));
+            }
+        }
+        if targets.is_empty() {
+            targets.push(None);
+        }
+        let evaluate = |target| layer_graph::evaluate(self, target, selection, finder, None);
+        let variants: Vec<_> = targets.into_iter().map(evaluate).collect::<Result<_>>()?;
+        // Solving adds layers for Python packages, so typos can only be found after it.
+        if !variants.iter().any(Variant::has_python_packages) {
+            self.check_usage(selection, &variants)?;
+        }
+        Ok(variants)
+    }
+}
