@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use jiff::{Span, SpanRelativeTo};
 
 use super::output::{count, size, table};
-use super::{Terminal, exit_code};
+use super::{Terminal, exit_status};
 use crate::ops;
 use crate::ops::cache::{CacheCheckResult, CacheInfo, DamagedFile, DiskUsage, GcRequest, GcResult};
 
@@ -59,7 +59,7 @@ impl Cache {
             Self::Check => {
                 let result = ops::cache_check(&terminal.context())?;
                 terminal.output.print(&result)?;
-                return Ok(exit_code(result.dropped.is_empty()));
+                return Ok(exit_status::from_verdict(result.dropped.is_empty()));
             }
         }
         Ok(ExitCode::SUCCESS)

@@ -8,7 +8,7 @@ use clap::Args;
 
 use super::arguments::{OutputFolder, TargetArguments};
 use super::output::count;
-use super::{Terminal, exit_code};
+use super::{Terminal, exit_status};
 use crate::base::target::Target;
 use crate::ops;
 use crate::ops::check::{
@@ -34,7 +34,7 @@ impl Check {
         };
         let result = ops::check(&terminal.context(), &request)?;
         terminal.output.print(&result)?;
-        Ok(exit_code(!result.has_failed()))
+        Ok(exit_status::from_verdict(!result.has_failed()))
     }
 }
 

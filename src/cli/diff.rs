@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::arguments::{OutputFolder, parse_target};
 use super::output::{changes, count, size, table};
-use super::{Terminal, exit_code};
+use super::{Terminal, exit_status};
 use crate::ops;
 use crate::ops::diff::{DiffRequest, DiffResult};
 
@@ -43,7 +43,7 @@ impl Diff {
         let result = &ops::diff(&terminal.context(), &request)?;
         let max_files = if self.all { usize::MAX } else { MAX_FILES };
         terminal.output.print(&DiffView { result, max_files })?;
-        Ok(exit_code(result.is_empty() || !self.exit_code))
+        Ok(exit_status::from_verdict(result.is_empty() || !self.exit_code))
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::output::table;
-use super::{Terminal, exit_code};
+use super::{Terminal, exit_status};
 use crate::ops;
 use crate::ops::doctor::{DoctorRequest, DoctorResult, Probe};
 use crate::ops::request::file_name;
@@ -26,7 +26,7 @@ impl Doctor {
     pub fn run(self, terminal: &Terminal) -> Result<ExitCode> {
         let result = ops::doctor(&DoctorRequest { site: self.site, write_site: self.write_site })?;
         terminal.output.print(&result)?;
-        Ok(exit_code(result.can_build()))
+        Ok(exit_status::from_verdict(result.can_build()))
     }
 }
 

@@ -8,7 +8,7 @@ mod cache;
 mod check;
 mod diff;
 mod doctor;
-mod error;
+mod exit_status;
 mod generate;
 mod init;
 mod inspect;
@@ -18,6 +18,7 @@ mod lock;
 mod make;
 mod output;
 mod plan;
+mod print_error;
 mod progress;
 mod pull;
 mod push;
@@ -110,16 +111,15 @@ impl Terminal {
     }
 }
 
-fn exit_code(succeeded: bool) -> ExitCode {
-    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
 pub fn main() -> ExitCode {
     crate::system::glibc::disable_nss_plugins();
     let Cli { command, json, quiet, plain_http } = Cli::parse();
     let terminal =
         &Terminal { output: Output { json }, progress: Progress::new(quiet), plain_http };
-    command.run(terminal).unwrap_or_else(|error| error::report(&error))
+    command.run(terminal).unwrap_or_else(|error| {
+        print_error::print(&error);
+        exit_status::from_error(&error)
+    })
 }
 
 impl Command {

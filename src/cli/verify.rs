@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::arguments::BuildArguments;
 use super::output::{count, table};
-use super::{Terminal, exit_code};
+use super::{Terminal, exit_status};
 use crate::ops;
 use crate::ops::compare::{DifferingFile, StepDifference};
 use crate::ops::verify::VerifyResult;
@@ -29,7 +29,7 @@ impl Verify {
     pub fn run(self, terminal: &Terminal) -> Result<ExitCode> {
         let result = ops::verify(&terminal.context(), &self.spec.into_request()?)?;
         terminal.output.print(&result)?;
-        Ok(exit_code(result.reproducible))
+        Ok(exit_status::from_verdict(result.reproducible))
     }
 }
 

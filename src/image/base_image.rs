@@ -60,7 +60,7 @@ impl BaseImage {
 
     /// The image's blobs as they are, so that an image on top shares them.
     pub fn output(&self) -> Output {
-        Output { blobs: self.image.blobs(), is_whole: true, ..Output::default() }
+        Output { blobs: self.image.blobs(), is_complete_image: true, ..Output::default() }
     }
 
     /// Brings the image's blobs into the store.

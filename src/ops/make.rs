@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::build::{self, Build, Cluster, Progress};
+use super::build::{self, Build, Cluster, StepResults};
 use super::check::Report;
 use super::export::{FileFormat, write_file, write_layout};
 use super::locked_spec::LockedSpec;
@@ -82,21 +82,26 @@ pub fn make(global: &GlobalContext<'_>, request: &MakeRequest) -> Result<MakeRes
         fs_err::create_dir_all(&request.build.out)?;
         let ran_in_jobs =
             if request.on_slurm { run_on_slurm(request, &spec, &build)? } else { BTreeSet::new() };
-        let progress = build.run_needed_steps()?;
+        let step_results = build.run_needed_steps()?;
 
-        let writer =
-            ImageWriter { context, request, spec: &spec, build: &build, progress: &progress };
+        let writer = ImageWriter {
+            context,
+            request,
+            spec: &spec,
+            build: &build,
+            step_results: &step_results,
+        };
         let variants = 0..spec.resolved.variants.len();
         let images: Result<_> =
             variants.map(|variant| writer.write(variant, site.as_ref())).collect();
         // The finished steps go to the shared cache even if an image has failed its check.
-        let published = build.publish(&progress);
+        let published = build.publish(&step_results);
         let images = images?;
         published?;
 
         let steps = build.plan.steps.len();
         let has_run = |id: &StepId| {
-            ran_in_jobs.contains(id) || progress.get(*id).is_some_and(|done| done.ran)
+            ran_in_jobs.contains(id) || step_results.get(*id).is_some_and(|done| done.ran)
         };
         let ran: Vec<_> = (0..steps).filter(has_run).map(|id| build.plan.label(id)).collect();
         Ok(MakeResult { images, cached: steps - ran.len(), ran })
@@ -139,14 +144,14 @@ struct ImageWriter<'a> {
     request: &'a MakeRequest,
     spec: &'a LockedSpec<'a>,
     build: &'a Build<'a>,
-    progress: &'a Progress,
+    step_results: &'a StepResults,
 }
 
 impl ImageWriter<'_> {
     /// The SIF is written while the check runs, and gets its name only if the check passes.
     fn write(&self, index: usize, site: Option<&Site>) -> Result<MadeImage> {
         let variant = &self.spec.resolved.variants[index].variant;
-        let image = &self.build.image(index, self.progress)?;
+        let image = &self.build.image(index, self.step_results)?;
         let path = |format| self.path(variant.target.as_ref(), format);
 
         let (pass, passed) = mpsc::channel();
@@ -183,7 +188,7 @@ impl ImageWriter<'_> {
             oci: path(Format::Oci).map(|path| path.display().to_string()),
             sif,
             sqsh: sqsh.transpose()?,
-            omitted_kernel_bytes: self.build.omitted_kernel_bytes(index, self.progress),
+            omitted_kernel_bytes: self.build.omitted_kernel_bytes(index, self.step_results),
             check,
             resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })

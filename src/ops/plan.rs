@@ -79,7 +79,7 @@ impl PlannedStep {
             layer: step.layer.clone(),
             kind: step.action.kind(),
             targets: step.variants.values().filter_map(|variant| variant.target.clone()).collect(),
-            sees: step.sees.clone(),
+            sees: step.lower_steps.clone(),
             status,
             reasons,
         }

@@ -8,8 +8,8 @@ use reqwest::StatusCode;
 use reqwest::header::RANGE;
 use url::Url;
 
-use super::refusal::Refusal;
-use super::session::Session;
+use super::auth::Session;
+use super::error_response::ErrorResponse;
 use crate::net::fetch::{Body, RemoteFile, http};
 use crate::net::retry::AttemptError;
 
@@ -38,7 +38,7 @@ impl RemoteFile for RemoteBlob {
             {
                 self.open(0)
             }
-            _ => Err(Refusal::from_response(response).into()),
+            _ => Err(ErrorResponse::from_response(response).into()),
         }
     }
 }

@@ -4,15 +4,15 @@
 //! `tests/cli/registry_faults` asks of them, so those requests are made here. The async runtime never
 //! leaves this folder.
 
+mod auth;
 mod blocking_client;
 mod credentials;
 mod download;
 mod endpoint;
+mod error_response;
 mod login;
 mod referrers;
-mod refusal;
 mod requests;
-mod session;
 mod upload;
 
 use std::io::Read;
@@ -34,10 +34,10 @@ use crate::format::oci::{
 use crate::net::fetch::http::{self, READ_TIMEOUT};
 use crate::net::fetch::{Download, Fetcher, Origin};
 use crate::net::retry::{AttemptError, retry};
+use auth::Session;
 use download::RemoteBlob;
 use endpoint::Endpoint;
-use refusal::Refusal;
-use session::Session;
+use error_response::ErrorResponse;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -92,7 +92,7 @@ impl<'a> Repository<'a> {
             match response.status() {
                 StatusCode::NOT_FOUND => Ok(None),
                 status if status.is_success() => Ok(Some(read_json(response)?)),
-                _ => Err(Refusal::from_response(response).into()),
+                _ => Err(ErrorResponse::from_response(response).into()),
             }
         })
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use reqwest::header::CONTENT_TYPE;
 
 use super::Repository;
-use super::refusal::Refusal;
+use super::error_response::ErrorResponse;
 use crate::base::digest::Digest;
 use crate::format::oci::{BlobRef, EMPTY_JSON, Manifest, MediaType, index, manifest, to_json};
 use crate::format::signature::{BUNDLE_TYPE, PublicKey};
@@ -66,7 +66,7 @@ impl Repository<'_> {
                     .body(json.to_vec()))
             })?;
             if !response.status().is_success() {
-                return Err(Refusal::from_response(response).into());
+                return Err(ErrorResponse::from_response(response).into());
             }
             Ok(response.headers().contains_key("oci-subject"))
         })

@@ -14,13 +14,13 @@ use reqwest::header::CONTENT_LENGTH;
 use url::Url;
 
 use super::Access;
-use super::refusal::{Refusal, implied_status};
-use super::session::Session;
+use super::auth::Session;
+use super::error_response::{ErrorResponse, implied_status};
 use crate::net::fetch::http;
 use crate::net::retry::AttemptError;
 
 /// The registry's answer to a request that there is no point in repeating.
-pub type Reply<T> = Result<T, Refusal>;
+pub type Reply<T> = Result<T, ErrorResponse>;
 
 impl Session {
     /// Calls oci-client with the repository's reference. `path` is what the call is about, such as
@@ -37,13 +37,13 @@ impl Session {
             let login = self.login()?;
             let client = oci.client(&self.endpoint, login.as_ref())?;
             let future = operation(&client, &oci.repository);
-            let refusal = match oci.block_on(timeout, future) {
+            let error_response = match oci.block_on(timeout, future) {
                 Ok(Ok(value)) => return Ok(Ok(value)),
-                Ok(Err(error)) => self.refusal_from(error, path)?,
+                Ok(Err(error)) => self.response_from_error(error, path)?,
                 Err(timed_out) => return Err(AttemptError::transient(timed_out)),
             };
-            match refusal.status {
-                StatusCode::UNAUTHORIZED if is_retry => return Err(refusal.into()),
+            match error_response.status {
+                StatusCode::UNAUTHORIZED if is_retry => return Err(error_response.into()),
                 StatusCode::UNAUTHORIZED => {
                     self.handle_unauthorized(&self.provoke_challenge(path)?, login.as_ref());
                     is_retry = true;
@@ -51,7 +51,7 @@ impl Session {
                 status if http::is_transient(status) => {
                     return Err(http::transient_status_error(status, self.retry_after(path)));
                 }
-                _ => return Ok(Err(refusal)),
+                _ => return Ok(Err(error_response)),
             }
         }
     }
@@ -77,7 +77,7 @@ impl Session {
                 return Ok(response);
             }
             if is_retry {
-                return Err(Refusal::from_response(response).into());
+                return Err(ErrorResponse::from_response(response).into());
             }
             self.handle_unauthorized(&response, login.as_ref());
             is_retry = true;
@@ -104,11 +104,11 @@ impl Session {
     }
 
     /// Extracts the registry's answer from an error, without the URL, which may be a signed one.
-    fn refusal_from(
+    fn response_from_error(
         &self,
         error: OciDistributionError,
         path: &str,
-    ) -> Result<Refusal, AttemptError> {
+    ) -> Result<ErrorResponse, AttemptError> {
         match error {
             // oci-client drops the status of a failed read if it can parse the body.
             OciDistributionError::RegistryError { envelope, .. } => {
@@ -119,16 +119,16 @@ impl Session {
                         _ => StatusCode::BAD_REQUEST,
                     },
                 };
-                Ok(Refusal::from_envelope(status, envelope))
+                Ok(ErrorResponse::from_envelope(status, envelope))
             }
             OciDistributionError::ServerError { code, message, .. } => {
-                Ok(Refusal::new(StatusCode::from_u16(code)?, message.as_bytes()))
+                Ok(ErrorResponse::new(StatusCode::from_u16(code)?, message.as_bytes()))
             }
             OciDistributionError::UnauthorizedError { .. } => {
-                Ok(Refusal::new(StatusCode::UNAUTHORIZED, io::empty()))
+                Ok(ErrorResponse::new(StatusCode::UNAUTHORIZED, io::empty()))
             }
             OciDistributionError::RequestError(error) => match error.status() {
-                Some(status) => Ok(Refusal::new(status, io::empty())),
+                Some(status) => Ok(ErrorResponse::new(status, io::empty())),
                 None => Err(http::connection_error(error)),
             },
             error => Err(error.into()),

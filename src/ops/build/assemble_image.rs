@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Build, Naming, Progress};
+use super::{Build, Naming, StepResults};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::{Blob, Config, History, Image, RootFs, Runtime, label};
 use crate::format::tree::EPOCH;
@@ -13,7 +13,7 @@ const MAX_BLOBS: usize = 127;
 
 impl Build<'_> {
     /// Assembles the image of the variant at position `index`.
-    pub fn image(&self, index: usize, progress: &Progress) -> Result<Image> {
+    pub fn image(&self, index: usize, step_results: &StepResults) -> Result<Image> {
         let locked = &self.variants[index];
         let planned = &self.plan.images[index];
         let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();
@@ -22,15 +22,16 @@ impl Build<'_> {
         let mut blobs: Vec<Blob> = Vec::new();
         let mut history = base.history_of_blobs();
         for (height, &id) in planned.stack.iter().enumerate() {
-            let output = progress.output(id);
+            let output = step_results.output(id);
             // An output that is stacked twice counts only where it is highest.
-            if planned.stack[height + 1..].iter().any(|&above| progress.output(above) == output) {
+            if planned.stack[height + 1..].iter().any(|&above| step_results.output(above) == output)
+            {
                 continue;
             }
             let output = output.for_target(locked.variant.target.as_ref());
             blobs.extend_from_slice(&output.blobs);
             // A base image brings its own history.
-            if !output.is_whole {
+            if !output.is_complete_image {
                 let step_name = &self.plan.steps[id].variants[&index].name;
                 let entry = History {
                     created: created.clone(),
@@ -51,11 +52,11 @@ impl Build<'_> {
 
         let mut runtime = runtime_config(&locked.variant, base.runtime, &self.naming)?;
         runtime.env = self
-            .activated_env(&planned.env, &planned.stack, progress)?
+            .activated_env(&planned.env, &planned.stack, step_results)?
             .iter()
             .map(|(name, value)| format!("{name}={value}"))
             .collect();
-        if planned.stack.iter().any(|&id| progress.output(id).is_resumed) {
+        if planned.stack.iter().any(|&id| step_results.output(id).is_resumed) {
             runtime.labels.insert(label::RESUMED.into(), "true".into());
         }
         let rootfs = RootFs {
@@ -67,9 +68,9 @@ impl Build<'_> {
     }
 
     /// The size in bytes of the other GPUs' kernel files, which the variant at `index` does not ship.
-    pub fn omitted_kernel_bytes(&self, index: usize, progress: &Progress) -> u64 {
+    pub fn omitted_kernel_bytes(&self, index: usize, step_results: &StepResults) -> u64 {
         let target = self.variants[index].variant.target.as_ref();
-        let outputs = self.plan.images[index].stack.iter().map(|&id| progress.output(id));
+        let outputs = self.plan.images[index].stack.iter().map(|&id| step_results.output(id));
         outputs.map(|output| output.size() - output.for_target(target).size()).sum()
     }
 }

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 
 use super::Build;
-use super::progress::{Progress, StepResult};
 use super::shared_cache::SharedCache;
+use super::step_results::{StepResult, StepResults};
 use crate::base::event::with_activity;
 use crate::base::parallel::try_for_each_index;
 use crate::image::base_image::BaseImage;
@@ -17,20 +17,20 @@ use crate::recipe::plan::{Action, CacheKey, Definition, StepId};
 use crate::storage::store::Output;
 
 pub struct CacheLookup {
-    pub progress: Progress,
+    pub step_results: StepResults,
     /// The steps that must have a result, and whose files must be in the store.
     pub needed: BTreeSet<StepId>,
 }
 
 impl Build<'_> {
     /// A step's key, if every step that it sees has a result.
-    pub(super) fn key(&self, id: StepId, progress: &Progress) -> Option<CacheKey> {
+    pub(super) fn key(&self, id: StepId, step_results: &StepResults) -> Option<CacheKey> {
         let step = &self.plan.steps[id];
-        if step.sees.iter().any(|&seen| progress.get(seen).is_none()) {
+        if step.lower_steps.iter().any(|&seen| step_results.get(seen).is_none()) {
             return None;
         }
         let contents: Vec<_> =
-            progress.seen_by(step).map(|output| output.content_digest()).collect();
+            step_results.lower_outputs(step).map(|output| output.content_digest()).collect();
         Some(Definition::new(step).key(&contents))
     }
 
@@ -46,26 +46,24 @@ impl Build<'_> {
         // These steps have a result whose files are needed and cannot be fetched, so they run again.
         let mut lost = BTreeSet::<StepId>::new();
         loop {
-            let progress = Progress::new(self.plan.steps.len());
+            let step_results = StepResults::new(self.plan.steps.len());
             for id in (0..self.plan.steps.len()).filter(|id| !lost.contains(id)) {
-                if let Some(output) = self.cached_output(id, &progress)? {
-                    progress.set(id, StepResult { output, ran: false });
+                if let Some(output) = self.cached_output(id, &step_results)? {
+                    step_results.set(id, StepResult { output, ran: false });
                 }
             }
             let mut needed = goals.clone();
             for (id, step) in self.plan.steps.iter().enumerate().rev() {
-                if needed.contains(&id) && progress.get(id).is_none() {
-                    needed.extend(&step.sees);
+                if needed.contains(&id) && step_results.get(id).is_none() {
+                    needed.extend(&step.lower_steps);
                 }
             }
             let lost_before = lost.len();
-            lost.extend(
-                needed
-                    .iter()
-                    .filter(|&&id| self.is_remote(id, &progress) && !self.can_fetch(id, &progress)),
-            );
+            lost.extend(needed.iter().filter(|&&id| {
+                self.is_remote(id, &step_results) && !self.can_fetch(id, &step_results)
+            }));
             if lost.len() == lost_before {
-                return Ok(CacheLookup { progress, needed });
+                return Ok(CacheLookup { step_results, needed });
             }
         }
     }
@@ -74,25 +72,28 @@ impl Build<'_> {
     pub(super) fn look_up_and_fetch(&self, goals: &BTreeSet<StepId>) -> Result<CacheLookup> {
         loop {
             let lookup = self.look_up(goals)?;
-            let remote: Vec<_> =
-                lookup.needed.iter().filter(|&&id| self.is_remote(id, &lookup.progress)).collect();
+            let remote: Vec<_> = lookup
+                .needed
+                .iter()
+                .filter(|&&id| self.is_remote(id, &lookup.step_results))
+                .collect();
             if remote.is_empty() {
                 return Ok(lookup);
             }
             // A cache that fails here offers nothing in the next round, so the loop ends.
             try_for_each_index(remote.len(), self.context.jobs.get(), |index| {
-                self.fetch_output(*remote[index], &lookup.progress)
+                self.fetch_output(*remote[index], &lookup.step_results)
             })?;
         }
     }
 
-    fn cached_output(&self, id: StepId, progress: &Progress) -> Result<Option<Output>> {
+    fn cached_output(&self, id: StepId, step_results: &StepResults) -> Result<Option<Output>> {
         let step = &self.plan.steps[id];
         let store = self.context.store;
         if matches!(step.action, Action::Image(_)) {
             return Ok(self.variant_of(step).base.as_ref().map(BaseImage::output));
         }
-        let Some(key) = self.key(id, progress) else { return Ok(None) };
+        let Some(key) = self.key(id, step_results) else { return Ok(None) };
         if let Some(output) = store.result(key) {
             return Ok(Some(output));
         }
@@ -107,29 +108,33 @@ impl Build<'_> {
     }
 
     /// Whether the step has a result whose files are not in the store.
-    pub(super) fn is_remote(&self, id: StepId, progress: &Progress) -> bool {
-        progress.get(id).is_some_and(|result| !self.context.store.has_output(&result.output))
+    pub(super) fn is_remote(&self, id: StepId, step_results: &StepResults) -> bool {
+        step_results.get(id).is_some_and(|result| !self.context.store.has_output(&result.output))
     }
 
-    fn can_fetch(&self, id: StepId, progress: &Progress) -> bool {
+    fn can_fetch(&self, id: StepId, step_results: &StepResults) -> bool {
         matches!(self.plan.steps[id].action, Action::Image(_))
-            || self.cache_with_output(id, progress).is_some()
+            || self.cache_with_output(id, step_results).is_some()
     }
 
-    fn cache_with_output(&self, id: StepId, progress: &Progress) -> Option<&SharedCache<'_>> {
-        let key = self.key(id, progress)?;
-        self.caches.iter().find(|cache| cache.result(key).as_ref() == Some(progress.output(id)))
+    fn cache_with_output(
+        &self,
+        id: StepId,
+        step_results: &StepResults,
+    ) -> Option<&SharedCache<'_>> {
+        let key = self.key(id, step_results)?;
+        self.caches.iter().find(|cache| cache.result(key).as_ref() == Some(step_results.output(id)))
     }
 
     /// Fetches the files of a step's result into the store. A shared cache that fails is no error.
-    pub(super) fn fetch_output(&self, id: StepId, progress: &Progress) -> Result<()> {
+    pub(super) fn fetch_output(&self, id: StepId, step_results: &StepResults) -> Result<()> {
         let step = &self.plan.steps[id];
         with_activity(self.context.observer, &format!("fetch {}", self.plan.label(id)), || {
             if matches!(step.action, Action::Image(_)) {
                 let base = self.variant_of(step).base.as_ref().context("no base")?;
                 base.import(&self.context.fetcher)?;
-            } else if let Some(cache) = self.cache_with_output(id, progress) {
-                cache.fetch(progress.output(id));
+            } else if let Some(cache) = self.cache_with_output(id, step_results) {
+                cache.fetch(step_results.output(id));
             }
             Ok(())
         })

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::recipe::plan::{Action, StepId};
 use crate::recipe::spec::CONDA_PREFIX;
 
@@ -67,7 +67,7 @@ impl Build<'_> {
         &self,
         env: &Env,
         stack: &[StepId],
-        progress: &Progress,
+        step_results: &StepResults,
     ) -> Result<Env> {
         let mut env = env.clone();
         let Some(&top) = stack.last() else { return Ok(env) };
@@ -75,7 +75,7 @@ impl Build<'_> {
         if !matches!(step.action, Action::Finish { activates: true, .. }) {
             return Ok(env);
         }
-        let files = self.context.store.stack(&progress.output(top).blobs)?;
+        let files = self.context.store.stack(&step_results.output(top).blobs)?;
         let Some(json) = files.read(RECORD_PATH)? else { return Ok(env) };
         let changed: Env = serde_json::from_slice(&json)?;
         let variant = &self.variant_of(step).variant;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::cache_lookup::CacheLookup;
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::base::diagnostic::quoted_list;
 use crate::base::digest::Digest;
 use crate::recipe::plan::{Action, Definition, Step, StepId};
@@ -47,23 +47,23 @@ impl Build<'_> {
     }
 
     /// The name and the output's content of each finished step that `step` sees.
-    fn seen_contents(&self, step: &Step, progress: &Progress) -> Vec<(String, Digest)> {
+    fn seen_contents(&self, step: &Step, step_results: &StepResults) -> Vec<(String, Digest)> {
         let name_and_content = |&id: &StepId| {
-            Some((self.plan.steps[id].name.clone(), progress.get(id)?.output.content_digest()))
+            Some((self.plan.steps[id].name.clone(), step_results.get(id)?.output.content_digest()))
         };
-        step.sees.iter().filter_map(name_and_content).collect()
+        step.lower_steps.iter().filter_map(name_and_content).collect()
     }
 
-    pub(super) fn record_history(&self, progress: &Progress) -> Result<()> {
+    pub(super) fn record_history(&self, step_results: &StepResults) -> Result<()> {
         for variant in 0..self.variants.len() {
             let mut finished = History::new();
             for (id, step) in self.plan.steps.iter().enumerate() {
                 if step.variants.contains_key(&variant)
-                    && progress.get(id).is_some_and(|result| !result.output.is_resumed)
+                    && step_results.get(id).is_some_and(|result| !result.output.is_resumed)
                 {
                     finished.entry(step.name.clone()).or_default().push(StepRecord {
                         definition: Definition::new(step),
-                        saw: self.seen_contents(step, progress),
+                        saw: self.seen_contents(step, step_results),
                         written_by: VERSION.into(),
                     });
                 }
@@ -77,7 +77,7 @@ impl Build<'_> {
 
     /// Returns one explanation for each step of the plan.
     pub fn explain(&self) -> Result<Vec<Explanation>> {
-        let CacheLookup { progress: cached, needed } = self.look_up(&self.goals())?;
+        let CacheLookup { step_results: cached, needed } = self.look_up(&self.goals())?;
         let histories: Vec<_> =
             (0..self.variants.len()).map(|variant| self.read_history(variant)).collect();
         let explain = |(id, step): (StepId, &Step)| {
@@ -93,7 +93,12 @@ impl Build<'_> {
     }
 
     /// Compares a step that has no result with the most similar record of it.
-    fn explain_miss(&self, step: &Step, histories: &[History], cached: &Progress) -> Explanation {
+    fn explain_miss(
+        &self,
+        step: &Step,
+        histories: &[History],
+        cached: &StepResults,
+    ) -> Explanation {
         let fewest_changes = step
             .variants
             .keys()
@@ -108,7 +113,7 @@ impl Build<'_> {
             return Explanation::Runs(changes);
         }
         let pending: Vec<_> =
-            step.sees.iter().copied().filter(|&seen| cached.get(seen).is_none()).collect();
+            step.lower_steps.iter().copied().filter(|&seen| cached.get(seen).is_none()).collect();
         if pending.is_empty() {
             Explanation::Runs(vec!["its result has left the store".into()])
         } else {
@@ -116,12 +121,12 @@ impl Build<'_> {
         }
     }
 
-    fn changes_since(&self, step: &Step, old: &StepRecord, cached: &Progress) -> Vec<String> {
+    fn changes_since(&self, step: &Step, old: &StepRecord, cached: &StepResults) -> Vec<String> {
         // The bill of materials names the version, so its digest no longer tells whether a recipe changed.
         if matches!(step.action, Action::Finish { .. }) && old.written_by != VERSION {
             return vec!["it records imgbuild's version, which has changed".into()];
         }
-        let names: Vec<_> = step.sees.iter().map(|&id| &self.plan.steps[id].name).collect();
+        let names: Vec<_> = step.lower_steps.iter().map(|&id| &self.plan.steps[id].name).collect();
         let old_names: Vec<_> = old.saw.iter().map(|(name, _)| name).collect();
         let added = names.iter().filter(|name| !old_names.contains(name));
         let removed = old_names.iter().filter(|name| !names.contains(name));

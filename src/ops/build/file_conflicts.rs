@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::tree::{Change, find_conflict};
 use crate::recipe::plan::{Action, StepId};
 
 impl Build<'_> {
     /// Checks the stack that step `id` sees.
-    pub(super) fn check_conflicts(&self, id: StepId, progress: &Progress) -> Result<()> {
+    pub(super) fn check_conflicts(&self, id: StepId, step_results: &StepResults) -> Result<()> {
         let steps = &self.plan.steps;
-        let stack = &steps[id].sees;
+        let stack = &steps[id].lower_steps;
         // A step cannot be in conflict if it lies on exactly the steps that it saw.
         let moved: BTreeSet<_> = stack
             .iter()
             .enumerate()
-            .filter(|&(height, &step)| steps[step].sees != stack[..height])
+            .filter(|&(height, &step)| steps[step].lower_steps != stack[..height])
             .map(|(_, &step)| step)
             .collect();
         if moved.is_empty() {
@@ -26,11 +26,11 @@ impl Build<'_> {
         }
 
         let mut blobs_by_step = BTreeMap::new();
-        for &step in stack.iter().chain(moved.iter().flat_map(|&step| &steps[step].sees)) {
-            let output = progress.output(step);
+        for &step in stack.iter().chain(moved.iter().flat_map(|&step| &steps[step].lower_steps)) {
+            let output = step_results.output(step);
             let mut blobs = Vec::new();
             // A whole image is the base image, which every step saw.
-            if !output.is_whole && !self.is_remote(step, progress) {
+            if !output.is_complete_image && !self.is_remote(step, step_results) {
                 for blob in &output.blobs {
                     blobs.push(self.context.store.open_hashed_blob(blob)?);
                 }
@@ -39,18 +39,27 @@ impl Build<'_> {
         }
         let changes = blobs_by_step.iter().map(|(&step, blobs)| {
             let entries = blobs.iter().flat_map(|blob| &blob.index.entries).collect();
-            (step, Change { entries, built_on: moved.contains(&step).then_some(&steps[step].sees) })
+            (
+                step,
+                Change {
+                    entries,
+                    built_on: moved.contains(&step).then_some(&steps[step].lower_steps),
+                },
+            )
         });
         let Some(conflict) = find_conflict(&changes.collect(), stack) else { return Ok(()) };
 
         // The files that a step saw can explain its change. They are fetched only now that it matters.
-        let remote: Vec<_> =
-            blobs_by_step.keys().copied().filter(|&step| self.is_remote(step, progress)).collect();
+        let remote: Vec<_> = blobs_by_step
+            .keys()
+            .copied()
+            .filter(|&step| self.is_remote(step, step_results))
+            .collect();
         for &step in &remote {
-            self.fetch_output(step, progress)?;
+            self.fetch_output(step, step_results)?;
         }
-        if remote.iter().any(|&step| !self.is_remote(step, progress)) {
-            return self.check_conflicts(id, progress);
+        if remote.iter().any(|&step| !self.is_remote(step, step_results)) {
+            return self.check_conflicts(id, step_results);
         }
         let lower = &steps[conflict.lower].layer;
         let upper = &steps[conflict.upper].layer;

@@ -13,7 +13,6 @@ mod gpu_check;
 mod log;
 mod package_metadata;
 mod pip_check;
-mod progress;
 mod reproducibility;
 mod resource_budget;
 mod resume;
@@ -25,17 +24,18 @@ mod shared_cache;
 mod shell;
 mod slurm;
 mod step_inputs;
+mod step_results;
 mod unpack_sources;
 
 use anyhow::Result;
 
 pub use explain::Explanation;
 pub use package_metadata::read_package_metadata;
-pub use progress::Progress;
 pub use reproducibility::clean_tmpfs_scratch;
 pub use sandbox_task::{run_task, try_sandbox};
 pub use shared_cache::CacheAddress;
 pub use slurm::Cluster;
+pub use step_results::StepResults;
 
 use crate::ops::Context;
 use crate::ops::resolve::LockedVariant;

@@ -32,7 +32,7 @@ pub fn read_package_metadata(
     let step = &mut build.plan.steps[id];
     step.name = format!("{layer}: metadata");
     step.env.insert(DESCRIBE_VARIABLE.into(), serde_json::to_string(build_requirements)?);
-    let progress = build.run(&[id].into())?;
-    let files = context.store.stack(&progress.output(id).blobs)?;
+    let step_results = build.run(&[id].into())?;
+    let files = context.store.stack(&step_results.output(id).blobs)?;
     files.read(format!("{BUILT_FOLDER}/{layer}/report.json"))?.context("the script left no report")
 }

@@ -11,7 +11,7 @@ use rustix::fs::StatVfsMountFlags;
 
 use super::resource_budget::Budget;
 use super::run_step::{RunOptions, rerun_cores};
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::base::event::with_activity;
 use crate::image::{Files, ScanMode};
 use crate::ops::compare::{self, BuildConditions, Cause, DifferingFile, StepDifference};
@@ -43,7 +43,7 @@ fn is_tmpfs_usable() -> bool {
 
 impl Build<'_> {
     /// Runs or fetches every step, including those that no image ships.
-    pub fn run_every_step(&self) -> Result<Progress> {
+    pub fn run_every_step(&self) -> Result<StepResults> {
         self.run(&(0..self.plan.steps.len()).collect())
     }
 
@@ -58,7 +58,7 @@ impl Build<'_> {
     pub fn rerun_and_compare(
         &self,
         steps: &[StepId],
-        progress: &Progress,
+        step_results: &StepResults,
     ) -> Result<Vec<StepDifference>> {
         self.require_hosts(steps.iter().map(|&id| &self.plan.steps[id]))?;
         if !steps.is_empty() {
@@ -85,12 +85,12 @@ impl Build<'_> {
             let is_light_script =
                 matches!(step.action, Action::Script { .. }) && resources == Resources::default();
             let second = with_activity(self.context.observer, &format!("{label}, again"), || {
-                self.run_again(id, progress, jobs, is_light_script)
+                self.run_again(id, step_results, jobs, is_light_script)
             })?;
-            if second.content_digest() != progress.output(id).content_digest() {
+            if second.content_digest() != step_results.output(id).content_digest() {
                 differences.push(StepDifference {
                     step: label,
-                    files: self.differing_files(id, progress, &second, jobs)?,
+                    files: self.differing_files(id, step_results, &second, jobs)?,
                 });
             }
         }
@@ -100,16 +100,16 @@ impl Build<'_> {
     fn run_again(
         &self,
         id: StepId,
-        progress: &Progress,
+        step_results: &StepResults,
         jobs: usize,
         is_light_script: bool,
     ) -> Result<Output> {
-        let key = self.key(id, progress).expect("every step is done");
+        let key = self.key(id, step_results).expect("every step is done");
         let run_in = |scratch: &Scratch| {
             let work = scratch.work_folder()?;
             let folder = work.path.join("build");
             make_folder(&folder, 0o755)?;
-            self.run_step(id, key, progress, RunOptions { jobs, rerun_folder: Some(&folder) })
+            self.run_step(id, key, step_results, RunOptions { jobs, rerun_folder: Some(&folder) })
         };
         // A failure in memory is ignored, since the script may have needed more room than there is.
         if is_light_script
@@ -125,16 +125,16 @@ impl Build<'_> {
     fn differing_files(
         &self,
         id: StepId,
-        progress: &Progress,
+        step_results: &StepResults,
         second: &Output,
         jobs: usize,
     ) -> Result<Vec<DifferingFile>> {
         let root_with = |output: &Output| {
-            let seen = progress.seen_by(&self.plan.steps[id]).chain([output.clone()]);
+            let seen = step_results.lower_outputs(&self.plan.steps[id]).chain([output.clone()]);
             let blobs: Vec<_> = seen.flat_map(|output| output.blobs).collect();
             Files::from_blobs(self.context.store, &blobs, ScanMode::Lazy)
         };
-        let builds = [&root_with(progress.output(id))?, &root_with(second)?];
+        let builds = [&root_with(step_results.output(id))?, &root_with(second)?];
         let files = compare::files(builds[0], builds[1])?;
         let conditions = BuildConditions {
             time: host::now().duration_since(UNIX_EPOCH)?.as_secs(),

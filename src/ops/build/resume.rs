@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Build, Progress, unpack_sources};
+use super::{Build, StepResults, unpack_sources};
 use crate::base::digest::Digest;
 use crate::base::event::Event;
 use crate::recipe::plan::{Action, StepId};
@@ -24,7 +24,7 @@ impl Build<'_> {
     pub(super) fn link_build_folder(
         &self,
         id: StepId,
-        progress: &Progress,
+        step_results: &StepResults,
         work: &Path,
     ) -> Result<Option<BuildFolder>> {
         let step = &self.plan.steps[id];
@@ -39,7 +39,7 @@ impl Build<'_> {
 
         // Every file in a root has the same time, so make would not notice a new compiler or header.
         let contents: Vec<_> =
-            progress.seen_by(step).map(|output| output.content_digest()).collect();
+            step_results.lower_outputs(step).map(|output| output.content_digest()).collect();
         let inputs_digest = Digest::from_value(&(contents, &step.env)).hex();
         let build = folder.join("build");
         let stamp = folder.join("surroundings");

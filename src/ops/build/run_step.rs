@@ -10,7 +10,7 @@ use super::capture::{add_finishing_files, capture};
 use super::failure_report::source_failure;
 use super::log::Log;
 use super::sandbox_task::{Job, Task};
-use super::{Build, HOME, Progress};
+use super::{Build, HOME, StepResults};
 use crate::base::digest::Digest;
 use crate::base::parallel::{join, try_for_each_index};
 use crate::format::tree::EPOCH;
@@ -37,18 +37,18 @@ impl Build<'_> {
         &self,
         id: StepId,
         key: CacheKey,
-        progress: &Progress,
+        step_results: &StepResults,
         options: RunOptions<'_>,
     ) -> Result<Output> {
         let RunOptions { jobs, rerun_folder } = options;
         let step = &self.plan.steps[id];
         let is_test = matches!(step.action, Action::Test { .. });
         let label = self.plan.label(id);
-        let lower_dirs = self.unpack_lower_dirs(step, progress)?;
+        let lower_dirs = self.unpack_lower_dirs(step, step_results)?;
         if !is_test {
-            self.check_conflicts(id, progress)?;
+            self.check_conflicts(id, step_results)?;
         }
-        let failed_path = self.failed_path(step, progress)?;
+        let failed_path = self.failed_path(step, step_results)?;
         remove_tree(&failed_path)?;
         let work = self.context.scratch()?.work_folder()?;
         let build_folder = match rerun_folder {
@@ -56,10 +56,10 @@ impl Build<'_> {
                 fs_err::os::unix::fs::symlink(folder, work.path.join("build"))?;
                 None
             }
-            None => self.link_build_folder(id, progress, &work.path)?,
+            None => self.link_build_folder(id, step_results, &work.path)?,
         };
         let is_resumed = build_folder.as_ref().is_some_and(|folder| folder.is_resumed)
-            || step.sees.iter().any(|&seen| progress.output(seen).is_resumed);
+            || step.lower_steps.iter().any(|&seen| step_results.output(seen).is_resumed);
         let mut sandbox = Sandbox::new(&work.path, &lower_dirs)?;
         // A test gets a read-only root, as it would under Apptainer.
         sandbox.is_read_only = is_test;
@@ -72,7 +72,7 @@ impl Build<'_> {
             Log::new(self.context.store.start_log(&log_path)?, &label, self.context.observer);
         let mut env = environment(step, jobs);
         if is_test {
-            env = self.activated_env(&env, &step.sees, progress)?;
+            env = self.activated_env(&env, &step.lower_steps, step_results)?;
         }
         let mut run = |task: Task| {
             let is_unpacking = matches!(task, Task::Sources(_));
@@ -92,7 +92,8 @@ impl Build<'_> {
             return Ok(Output { is_resumed, ..Output::default() });
         }
 
-        let blobs: Vec<_> = progress.seen_by(step).flat_map(|output| output.blobs).collect();
+        let blobs: Vec<_> =
+            step_results.lower_outputs(step).flat_map(|output| output.blobs).collect();
         let (ran, before) = join(run_tasks, || self.context.store.hashed_stack(&blobs));
         ran?;
         let before = before?.tree;
@@ -113,9 +114,10 @@ impl Build<'_> {
     pub(super) fn unpack_lower_dirs(
         &self,
         step: &Step,
-        progress: &Progress,
+        step_results: &StepResults,
     ) -> Result<Vec<PathBuf>> {
-        let mut parts: Vec<_> = progress.seen_by(step).flat_map(|output| output.parts()).collect();
+        let mut parts: Vec<_> =
+            step_results.lower_outputs(step).flat_map(|output| output.parts()).collect();
         let scratch = self.context.scratch()?;
         let mut lower_dirs = Vec::new();
         for tree in parts.iter().map(|part| scratch.tree_path(part)) {
@@ -132,9 +134,12 @@ impl Build<'_> {
 
     /// Where the sandbox of `step` is kept if it fails. The path does not depend on the script, which the
     /// user is about to edit.
-    pub(super) fn failed_path(&self, step: &Step, progress: &Progress) -> Result<PathBuf> {
-        let contents: Vec<_> =
-            step.sees.iter().map(|&seen| progress.output(seen).content_digest()).collect();
+    pub(super) fn failed_path(&self, step: &Step, step_results: &StepResults) -> Result<PathBuf> {
+        let contents: Vec<_> = step
+            .lower_steps
+            .iter()
+            .map(|&seen| step_results.output(seen).content_digest())
+            .collect();
         let identity =
             Digest::from_value(&(&self.naming.identity, &step.name, &step.env, contents));
         Ok(self.context.scratch()?.failed_path(identity))

@@ -8,9 +8,9 @@ use anyhow::{Error, Result};
 
 use super::Build;
 use super::cache_lookup::CacheLookup;
-use super::progress::{Progress, StepResult};
 use super::resource_budget::Budget;
 use super::run_step::RunOptions;
+use super::step_results::{StepResult, StepResults};
 use crate::base::event::{Event, with_activity};
 use crate::base::parallel::lock;
 use crate::recipe::plan::{Action, Step, StepId};
@@ -19,28 +19,28 @@ use crate::system::{glibc, resource_limits};
 
 impl Build<'_> {
     /// Runs every step that the images and their tests need.
-    pub fn run_needed_steps(&self) -> Result<Progress> {
-        let progress = self.run(&self.goals())?;
+    pub fn run_needed_steps(&self) -> Result<StepResults> {
+        let step_results = self.run(&self.goals())?;
         // Keys do not say which layers saw each other, so a cached finish step may hide a conflict.
         for finish in self.plan.images.iter().filter_map(|image| image.stack.last().copied()) {
-            if progress.get(finish).is_some_and(|result| !result.ran) {
-                self.check_conflicts(finish, &progress)?;
+            if step_results.get(finish).is_some_and(|result| !result.ran) {
+                self.check_conflicts(finish, &step_results)?;
             }
         }
-        Ok(progress)
+        Ok(step_results)
     }
 
     /// Runs or fetches steps until each of `goals` has a result, with its files in the store.
-    pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<Progress> {
-        let CacheLookup { progress, needed } = self.look_up_and_fetch(goals)?;
+    pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<StepResults> {
+        let CacheLookup { step_results, needed } = self.look_up_and_fetch(goals)?;
         for &id in &needed {
-            if let Some(result) = progress.get(id) {
+            if let Some(result) = step_results.get(id) {
                 self.check_gpu_code(id, &result.output)?;
             }
         }
         let scheduler = Scheduler {
             build: self,
-            progress,
+            step_results,
             budget: Budget::new(self.context.jobs.get(), resource_limits::memory()),
             needed: needed.clone(),
             failure: Mutex::default(),
@@ -48,25 +48,25 @@ impl Build<'_> {
         self.require_hosts(scheduler.pending().map(|(_, step)| step))?;
         scheduler.announce_costs();
         std::thread::scope(|scope| {
-            for id in needed.into_iter().filter(|&id| scheduler.progress.get(id).is_none()) {
+            for id in needed.into_iter().filter(|&id| scheduler.step_results.get(id).is_none()) {
                 let scheduler = &scheduler;
                 scope.spawn(move || scheduler.run_thread(id));
             }
         });
-        let recorded = self.record_history(&scheduler.progress);
+        let recorded = self.record_history(&scheduler.step_results);
         if let Some(failure) = lock(&scheduler.failure).take() {
             // The steps that finished before the failure are worth sharing.
-            self.publish(&scheduler.progress).ok();
+            self.publish(&scheduler.step_results).ok();
             return Err(failure);
         }
         recorded?;
-        Ok(scheduler.progress)
+        Ok(scheduler.step_results)
     }
 }
 
 struct Scheduler<'a> {
     build: &'a Build<'a>,
-    progress: Progress,
+    step_results: StepResults,
     budget: Budget,
     needed: BTreeSet<StepId>,
     /// The first failure. Running steps then finish, so that their work is kept, and no other step starts.
@@ -75,7 +75,7 @@ struct Scheduler<'a> {
 
 impl Scheduler<'_> {
     fn pending(&self) -> impl Iterator<Item = (StepId, &Step)> {
-        let pending = self.needed.iter().filter(|&&id| self.progress.get(id).is_none());
+        let pending = self.needed.iter().filter(|&&id| self.step_results.get(id).is_none());
         pending.map(|&id| (id, &self.build.plan.steps[id]))
     }
 
@@ -85,7 +85,7 @@ impl Scheduler<'_> {
         let mut count = 1;
         for (other, step) in self.pending().filter(|&(other, _)| other != id) {
             let is_script = matches!(step.action, Action::Script { .. } | Action::Test { .. });
-            let must_wait = step.sees.iter().any(|seen| waiting.contains(seen));
+            let must_wait = step.lower_steps.iter().any(|seen| waiting.contains(seen));
             count += usize::from(is_script && !must_wait);
             if is_script || must_wait {
                 waiting.insert(other);
@@ -113,7 +113,7 @@ impl Scheduler<'_> {
 
     fn run_thread(&self, id: StepId) {
         // A failure is recorded before this guard wakes the steps that wait.
-        let _guard = self.progress.end_on_drop(id);
+        let _guard = self.step_results.end_on_drop(id);
         if let Err(error) = self.complete(id) {
             lock(&self.failure).get_or_insert(error);
             self.build.context.fetcher.cancel();
@@ -124,7 +124,7 @@ impl Scheduler<'_> {
         if let Some(result) = self.fetch_or_run(id)? {
             // The result is in the store before the check, so adding a waiver costs no second compile.
             self.build.check_gpu_code(id, &result.output)?;
-            self.progress.set(id, result);
+            self.step_results.set(id, result);
         }
         Ok(())
     }
@@ -138,10 +138,10 @@ impl Scheduler<'_> {
         // The key is not known yet. If the step turns out to be cached, a failed download does not matter.
         let fetched =
             build.downloads(step).and_then(|downloads| context.fetcher.fetch_all(&downloads));
-        for &seen in &step.sees {
-            self.progress.wait_for(seen);
+        for &seen in &step.lower_steps {
+            self.step_results.wait_for(seen);
         }
-        let Some(key) = build.key(id, &self.progress) else { return Ok(None) };
+        let Some(key) = build.key(id, &self.step_results) else { return Ok(None) };
         let waiting = format!("Waiting for another build of {label}");
         let _exclusive =
             context.store.lock(key.0, || context.observer.notify(Event::Note(&waiting)));
@@ -162,7 +162,7 @@ impl Scheduler<'_> {
         }
         let options = RunOptions { jobs: reservation.jobs(), rerun_folder: None };
         let output = with_activity(context.observer, &label, || {
-            build.run_step(id, key, &self.progress, options)
+            build.run_step(id, key, &self.step_results, options)
         })?;
         glibc::trim_heap();
         let key = if output.is_resumed { key.resumed() } else { key };

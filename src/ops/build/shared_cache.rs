@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context as _, Result};
 
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::format::oci::{
@@ -179,17 +179,17 @@ fn copy_blob(blob: &BlobRef, from: &Store, to: &Store) -> Result<()> {
 
 impl Build<'_> {
     /// Writes every finished step whose files are in the store to the first cache.
-    pub fn publish(&self, progress: &Progress) -> Result<()> {
+    pub fn publish(&self, step_results: &StepResults) -> Result<()> {
         let Some(cache) = self.caches.first().filter(|_| self.options.writes_cache) else {
             return Ok(());
         };
         let is_publishable = |id: &StepId| {
             !matches!(self.plan.steps[*id].action, Action::Image(_))
-                && !self.is_remote(*id, progress)
+                && !self.is_remote(*id, step_results)
         };
         let results: Vec<_> = (0..self.plan.steps.len())
             .filter(is_publishable)
-            .filter_map(|id| Some((self.key(id, progress)?, &progress.get(id)?.output)))
+            .filter_map(|id| Some((self.key(id, step_results)?, &step_results.get(id)?.output)))
             .filter(|(_, output)| !output.is_resumed)
             .collect();
         let added = cache.publish(&results).context("cannot write to the cache")?;

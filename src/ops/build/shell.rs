@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 use super::run_step::environment;
 use super::sandbox_task::{Task, script_path};
 use super::unpack_sources::INCOMING;
-use super::{Build, Progress};
+use super::{Build, StepResults};
 use crate::base::event::Event;
 use crate::recipe::plan::{Action, Step, StepId};
 use crate::storage::sandbox::Sandbox;
@@ -18,7 +18,7 @@ impl Build<'_> {
     /// Enters the step of `layer` that failed, or else its script's sandbox. With no layer, it enters
     /// the first variant's finished image. Returns the command's exit status.
     pub fn shell(&self, layer: Option<&str>, command: &[String]) -> Result<i32> {
-        let cached = self.look_up(&BTreeSet::new())?.progress;
+        let cached = self.look_up(&BTreeSet::new())?.step_results;
         let steps = &self.plan.steps;
         let is_candidate = |step: &Step| match step.action {
             Action::Test { .. } | Action::Finish { .. } => layer.is_none(),
@@ -35,13 +35,16 @@ impl Build<'_> {
             None => self.finished_image_step(),
         };
 
-        let progress = self.run(&step.sees.iter().copied().collect())?;
+        let step_results = self.run(&step.lower_steps.iter().copied().collect())?;
         let fresh = self.context.scratch()?.work_folder()?;
-        let folder =
-            if failed.is_some() { self.failed_path(&step, &progress)? } else { fresh.path.clone() };
-        let mut sandbox = Sandbox::new(&folder, &self.unpack_lower_dirs(&step, &progress)?)?;
+        let folder = if failed.is_some() {
+            self.failed_path(&step, &step_results)?
+        } else {
+            fresh.path.clone()
+        };
+        let mut sandbox = Sandbox::new(&folder, &self.unpack_lower_dirs(&step, &step_results)?)?;
         let env = environment(&step, self.context.jobs.get());
-        let mut env = self.activated_env(&env, &step.sees, &progress)?;
+        let mut env = self.activated_env(&env, &step.lower_steps, &step_results)?;
         if failed.is_none() {
             self.prepare_sources(&step, &mut sandbox, &env)?;
         }
@@ -65,7 +68,7 @@ impl Build<'_> {
     }
 
     /// Whether the sandbox of an earlier failure of the step is still there.
-    fn has_failed_sandbox(&self, id: StepId, cached: &Progress) -> bool {
+    fn has_failed_sandbox(&self, id: StepId, cached: &StepResults) -> bool {
         self.key(id, cached).is_some()
             && self.failed_path(&self.plan.steps[id], cached).is_ok_and(|path| path.exists())
     }

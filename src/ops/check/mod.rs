@@ -18,6 +18,7 @@ mod report;
 mod site_compatibility;
 mod symbols;
 mod torch_vendor;
+mod waivers;
 
 use std::path::Path;
 

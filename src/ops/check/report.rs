@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::finding::{Finding, Level};
 use super::gpu_coverage::GpuSupport;
+use super::waivers;
 use crate::base::target::Target;
-use crate::recipe::spec::{PathPatterns, Waiver};
+use crate::recipe::spec::Waiver;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -36,14 +37,7 @@ impl Report {
         mut findings: Vec<Finding>,
         waivers: &[Waiver],
     ) -> Result<Self> {
-        for Waiver { check, path, reason } in waivers {
-            let pattern = PathPatterns::new(std::slice::from_ref(path))?;
-            for finding in &mut findings {
-                if finding.check == *check && pattern.matches(finding.path.as_bytes()) {
-                    finding.waived = Some(reason.clone());
-                }
-            }
-        }
+        waivers::apply(waivers, &mut findings)?;
         // Several programs may run into the same problem. Only the most severe finding is kept.
         findings.sort();
         let mut seen = BTreeSet::new();

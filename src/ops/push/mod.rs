@@ -91,7 +91,7 @@ fn load_all(
         match (location, payload) {
             (Location::File(path), Payload::Sif) => items.push(PushItem::from_sif(context, path)?),
             (Location::File(path), Payload::OciImage) => {
-                let image = image_behind_sif(context, path)?;
+                let image = source_image_of_sif(context, path)?;
                 let source = Source::in_store(context.store, image.digest());
                 items.push(PushItem::from_image(context, &source, &image)?);
             }
@@ -108,7 +108,7 @@ fn load_all(
 }
 
 /// The OCI image that a SIF was made of, if the store still has its blobs.
-fn image_behind_sif(context: &Context<'_>, path: &Path) -> Result<Image> {
+fn source_image_of_sif(context: &Context<'_>, path: &Path) -> Result<Image> {
     let is_in_store = |image: &Image| {
         image.manifest.layers.iter().all(|blob| context.store.has_blob(blob.digest, blob.size))
     };

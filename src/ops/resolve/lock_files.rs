@@ -56,11 +56,9 @@ pub fn resolve(
     probe: &MetadataProbe<'_>,
 ) -> Result<Resolved> {
     let Selection { targets, variables, without } = selection;
-    let is_selected = |variant: &Variant| {
-        targets.is_empty() || variant.target.as_ref().is_some_and(|target| targets.contains(target))
-    };
     let variants = found.spec.variants(selection, &found.project)?;
-    let (selected, others): (Vec<_>, Vec<_>) = variants.into_iter().partition(is_selected);
+    let (selected, others): (Vec<_>, Vec<_>) =
+        variants.into_iter().partition(|variant| selection.includes(variant));
     let found_lock = found.lock()?;
     let starting_lock = match &found_lock {
         Some(lock) => Some(lock.clone()),

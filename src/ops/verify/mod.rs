@@ -1,13 +1,13 @@
 //! `verify`: builds a spec or an image again under other conditions, and reports what differs.
 
-mod carried_recipes;
+mod embedded_recipes;
 
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 use serde::Serialize;
 
-use super::build::{self, Build, Progress};
+use super::build::{self, Build, StepResults};
 use super::compare::StepDifference;
 use super::locked_spec::LockedSpec;
 use super::request::{BuildRequest, DEFAULT_OUT};
@@ -49,9 +49,9 @@ pub fn verify(global: &GlobalContext<'_>, request: &BuildRequest) -> Result<Veri
         let spec = LockedSpec::open(context, request)?;
         spec.save_lock()?;
         let build = spec.plan(OPTIONS)?;
-        let progress = build.run_every_step()?;
+        let step_results = build.run_every_step()?;
         let steps: Vec<_> = build.rerunnable_steps().collect();
-        VerifyResult::new(&build, &progress, build.rerun_and_compare(&steps, &progress)?)
+        VerifyResult::new(&build, &step_results, build.rerun_and_compare(&steps, &step_results)?)
     })
 }
 
@@ -68,7 +68,7 @@ fn verify_image(
     global.with_store(request.limits, |context| {
         let original = Opened::open(&context.fetcher, image, request.targets.first())?;
         let project = context.scratch()?.work_folder()?;
-        let recorded = carried_recipes::unpack_recipes(&original, &project.path)?;
+        let recorded = embedded_recipes::unpack_recipes(&original, &project.path)?;
         let request = BuildRequest {
             spec: project.path.join(&recorded.spec).display().to_string(),
             out: project.path.join(DEFAULT_OUT),
@@ -86,17 +86,17 @@ fn rebuild(
 ) -> Result<VerifyResult> {
     let spec = LockedSpec::open(context, request)?;
     let build = spec.plan(build::Options { is_transient: true, ..OPTIONS })?;
-    let progress = build.run_every_step()?;
+    let step_results = build.run_every_step()?;
     // A stored result proves nothing, since it may be the very one that is in doubt.
-    let was_cached = |id: &usize| progress.get(*id).is_some_and(|done| !done.ran);
+    let was_cached = |id: &usize| step_results.get(*id).is_some_and(|done| !done.ran);
     let cached: Vec<_> = build.rerunnable_steps().filter(was_cached).collect();
-    let mut differences = build.rerun_and_compare(&cached, &progress)?;
-    differences.extend(carried_recipes::differences(
+    let mut differences = build.rerun_and_compare(&cached, &step_results)?;
+    differences.extend(embedded_recipes::differences(
         context,
         original,
-        &build.image(0, &progress)?,
+        &build.image(0, &step_results)?,
     )?);
-    VerifyResult::new(&build, &progress, differences)
+    VerifyResult::new(&build, &step_results, differences)
 }
 
 /// An error that points into the carried recipes most likely concerns a file that did not travel.
@@ -114,10 +114,10 @@ fn hint_at_missing_inputs(mut error: anyhow::Error) -> anyhow::Error {
 impl VerifyResult {
     fn new(
         build: &Build<'_>,
-        progress: &Progress,
+        step_results: &StepResults,
         differences: Vec<StepDifference>,
     ) -> Result<Self> {
-        let digest = |variant| Ok(build.image(variant, progress)?.digest());
+        let digest = |variant| Ok(build.image(variant, step_results)?.digest());
         Ok(Self {
             reproducible: differences.is_empty(),
             digests: (0..build.plan.images.len()).map(digest).collect::<Result<_>>()?,

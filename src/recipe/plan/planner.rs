@@ -149,9 +149,15 @@ impl<'a> Planner<'a> {
         let layers: Vec<_> = self.variant.select(&layer.needs).chain([layer]).collect();
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
             if !self.packages(ecosystem, layer, Purpose::Image).is_empty() {
-                let sees = self.stack(&layers, None)?;
+                let lower_steps = self.stack(&layers, None)?;
                 let env = environment(&self.base_env, &layers)?;
-                steps.push(self.install_step(ecosystem, layer, Purpose::Image, &sees, &env)?);
+                steps.push(self.install_step(
+                    ecosystem,
+                    layer,
+                    Purpose::Image,
+                    &lower_steps,
+                    &env,
+                )?);
                 self.layer_steps.insert(&layer.name, steps.clone());
             }
         }
@@ -164,11 +170,17 @@ impl<'a> Planner<'a> {
 
     fn script_step(&mut self, layer: &'a Layer, script: &Script) -> Result<StepId, Diagnostic> {
         let layers: Vec<_> = self.variant.select(&layer.visible_layers).chain([layer]).collect();
-        let mut sees = self.stack(&layers, Some(layer))?;
+        let mut lower_steps = self.stack(&layers, Some(layer))?;
         let env = script_environment(&self.base_env, &layers)?;
         for ecosystem in [Ecosystem::Conda, Ecosystem::Pypi] {
             if !self.packages(ecosystem, layer, Purpose::Build).is_empty() {
-                sees.push(self.install_step(ecosystem, layer, Purpose::Build, &sees, &env)?);
+                lower_steps.push(self.install_step(
+                    ecosystem,
+                    layer,
+                    Purpose::Build,
+                    &lower_steps,
+                    &env,
+                )?);
             }
         }
 
@@ -189,7 +201,7 @@ impl<'a> Planner<'a> {
             sources: sources.collect(),
             listed_as: supplies_python_package.then(|| layer.name.clone()),
         };
-        Ok(self.add(Step { env, ..layer_step(layer, Purpose::Image, action, &sees) }))
+        Ok(self.add(Step { env, ..layer_step(layer, Purpose::Image, action, &lower_steps) }))
     }
 
     /// Plans the installation of a layer's conda packages or wheels.
@@ -198,15 +210,15 @@ impl<'a> Planner<'a> {
         ecosystem: Ecosystem,
         layer: &Layer,
         purpose: Purpose,
-        sees: &[StepId],
+        lower_steps: &[StepId],
         env: &Env,
     ) -> Result<StepId, Diagnostic> {
         let packages = self.packages(ecosystem, layer, purpose);
         if ecosystem == Ecosystem::Conda {
-            return Ok(self.add(layer_step(layer, purpose, Action::Conda(packages), sees)));
+            return Ok(self.add(layer_step(layer, purpose, Action::Conda(packages), lower_steps)));
         }
         // The step sees each wheel that is built, but not the tools that built it.
-        let mut sees = sees.to_vec();
+        let mut lower_steps = lower_steps.to_vec();
         for package in packages.iter().filter(|package| package.repo == BUILT) {
             let Some(build_step) = self.wheel_build_step(package)? else {
                 return Err(Diagnostic::bad_input(format!(
@@ -215,13 +227,13 @@ impl<'a> Planner<'a> {
                 ))
                 .hint("ask for a version of it that has a wheel"));
             };
-            sees.push(build_step);
+            lower_steps.push(build_step);
         }
         Ok(self.add(Step {
             // Wheels go to the Python that is first on `PATH`. No other variable affects the step.
             env: [("PATH".into(), env["PATH"].clone())].into(),
             tools: self.wheel_installer.clone(),
-            ..layer_step(layer, purpose, Action::Pypi(packages), &sees)
+            ..layer_step(layer, purpose, Action::Pypi(packages), &lower_steps)
         }))
     }
 
@@ -250,13 +262,13 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn layer_step(layer: &Layer, purpose: Purpose, action: Action, sees: &[StepId]) -> Step {
+fn layer_step(layer: &Layer, purpose: Purpose, action: Action, lower_steps: &[StepId]) -> Step {
     let (is_for_build, kernel_files) = match purpose {
         Purpose::Image => (false, layer.kernel_files.clone()),
         Purpose::Build => (true, Vec::new()),
     };
     let name = label::for_layer(&layer.name, &action, is_for_build);
-    Step { kernel_files, ..Step::new(&name, &layer.name, action, sees) }
+    Step { kernel_files, ..Step::new(&name, &layer.name, action, lower_steps) }
 }
 
 /// An empty package that tells dpkg, and a later apt, what a layer supplies.

@@ -25,7 +25,7 @@ pub struct Step {
     /// The variables that the step gets on top of the sandbox's fixed environment.
     pub env: BTreeMap<String, String>,
     /// The steps whose outputs form its root, lowest first.
-    pub sees: Vec<StepId>,
+    pub lower_steps: Vec<StepId>,
     /// Of outputs that are split by GPU, the step sees only this target's files. With `None` it sees all.
     pub visible_target: Option<Target>,
     /// Patterns of the files by which the step's own output is split by GPU.
@@ -84,16 +84,16 @@ pub struct SourceInput {
 }
 
 impl Step {
-    pub fn new(name: &str, layer: &str, action: Action, sees: &[StepId]) -> Self {
+    pub fn new(name: &str, layer: &str, action: Action, lower_steps: &[StepId]) -> Self {
         // Two layers can have one step in common, and it is stacked once.
         let mut seen = BTreeSet::new();
-        let sees = sees.iter().copied().filter(|id| seen.insert(*id)).collect();
+        let lower_steps = lower_steps.iter().copied().filter(|id| seen.insert(*id)).collect();
         Self {
             name: name.into(),
             layer: layer.into(),
             action,
             env: BTreeMap::new(),
-            sees,
+            lower_steps,
             visible_target: None,
             kernel_files: Vec::new(),
             tools: ToolPins::new(),
@@ -105,7 +105,7 @@ impl Step {
     pub(super) fn is_equivalent_to(&self, other: &Self) -> bool {
         self.action == other.action
             && self.env == other.env
-            && self.sees == other.sees
+            && self.lower_steps == other.lower_steps
             && self.visible_target == other.visible_target
             && self.kernel_files == other.kernel_files
             && self.tools == other.tools

@@ -50,7 +50,8 @@ fn plan(spec: &str, layers: &[(&str, &str)], base: Option<&BaseInputs>, uv_pin: 
 /// Lists each step as `label < what it sees`.
 fn outline(spec: &str, layers: &[(&str, &str)]) -> String {
     let plan = plan(spec, layers, None, "uv 1");
-    let line = |(id, step): (StepId, &Step)| format!("{id} {} < {:?}", plan.label(id), step.sees);
+    let line =
+        |(id, step): (StepId, &Step)| format!("{id} {} < {:?}", plan.label(id), step.lower_steps);
     plan.steps.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")
 }
 

@@ -11,14 +11,14 @@ use crate::base::target::Target;
 const MAX_ANCESTORS: usize = 16;
 
 /// A spec, and then each spec that it extends.
-pub struct Lineage {
+pub struct ExtendsChain {
     pub files: Vec<File>,
     /// The unmerged keys of each file.
     pub keys: Vec<Recipe>,
     pub merged: Recipe,
 }
 
-impl Lineage {
+impl ExtendsChain {
     pub fn read(file: &File, finder: &dyn RecipeFinder) -> Result<Self> {
         let mut merged = Recipe::parse_spec(file)?;
         let mut files = vec![file.clone()];
@@ -41,7 +41,7 @@ impl Spec {
     /// Merges the keys for `target`. A spec's plain keys override its parent's `when` tables.
     pub(super) fn for_target(&self, target: Option<&Target>) -> Result<Recipe, Diagnostic> {
         let mut recipe = Recipe::default();
-        for keys in self.lineage.iter().rev() {
+        for keys in self.unmerged_keys.iter().rev() {
             recipe = recipe.merged_with(keys.for_target(target)?);
         }
         Ok(recipe)

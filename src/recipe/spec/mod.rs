@@ -45,7 +45,7 @@ pub use waiver::{PathPatterns, Waiver};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
-use extends::Lineage;
+use extends::ExtendsChain;
 use variables::Usage;
 
 /// The layer that a spec's own layer keys form.
@@ -58,14 +58,15 @@ pub struct Spec {
     /// The spec's own file, and then those of the specs that it extends.
     pub files: Vec<File>,
     /// The unmerged keys of each of those files.
-    lineage: Vec<Recipe>,
+    unmerged_keys: Vec<Recipe>,
     /// The targets that the spec lists, in the order written.
     pub targets: Vec<Target>,
 }
 
 impl Spec {
     pub fn parse(name: &str, file: &File, finder: &dyn RecipeFinder) -> Result<Self> {
-        let Lineage { merged: recipe, files, keys: lineage } = Lineage::read(file, finder)?;
+        let ExtendsChain { merged: recipe, files, keys: unmerged_keys } =
+            ExtendsChain::read(file, finder)?;
         if recipe.base.is_none() {
             bail!(
                 Diagnostic::bad_input("the spec has no `base`")
@@ -80,7 +81,7 @@ impl Spec {
                 targets.push(target);
             }
         }
-        Ok(Self { name: name.into(), recipe, files, lineage, targets })
+        Ok(Self { name: name.into(), recipe, files, unmerged_keys, targets })
     }
 
     /// The start of the spec's file, for errors that are not about one line.
@@ -90,7 +91,7 @@ impl Spec {
 
     /// Whether `text` is a `pypi` entry of the spec itself, or of a spec that it extends.
     pub fn has_pypi_entry(&self, text: &Text) -> bool {
-        self.lineage
+        self.unmerged_keys
             .iter()
             .flat_map(Recipe::self_and_conditional)
             .any(|keys| keys.pypi.iter().any(|own| own.has_same_span(text)))

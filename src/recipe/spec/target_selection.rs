@@ -17,6 +17,14 @@ pub struct Selection {
     pub without: BTreeSet<String>,
 }
 
+impl Selection {
+    /// Whether `variant` is to be built. The others are only locked.
+    pub fn includes(&self, variant: &Variant) -> bool {
+        self.targets.is_empty()
+            || variant.target.as_ref().is_some_and(|target| self.targets.contains(target))
+    }
+}
+
 impl Spec {
     /// Evaluates one variant for each listed target, and then one for each other selected target.
     /// With no target at all, there is a single variant.

@@ -182,7 +182,8 @@ impl Scratch {
             return Ok(());
         }
         let stack = BlobStack::new(store.open_blobs(&output.blobs)?)?;
-        let whiteouts = if output.is_whole { Vec::new() } else { unpack::whiteouts(&stack) };
+        let whiteouts =
+            if output.is_complete_image { Vec::new() } else { unpack::whiteouts(&stack) };
         // Cleaners of temporary folders delete old files one by one.
         if path.exists() && !unpack::is_intact(&path, &stack.tree, &whiteouts) {
             remove_tree(&path)?;

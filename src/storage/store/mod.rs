@@ -17,6 +17,7 @@ mod blobs;
 mod gc;
 mod group_sharing;
 mod integrity;
+mod partial_downloads;
 mod step_results;
 mod usage_journal;
 
@@ -132,29 +133,6 @@ impl Store {
         let file = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
         self.group.share(file.file(), atomic_file::READ_ONLY);
         Ok(file)
-    }
-
-    /// Each node has its own partial file, since a lock may not show on other nodes.
-    fn partial_path(&self, digest: Digest) -> PathBuf {
-        self.path("partial", Digest::from_content(digest.hex() + &atomic_file::node_suffix()))
-    }
-
-    /// Opens what an interrupted download left of this blob. The caller must hold the blob's lock.
-    pub fn open_partial(&self, digest: Digest) -> Option<File> {
-        self.group.open(&self.partial_path(digest)).ok()
-    }
-
-    /// Moves a complete and verified download into `blobs/`.
-    pub fn commit_partial(&self, digest: Digest, file: &File) -> Result<()> {
-        let partial = self.partial_path(digest);
-        let blob = self.blob_path(digest);
-        file.sync_all().with_context(|| format!("cannot write `{}`", partial.display()))?;
-        fs_err::rename(partial, &blob)?;
-        // This comes last, since a read-only download could not be resumed. It works only for the owner.
-        let mut permissions = file.metadata()?.permissions();
-        permissions.set_readonly(true);
-        file.set_permissions(permissions).ok();
-        Ok(atomic_file::sync_folder(atomic_file::parent_folder(&blob))?)
     }
 
     pub fn log_path(&self, name: &str) -> PathBuf {

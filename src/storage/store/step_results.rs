@@ -16,7 +16,8 @@ pub struct Output {
     /// There are no blobs if the step changed nothing.
     pub blobs: Vec<Blob>,
     /// Whether the blobs are a whole image, with nothing beneath for a whiteout to hide.
-    pub is_whole: bool,
+    #[serde(rename = "is_whole")]
+    pub is_complete_image: bool,
     /// Whether the output, or something that it was built on, was made in an earlier build's folder.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_resumed: bool,
@@ -29,13 +30,16 @@ impl Output {
     /// Returns a digest that is equal for outputs that give a step the same files.
     pub fn content_digest(&self) -> Digest {
         let diff_ids: Vec<_> = self.blobs.iter().map(|blob| blob.diff_id).collect();
-        Digest::from_value(&(diff_ids, self.is_whole, self.is_resumed))
+        Digest::from_value(&(diff_ids, self.is_complete_image, self.is_resumed))
     }
 
     /// Returns the output without the blobs that are of no use to `target`.
     pub fn for_target(&self, target: Option<&Target>) -> Self {
-        let mut kept =
-            Self { is_whole: self.is_whole, is_resumed: self.is_resumed, ..Self::default() };
+        let mut kept = Self {
+            is_complete_image: self.is_complete_image,
+            is_resumed: self.is_resumed,
+            ..Self::default()
+        };
         for (number, blob) in self.blobs.iter().enumerate() {
             let code = self.only_for.get(&number);
             if code.zip(target).is_none_or(|(code, target)| code.fit(target) != Fit::No) {
@@ -51,7 +55,7 @@ impl Output {
         for (number, blob) in self.blobs.iter().enumerate() {
             let part = parts.entry(self.only_for.get(&number)).or_default();
             part.blobs.push(blob.clone());
-            part.is_whole = self.is_whole;
+            part.is_complete_image = self.is_complete_image;
         }
         parts.into_values().collect()
     }

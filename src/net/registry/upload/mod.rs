@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::ReaderStream;
 
 use super::Repository;
-use super::session::Session;
+use super::auth::Session;
 use crate::base::digest::Digest;
 use crate::base::event::{Direction, Event, with_transfers};
 use crate::base::parallel::try_for_each_index;

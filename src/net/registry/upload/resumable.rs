@@ -15,8 +15,8 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::net::fetch::http::{self, READ_TIMEOUT};
 use crate::net::registry::Repository;
-use crate::net::registry::refusal::Refusal;
-use crate::net::registry::session::Session;
+use crate::net::registry::auth::Session;
+use crate::net::registry::error_response::ErrorResponse;
 use crate::net::retry::{AttemptError, Backoff};
 
 /// A lost connection wastes at most this much, if the registry keeps the earlier chunks.
@@ -123,14 +123,14 @@ impl<'a> ResumableUpload<'a> {
                     .into())
             }
             // The upload has expired.
-            StatusCode::NOT_FOUND => {
-                Err(AttemptError::transient(Refusal::from_response(response).into_diagnostic()))
-            }
+            StatusCode::NOT_FOUND => Err(AttemptError::transient(
+                ErrorResponse::from_response(response).into_diagnostic(),
+            )),
             _ if method == Method::PATCH => {
                 self.chunk_size = None;
                 Ok(Status::InProgress)
             }
-            _ => Err(Refusal::from_response(response).into()),
+            _ => Err(ErrorResponse::from_response(response).into()),
         }
     }
 
@@ -160,7 +160,7 @@ impl<'a> ResumableUpload<'a> {
             .session
             .send(&url, |client, url| Ok(client.post(url).header(CONTENT_LENGTH, 0)))?;
         if !response.status().is_success() {
-            return Err(Refusal::from_response(response).into());
+            return Err(ErrorResponse::from_response(response).into());
         }
         Ok(location(&response).context("the registry named no place for the upload")?)
     }

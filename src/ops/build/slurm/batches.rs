@@ -35,7 +35,7 @@ pub fn batches(plan: &Plan, pending: &BTreeSet<StepId>) -> Vec<Batch> {
     // For each step, these are the pending steps that it depends on, directly or not.
     let mut ancestors: Vec<BTreeSet<StepId>> = Vec::new();
     for step in &plan.steps {
-        let seen = step.sees.iter().filter(|id| pending.contains(id));
+        let seen = step.lower_steps.iter().filter(|id| pending.contains(id));
         ancestors.push(seen.flat_map(|&id| ancestors[id].iter().copied().chain([id])).collect());
     }
 

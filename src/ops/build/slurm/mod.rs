@@ -48,7 +48,7 @@ impl Build<'_> {
     /// A short digest that is equal for equal plans.
     fn fingerprint(&self) -> String {
         let steps: Vec<_> =
-            self.plan.steps.iter().map(|step| (Definition::new(step), &step.sees)).collect();
+            self.plan.steps.iter().map(|step| (Definition::new(step), &step.lower_steps)).collect();
         Digest::from_value(&steps).short()
     }
 
@@ -80,8 +80,8 @@ impl Build<'_> {
 
     /// Runs on the cluster every needed step that has no result, and returns those steps.
     pub fn run_on_slurm(&self, cluster: &Cluster<'_>) -> Result<BTreeSet<StepId>> {
-        let CacheLookup { progress, mut needed } = self.look_up_and_fetch(&self.goals())?;
-        needed.retain(|&id| progress.get(id).is_none());
+        let CacheLookup { step_results, mut needed } = self.look_up_and_fetch(&self.goals())?;
+        needed.retain(|&id| step_results.get(id).is_none());
         if needed.is_empty() {
             return Ok(needed);
         }
@@ -121,8 +121,8 @@ impl Build<'_> {
         }
         submitted?;
 
-        let CacheLookup { progress, needed: still_needed } = self.look_up(&self.goals())?;
-        let is_missing = |id: &StepId| still_needed.contains(id) && progress.get(*id).is_none();
+        let CacheLookup { step_results, needed: still_needed } = self.look_up(&self.goals())?;
+        let is_missing = |id: &StepId| still_needed.contains(id) && step_results.get(*id).is_none();
         match jobs.iter().find(|job| job.batch.goals.iter().any(is_missing)) {
             Some(job) => bail!(job.failure()),
             None => Ok(needed),

@@ -1,6 +1,7 @@
 //! Follows a spec's needs to the graph of layers that it has for one target.
 
 mod apply_expansion;
+mod without;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -244,31 +245,6 @@ impl Graph<'_> {
             .image
             .extend(excluded.map(|name| spec_start.with(PypiEntry::Exclude(name).to_string())));
         Ok((rules, package_changes))
-    }
-
-    /// `without` may name a layer that solving would have added, and that no other layer needs.
-    fn record_excluded_automatic_layers(&mut self) -> Result<()> {
-        if self.layers.values().any(Layer::installs_python_packages) {
-            for name in self.without.iter().filter(|name| !name.contains([':', '/'])) {
-                if self.finder.layer(name)?.is_some() {
-                    self.usage.record_layer(name, &Recipe::default());
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A layer that another layer needs can be left out only if a base image may provide its
-    /// content.
-    fn check_can_leave_out(&self, name: &str, reference: &Text) -> Result<()> {
-        match self.visiting.last() {
-            Some(dependent) if !self.has_base_image => bail!(
-                reference
-                    .error(format!("`{name}` cannot be left out, because `{dependent}` needs it"))
-                    .hint(format!("leave `{dependent}` out too, or add a layer that says `provides = [\"{name}\"]`"))
-            ),
-            _ => Ok(()),
-        }
     }
 
     fn add(&mut self, name: &str, recipe: &Recipe) -> Result<Scope> {

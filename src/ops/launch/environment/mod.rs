@@ -3,18 +3,15 @@
 //! The host's variables are passed on, since the scheduler and MPI speak through them. Those that would lead
 //! a program to the host's own software are not.
 
+mod kernel_caches;
+mod writable_env;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use bstr::ByteSlice;
 
-use super::bind::path_as_str;
-use super::{Bind, Container, LaunchRequest, RunnableImage, ranks};
+use super::{LaunchRequest, RunnableImage};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::image_path::split;
-use crate::recipe::spec::Site;
-use crate::storage::scratch;
 use crate::system::host;
 
 /// The variables that a container must not inherit. A `*` at the end matches any suffix.
@@ -118,49 +115,5 @@ impl Environment {
             _ => first.into(),
         };
         self.overrides.insert(name.into(), value);
-    }
-}
-
-impl Container {
-    /// Moves the caches of run-time compilers to the node's disk, since ranks that share a home folder
-    /// corrupt each other's caches there. Returns the folder that holds them all.
-    pub fn add_caches(&mut self, image: &RunnableImage, site: &Site) -> Result<PathBuf> {
-        let site_scratch =
-            site.scratch.as_ref().and_then(|path| host::expand(path)).map(PathBuf::from);
-        // `TMPDIR` is not used, because clusters often point it at a shared disk.
-        let disk = site_scratch.filter(|path| path.is_dir()).unwrap_or("/tmp".into());
-        let job = ranks::job_id().map_or("no-job".into(), |id| format!("job-{id}"));
-        let caches =
-            scratch::private_folder(&disk)?.join("caches").join(job).join(image.identity.short());
-        for (variable, folder_name) in CACHE_VARIABLES {
-            let folder = caches.join(folder_name);
-            fs_err::create_dir_all(&folder)?;
-            self.env.set_default(variable, path_as_str(&folder, &[])?);
-        }
-        self.binds.push(Bind::in_place(&caches));
-        Ok(caches)
-    }
-
-    /// Makes `folder` Python's user base, so that pip counts the image's packages as installed.
-    pub fn add_writable_env(&mut self, image: &RunnableImage, folder: &Path) -> Result<()> {
-        let python = image.files.find_program("python3").with_context(|| {
-            Diagnostic::bad_input("the image has no `python3` on its `PATH`")
-                .hint("leave `--writable-env` out")
-        })?;
-        let folder = std::path::absolute(folder)?;
-        let (_, python_name) = split(&python);
-        // A notebook's kernel looks only in the folders that were there when it started.
-        fs_err::create_dir_all(
-            folder.join("lib").join(python_name.to_path()?).join("site-packages"),
-        )?;
-        let user_base = path_as_str(&folder, &[':'])?;
-        self.env.overrides.insert("PYTHONUSERBASE".into(), user_base.into());
-        if host::variable("PYTHONNOUSERSITE").is_some() {
-            self.env.hidden.insert("PYTHONNOUSERSITE".into());
-        }
-        self.env.set_defaults([("PIP_USER", "1"), ("PIP_BREAK_SYSTEM_PACKAGES", "1")]);
-        self.env.prepend("PATH", &format!("{user_base}/bin"));
-        self.binds.push(Bind::in_place(folder));
-        Ok(())
     }
 }

@@ -1,20 +1,15 @@
 //! Prints an error: its causes, the line that it points at, and what to do.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-use crate::base::diagnostic::{Diagnostic, ErrorCategory};
+use crate::base::diagnostic::Diagnostic;
 
-pub fn report(error: &anyhow::Error) -> ExitCode {
+pub fn print(error: &anyhow::Error) {
     let renderer =
         if console::colors_enabled_stderr() { Renderer::styled() } else { Renderer::plain() };
     writeln!(io::stderr(), "{}", render(error, &renderer)).ok();
-    match error.downcast_ref::<Diagnostic>().map(|diagnostic| diagnostic.category) {
-        Some(ErrorCategory::BadInput) => ExitCode::from(2),
-        _ => ExitCode::FAILURE,
-    }
 }
 
 fn render(error: &anyhow::Error, renderer: &Renderer) -> String {

@@ -11,12 +11,12 @@ use crate::net::retry::AttemptError;
 
 const MAX_BODY_SIZE: u64 = 64 << 10;
 
-pub struct Refusal {
+pub struct ErrorResponse {
     pub status: StatusCode,
     messages: Vec<String>,
 }
 
-impl Refusal {
+impl ErrorResponse {
     pub fn new(status: StatusCode, body: impl Read) -> Self {
         // This is more lenient than `OciEnvelope`, because some registries give no error code.
         let body: serde_json::Value =
@@ -60,8 +60,8 @@ pub fn implied_status(envelope: &OciEnvelope) -> Option<StatusCode> {
     }
 }
 
-impl From<Refusal> for AttemptError {
-    fn from(refusal: Refusal) -> Self {
-        refusal.into_diagnostic().into()
+impl From<ErrorResponse> for AttemptError {
+    fn from(error_response: ErrorResponse) -> Self {
+        error_response.into_diagnostic().into()
     }
 }

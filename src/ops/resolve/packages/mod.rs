@@ -1,16 +1,15 @@
 //! Locks a variant's packages. A solver runs only when the lock has no solution for the request.
 
+mod conda_virtual_packages;
+
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use bstr::ByteSlice;
 
 use super::solver_errors::explain;
 use super::{LockPolicy, Locker, layer_closures, python, repos, requirements};
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
-use crate::base::target::Vendor;
-use crate::format::binary::glibc_minor;
 use crate::format::blob::BlobStack;
 use crate::image::base_image::BaseImage;
 use crate::packages::conda::{self, CondaSolver};
@@ -19,6 +18,9 @@ use crate::packages::pypi::metadata::Metadata;
 use crate::packages::pypi::{NeedsMetadata, PypiSolver};
 use crate::recipe::lock::{Lock, Package, Request, Resolution};
 use crate::recipe::spec::{Ecosystem, Variant};
+use conda_virtual_packages::{
+    base_glibc, driver_package, glibc_package, requested_glibc, requires_cpu_build,
+};
 
 const LIBC_PATHS: [&str; 3] =
     ["lib/x86_64-linux-gnu/libc.so.6", "lib64/libc.so.6", "usr/lib/libc.so.6"];
@@ -252,42 +254,4 @@ fn request(
         }
     }
     Ok(Some(request))
-}
-
-/// Whether a layer requires a CPU build of the conda package that `constraint` is about.
-fn requires_cpu_build(variant: &Variant, constraint: &str) -> bool {
-    let name = Ecosystem::Conda.package_name(constraint);
-    requirements(variant, Ecosystem::Conda).any(|(_, requirement)| {
-        Ecosystem::Conda.package_name(requirement) == name && requirement.contains("cpu")
-    })
-}
-
-/// Returns the virtual package that tells conda which CUDA the target's driver runs.
-fn driver_package(variant: &Variant) -> String {
-    let is_cuda = variant.target.as_ref().is_some_and(|target| target.vendor() == Vendor::Cuda);
-    match variant.newest_runtime() {
-        Some(release) if is_cuda => format!("{CUDA}{release}"),
-        _ => format!("{NO_CUDA}1"),
-    }
-}
-
-fn requested_glibc(request: &Request) -> Option<&String> {
-    request.present.iter().find(|name| name.starts_with(GLIBC))
-}
-
-/// Returns the virtual package `__glibc` for the release that `version` starts with.
-fn glibc_package(version: &[u8]) -> Option<String> {
-    let mut numbers = version.split(|byte| !byte.is_ascii_digit()).map(ByteSlice::as_bstr);
-    Some(format!("{GLIBC}{}.{}", numbers.next()?, numbers.next()?))
-}
-
-/// Returns the virtual package `__glibc` for the base image's C library.
-fn base_glibc(base: Option<&BlobStack>) -> Result<Option<String>> {
-    let Some(base) = base else { return Ok(None) };
-    for path in LIBC_PATHS {
-        if let Some(libc) = base.read(path)? {
-            return Ok(glibc_minor(&libc).map(|minor| format!("{GLIBC}2.{minor}")));
-        }
-    }
-    Ok(None)
 }

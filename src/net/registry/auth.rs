@@ -16,8 +16,8 @@ use super::Access;
 use super::blocking_client::BlockingClient;
 use super::credentials::{self, Credentials};
 use super::endpoint::Endpoint;
+use super::error_response::ErrorResponse;
 use super::login::Login;
-use super::refusal::Refusal;
 use crate::base::parallel::lock;
 use crate::net::fetch::http;
 use crate::net::fetch::urls::is_loopback;
@@ -173,7 +173,7 @@ impl Session {
         };
         let response = http::send(request)?;
         if !response.status().is_success() {
-            return Err(Refusal::from_response(response).into());
+            return Err(ErrorResponse::from_response(response).into());
         }
         // The parser's message could quote a token.
         serde_json::from_reader(response.take(MAX_TOKEN_RESPONSE_SIZE))

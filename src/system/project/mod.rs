@@ -1,16 +1,19 @@
 //! Where specs, layers and locks are found: the user's project first, then the embedded catalogue.
 
+mod find_spec;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use include_dir::{Dir, DirEntry, include_dir};
 
+pub use find_spec::FoundSpec;
+
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::python::PypiEntry;
-use crate::recipe::spec::{File, Location, RecipeFinder, Site, SourceAddress, Spec, Text, Variant};
+use crate::recipe::spec::{File, Location, RecipeFinder, Site, Text};
 use crate::system::host;
 
 static CATALOGUE: Dir<'_> = Dir::new(
@@ -55,19 +58,6 @@ pub fn read_lock(location: Location) -> Result<Option<Lock>> {
 /// A folder with `specs/` and `layers/`, either of which may be missing.
 #[derive(Clone)]
 pub struct Project(PathBuf);
-
-/// A spec with its project and its lock.
-pub struct FoundSpec {
-    pub spec: Spec,
-    pub location: Location,
-    pub project: Project,
-    /// Where the lock is written. The lock of a catalogue spec goes into the project.
-    pub lock_path: PathBuf,
-    /// The folder in which its bundle is unpacked, if it came from one.
-    pub bundle: Option<PathBuf>,
-    /// Whether imgbuild 0.1 made that bundle.
-    pub is_v0_1_bundle: bool,
-}
 
 /// The path at which a bundle stores a `path` source that lies outside `layers/` and `specs/`.
 pub fn bundled_source_path(digest: Digest, path: &str) -> PathBuf {
@@ -206,113 +196,6 @@ impl RecipeFinder for Project {
                 let path = location.absolute().ok()?;
                 let root = self.root().absolute().ok()?;
                 Some(path.strip_prefix(root).ok()?.into())
-            }
-        }
-    }
-}
-
-impl FoundSpec {
-    /// Reads the spec that `wanted` names, by its name or by a path.
-    pub fn find(wanted: &str) -> Result<Self> {
-        let path = Path::new(wanted);
-        let (project, name, location) = if is_path(wanted) {
-            if !path.is_file() {
-                bail!(
-                    Diagnostic::bad_input(format!("there is no spec file at `{wanted}`"))
-                        .hint("give a path to a `.toml` file, or a name from `imgbuild list`")
-                );
-            }
-            let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            (Project::containing(&path.with_file_name("")), name, Location::Disk(path.into()))
-        } else {
-            let project = Project::current();
-            let Some(location) = project.locate(SPECS, wanted) else {
-                let error = Diagnostic::unknown("spec", wanted, project.names(SPECS)?);
-                bail!(
-                    error.hint("a spec is `specs/NAME.toml` here or in the catalogue, or a path")
-                );
-            };
-            (project, wanted.into(), location)
-        };
-        let lock_path = match &location {
-            Location::Disk(path) => path.with_extension("lock"),
-            Location::Catalogue(path) => project.0.join(path.with_extension("lock")),
-        };
-        let file = read_text_file(location.clone())?.context("the spec has vanished")?;
-        Ok(Self {
-            spec: Spec::parse(&name, &file, &project)?,
-            location,
-            project,
-            lock_path,
-            bundle: None,
-            is_v0_1_bundle: false,
-        })
-    }
-
-    pub fn from_bundle(spec: &Path, bundle: &Path) -> Result<Self> {
-        Ok(Self { bundle: Some(bundle.into()), ..Self::find(&spec.to_string_lossy())? })
-    }
-
-    pub fn spec_in_project(&self) -> PathBuf {
-        self.project.relative(&self.location).expect("a spec lies inside its project")
-    }
-
-    /// Points a bundled variant's `path` sources at the bundle's copies. For a bundle of imgbuild
-    /// 0.1, it also drops the settings which that release did not lock.
-    pub fn adapt_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
-        let Some(bundle) = &self.bundle else { return };
-        for layer in &mut variant.layers {
-            if self.is_v0_1_bundle {
-                layer.channels.clear();
-                layer.pypi.image.retain(|entry| {
-                    !matches!(
-                        PypiEntry::parse(entry),
-                        PypiEntry::NoBinary(_) | PypiEntry::OnlyBinary(_)
-                    )
-                });
-            }
-            for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
-                if let SourceAddress::Path { path, location, selection } = &mut source.value {
-                    selection.is_copy = true;
-                    if self.project.recipe_relative_path(location).is_some() {
-                        continue;
-                    }
-                    let locked = lock.sources.iter().find(|locked| {
-                        locked.layer == layer.name
-                            && locked.name == *name
-                            && locked.origin.path.as_ref() == Some(path)
-                    });
-                    let digest = locked.map_or(Digest::from_content(""), |locked| locked.digest);
-                    *location = Location::Disk(bundle.join(bundled_source_path(digest, path)));
-                }
-            }
-        }
-    }
-
-    /// The project's lock, or else the one that came with a catalogue spec.
-    pub fn lock(&self) -> Result<Option<Lock>> {
-        self.lock_for(&self.location)
-    }
-
-    /// The lock of the nearest ancestor spec that has one.
-    pub fn inherited_lock(&self) -> Result<Option<Lock>> {
-        for ancestor in &self.spec.files[1..] {
-            if let Some(lock) = self.lock_for(ancestor.location())? {
-                return Ok(Some(lock));
-            }
-        }
-        Ok(None)
-    }
-
-    fn lock_for(&self, spec: &Location) -> Result<Option<Lock>> {
-        match spec {
-            Location::Disk(path) => read_lock(Location::Disk(path.with_extension("lock"))),
-            Location::Catalogue(path) => {
-                let path = path.with_extension("lock");
-                match read_lock(Location::Disk(self.project.0.join(&path)))? {
-                    Some(lock) => Ok(Some(lock)),
-                    None => read_lock(Location::Catalogue(path)),
-                }
             }
         }
     }

@@ -11,12 +11,12 @@ pub struct StepResult {
     pub ran: bool,
 }
 
-pub struct Progress {
+pub struct StepResults {
     /// Each slot is set once. It holds `None` if its step failed or the build stopped before it.
     slots: Vec<OnceLock<Option<StepResult>>>,
 }
 
-impl Progress {
+impl StepResults {
     pub(super) fn new(step_count: usize) -> Self {
         Self { slots: (0..step_count).map(|_| OnceLock::new()).collect() }
     }
@@ -35,8 +35,8 @@ impl Progress {
     }
 
     /// The outputs that form the root of `step`, lowest first.
-    pub(super) fn seen_by(&self, step: &Step) -> impl Iterator<Item = Output> {
-        step.sees
+    pub(super) fn lower_outputs(&self, step: &Step) -> impl Iterator<Item = Output> {
+        step.lower_steps
             .iter()
             .map(|&id| self.output(id).for_target(step.visible_target.as_ref()))
             .filter(|output| !output.blobs.is_empty())

@@ -1,0 +1,104 @@
+//! Writes a batch script for people to read and edit.
+
+mod image_staging;
+mod preflight_check;
+mod pyxis;
+mod scheduler_directives;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::num::NonZero;
+
+use anyhow::{Result, bail};
+
+use super::{LINE_CONTINUATION, LaunchRequest, RunnableImage};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::shell_quoting::{join_quoted, quote_if_needed};
+use crate::recipe::spec::{Runtime, Scheduler, Text};
+use crate::system::slurm::Allocation;
+
+pub struct BatchJob<'a> {
+    pub image: &'a RunnableImage,
+    pub request: &'a LaunchRequest,
+    pub allocation: &'a Allocation,
+    pub name: String,
+    pub nodes: NonZero<usize>,
+    pub tasks_per_node: usize,
+    /// The path of imgbuild.
+    pub program: String,
+    /// The options to give to `imgbuild run`.
+    pub run_options: Vec<String>,
+}
+
+impl BatchJob<'_> {
+    pub fn script(&self) -> Result<String> {
+        let site = &self.request.site;
+        let Some(scheduler) = site.job.scheduler else {
+            bail!(
+                Diagnostic::bad_input(format!("the site `{}` has no scheduler", site.name))
+                    .hint("use `imgbuild run`, or set `job.scheduler` in its profile")
+            );
+        };
+        let mut script = String::new();
+        let launcher = match scheduler {
+            Scheduler::Slurm => self.write_slurm_header(&mut script)?,
+            Scheduler::Pbs => self.write_pbs_header(&mut script)?,
+        };
+        if !site.modules.is_empty() {
+            writeln!(script, "\nmodule load {}", join_quoted(&site.modules))?;
+        }
+        self.write_image_staging(&mut script, scheduler)?;
+        if self.nodes.get() > 1 && !site.fabric.env.is_empty() {
+            writeln!(
+                script,
+                "\n# For more than one node only. To switch one off, leave its value empty."
+            )?;
+            export_defaults(&mut script, &site.fabric.env)?;
+        }
+        let launcher = [launcher, join_quoted(&site.job.launch_options)].join(" ");
+        let launcher = launcher.trim_end();
+        let command = join_quoted(&self.request.command);
+        if self.request.runtime == Runtime::Pyxis {
+            let start = self.write_pyxis_setup(&mut script)?;
+            writeln!(script, "\n{launcher}{LINE_CONTINUATION}{start}{LINE_CONTINUATION}{command}")?;
+        } else {
+            let Self { program, run_options: options, .. } = self;
+            let program = quote_if_needed(program);
+            let options = join_quoted(options);
+            let command = if command.is_empty() {
+                command
+            } else {
+                format!(" --{LINE_CONTINUATION}{command}")
+            };
+            writeln!(
+                script,
+                "\n{launcher}{LINE_CONTINUATION}{program} run \"$image\" {options}{command}"
+            )?;
+        }
+        Ok(script)
+    }
+
+    fn write_preamble(&self, script: &mut String, submit: &str) -> Result<()> {
+        let site = &self.request.site;
+        let date = site.date.as_ref().map(|date| format!(", as of {date}")).unwrap_or_default();
+        let about = format!("For the site `{}`{date}. Submit it with `{submit}`.", site.name);
+        Ok(writeln!(script, "\n# {}\nset -eo pipefail", about.replace(char::is_control, " "))?)
+    }
+}
+
+/// Writes an `export` for each variable. A variable that is already set keeps its value.
+fn export_defaults(script: &mut String, env: &BTreeMap<Text, String>) -> std::fmt::Result {
+    for (name, value) in env {
+        writeln!(script, "export {name}=${{{name}-{}}}", quote_if_needed(value))?;
+    }
+    Ok(())
+}
+
+/// Refuses an option with characters that a scheduler's directive lines have no way to escape.
+fn check_directive(option: &str) -> Result<&str, Diagnostic> {
+    if option.contains(|c: char| c.is_control() || c == '"' || c == '\\') {
+        return Err(Diagnostic::bad_input(format!("a batch script cannot hold the option `{}`", option.escape_debug()))
+            .hint("leave out its quotes, backslashes and line breaks, or give it when you submit the script"));
+    }
+    Ok(option)
+}
