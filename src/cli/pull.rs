@@ -16,11 +16,11 @@ use crate::ops::pull::{PullRequest, PullResult};
 
 #[derive(Args)]
 pub struct Pull {
-    /// docker://…, oras://…, oci:…, oci-archive:…, docker-archive:…, or NAME[:TAG] in the `registry` that is set
+    /// docker://…, oras://…, oci:…, oci-archive:…, docker-archive:…, or `NAME[:TAG]` in the `registry` that is set
     image: String,
     #[command(flatten)]
     target: TargetArguments,
-    /// The file to write, or a folder for it [default: NAME[_TAG][-TARGET].sif]
+    /// The file to write, or a folder for it [default: NAME_TAG-TARGET.sif, without the parts that do not apply]
     #[arg(short, long = "output", value_name = "FILE")]
     out: Option<PathBuf>,
     /// What to write [default: by the file's ending, or else sif]

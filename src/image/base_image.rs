@@ -7,7 +7,7 @@ use crate::base::digest::Digest;
 use crate::base::target::Target;
 use crate::format::oci::{Image, Reference};
 use crate::image::Source;
-use crate::image::variant::Selector;
+use crate::image::choose_variant::Selector;
 use crate::net::fetch::Fetcher;
 use crate::recipe::spec::Text;
 use crate::storage::store::Output;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::variant::Selector;
+use super::choose_variant::Selector;
 use super::{Artifact, Files, Location, ScanMode, Source};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;

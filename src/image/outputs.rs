@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
+use super::choose_variant;
 use super::location::Location;
-use super::variant;
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::base::shell_quoting::quote_if_needed;
@@ -116,7 +116,7 @@ impl Outputs<'_> {
                     .hint(format!("run `{command}` first"))
             );
         }
-        let Some(chosen) = variant::choose_to_run(&made, devices) else {
+        let Some(chosen) = choose_variant::choose_to_run(&made, devices) else {
             let choices = quoted_list(made.iter().flatten());
             bail!(
                 Diagnostic::bad_input(format!(

@@ -11,8 +11,8 @@ use super::request::RuntimeLimits;
 use crate::base::digest::Digest;
 use crate::base::target::Target;
 use crate::format::oci::{Image, Runtime, label};
+use crate::image::choose_variant::Selector;
 use crate::image::outputs::Format;
-use crate::image::variant::Selector;
 use crate::image::{Location, NameOrLocation, Source, describe_sif};
 use crate::recipe::spec::Test;
 

@@ -7,7 +7,7 @@ use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
 use crate::base::target::Target;
 use crate::format::oci::{Descriptor, Image, index, label, layout, media_type};
-use crate::image::variant::Selector;
+use crate::image::choose_variant::Selector;
 use crate::storage::store::Store;
 
 /// Indexes can nest, and a hostile one could fan out for ever.

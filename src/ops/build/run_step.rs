@@ -1,21 +1,20 @@
 //! Runs one step in its sandbox.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+
+use super::step_environment::environment;
 
 use super::bytecode::Compilation;
 use super::capture::{add_finishing_files, capture};
 use super::failure_report::source_failure;
 use super::log::Log;
 use super::sandbox_task::{Job, Task};
-use super::{Build, HOME, StepResults};
+use super::{Build, StepResults};
 use crate::base::digest::Digest;
 use crate::base::parallel::{join, try_for_each_index};
-use crate::format::tree::EPOCH;
 use crate::recipe::plan::{Action, CacheKey, Step, StepId};
-use crate::recipe::spec::DEFAULT_PATH;
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
 use crate::storage::store::Output;
@@ -153,34 +152,4 @@ impl Build<'_> {
 /// The number of cores that a step sees when it is run again. It differs from the first run's if it can.
 pub fn rerun_cores() -> usize {
     (resource_limits::cpus().get() - 1).max(1)
-}
-
-/// All of a step's variables. Nothing comes from the host.
-pub fn environment(step: &Step, jobs: usize) -> BTreeMap<String, String> {
-    let epoch = EPOCH.to_string();
-    let jobs = jobs.to_string();
-    let fixed = [
-        ("DEBIAN_FRONTEND", "noninteractive"),
-        ("HOME", HOME),
-        ("LANG", "C.UTF-8"),
-        // Otherwise nvcc writes the names of its temporary files, with a process id, into its output.
-        ("NVCC_APPEND_FLAGS", "--objdir-as-tempdir"),
-        ("PATH", DEFAULT_PATH),
-        // pip would otherwise wait for an index that it cannot reach.
-        ("PIP_NO_INDEX", "1"),
-        ("PIP_ROOT_USER_ACTION", "ignore"),
-        ("PYTHONDONTWRITEBYTECODE", "1"),
-        ("PYTHONHASHSEED", "0"),
-        ("SOURCE_DATE_EPOCH", &epoch),
-        ("TZ", "UTC"),
-        ("USER", "root"),
-        ("CMAKE_BUILD_PARALLEL_LEVEL", &jobs),
-        ("JOBS", &jobs),
-        ("MAX_JOBS", &jobs),
-    ];
-    fixed
-        .map(|(name, value)| (name.into(), value.into()))
-        .into_iter()
-        .chain(step.env.clone())
-        .collect()
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bstr::ByteSlice;
 
-use super::run_step::environment;
 use super::sandbox_task::{Task, script_path};
+use super::step_environment::environment;
 use super::unpack_sources::INCOMING;
 use super::{Build, StepResults};
 use crate::base::event::Event;

@@ -9,7 +9,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::oci::{Image, LocalFormat, Manifest, Reference, index, layout};
 use crate::image::Source;
-use crate::image::variant::Selector;
+use crate::image::choose_variant::Selector;
 use crate::image::{Files, ScanMode};
 use crate::ops::Context;
 use crate::ops::check::{self, Destination, Report};

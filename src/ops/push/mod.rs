@@ -2,6 +2,7 @@
 
 mod publish;
 mod push_item;
+mod variant_index;
 
 use std::path::{Path, PathBuf};
 
@@ -14,8 +15,8 @@ use super::{Context, GlobalContext, signing_key};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
 use crate::format::oci::{Image, Name, Reference};
+use crate::image::choose_variant::Selector;
 use crate::image::outputs::{Format, Outputs};
-use crate::image::variant::Selector;
 use crate::image::{Location, NameOrLocation, Source, describe_sif};
 use crate::system::config::Config;
 use publish::{IndexUpdate, publish};

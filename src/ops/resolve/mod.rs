@@ -2,7 +2,6 @@
 
 mod downloads;
 mod expansion;
-mod layer_closures;
 mod lock_files;
 mod lock_policy;
 mod lock_variant;

@@ -14,15 +14,16 @@
 //! Correctness rests on write, sync, rename. Locks only save work: cluster file systems may lack them.
 
 mod blobs;
+mod file_locks;
 mod gc;
 mod group_sharing;
 mod integrity;
 mod partial_downloads;
+mod step_logs;
 mod step_results;
 mod usage_journal;
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -38,7 +39,6 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::blob::{BlobStack, IndexedBlob};
 use crate::system::atomic_file::{self, AtomicFile};
-use crate::system::host;
 use group_sharing::Group;
 use usage_journal::Journal;
 
@@ -133,31 +133,6 @@ impl Store {
         let file = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
         self.group.share(file.file(), atomic_file::READ_ONLY);
         Ok(file)
-    }
-
-    pub fn log_path(&self, name: &str) -> PathBuf {
-        self.claim(Digest::from_content(name));
-        self.root.join("logs").join(name)
-    }
-
-    /// Empties the log at `path`, whoever wrote it.
-    pub fn start_log(&self, path: &Path) -> Result<File> {
-        host::remove_if_present(path)?;
-        Ok(self.group.open(path)?)
-    }
-
-    /// Waits until nobody else works on `key`. Returns `None` if the file system cannot lock.
-    pub fn lock(&self, key: Digest, on_wait: impl FnOnce()) -> Option<File> {
-        let file = self.group.open(&self.path("locks", key)).ok()?;
-        match file.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                on_wait();
-                file.lock().ok()?;
-            }
-            Err(TryLockError::Error(_)) => return None,
-        }
-        Some(file)
     }
 
     /// Reads what an earlier run noted under `key`. A note that cannot be read counts as missing.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::Store;
 use crate::base::digest::Digest;
-use crate::system::atomic_file::{self};
+use crate::system::atomic_file;
 
 impl Store {
     /// Each node has its own partial file, since a lock may not show on other nodes.

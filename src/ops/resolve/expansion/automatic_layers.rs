@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use pep440_rs::Version;
 
 use super::Expander;
-use crate::base::event::Event;
 use crate::packages::pypi::metadata::public_version;
 use crate::recipe::spec::{
     BuildSetup, Expansion, KnownLayer, PYTHON, PackageRecipe, PythonFrom, Release, SourceBuild,
@@ -163,38 +162,9 @@ impl Expander<'_, '_> {
             .find(|release| is_below(version, &release.below))
             .or(automatic.releases.last())
     }
-
-    /// If the chosen framework is too new for the target's driver, returns a constraint that limits
-    /// it to the releases that run there.
-    pub(super) fn driver_constraint(&self) -> Option<String> {
-        let newest = self.written.newest_runtime();
-        let runs = |release: &&Release| {
-            newest.as_ref().is_none_or(|newest| {
-                release.runtime.parse::<Version>().is_ok_and(|runtime| runtime <= *newest)
-            })
-        };
-        self.triggered_layers()
-            .filter(|(_, key)| !self.contents.from_custom_index.contains(*key))
-            .find_map(|(layer, key)| {
-                let below = &layer.automatic().releases.iter().rfind(runs)?.below;
-                let name = key.strip_prefix("pypi:")?;
-                (!is_below(&self.contents.versions[key], below)).then(|| format!("{name}<{below}"))
-            })
-    }
-
-    pub(super) fn warn_about_driver(&self) {
-        let (Some(constraint), Some(target)) = (self.driver_constraint(), &self.written.target)
-        else {
-            return;
-        };
-        let warning = format!(
-            "only `{constraint}` is known to run on {target} and its driver, and the project needs a newer one"
-        );
-        self.locker.context.observer.notify(Event::Warning(&warning));
-    }
 }
 
-fn is_below(version: &str, limit: &str) -> bool {
+pub(super) fn is_below(version: &str, limit: &str) -> bool {
     let release = |text: &str| Some(Version::new(text.parse::<Version>().ok()?.release()));
     release(version) < release(limit)
 }

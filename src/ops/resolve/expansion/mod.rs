@@ -6,6 +6,7 @@
 
 mod automatic_layers;
 mod build_backend;
+mod driver_limit;
 mod image_contents;
 mod source_builds;
 mod source_inspection;

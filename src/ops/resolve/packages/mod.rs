@@ -1,13 +1,14 @@
 //! Locks a variant's packages. A solver runs only when the lock has no solution for the request.
 
 mod conda_virtual_packages;
+mod solve_layers_together;
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
 use super::solver_errors::explain;
-use super::{LockPolicy, Locker, layer_closures, python, repos, requirements};
+use super::{LockPolicy, Locker, python, repos, requirements};
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::format::blob::BlobStack;
@@ -62,7 +63,7 @@ impl Locker<'_> {
                     let fetcher = &self.context.fetcher;
                     let mut solver =
                         PypiSolver::new(fetcher, scratch.work_folder()?, environment, &request)?;
-                    layer_closures::solve(&mut solver, request, preferred)
+                    solve_layers_together::solve(&mut solver, request, preferred)
                 }
             }
         };
@@ -94,7 +95,7 @@ impl Locker<'_> {
         let mut solver =
             AptSolver::new(&self.context.fetcher, scratch, repos, &status, &request.present)?;
         let dates = solver.index_dates()?;
-        Ok(Resolution { dates, ..layer_closures::solve(&mut solver, request, preferred)? })
+        Ok(Resolution { dates, ..solve_layers_together::solve(&mut solver, request, preferred)? })
     }
 
     fn solve_conda(
@@ -120,7 +121,7 @@ impl Locker<'_> {
         if !constraints.iter().any(|constraint| requires_cpu_build(variant, constraint)) {
             solver.set_constraints(constraints)?;
         }
-        let mut resolution = layer_closures::solve(&mut solver, request, preferred)?;
+        let mut resolution = solve_layers_together::solve(&mut solver, request, preferred)?;
         if !solver.depends_on_cuda {
             resolution.request.present.remove(&driver_package(variant));
         }

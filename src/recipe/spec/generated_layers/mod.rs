@@ -5,7 +5,7 @@ mod copy_project;
 
 use std::path::Path;
 
-use super::keys::{self};
+use super::keys;
 use super::python::Origin;
 use super::spanned::Text;
 use super::variant::RecipeFinder;
