@@ -1,11 +1,12 @@
 //! Where specs, layers and locks are found: the user's project first, then the embedded catalogue.
 
+mod find_site;
 mod find_spec;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use include_dir::{Dir, DirEntry, include_dir};
 
 pub use find_spec::FoundSpec;
@@ -97,20 +98,6 @@ impl Project {
 
     pub fn recipe(&self, folder: &str, name: &str) -> Result<Option<File>> {
         self.locate(folder, name).map_or(Ok(None), read_text_file)
-    }
-
-    /// Reads the site that `wanted` names, by its name or by a path.
-    pub fn site(&self, wanted: &str) -> Result<Site> {
-        self.read_site(wanted, Location::Disk(wanted.into()))?.with_context(|| {
-            Diagnostic::unknown("site", wanted, self.names(SITES).unwrap_or_default())
-        })
-    }
-
-    fn read_site(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
-        let file =
-            if is_path(wanted) { read_text_file(as_path)? } else { self.recipe(SITES, wanted)? };
-        let name = wanted.rsplit('/').next().unwrap_or_default().trim_end_matches(".toml");
-        Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
     }
 
     /// Like [`Self::relative`], but only for locations inside `layers/` or `specs/`.

@@ -1,0 +1,97 @@
+//! Reuses the lock's solution, or else solves again and keeps the locked versions where it can.
+
+use anyhow::Result;
+
+use super::conda_virtual_packages::driver_package;
+use super::{CUDA, NO_CUDA};
+use crate::base::event::with_activity;
+use crate::ops::resolve::Locker;
+use crate::ops::resolve::solver_errors::explain;
+use crate::packages::pypi::NeedsMetadata;
+use crate::recipe::lock::{Lock, Package, Request, Resolution};
+use crate::recipe::spec::{Ecosystem, Variant};
+
+impl Locker<'_> {
+    /// Returns the solution that this run or the old lock has for `request`, or else calls `solve`.
+    pub(super) fn reuse_or_solve(
+        &self,
+        variant: &Variant,
+        ecosystem: Ecosystem,
+        request: Request,
+        solve: impl FnOnce(Request, &[Package]) -> Result<Resolution>,
+    ) -> Result<Resolution> {
+        // A solution in which CUDA plays no part serves every target.
+        let mut without_driver = request.clone();
+        without_driver.present.remove(&driver_package(variant));
+        let solution_in = |lock: &Lock| {
+            let find = |request: &Request| {
+                lock.resolutions(ecosystem).iter().find(|resolution| resolution.request == *request)
+            };
+            find(&request).or_else(|| find(&without_driver)).cloned()
+        };
+        if let Some(solved) = solution_in(&self.solved) {
+            return Ok(solved);
+        }
+        let old = match solution_in(&self.old) {
+            Some(old) if !old.packages().any(|package| self.policy.updates(&package.name)) => {
+                return Ok(old);
+            }
+            old => old,
+        };
+        self.ensure_lock_may_change(&format!(
+            "the {} packages that are asked for changed",
+            ecosystem.name()
+        ))?;
+
+        let preferred = self.preferred_packages(ecosystem, &request);
+        let label = format!("resolve {} packages", ecosystem.name());
+        // A solver that stops to have an sdist read has not failed, so the activity must not see
+        // that error.
+        let attempt = || match solve(request, &preferred) {
+            Err(error) if error.is::<NeedsMetadata>() => Ok(Err(error)),
+            solved => solved.map(Ok),
+        };
+        let new = with_activity(self.context.observer, &label, attempt)
+            .map_err(|error| explain(error, variant, ecosystem))??;
+        // A newer index with the same packages is no change, to the lock or to the image.
+        Ok(match old {
+            Some(old)
+                if old.installs == new.installs && old.build_installs == new.build_installs =>
+            {
+                old
+            }
+            _ => new,
+        })
+    }
+
+    /// Returns the packages of earlier solutions that a solver should keep, most important first.
+    /// An image's packages come before those of its builds.
+    fn preferred_packages(&self, ecosystem: Ecosystem, request: &Request) -> Vec<Package> {
+        let is_for_another_driver = |resolution: &Resolution| {
+            resolution.request.present.iter().any(|name| {
+                (name.starts_with(CUDA) || name.starts_with(NO_CUDA))
+                    && !request.present.contains(name)
+            })
+        };
+        let mut preferred = Vec::new();
+        for for_builds in [false, true] {
+            for (lock, may_update) in
+                [(&self.previous, false), (&self.new, false), (&self.old, true)]
+            {
+                let packages = lock
+                    .resolutions(ecosystem)
+                    .iter()
+                    .filter(|resolution| !is_for_another_driver(resolution))
+                    .map(
+                        |solution| {
+                            if for_builds { &solution.build_installs } else { &solution.installs }
+                        },
+                    )
+                    .flat_map(|installs| installs.values().flatten())
+                    .filter(|package| !may_update || !self.policy.updates(&package.name));
+                preferred.extend(packages.cloned());
+            }
+        }
+        preferred
+    }
+}
