@@ -1,5 +1,6 @@
 //! A step reaches nothing of the host's, and is the same for every user.
 
+use crate::harness::missing_feature::MissingFeature;
 use crate::harness::server::{Server, response};
 use crate::harness::{Project, Run};
 
@@ -100,4 +101,73 @@ fn a_step_dies_with_imgbuild() {
         kill -KILL $!
         for try in $(seq 200); do is_running || exit 0; sleep 0.05; done; exit 1";
     project.sh(script).succeeds();
+}
+
+/// `raw rename FROM TO` and `raw mark FILE` make the system calls themselves, as `mv` would hide an error.
+const RAW_CALLS: &str = r#"
+#include <stdio.h>
+#include <string.h>
+#include <sys/xattr.h>
+int main(int count, char **words) {
+    static const unsigned net_raw[5] = {0x02000001, 1 << 13};
+    if (!strcmp(words[1], "rename")) return rename(words[2], words[3]) != 0;
+    return setxattr(words[2], "security.capability", net_raw, sizeof net_raw, 0) != 0;
+}"#;
+
+fn with_raw_calls(project: Project) -> Project {
+    project.write("raw.c", RAW_CALLS).sh("mkdir raw; musl-gcc -static raw.c -o raw/raw").succeeds();
+    project.layer("lower", "sources.raw.path = '../raw'\nbuild.run = '''cp raw/raw /bin/
+        mkdir -p /old/inner/empty /other; echo a > /old/inner/file; ln -s inner /old/link; chmod 750 /old/inner'''");
+    project
+}
+
+#[test]
+fn a_script_can_rename_a_lower_folder_with_an_overlay_and_without() {
+    let [overlaid, copied] =
+        [MissingFeature::None, MissingFeature::ExtendedAttributes].map(|feature| {
+            let project = with_raw_calls(Project::new().with_unprivileged_user());
+            project.layer(
+                "upper",
+                "needs = ['lower']\nbuild.run = '''
+            echo b > /old/inner/added; raw rename /old/ /new; cd /; raw rename other new/other
+            if raw rename /new /build/new; then exit 1; fi
+            find /new | sort | xargs stat -c '%n %a' > /found'''",
+            );
+            feature.simulate(|| project.spec("layers = ['upper']").make());
+            assert_eq!(project.cat("new/inner/file") + &project.cat("new/inner/added"), "a\nb\n");
+            assert!(project.cat("found").contains("/new/inner 750\n"));
+            assert!(project.has("/new/other") && !project.has("/old") && !project.has("/other"));
+            project.digest_of("out/app.sif")
+        });
+    assert_eq!(overlaid, copied);
+}
+
+#[test]
+fn a_capability_that_the_image_loses_is_named() {
+    let project = with_raw_calls(Project::new().with_unprivileged_user());
+    let warnings = |script: &str| {
+        project.spec(&format!("layers = ['lower']\nbuild.run = '{script}'"));
+        let outcome = project.imgbuild("make app").outcome();
+        assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+        outcome.stderr
+    };
+    assert!(
+        warnings("raw mark /old/inner/file").contains("extended attributes on `/old/inner/file`")
+    );
+    assert!(
+        !warnings("rm -r /old; mkdir /old; chmod 775 /bin/raw").contains("extended attributes")
+    );
+}
+
+#[test]
+fn a_compiler_is_never_told_to_use_this_machine_s_cpu() {
+    let project = Project::new().with_unprivileged_user();
+    project.spec(
+        r#"build.run = '''
+        printf '#!/bin/sh\necho "$@" >> /seen\n' > x86_64-linux-gnu-gcc-14; chmod +x *; cp x86* other
+        FLAGS="-march=$(echo native) -O2 -mtune=native" sh -c './x86* $FLAGS; ./other $FLAGS' '''"#,
+    );
+    let outcome = project.imgbuild("make app").outcome();
+    assert!(outcome.stderr.contains("gave a compiler `-march=native`"), "{}", outcome.stderr);
+    assert_eq!(project.cat("seen"), "-march=x86-64 -O2 -pipe\n-march=native -O2 -mtune=native\n");
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 use bstr::ByteSlice;
 
-use super::script_rules;
+use super::{script_rules, script_warnings};
+use crate::base::event::Event;
 use crate::base::image_path::is_inside;
 use crate::format::blob::{link_duplicates, split_by_gpu, split_by_size};
 use crate::format::oci::Blob;
@@ -16,7 +17,7 @@ use crate::ops::resolve::provenance;
 use crate::recipe::plan::{Action, Step};
 use crate::recipe::spec::{Layer, PathPatterns};
 use crate::sources::file_set::FileSet;
-use crate::storage::sandbox::MOUNT_POINTS;
+use crate::storage::sandbox::{MOUNT_POINTS, Sandbox};
 use crate::storage::scratch::{OverlayChanges, make_folder, path_in};
 use crate::storage::store::{Output, Store};
 
@@ -54,15 +55,21 @@ pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Res
     record.copy_to(&path_in(upper, &folder))
 }
 
-/// Packs the difference that `upper` makes to `before`, and leaves it unpacked for the steps above.
+/// Packs the difference that the sandbox made to `before`, and leaves it unpacked for the steps above.
 pub fn capture(
     context: &Context<'_>,
     step: &Step,
     layer: Option<&Layer>,
-    upper: &Path,
+    sandbox: &Sandbox,
     before: &Tree,
 ) -> Result<Output> {
+    let upper = &sandbox.upper();
     let mut scan = OverlayChanges::scan(upper)?;
+    if matches!(step.action, Action::Script { .. })
+        && let Some(warning) = script_warnings::lost_attributes(&step.name, sandbox, &scan.entries)
+    {
+        context.observer.notify(Event::Warning(&warning));
+    }
     let is_finish = matches!(step.action, Action::Finish { .. });
     scan.entries.retain(|entry| !is_volatile(entry) || is_finish && entry.path == LOADER_CACHE);
     if is_finish {

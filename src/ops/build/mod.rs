@@ -20,6 +20,7 @@ mod run_step;
 mod sandbox_task;
 mod schedule;
 mod script_rules;
+mod script_warnings;
 mod shared_cache;
 mod shell;
 mod slurm;

@@ -11,8 +11,9 @@ use super::capture::{add_finishing_files, capture};
 use super::failure_report::source_failure;
 use super::log::Log;
 use super::sandbox_task::{Job, Task};
-use super::{Build, StepResults};
+use super::{Build, StepResults, script_warnings};
 use crate::base::digest::Digest;
+use crate::base::event::Event;
 use crate::base::parallel::{join, try_for_each_index};
 use crate::recipe::plan::{Action, CacheKey, Step, StepId};
 use crate::storage::sandbox::Sandbox;
@@ -62,6 +63,12 @@ impl Build<'_> {
         let mut sandbox = Sandbox::new(&work.path, &lower_dirs)?;
         // A test gets a read-only root, as it would under Apptainer.
         sandbox.is_read_only = is_test;
+        // dpkg renames a folder when an upgrade puts a link in its place.
+        sandbox.is_supervised = match step.action {
+            Action::Script { .. } => true,
+            Action::Deb(_) => !lower_dirs.is_empty(),
+            _ => false,
+        };
         sandbox.unusual_cores = rerun_folder.map(|_| rerun_cores());
         let tasks = self.stage(step, &mut sandbox)?;
 
@@ -94,6 +101,9 @@ impl Build<'_> {
         let blobs: Vec<_> =
             step_results.lower_outputs(step).flat_map(|output| output.blobs).collect();
         let (ran, before) = join(run_tasks, || self.context.store.hashed_stack(&blobs));
+        if let Some(warning) = script_warnings::native_options(&label, &sandbox)? {
+            self.context.observer.notify(Event::Warning(&warning));
+        }
         ran?;
         let before = before?.tree;
         let packaged = !matches!(step.action, Action::Script { .. });
@@ -104,7 +114,7 @@ impl Build<'_> {
         }
         let layers = &self.variant_of(step).variant.layers;
         let layer = layers.iter().find(|layer| layer.name == step.layer);
-        let output = capture(self.context, step, layer, &sandbox.upper(), &before)
+        let output = capture(self.context, step, layer, &sandbox, &before)
             .with_context(|| format!("in `{label}`"))?;
         Ok(Output { is_resumed, ..output })
     }

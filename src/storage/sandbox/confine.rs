@@ -67,8 +67,10 @@ fn drop_capabilities() -> io::Result<()> {
             thread::remove_capability_from_bounding_set(bit)?;
         }
     }
+    // The supervisor reads the task's memory. No program that the task starts inherits this.
+    let own = kept | CapabilitySet::SYS_PTRACE;
     let sets =
-        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        CapabilitySets { effective: own, permitted: own, inheritable: CapabilitySet::empty() };
     Ok(thread::set_capabilities(None, sets)?)
 }
 

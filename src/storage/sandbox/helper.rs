@@ -8,13 +8,15 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
 use rustix::thread::{CpuSet, UnshareFlags};
 use serde::de::DeserializeOwned;
 
+use super::supervisor::Supervisor;
+use super::system_call::SystemCall;
 use super::{
-    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE_STATUS, PROCESS_ID_SHIFT, REQUEST_FILE,
-    Request, confine, copied_root, mounts,
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NATIVE_OPTIONS_FILE, NO_NAMESPACE_STATUS, PROCESS_ID_SHIFT,
+    REQUEST_FILE, Request, confine, copied_root, folder_rename, mounts, native_options,
 };
 
 /// Whether this process was started by [`super::Sandbox`].
@@ -77,6 +79,8 @@ enum Role<T> {
 
 fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     let request: Request<T> = serde_json::from_slice(&fs_err::read(REQUEST_FILE)?)?;
+    let mut report =
+        fs_err::OpenOptions::new().create(true).append(true).open(NATIVE_OPTIONS_FILE)?;
     enter_namespaces().context(NoUserNamespace)?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(process::getppid()) == request.parent, "imgbuild has ended");
@@ -123,14 +127,33 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
             wait_for(child)?;
         }
     }
+    let supervisor = request.is_supervised.then(Supervisor::install).flatten();
     if let Some(task) = fork()? {
-        return Ok(Role::Exited(wait_for(task)?));
+        return Ok(Role::Exited(match supervisor {
+            Some(supervisor) => {
+                shell_status(supervisor.wait_for(task, |call| inspect(call, &mut report))?)?
+            }
+            None => wait_for(task)?,
+        }));
     }
     for (name, value) in &request.env {
         // SAFETY: this process has one thread.
         unsafe { std::env::set_var(name, value) };
     }
     Ok(Role::Task(request.task))
+}
+
+/// Returns whether `call` may go on.
+fn inspect(call: &SystemCall, report: &mut impl Write) -> Result<bool> {
+    if call.number != libc::SYS_execve {
+        folder_rename::prepare(call)?;
+        return Ok(true);
+    }
+    let options = native_options::replace(call);
+    for option in &options {
+        writeln!(report, "{}", option.text)?;
+    }
+    Ok(options.iter().all(|option| option.is_replaced))
 }
 
 fn enter_namespaces() -> Result<()> {
@@ -174,11 +197,14 @@ fn wait_for(child: Pid) -> Result<u8> {
     loop {
         let ended = rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?;
         if let Some((_, status)) = ended.filter(|(pid, _)| *pid == child) {
-            let code =
-                status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-            return Ok(code.unwrap_or(1).try_into()?);
+            return shell_status(status);
         }
     }
+}
+
+fn shell_status(status: WaitStatus) -> Result<u8> {
+    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+    Ok(code.unwrap_or(1).try_into()?)
 }
 
 /// Makes this process's group the terminal's foreground, if it is the controlling terminal.

@@ -6,10 +6,14 @@
 
 mod confine;
 mod copied_root;
+mod folder_rename;
 mod helper;
 mod mounts;
+mod native_options;
+mod supervisor;
+mod system_call;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
@@ -23,6 +27,7 @@ pub use helper::{TaskError, helper_main, is_helper};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::tree::Meta;
 use crate::storage::scratch::{make_folder, remove_tree, set_meta};
+use crate::system::host;
 
 /// The folder in which a step starts. It is not part of the output.
 pub const BUILD_FOLDER: &str = "/build";
@@ -42,6 +47,8 @@ const HOST_NAME: &str = "imgbuild";
 const REQUEST_FILE: &str = "request.json";
 /// This file is empty unless the sandbox itself failed. A task's own errors go to its output.
 const ERROR_FILE: &str = "setup-error";
+/// The supervisor adds a line to this file for each compiler option that it finds tied to this CPU.
+const NATIVE_OPTIONS_FILE: &str = "native-options";
 
 /// The helper's instructions. Paths are relative to the sandbox's folder, where it starts.
 #[derive(Serialize, Deserialize)]
@@ -53,6 +60,7 @@ struct Request<T> {
     inputs: Vec<String>,
     env: BTreeMap<String, String>,
     is_read_only: bool,
+    is_supervised: bool,
     unusual_cores: Option<usize>,
     on_terminal: bool,
     task: T,
@@ -65,6 +73,9 @@ pub struct Sandbox {
     inputs: Vec<String>,
     /// Whether only `/build` and `/tmp` can be written to.
     pub is_read_only: bool,
+    /// Whether a task can rename the folders of lower layers, and has `-march=native` replaced. That
+    /// slows each rename and each start of a program.
+    pub is_supervised: bool,
     /// If this is set, the task gets this many cores and higher process ids. That exposes a build
     /// whose output depends on either.
     pub unusual_cores: Option<usize>,
@@ -100,6 +111,7 @@ impl Sandbox {
             lowers: lowers.len() + 2,
             inputs: Vec::new(),
             is_read_only: false,
+            is_supervised: true,
             unusual_cores: None,
         })
     }
@@ -112,6 +124,17 @@ impl Sandbox {
     /// Whether a task has run on a copy, since no overlay could be mounted.
     pub fn uses_copied_root(&self) -> bool {
         self.folder.join(copied_root::STAMPS).exists()
+    }
+
+    /// The folder in which what a task wrote still has its extended attributes.
+    pub fn written_files(&self) -> PathBuf {
+        if self.uses_copied_root() { self.folder.join("root") } else { self.upper() }
+    }
+
+    /// The options such as `-march=native` that the tasks gave to a compiler.
+    pub fn native_options(&self) -> Result<BTreeSet<String>> {
+        let options = host::read_if_present(&self.folder.join(NATIVE_OPTIONS_FILE))?;
+        Ok(String::from_utf8(options.unwrap_or_default())?.lines().map(String::from).collect())
     }
 
     /// The folder that the sandbox sees as `/build`.
@@ -173,6 +196,7 @@ impl Sandbox {
             inputs: self.inputs.clone(),
             env: env.clone(),
             is_read_only: self.is_read_only,
+            is_supervised: self.is_supervised,
             unusual_cores: self.unusual_cores,
             on_terminal,
             task,

@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 
 pub use files::{
-    confined_path, make_folder, make_whiteout, path_in, remove_tree, set_meta, set_time,
+    confined_path, make_folder, make_whiteout, path_in, remove_tree, set_meta, set_mode, set_time,
 };
 pub use overlay_changes::OverlayChanges;
 
