@@ -5,6 +5,7 @@
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 
+use super::elf::Elf;
 use super::{Unit, lz4};
 use crate::base::byte_range::{ByteRange, Corrupt, read_le};
 use crate::base::target::{GpuCode, Sm};
@@ -24,6 +25,7 @@ const MAX_CODES: usize = 256;
 const MAX_SURELY_EMPTY: u64 = 1024;
 /// This is twice the size of the largest cubin without a kernel in CUDA 13's libraries.
 const MAX_POSSIBLY_EMPTY: u64 = 16 << 10;
+const MAX_ATTRIBUTES_SIZE: u64 = 4096;
 const SEARCH_WINDOW: u64 = 1 << 20;
 
 pub struct Container {
@@ -124,12 +126,31 @@ fn is_empty_cubin(entry: &[u8], payload: ByteRange<'_>) -> Result<bool> {
     Ok(cubin.map_or(inflated <= MAX_SURELY_EMPTY, |cubin| !cubin.contains_str(".text.")))
 }
 
-/// Returns the architecture of the cubin that has this 64-byte ELF header.
-pub fn cubin(header: &[u8]) -> GpuCode {
+/// Returns the architecture of the cubin `file`, which has this 64-byte ELF header.
+pub fn cubin(header: &[u8], file: ByteRange<'_>) -> Result<GpuCode> {
     let abi_version = header[8];
     let flags = &header[48..52];
-    GpuCode::Cubin(match abi_version {
-        8.. => Sm { number: flags[1].into(), suffix: None },
-        _ => Sm { number: flags[0].into(), suffix: (flags[1] & 8 != 0).then_some('a') },
-    })
+    let (number, is_for_one_chip) = match abi_version {
+        // CUDA 12 marks the suffix `a` in the flags, and CUDA 13 in an attribute.
+        8.. => (flags[1], flags[0] & 8 != 0 || has_one_chip_attribute(file)?),
+        _ => (flags[0], flags[1] & 8 != 0),
+    };
+    Ok(GpuCode::Cubin(Sm { number: number.into(), suffix: is_for_one_chip.then_some('a') }))
+}
+
+/// An attribute is a format, a name, and two bytes that are a value or the size of one that follows.
+fn has_one_chip_attribute(cubin: ByteRange<'_>) -> Result<bool> {
+    const SIZED_FORMAT: u8 = 4;
+    const ONE_CHIP: u8 = 9;
+    let Some(section) = Elf::parse(cubin)?.section_content(".nv.compat")? else { return Ok(false) };
+    let attributes = section.head(MAX_ATTRIBUTES_SIZE)?;
+    let mut rest = &attributes[..];
+    while let Some((&[format, name, low, high], after)) = rest.split_first_chunk() {
+        if name == ONE_CHIP {
+            return Ok(low != 0);
+        }
+        let size = if format == SIZED_FORMAT { u16::from_le_bytes([low, high]) } else { 0 };
+        rest = after.get(size.into()..).unwrap_or_default();
+    }
+    Ok(false)
 }

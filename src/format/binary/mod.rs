@@ -22,7 +22,7 @@ use crate::base::target::GpuCode;
 use elf::Elf;
 
 /// The version of cached [`BinaryInfo`]. Raise it whenever the same file would be parsed differently.
-pub const BINARY_INFO_VERSION: u32 = 2;
+pub const BINARY_INFO_VERSION: u32 = 3;
 
 const EM_INTELGT: u16 = 205;
 const SPIR_V_MAGIC: &[u8] = b"\x03\x02\x23\x07";
@@ -113,7 +113,7 @@ impl BinaryInfo {
     fn read_elf(&mut self, file: ByteRange<'_>) -> Result<()> {
         let header = file.read(0, 64)?;
         match read_le(&header[18..20]).try_into()? {
-            machine if machine == EM_CUDA.0 => self.add([cuda::cubin(&header)].into()),
+            machine if machine == EM_CUDA.0 => self.add([cuda::cubin(&header, file)?].into()),
             machine if machine == EM_AMDGPU.0 => self.add([amd::code_object(&header)].into()),
             EM_INTELGT => self.add_unknown("Intel's code"),
             machine if machine == EM_X86_64.0 && header[4] == 2 => {

@@ -162,3 +162,36 @@ fn binaries_from_hipcc() {
         ["gfx803", frontier, "gfx1153", "gfx9-4-generic"].into()
     );
 }
+
+#[test]
+fn a_bare_cubin_for_one_chip_does_not_serve_its_family() {
+    let project = Project::empty();
+    // These two releases record the suffix in different places.
+    project.sh(r"for wheel in nvidia-cuda-nvcc-cu12==12.9.* nvidia-cuda-nvcc==13.*; do
+            pip install --quiet --no-deps --target ${wheel%==*} $wheel
+            for gpu in sm_100 sm_100a sm_100f; do
+                printf '.version 8.8\n.target %s\n.address_size 64\n.visible .entry k() { ret; }' $gpu > k.ptx
+                $(find ${wheel%==*} -name ptxas) -arch $gpu k.ptx -o ${wheel%==*}-$gpu.bin
+            done
+        done").succeeds();
+    for compiler in ["nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc"] {
+        let passes = |code: &str, gpu: &str| {
+            project.check(&format!("{compiler}-{code}.bin --gpu {gpu}"))["verdict"] != "failed"
+        };
+        assert!(passes("sm_100", "sm_103") && passes("sm_100f", "sm_103"), "{compiler}");
+        assert!(passes("sm_100a", "sm_100") && !passes("sm_100a", "sm_103"), "{compiler}");
+    }
+}
+
+#[test]
+fn a_real_compiler_makes_the_same_code_for_native_as_for_any_cpu() {
+    let project = Project::with_shared_store();
+    project.write(
+        "specs/app.toml",
+        "base = 'debian-13'\nbuild_needs = ['c-compiler']\nbuild.run = '''
+        echo 'void f(float *a) { for (int i = 0; i < 64; i++) a[i] *= 3; }' > a.c
+        for cpu in native x86-64 x86-64-v3; do gcc -O3 -march=$cpu -c a.c -o $cpu.o; done
+        cmp native.o x86-64.o; if cmp native.o x86-64-v3.o; then exit 1; fi'''",
+    );
+    project.imgbuild("make app --format oci").succeeds();
+}
