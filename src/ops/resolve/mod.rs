@@ -6,6 +6,7 @@ mod lock_files;
 mod lock_policy;
 mod lock_variant;
 mod packages;
+mod project_hashes;
 pub mod provenance;
 mod python;
 mod repos;

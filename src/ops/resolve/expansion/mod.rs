@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use pep508_rs::MarkerTree;
 
-use super::{LockPolicy, LockedVariant, Locker, repos};
+use super::{LockPolicy, LockedVariant, Locker, project_hashes, repos};
 use crate::base::diagnostic::{Diagnostic, ErrorCategory};
 use crate::base::digest::Digest;
 use crate::image::base_image::BaseImage;
@@ -79,6 +79,7 @@ impl Locker<'_> {
             None => expander.expand_from_scratch()?,
         };
         vendor_check::check_packages(&variant, &lock)?;
+        project_hashes::check(&variant, &lock)?;
         if !variant.expansion.is_empty() {
             lock.expansions.insert(variant.expansion.clone());
         }

@@ -24,6 +24,7 @@ use super::spanned::{File, Location, Spanned, Text};
 use super::variables::Scope;
 use super::variant::RecipeFinder;
 use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
 
 /// What a layer takes from Python's project files, in addition to its package lists.
 #[derive(Debug, Default)]
@@ -32,6 +33,8 @@ pub struct Declared {
     pub direct: Vec<Spanned<DirectRequirement>>,
     /// Where these packages come from, whichever package requires them.
     pub origins: BTreeMap<String, Spanned<Origin>>,
+    /// The hashes that `uv.lock` or `poetry.lock` states, by file name. Two indexes may share a name.
+    pub hashes: BTreeMap<String, Vec<Spanned<Digest>>>,
     /// Extra build requirements, by package.
     pub build_requires: BTreeMap<String, Vec<String>>,
     pub project_code: Option<Spanned<ProjectCode>>,

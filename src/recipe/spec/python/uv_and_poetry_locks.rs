@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree};
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use super::pyproject::get_normalized;
@@ -29,6 +30,17 @@ struct UvPackage {
     dependencies: Vec<Edge>,
     optional_dependencies: BTreeMap<String, Vec<Edge>>,
     dev_dependencies: BTreeMap<String, Vec<Edge>>,
+    sdist: Option<HashedFile>,
+    wheels: Vec<HashedFile>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct HashedFile {
+    /// uv writes an address, and Poetry only a name.
+    #[serde(alias = "url")]
+    file: String,
+    hash: String,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -63,6 +75,8 @@ struct PoetryPackage {
     markers: Option<toml::Value>,
     #[serde(default)]
     source: PoetrySource,
+    #[serde(default)]
+    files: Vec<HashedFile>,
 }
 
 #[derive(Default, Deserialize)]
@@ -156,8 +170,10 @@ impl Importer<'_> {
         }
         let reachable = lock.reachable(extras, groups);
         let packages: Vec<_> = reachable.iter().map(|&index| &lock.package[index]).collect();
-        for UvPackage { name, version, source, resolution_markers, .. } in &packages {
+        for UvPackage { name, version, source, resolution_markers, sdist, wheels, .. } in &packages
+        {
             let place = find_package(file, name);
+            self.add_hashes(&place, sdist.iter().chain(wheels));
             if let Some(git) = &source.git {
                 let (address, commit) = git.rsplit_once('#').unwrap_or((git, "HEAD"));
                 let (git, query) = address.split_once('?').unwrap_or((address, ""));
@@ -182,8 +198,9 @@ impl Importer<'_> {
 
     pub(super) fn poetry_lock(&mut self, file: &File) -> Result<()> {
         let lock: PoetryLock = file.parse()?;
-        for PoetryPackage { name, version, markers, source } in &lock.package {
+        for PoetryPackage { name, version, markers, source, files } in &lock.package {
             let place = find_package(file, name);
+            self.add_hashes(&place, files);
             let is_forked = lock.package.iter().filter(|other| other.name == *name).count() > 1;
             let marker = markers.as_ref().map(|markers| markers.get("main").unwrap_or(markers));
             match (source.r#type.as_str(), marker.and_then(toml::Value::as_str)) {
@@ -207,6 +224,16 @@ impl Importer<'_> {
             }
         }
         Ok(())
+    }
+
+    fn add_hashes<'f>(&mut self, place: &Text, files: impl IntoIterator<Item = &'f HashedFile>) {
+        // Some indexes state only an MD5, which imgbuild does not compute.
+        for HashedFile { file, hash } in files {
+            let Ok(digest) = hash.parse() else { continue };
+            let name =
+                percent_decode_str(file.rsplit('/').next().unwrap_or(file)).decode_utf8_lossy();
+            self.layer.declared.hashes.entry(name.into()).or_default().push(place.with(digest));
+        }
     }
 
     fn pin(&mut self, place: &Text, name: &str, version: &str, marker: Option<&str>) {

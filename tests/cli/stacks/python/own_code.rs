@@ -2,7 +2,7 @@
 
 use super::{run_in_image, steps_run, write_greeter, write_trainer};
 use crate::harness::peers::APPTAINERS;
-use crate::harness::{Project, Run};
+use crate::harness::{Project, Run, sha256};
 use crate::stacks::indexes::{Indexes, PYTHON_LOCK};
 
 const TOTAL: &str = "python -c 'from trainer import fast, model; print(fast.total(4), model.SIZE)'";
@@ -136,4 +136,39 @@ fn a_folder_full_of_data_is_refused_before_it_is_read() {
     project.spec("project = '..'").imgbuild("make app").fails(2, "list `data` in `.gitignore`");
     project.write(".gitignore", "/data\n/base\n").make();
     assert!(project.has("/opt/project/train.py") && !project.has("/opt/project/data"));
+}
+
+#[test]
+fn a_file_must_have_the_hash_in_the_project_s_own_lock() {
+    let indexes = Indexes::new();
+    let served = indexes.add("main", "tool", "1.0", &[]);
+    let wheel = "tool-1.0-py3-none-any.whl";
+    let locks = [
+        (
+            "uv.lock",
+            format!(
+                "version = 1\n[[package]]\nname = 'tool'\nversion = '1.0'\nsource.registry = 'x'\nwheels = [{{ url = 'https://files.example/{wheel}', hash = 'sha256:HASH' }}]"
+            ),
+        ),
+        (
+            "poetry.lock",
+            format!(
+                "[[package]]\nname = 'tool'\nversion = '1.0'\nfiles = [{{ file = '{wheel}', hash = 'sha256:HASH' }}]"
+            ),
+        ),
+    ];
+    let project = indexes.spec("project = '../code'");
+    project.write("code/pyproject.toml", "[project]\nname = 'lab'\nversion = '1'\ndependencies = ['tool']\n[tool.uv]\npackage = false");
+    for (name, text) in locks {
+        let path = format!("code/{name}");
+        let lock =
+            |hash: &str| project.write(&path, text.replace("HASH", hash)).imgbuild("lock app");
+        assert!(
+            lock(&sha256("other"))
+                .fails(2, "is not the file that the project locked")
+                .contains(name)
+        );
+        lock(&served).succeeds();
+        std::fs::remove_file(project.path(&path)).unwrap();
+    }
 }
