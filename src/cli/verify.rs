@@ -42,7 +42,14 @@ impl Display for VerifyResult {
             if files.len() > MAX_FILES {
                 writeln!(f, "  and {} more", files.len() - MAX_FILES)?;
             }
-            causes.extend(files.iter().filter_map(|file| file.cause));
+            let packages: BTreeSet<_> = files.iter().flat_map(|file| &file.packages).collect();
+            for package in &packages {
+                writeln!(f, "  likely from the {package}")?;
+            }
+            // The remedies are for a script that the user can edit.
+            if packages.is_empty() {
+                causes.extend(files.iter().filter_map(|file| file.cause));
+            }
         }
         for cause in causes {
             let (cause, remedy) = cause.advice();
@@ -58,7 +65,7 @@ impl Display for VerifyResult {
     }
 }
 
-fn row(DifferingFile { file, cause }: &DifferingFile) -> [String; 3] {
+fn row(DifferingFile { file, cause, .. }: &DifferingFile) -> [String; 3] {
     let cause = cause.map(|cause| format!("likely {}", cause.advice().0));
     [format!("  {}", file.change), format!("/{}", file.path), cause.unwrap_or_default()]
 }

@@ -3,8 +3,10 @@
 pub mod binary;
 pub mod blob;
 pub mod compression;
+pub mod deb;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
+pub mod java_keystore;
 pub mod oci;
 pub mod sbom;
 pub mod sif;

@@ -13,7 +13,7 @@ use crate::recipe::spec::{File, Location, Text};
 use crate::system::host::{self, user_folder};
 use crate::system::project;
 
-const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
+pub const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
 
 pub struct Config {
     pub store: PathBuf,

@@ -8,6 +8,7 @@ use std::sync::mpsc::Sender;
 use anyhow::{Context, Result, bail, ensure};
 use url::Url;
 
+use super::apt_pins::is_apt;
 use super::downloader::NotFound;
 use super::partial_file::{PartialFile, Progress, TailReader};
 use super::urls::redacted;
@@ -83,7 +84,7 @@ impl Fetcher<'_> {
 
     fn fetch_missing(&self, download: &Download, progress: Option<Sender<Progress>>) -> Result<()> {
         // Finding a URL can take downloads of its own, so it comes before a connection is taken.
-        let urls = self.urls(&download.origin)?;
+        let urls = self.urls(download)?;
         let _connection = self.connections.acquire();
         let blob_lock = self.store.lock(download.digest, || ());
         if self.is_stored(download) {
@@ -116,12 +117,15 @@ impl Fetcher<'_> {
     }
 
     /// Returns the URLs to try, in order.
-    fn urls(&self, origin: &Origin) -> Result<Vec<Url>> {
-        Ok(match origin {
+    fn urls(&self, download: &Download) -> Result<Vec<Url>> {
+        Ok(match &download.origin {
             Origin::Url(url) => vec![self.mirrors.rewrite_url(url)],
             Origin::Registry(url, _) => vec![url.clone()],
             Origin::Lookup(look_up) => vec![self.mirrors.rewrite_url(&look_up(self)?)],
             Origin::Repo { name, address, path, date } => {
+                if address.is_none() && !is_apt(download)? {
+                    self.find_default_mirror(name)?;
+                }
                 self.mirrors.package_urls(name, address.as_ref(), path, *date)?
             }
             Origin::Generated(_) => Vec::new(),

@@ -13,18 +13,25 @@ use super::urls::join;
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::lock::{CONDA_FORGE, PYPI};
 use crate::recipe::spec::DEBIAN_REPOS;
-use crate::system::config::Config;
+use crate::system::config::{Config, DEBIAN_SNAPSHOT};
 use crate::system::host;
 
 pub struct Mirrors<'a> {
     config: &'a Config,
     debian: OnceLock<BTreeMap<&'static str, Url>>,
+    /// The mirrors that apt names by default, once they are needed.
+    default_debian: OnceLock<BTreeMap<&'static str, Url>>,
     conda_forge: OnceLock<Url>,
 }
 
 impl<'a> Mirrors<'a> {
     pub fn new(config: &'a Config) -> Self {
-        Self { config, debian: OnceLock::new(), conda_forge: OnceLock::new() }
+        Self {
+            config,
+            debian: OnceLock::new(),
+            default_debian: OnceLock::new(),
+            conda_forge: OnceLock::new(),
+        }
     }
 
     /// Applies the longest `[mirrors]` entry that `url` starts with.
@@ -81,15 +88,32 @@ impl<'a> Mirrors<'a> {
             }
             (None, None) if name == PYPI => system_mirrors::pypi(),
             (None, None) if DEBIAN_REPOS.contains(&name) => {
-                self.debian.get_or_init(system_mirrors::debian).get(name).cloned()
+                let own = self.debian.get_or_init(system_mirrors::debian).get(name).cloned();
+                own.or_else(|| Some(self.rewrite_url(self.default_debian.get()?.get(name)?)))
             }
             (None, None) => Some(self.rewrite_url(&system_mirrors::conda_channel(name))),
         }
     }
 
+    /// Whether only Debian's public snapshot service is left for `name`. A site that has its own copy
+    /// of that service may have no way out to a mirror.
+    pub(super) fn needs_default(&self, name: &str) -> bool {
+        let service = self.config.debian_snapshot.as_ref().map(Url::as_str);
+        service == Some(DEBIAN_SNAPSHOT) && self.repo_url(name, None).is_none()
+    }
+
+    pub(super) fn set_defaults(&self, mirrors: BTreeMap<&'static str, Url>) {
+        self.default_debian.get_or_init(|| mirrors);
+    }
+
     fn snapshot(&self, name: &str, date: Timestamp) -> Option<Url> {
         let service = self.config.debian_snapshot.as_ref()?;
-        Some(join(service, &format!("{name}/{}", date.strftime("%Y%m%dT%H%M%SZ"))))
+        Some(
+            self.rewrite_url(&join(
+                service,
+                &format!("{name}/{}", date.strftime("%Y%m%dT%H%M%SZ")),
+            )),
+        )
     }
 }
 

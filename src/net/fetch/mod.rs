@@ -1,5 +1,6 @@
 //! Downloads the files that a lock names into the store, and checks each against its digest.
 
+mod apt_pins;
 mod downloader;
 pub mod http;
 mod locked_files;
@@ -16,6 +17,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use url::Url;
 
+pub use apt_pins::{APT_PINS, apt_downloads};
 pub use downloader::{Body, NotFound, Page, RemoteFile};
 pub use mirrors::Mirrors;
 pub use reachability::RequiredUrls;

@@ -3,6 +3,7 @@
 //! Each step is given what it saw the first time. So every step that differs is itself to blame, and if
 //! none does, a build from nothing gives the same image.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -14,7 +15,9 @@ use super::run_step::{RunOptions, rerun_cores};
 use super::{Build, StepResults};
 use crate::base::event::with_activity;
 use crate::image::{Files, ScanMode};
-use crate::ops::compare::{self, BuildConditions, Cause, DifferingFile, StepDifference};
+use crate::ops::compare::{
+    self, BuildConditions, Cause, DifferingFile, FileChange, InstallScripts, StepDifference,
+};
 use crate::recipe::plan::{Action, StepId};
 use crate::recipe::spec::Resources;
 use crate::storage::scratch::{Scratch, make_folder};
@@ -145,6 +148,15 @@ impl Build<'_> {
             .take(MAX_CAUSES)
             .map(|file| Cause::guess(file, &files, builds, conditions));
         let mut causes = causes.collect::<Result<Vec<_>>>()?.into_iter();
-        Ok(files.into_iter().map(|file| DifferingFile { file, cause: causes.next() }).collect())
+        let action = &self.plan.steps[id].action;
+        let scripts = InstallScripts::new(action, builds[1]);
+        let describe = |file: FileChange| {
+            let packages = match action {
+                Action::Script { .. } => BTreeSet::new(),
+                _ => scripts.packages_of(file.path.as_ref(), builds[1]),
+            };
+            DifferingFile { file, cause: causes.next(), packages }
+        };
+        Ok(files.into_iter().map(describe).collect())
     }
 }

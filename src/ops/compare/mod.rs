@@ -2,12 +2,16 @@
 
 mod files;
 mod likely_cause;
+mod likely_package;
 mod packages;
+
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 pub use files::{FileChange, files};
 pub use likely_cause::{BuildConditions, Cause};
+pub use likely_package::InstallScripts;
 pub use packages::packages;
 
 /// The files that one step made differently in two builds.
@@ -22,4 +26,7 @@ pub struct DifferingFile {
     #[serde(flatten)]
     pub file: FileChange,
     pub cause: Option<Cause>,
+    /// The package that has the file, or those whose install scripts most likely wrote it.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub packages: BTreeSet<String>,
 }

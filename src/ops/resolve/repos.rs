@@ -191,6 +191,9 @@ impl Locker<'_> {
         suites: Vec<String>,
         key: Vec<u8>,
     ) -> Result<AptRepo> {
+        if address.is_none() {
+            self.context.fetcher.find_default_mirror(name)?;
+        }
         let address = self.context.fetcher.mirrors.index_url(name, address)?;
         self.context.fetcher.check_offline(&address).context("cannot choose Debian packages")?;
         Ok(AptRepo {

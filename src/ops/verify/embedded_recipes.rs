@@ -1,6 +1,6 @@
 //! Takes the recipes out of an image, and compares the image with what they give.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use anyhow::{Context as _, Result, ensure};
@@ -107,7 +107,11 @@ pub fn differences(
     for file in compare::files(&original.files, &files)? {
         let step =
             files.created_by(&file.path).map_or_else(|| "no step".into(), ToString::to_string);
-        by_step.entry(step).or_default().push(DifferingFile { file, cause: None });
+        by_step.entry(step).or_default().push(DifferingFile {
+            file,
+            cause: None,
+            packages: BTreeSet::new(),
+        });
     }
     if by_step.is_empty() {
         by_step.insert(other_cause.into(), Vec::new());

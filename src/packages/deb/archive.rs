@@ -1,13 +1,13 @@
 //! Reads `.deb` files.
 
 use std::collections::BTreeSet;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use deb822_fast::Deb822;
 
-use crate::format::compression::decompress;
+use crate::format::deb::with_member;
 
 /// A `.deb` file, with the names from its control file.
 pub struct Deb {
@@ -70,19 +70,4 @@ impl Deb {
         })
         .with_context(|| format!("cannot extract `{}`", self.name()))
     }
-}
-
-/// Calls `read` with the tar archive in `deb` whose name starts with `prefix`.
-pub fn with_member(
-    deb: &Path,
-    prefix: &str,
-    read: impl FnOnce(tar::Archive<Box<dyn Read + '_>>) -> Result<()>,
-) -> Result<()> {
-    let mut archive = ar::Archive::new(fs_err::File::open(deb)?);
-    while let Some(member) = archive.next_entry().transpose()? {
-        if member.header().identifier().starts_with(prefix.as_bytes()) {
-            return read(tar::Archive::new(decompress(BufReader::new(member))?));
-        }
-    }
-    bail!("it has no `{prefix}`")
 }

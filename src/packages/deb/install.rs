@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use rayon::prelude::*;
 
-use super::STATUS_PATH;
 use super::archive::Deb;
+use super::{STATUS_PATH, generated_files};
 use crate::recipe::lock::Package;
 use crate::system::command::run;
 use crate::system::host;
@@ -30,7 +30,7 @@ pub fn install(files: &[PathBuf], supplied: &[Package]) -> Result<()> {
     fs_err::write(&date, FIXED_DATE_SCRIPT)?;
     fs_err::set_permissions(date, PermissionsExt::from_mode(0o755))?;
     if !files.is_empty() {
-        install_files(files)?;
+        generated_files::normalize_after(|| install_files(files))?;
     }
     for Package { name, version, .. } in supplied {
         let folder = Path::new("/tmp").join(name);

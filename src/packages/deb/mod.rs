@@ -2,7 +2,9 @@
 
 mod apt_state;
 mod archive;
+mod generated_files;
 mod install;
+mod kept_versions;
 mod pinned_apt;
 mod solve;
 

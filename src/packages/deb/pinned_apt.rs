@@ -8,16 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
 
-use super::archive::with_member;
 use crate::base::digest::Digest;
-use crate::net::fetch::{Download, Fetcher};
-use crate::recipe::lock::Package;
+use crate::format::deb::with_member;
+use crate::net::fetch::{APT_PINS, Fetcher, apt_downloads};
 use crate::storage::scratch::Scratch;
 use crate::system::host;
 
-const PINS: &str = include_str!("pinned_apt.toml");
 const PROGRAMS: [&str; 3] = ["apt-config", "apt-get", "gpgv"];
 const METHODS: [&str; 6] = ["copy", "file", "gpgv", "http", "https", "store"];
 /// A wrapper lies one folder below the root, and runs the program of the same name in `$folder`.
@@ -35,12 +32,6 @@ Dir::dpkg::cputable "./usr/share/dpkg/cputable";
 Dir::dpkg::tupletable "./usr/share/dpkg/tupletable";
 "#;
 
-#[derive(Deserialize)]
-struct Pins {
-    date: jiff::Timestamp,
-    packages: Vec<Package>,
-}
-
 pub struct PinnedApt {
     root: PathBuf,
 }
@@ -48,15 +39,11 @@ pub struct PinnedApt {
 impl PinnedApt {
     pub fn open(fetcher: &Fetcher<'_>, scratch: &Scratch) -> Result<Self> {
         let root = scratch.tool_folder(
-            Digest::from_value(&(PINS, WRAPPER_SCRIPT, PROGRAMS, METHODS)),
+            Digest::from_value(&(APT_PINS, WRAPPER_SCRIPT, PROGRAMS, METHODS)),
             |root| {
-                let Pins { date, packages } = toml::from_str(PINS)?;
-                let downloads: Vec<_> = packages
-                    .iter()
-                    .map(|package| Download::from_package(package, None, Some(date)))
-                    .collect();
+                let downloads = apt_downloads()?;
                 fetcher.fetch_all(&downloads)?;
-                for package in packages {
+                for package in downloads {
                     with_member(
                         &fetcher.store.blob_path(package.digest),
                         "data.tar",

@@ -9,6 +9,7 @@ use deb822_fast::Deb822;
 use jiff::Timestamp;
 
 use super::apt_state::{AptRepo, AptState, IndexKind};
+use super::kept_versions::solve_keeping;
 use crate::base::diagnostic::Diagnostic;
 use crate::net::fetch::Fetcher;
 use crate::packages::solver::{Candidates, Problem, Solver, Unsolvable};
@@ -163,12 +164,9 @@ impl AptSolver {
 impl Solver for AptSolver {
     fn solve(&mut self, problem: &Problem<'_>) -> Result<Vec<Package>> {
         match problem.candidates {
-            Candidates::Only(packages) | Candidates::Preferring(packages @ []) => {
-                self.solve_with(problem, packages)
-            }
-            // apt cannot relax a pin, so old versions are kept all together or not at all.
+            Candidates::Only(packages) => self.solve_with(problem, packages),
             Candidates::Preferring(old) => {
-                self.solve_with(problem, old).or_else(|_| self.solve_with(problem, &[]))
+                solve_keeping(old, |pins| self.solve_with(problem, pins))
             }
         }
     }

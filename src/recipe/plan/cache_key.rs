@@ -28,8 +28,9 @@ const KEY_VERSION: u32 = 2;
 mod behaviour_version {
     /// Covers how a base image's blobs are imported.
     pub const IMAGE: &str = "0.1.0";
-    /// Covers how dpkg is run. dpkg itself comes from the lock or the base image.
-    pub const DEB: &str = "0.1.0";
+    /// Covers how dpkg is run. dpkg itself comes from the lock or the base image. Since 0.2.0,
+    /// generated keys are removed, and Java's certificates have a fixed date.
+    pub const DEB: &str = "0.2.0";
     /// Covers rattler's extraction and linker, the records in `conda-meta`, and post-link scripts.
     pub const CONDA: &str = "0.1.0";
     /// Covers how uv is run, but not uv's version, which is a pin. Since 0.2.0, overlapping wheels are

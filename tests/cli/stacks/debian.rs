@@ -1,7 +1,7 @@
 //! apt and dpkg, on the real Debian 13 and on a signed repository that the test makes.
 
 use crate::harness::missing_feature::MissingFeature;
-use crate::harness::server::Server;
+use crate::harness::server::{Server, response};
 use crate::harness::{Project, Run};
 
 /// `package NAME VERSION FIELDS [PREINST]` adds a package, and `publish [FIELD]` signs the index.
@@ -229,4 +229,81 @@ fn debian_installs_the_same_with_no_overlay() {
             .simulate(|| second.imgbuild("make app.bundle").succeeds()),
         made
     );
+}
+
+#[test]
+fn a_version_that_apt_cannot_keep_is_reported_and_the_others_stay() {
+    let first = "package apart 1.1 ''; package moves 1.2 ''; package pair-a 1.3 'Depends: pair-b (= 1.3)\n'; package pair-b 1.3 ''";
+    let (project, server) = with_repo(Project::new(), first);
+    let lock = |more: &str| {
+        project
+            .spec(&format!("deb = ['apart', 'moves', 'pair-a', {more}]\n{}", repo_keys(&server)));
+        project.imgbuild("lock app").outcome().stderr
+    };
+    lock("");
+    project
+        .sh(&format!(
+            "{REPO_TOOLS}package apart 2 ''; package moves 2 ''; package pair-a 2 'Depends: pair-b (= 2)\n'
+            package pair-b 2 ''; package new 1 'Depends: moves (>= 2)\n'; sleep 1; publish"
+        ))
+        .succeeds();
+    let printed = lock("'new'");
+    assert!(printed.contains("locked version: moves 1.2 is now 2\n"), "{printed}");
+    let versions = ["apart", "moves", "pair-a", "pair-b"].map(|name| project.locked_versions(name));
+    assert_eq!(versions.concat(), ["1.1", "2", "1.3", "1.3"]);
+}
+
+#[test]
+fn a_machine_with_no_apt_asks_the_snapshot_service_only_for_apt_and_then_a_mirror() {
+    let (project, mirror) = with_repo(Project::new(), "package tool 1 ''");
+    project.spec("deb = ['tool']\nrepos.debian = { suites = ['one'], key = 'key.asc' }");
+    project.configure(&format!("mirrors.debian = '{}'", mirror.url));
+    project.imgbuild("lock app").succeeds();
+
+    // Both public addresses lead to loopback. The mirror's is read from apt's package.
+    let default_mirror = project.sh("
+        file=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v security | head -1)pool/main/a/apt/apt_2.6.1_amd64.deb
+        /usr/lib/apt/apt-helper download-file $file apt.deb >&2
+        dpkg-deb --fsys-tarfile apt.deb | tar xO ./usr/share/doc/apt/examples/sources.list | awk '$1 == \"deb\" && !found++ { printf $2 }'").succeeds();
+    let apt = std::fs::read(project.path("apt.deb")).unwrap();
+    let snapshot = Server::start(move |_, _| response(200, &[], &apt));
+    project.program("apt-get", "exit 1").write(
+        "config.toml",
+        format!(
+            "[mirrors]\n'https://snapshot.debian.org' = '{}'\n'{default_mirror}' = '{}'",
+            snapshot.url, mirror.url
+        ),
+    );
+    // The file arrives. Installing it is refused, since busybox is no Debian.
+    project.imgbuild("make app --locked").fails(1, "the base has no dpkg");
+    assert_eq!(mirror.requests().last().unwrap().path, "/pool/tool_1.deb");
+    let asked = snapshot.requests();
+    assert!(asked.len() == 1 && asked[0].path.ends_with("/apt_2.6.1_amd64.deb"));
+}
+
+#[test]
+fn java_s_certificates_repeat_and_generated_keys_are_left_out() {
+    let project = Project::with_shared_store();
+    project.write("specs/app.toml", "base = 'debian-13'
+        deb = ['default-jre-headless', 'openssh-server', 'munge', 'ssl-cert']
+        [[test]]
+        run = '''
+        keytool -list -keystore /etc/ssl/certs/java/cacerts -storepass changeit | grep -c 'Jan 2, 1980, trustedCertEntry'
+        test -z \"$(grep -rls 'PRIVATE KEY-----' /etc; find /etc/munge -type f; find /etc/ssl -xtype l)\"'''");
+    project.imgbuild("make app --format oci --no-check").succeeds();
+    project.imgbuild("verify app").succeeds();
+}
+
+#[test]
+fn verify_names_the_package_whose_script_cannot_repeat() {
+    let packages = "package steady 1 ''; package dice 1 '' 'mkdir /var/lib/dice; head -c 99 /dev/urandom > /var/lib/dice/seed'";
+    let (project, server) = with_repo(Project::with_shared_store(), packages);
+    let spec = format!("base = 'debian-13'\ndeb = ['dice', 'steady']\n{}", repo_keys(&server));
+    let report = project.write("specs/app.toml", spec).imgbuild("verify app").outcome().stdout;
+    assert!(report.contains("/var/lib/dice/seed"), "{report}");
+    assert!(
+        report.ends_with("  likely from the Debian package `dice`\nNot reproduced\n"),
+        "{report}"
+    );
+    assert_eq!(report.matches("likely from").count(), 1);
 }

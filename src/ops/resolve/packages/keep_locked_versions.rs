@@ -1,10 +1,12 @@
 //! Reuses the lock's solution, or else solves again and keeps the locked versions where it can.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::conda_virtual_packages::driver_package;
 use super::{CUDA, NO_CUDA};
-use crate::base::event::with_activity;
+use crate::base::event::{Event, with_activity};
 use crate::ops::resolve::Locker;
 use crate::ops::resolve::solver_errors::explain;
 use crate::packages::pypi::NeedsMetadata;
@@ -53,6 +55,9 @@ impl Locker<'_> {
         };
         let new = with_activity(self.context.observer, &label, attempt)
             .map_err(|error| explain(error, variant, ecosystem))??;
+        if ecosystem == Ecosystem::Deb {
+            self.report_moved_versions(&new);
+        }
         // A newer index with the same packages is no change, to the lock or to the image.
         Ok(match old {
             Some(old)
@@ -62,6 +67,26 @@ impl Locker<'_> {
             }
             _ => new,
         })
+    }
+
+    /// Debian's packages can move although the user changed none of them, since a mirror drops old files.
+    fn report_moved_versions(&self, new: &Resolution) {
+        let mut moves = BTreeSet::new();
+        for Package { name, version, .. } in new.packages() {
+            let locked: Vec<_> =
+                self.old.packages(Ecosystem::Deb).filter(|old| old.name == *name).collect();
+            if let Some(old) = locked.first()
+                && locked.iter().all(|old| old.version != *version)
+                && !self.policy.updates(name)
+            {
+                moves.insert(format!("{name} {} is now {version}", old.version));
+            }
+        }
+        if !moves.is_empty() {
+            let moves: Vec<_> = moves.into_iter().collect();
+            let note = format!("apt could not keep every locked version: {}", moves.join(", "));
+            self.context.observer.notify(Event::Note(&note));
+        }
     }
 
     /// Returns the packages of earlier solutions that a solver should keep, most important first.
