@@ -3,3 +3,4 @@
 pub mod fetch;
 pub mod registry;
 mod retry;
+pub mod stall;

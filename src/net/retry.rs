@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result};
 
+use super::stall;
 use crate::base::diagnostic::Diagnostic;
 
 /// How many attempts in a row may fail without getting further than an earlier one.
@@ -41,6 +42,8 @@ impl<E: Into<Error>> From<E> for AttemptError {
 #[derive(Default)]
 pub struct Backoff {
     failures: u32,
+    /// How many of the failures were timeouts, which take far longer than others.
+    stalls: u32,
     /// The most bytes that any attempt has reached.
     best_progress: u64,
 }
@@ -54,6 +57,11 @@ impl Backoff {
             AttemptError::Fatal(error) => return Err(error.context(label.to_owned())),
             AttemptError::Transient { error, retry_after } => (error, retry_after),
         };
+        let earlier_stalls = if progress > self.best_progress { 0 } else { self.stalls };
+        self.stalls = earlier_stalls + u32::from(stall::is_stall(&error));
+        if self.stalls >= stall::MAX_STALLS {
+            return Err(error.context(stall::error(label)));
+        }
         self.failures = if progress > self.best_progress { 1 } else { self.failures + 1 };
         self.best_progress = self.best_progress.max(progress);
         let max_attempts = if self.best_progress > LARGE_TRANSFER {

@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 use super::request::RuntimeLimits;
-use crate::base::event::Observer;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::{Event, Observer};
+use crate::format::blob::Damaged;
 use crate::net::fetch::Fetcher;
 use crate::storage::scratch::Scratch;
 use crate::storage::store::Store;
@@ -35,25 +37,58 @@ impl GlobalContext<'_> {
     pub(super) fn with_store<T>(
         &self,
         limits: RuntimeLimits,
-        work: impl FnOnce(&Context<'_>) -> Result<T>,
+        work: impl Fn(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
         let jobs = limits.jobs.unwrap_or_else(resource_limits::cpus);
         rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
         let mut config = Config::load()?;
         config.plain_http = self.plain_http;
-        let store = Store::open(&config.store)?;
+        let attempt = |store| self.work_in(&config, &store, jobs, limits, &work);
+        match attempt(Store::open(&config.store)?) {
+            // The disk has changed a file in silence. If every file is hashed, the damaged ones count as
+            // missing and are replaced. Finished steps are in the store, so little work is repeated.
+            Err(error) if error.is::<Damaged>() => {
+                let note = "Starting again, and hashing every stored file that is needed";
+                self.observer.notify(Event::Note(note));
+                let store = Store::open(&config.store)?;
+                store.distrust_records();
+                attempt(store).map_err(hint_at_failing_disk)
+            }
+            result => result,
+        }
+    }
+
+    fn work_in<T>(
+        &self,
+        config: &Config,
+        store: &Store,
+        jobs: NonZero<usize>,
+        limits: RuntimeLimits,
+        work: impl Fn(&Context<'_>) -> Result<T>,
+    ) -> Result<T> {
         let context = Context {
-            config: &config,
-            store: &store,
-            fetcher: Fetcher::new(&config, &store, self.observer, limits.offline),
+            config,
+            store,
+            fetcher: Fetcher::new(config, store, self.observer, limits.offline),
             observer: self.observer,
             jobs,
             scratch: OnceLock::new(),
         };
-        let result = work(&context)?;
+        let result = work(&context);
+        context.fetcher.warn_of_damage();
         store.close_blobs();
-        Ok(result)
+        result
     }
+}
+
+fn hint_at_failing_disk(error: anyhow::Error) -> anyhow::Error {
+    if !error.is::<Damaged>() {
+        return error;
+    }
+    error.context(
+        Diagnostic::failure("a disk seems to be failing")
+            .hint("delete that file, or set `IMGBUILD_STORE` to a folder on another disk"),
+    )
 }
 
 impl Context<'_> {

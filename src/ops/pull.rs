@@ -142,7 +142,7 @@ pub(super) fn pull_to(
                     .hint("pull the `docker://` image for another format")
             );
             source.fetch(&blob)?;
-            copy_sif(&context.store.blob_path(blob.digest), &path)?;
+            copy_sif(&context.store.hashed_path(blob.digest)?, &path)?;
             blob.digest
         }
     };

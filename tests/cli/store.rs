@@ -88,7 +88,7 @@ fn gc_leaves_what_a_running_build_uses() {
 }
 
 #[test]
-fn check_drops_each_kind_of_damage_and_make_mends_what_was_made_of_it() {
+fn check_drops_each_kind_of_damage_and_make_mends_it() {
     let project = Project::new();
     let made = project.spec("build.run = 'seq 900000 > /numbers'").imgbuild("make app").succeeds();
     assert!(project.imgbuild("cache check").succeeds().contains("nothing is damaged"));
@@ -98,9 +98,6 @@ fn check_drops_each_kind_of_damage_and_make_mends_what_was_made_of_it() {
             printf '\\1\\2\\3' | dd of=$file bs=1 seek={offset} conv=notrunc; echo $file"
         );
         let file = project.sh(&damage).succeeds();
-        if folder == "blobs" {
-            project.sh("rm out/app.sif; imgbuild make app --no-check || true").succeeds();
-        }
         let checked = project.imgbuild("cache check").outcome();
         assert!(checked.status == 1 && checked.stdout.contains(file.trim()), "{}", checked.stdout);
         assert_eq!(checked.stdout.matches("Dropped").count(), 1);

@@ -31,6 +31,8 @@ pub struct Member {
     pub deflated: usize,
     pub inflated: usize,
     pub adler32: u32,
+    /// Only the index has this checksum. It vouches for data that is copied without being inflated.
+    pub deflated_crc32: u32,
 }
 
 /// Returns the bytes of a gzip member, and its description with `start` relative to those bytes.
@@ -52,7 +54,9 @@ pub fn encode(content: &[u8]) -> (Vec<u8>, Member) {
         &word(content.len()),
     ];
     let start = HEADER_SIZE as u64;
-    (bytes.concat(), Member { start, deflated: deflated.len(), inflated: content.len(), adler32 })
+    let deflated_crc32 = libdeflater::crc32(&deflated);
+    let (deflated, inflated) = (deflated.len(), content.len());
+    (bytes.concat(), Member { start, deflated, inflated, adler32, deflated_crc32 })
 }
 
 /// Reads the next member of a blob, and returns what [`encode`] returned for it.
@@ -66,7 +70,8 @@ pub fn read(blob: &mut impl Read) -> Result<(Vec<u8>, Member)> {
     let adler32 = u32_at(&bytes, HEADER_SIZE - 4);
     let inflated = u32_at(&bytes, bytes.len() - 4) as usize;
     ensure!((1..=BLOCK_SIZE).contains(&inflated), "it is no block");
-    Ok((bytes, Member { start: HEADER_SIZE as u64, deflated, inflated, adler32 }))
+    let deflated_crc32 = libdeflater::crc32(&bytes[HEADER_SIZE..][..deflated]);
+    Ok((bytes, Member { start: HEADER_SIZE as u64, deflated, inflated, adler32, deflated_crc32 }))
 }
 
 /// Returns a member's content, if that matches both checksums and the length. `content` is a buffer

@@ -4,6 +4,7 @@
 //! Each whole block of a file is a member of its own. Headers, padding, small files and tails are
 //! packed into mixed members, and no tail is cut in two. `docs/design/formats.md` has the bytes.
 
+mod damaged;
 mod gzip_member;
 mod indexing;
 mod reader;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub use damaged::Damaged;
 pub use gzip_member::{Member, deflate_zlib};
 pub use indexing::index;
 pub use reader::Reader;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use libdeflater::Decompressor;
 
-use super::{BLOCK_SIZE, Extent, Index, IndexedBlob, Storage};
+use super::{BLOCK_SIZE, Damaged, Extent, Index, IndexedBlob, Storage};
 use crate::base::byte_range;
 
 enum Source<'a> {
@@ -40,15 +40,19 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Returns a member's raw deflate data.
+    /// Returns a member's raw deflate data. That of a file is checked against its CRC-32.
     pub fn deflated(&mut self, number: usize) -> Result<&[u8]> {
         let member = self.index.members[number];
         self.deflated.resize(member.deflated, 0);
         match &self.source {
-            Source::File(file) => file
-                .file()
-                .read_exact_at(&mut self.deflated, member.start)
-                .with_context(|| format!("cannot read `{}`", file.path().display()))?,
+            Source::File(file) => {
+                let damaged = || Damaged(file.path().into());
+                // A bad sector gives an error, and a file that is cut short ends early.
+                file.file()
+                    .read_exact_at(&mut self.deflated, member.start)
+                    .with_context(damaged)?;
+                ensure!(libdeflater::crc32(&self.deflated) == member.deflated_crc32, damaged());
+            }
             Source::Memory(bytes) => {
                 let start = usize::try_from(member.start)?;
                 self.deflated.copy_from_slice(&bytes[start..start + member.deflated]);
@@ -66,7 +70,7 @@ impl<'a> Reader<'a> {
             let length = self.decompressor.deflate_decompress(&self.deflated, &mut self.inflated);
             ensure!(
                 length.is_ok() && libdeflater::adler32(&self.inflated) == member.adler32,
-                "the blob {} is damaged; run `imgbuild cache check`",
+                "the blob {} does not match its index",
                 self.index.blob
             );
         }

@@ -1,7 +1,6 @@
 //! Reads the contents of files from where they are kept: blobs, a squashfs or the disk.
 
 use std::cell::RefCell;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -73,13 +72,7 @@ impl Contents {
     }
 }
 
-/// A file that this user may not read counts as empty here. `Files::unreadable` lists it.
 pub fn read_from_disk<T>(path: &Path, read: impl FnOnce(ByteRange<'_>) -> Result<T>) -> Result<T> {
-    match fs_err::File::open(path) {
-        Ok(file) => read(ByteRange::new(&file, file.metadata()?.len())),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            read(ByteRange::new(&Vec::new(), 0))
-        }
-        Err(error) => Err(error.into()),
-    }
+    let file = fs_err::File::open(path)?;
+    read(ByteRange::new(&file, file.metadata()?.len()))
 }

@@ -6,8 +6,9 @@ mod created_by;
 mod environment;
 mod open;
 mod package_owners;
+mod unreadable;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
@@ -31,9 +32,6 @@ use crate::storage::scratch::path_in;
 use contents::{Contents, FileLocation, read_from_disk};
 use package_owners::PackageOwners;
 
-/// No more than this is read of a package list or a script.
-const MAX_TEXT_SIZE: u64 = 64 << 20;
-
 pub struct Files {
     pub tree: Tree,
     /// The binaries by their real paths. The map is empty if files are read lazily.
@@ -46,8 +44,8 @@ pub struct Files {
     pub is_on_host: bool,
     /// Whether the user named just one file.
     pub is_one_file: bool,
-    /// The paths that this user may not read.
-    pub unreadable: Vec<BString>,
+    /// The paths that could not be read, each with the reason.
+    unreadable: RefCell<BTreeMap<BString, anyhow::Error>>,
     scan_mode: ScanMode,
     contents: Contents,
     /// What created each blob, by the blob's number.
@@ -90,10 +88,7 @@ impl Files {
         if !self.is_on_host && self.scan_mode == ScanMode::Eager {
             return None;
         }
-        let Ok(Some(binary_info)) = self.with_file(real_path, BinaryInfo::parse) else {
-            return None;
-        };
-        binary_info.map(Arc::new)
+        self.read_or_record(real_path, BinaryInfo::parse)?.map(Arc::new)
     }
 
     /// The first path whose file name starts with one of `prefixes`.
@@ -140,12 +135,6 @@ impl Files {
         let digests: Result<Vec<_>> =
             batches.par_iter().map(|batch| contents.read_each(batch, hash_file)).collect();
         Ok(files.iter().map(|file| file.origin).zip(digests?.into_iter().flatten()).collect())
-    }
-
-    /// Reads a list or a script. The result is empty if the file is missing or cannot be read.
-    pub fn read_or_empty(&self, path: impl AsRef<[u8]>) -> Vec<u8> {
-        let text = self.with_file(path.as_ref(), |file| file.head(MAX_TEXT_SIZE));
-        text.ok().flatten().unwrap_or_default()
     }
 
     /// The real paths of the folders in a variable such as `PATH`.

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bstr::{BString, ByteSlice};
+use rayon::prelude::*;
 use rustix::fs::Access;
 
-use super::contents::{Contents, FileLocation};
+use super::contents::{Contents, FileLocation, read_from_disk};
 use super::{Files, ScanMode, created_by, environment};
 use crate::base::byte_range::ByteRange;
 use crate::base::diagnostic::Diagnostic;
@@ -113,7 +114,7 @@ impl Files {
             waivers: Vec::new(),
             is_on_host: false,
             is_one_file: false,
-            unreadable: Vec::new(),
+            unreadable: std::cell::RefCell::default(),
             scan_mode: ScanMode::Eager,
             contents,
             history: Vec::new(),
@@ -164,17 +165,25 @@ impl Files {
         let is_root = ROOT_MARKS.iter().any(|mark| path.join(mark).symlink_metadata().is_ok());
         let tree_path = if is_root { &[] } else { &path.as_os_str().as_bytes()[1..] };
         let (entries, disk_paths) = list_recursively(&path, tree_path)?;
-        let unreadable = entries
-            .iter()
+        let scans: Vec<_> = entries
+            .par_iter()
             .zip(&disk_paths)
-            .filter(|(entry, disk_path)| !is_readable(&entry.kind, disk_path))
-            .map(|(entry, _)| entry.path.clone())
+            .map(|(entry, path)| scan(&entry.kind, path))
             .collect();
+        let mut binaries = Vec::new();
+        let mut unreadable = BTreeMap::new();
+        for (entry, scan) in scans.into_iter().enumerate() {
+            match scan {
+                Ok(info) => binaries.extend(info.map(|info| (Origin { blob: 0, entry }, info))),
+                Err(error) => {
+                    unreadable.insert(entries[entry].path.clone(), error);
+                }
+            }
+        }
         let tree = Tree::from_blobs([&entries[..]])?;
         let contents = Contents::Disk(disk_paths);
-        let binaries = contents.scan_binaries(&regular_files(&tree))?;
         let mut files = Self {
-            unreadable,
+            unreadable: unreadable.into(),
             is_on_host: !is_root,
             is_one_file: !path.is_dir(),
             ..Self::new(tree, contents, binaries)
@@ -195,12 +204,17 @@ impl Files {
     }
 }
 
-fn is_readable(kind: &Kind, path: &Path) -> bool {
+/// Parses a file if it is a binary. It fails for a file or a folder that cannot be read.
+fn scan(kind: &Kind, path: &Path) -> Result<Option<BinaryInfo>> {
     match kind {
-        Kind::Directory => rustix::fs::access(path, Access::READ_OK | Access::EXEC_OK).is_ok(),
-        Kind::File { .. } => rustix::fs::access(path, Access::READ_OK).is_ok(),
-        _ => true,
+        Kind::Directory => Ok(check_listable(path).map(|()| None)?),
+        Kind::File { .. } => read_from_disk(path, BinaryInfo::parse),
+        _ => Ok(None),
     }
+}
+
+fn check_listable(folder: &Path) -> std::io::Result<()> {
+    Ok(rustix::fs::access(folder, Access::READ_OK | Access::EXEC_OK)?)
 }
 
 fn regular_files(tree: &Tree) -> Vec<FileLocation> {
@@ -217,7 +231,7 @@ fn list_recursively(top: &Path, top_in_tree: &[u8]) -> Result<(Vec<Entry>, Vec<P
         let metadata = fs_err::symlink_metadata(&disk_path)?;
         let kind = if metadata.is_dir() {
             let is_mount_point = MOUNT_POINTS.iter().any(|folder| tree_path == *folder);
-            if !is_mount_point && is_readable(&Kind::Directory, &disk_path) {
+            if !is_mount_point && check_listable(&disk_path).is_ok() {
                 for name in host::list(&disk_path)? {
                     pending.push((disk_path.join(&name), join(&tree_path, name.as_bytes())));
                 }

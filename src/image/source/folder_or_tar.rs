@@ -52,6 +52,11 @@ impl FolderOrTar {
         self.members.is_none().then(|| self.path.join(name))
     }
 
+    /// What messages call the file `name`: its path, or its name in the archive.
+    pub fn describe(&self, name: &str) -> String {
+        self.path(name).map_or_else(|| name.into(), |path| path.display().to_string())
+    }
+
     /// Gives a file of an archive another name.
     pub fn alias(&mut self, name: &str, alias: &str) {
         if let Some(members) = &mut self.members

@@ -161,13 +161,19 @@ impl<'a> Source<'a> {
         match &self.backend {
             Backend::Registry(repository) => repository.fetch(blob),
             Backend::FolderOrTar(files) => {
-                self.store.add_blob(blob, || files.open(&layout::blob(blob.digest)))
+                let name = layout::blob(blob.digest);
+                self.store
+                    .add_blob(blob, || files.open(&name))
+                    .with_context(|| format!("cannot read `{}`", files.describe(&name)))
             }
             Backend::Store => {
                 ensure!(
                     self.store.has_blob(blob.digest, blob.size),
-                    "the store lacks the blob {}",
-                    blob.digest
+                    Diagnostic::failure(format!(
+                        "`{}` is missing or damaged",
+                        self.store.blob_path(blob.digest).display()
+                    ))
+                    .hint("make or pull the image again")
                 );
                 Ok(())
             }
@@ -185,15 +191,16 @@ impl<'a> Source<'a> {
         })
     }
 
-    /// A file that holds a blob, which is copied into the store only if it is not in a layout.
+    /// A file that is known to hold a blob. A layout's blob is not copied into the store for that.
     pub fn path_of(&self, blob: &BlobRef) -> Result<PathBuf> {
         if let Backend::FolderOrTar(files) = &self.backend
             && let Some(path) = files.path(&layout::blob(blob.digest))
+            && !self.store.has_blob(blob.digest, blob.size)
         {
             ensure!(
-                fs_err::metadata(&path)?.len() == blob.size,
-                "`{}` is cut short",
-                path.display()
+                self.store.is_copy_of(blob, &path)?,
+                Diagnostic::failure(format!("`{}` is damaged or cut short", path.display()))
+                    .hint("make the image again, or copy the layout again")
             );
             return Ok(path);
         }

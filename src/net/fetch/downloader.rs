@@ -121,7 +121,10 @@ impl<'a> Downloader<'a> {
                 base.set_password(url.password()).ok();
             }
             let mut page = Vec::new();
-            response.take(MAX_PAGE_SIZE).read_to_end(&mut page).map_err(http::body_error)?;
+            response.take(MAX_PAGE_SIZE + 1).read_to_end(&mut page).map_err(http::body_error)?;
+            if page.len() as u64 > MAX_PAGE_SIZE {
+                return Err(anyhow!("the page is larger than 64 MiB").into());
+            }
             Ok(Page { base, content_type, text: String::from_utf8_lossy(&page).into() })
         })
     }

@@ -12,12 +12,10 @@ use url::Url;
 use super::urls::is_loopback;
 use crate::base::diagnostic::Diagnostic;
 use crate::net::retry::AttemptError;
+use crate::net::stall;
 
 pub const USER_AGENT: &str = concat!("imgbuild/", env!("CARGO_PKG_VERSION"));
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long to wait for a response, and for each read of its body. It is long because a caching
-/// proxy is silent while it fetches a large file.
-pub const READ_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// Builds a client that honours the proxy variables and `SSL_CERT_FILE`, and that sends no
 /// credentials across a redirect to another origin.
@@ -27,7 +25,7 @@ pub fn client(server: &Url, extra_roots: Vec<Certificate>) -> Result<Client> {
     let mut builder = Client::builder()
         .user_agent(USER_AGENT)
         .connect_timeout(CONNECT_TIMEOUT)
-        .timeout(READ_TIMEOUT)
+        .timeout(stall::timeout()?)
         .tls_certs_merge(extra_roots)
         .referer(false)
         .no_gzip()

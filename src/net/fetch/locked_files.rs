@@ -1,7 +1,6 @@
 //! Fetches locked files side by side, from the first address that has each, and checks their digests.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::mpsc::Sender;
 
@@ -22,9 +21,13 @@ use crate::system::atomic_file;
 pub(super) const MAX_CONNECTIONS: usize = 8;
 
 impl Fetcher<'_> {
-    /// Fetches those of `downloads` that are not in the store yet.
+    /// Fetches those of `downloads` that are not in the store yet, or are damaged there. Each is
+    /// then known to match its digest, since the programs that read downloads check nothing.
     pub fn fetch_all(&self, downloads: &[Download]) -> Result<()> {
-        self.for_each_in_parallel(downloads, |index| self.fetch(&downloads[index], None))
+        self.for_each_in_parallel(downloads, |index| {
+            self.fetch(&downloads[index], None)?;
+            self.store.hashed_path(downloads[index].digest).map(drop)
+        })
     }
 
     /// Like [`Self::fetch_all`], but also indexes each of `blobs` while its download arrives.
@@ -52,11 +55,10 @@ impl Fetcher<'_> {
     ) -> Result<()> {
         let mut largest_first: Vec<_> = (0..downloads.len()).collect();
         largest_first.sort_by_key(|&index| Reverse(downloads[index].size));
-        let missing: BTreeMap<_, _> = downloads
-            .iter()
-            .filter(|download| !self.is_stored(download))
-            .map(|download| (download.digest, download.size))
-            .collect();
+        let missing = self
+            .store
+            .missing_blobs(downloads.iter().map(|download| (download.digest, download.size)));
+        self.warn_of_damage();
         with_transfers(
             self.observer,
             Direction::Download,
@@ -106,7 +108,7 @@ impl Fetcher<'_> {
         } else {
             let temporary = self.store.create_file()?;
             let progress = temporary.write_with(complete)?;
-            temporary.commit(&path)?;
+            self.store.commit_blob(temporary, download.digest)?;
             progress
         };
         if let Some(progress) = progress {

@@ -52,7 +52,7 @@ impl<'a> Mirrors<'a> {
     /// Returns the URL under which a repository has its current index.
     pub fn index_url(&self, name: &str, address: Option<&Url>) -> Result<Url> {
         let now = Timestamp::try_from(host::now())?;
-        match self.repo_url(name, address).or_else(|| self.snapshot(name, now)) {
+        match self.repo_url(name, address)?.or_else(|| self.snapshot(name, now)) {
             Some(url) => Ok(url),
             None => bail!(no_address_error(name)),
         }
@@ -66,7 +66,7 @@ impl<'a> Mirrors<'a> {
         path: &str,
         date: Option<Timestamp>,
     ) -> Result<Vec<Url>> {
-        let mut repos: Vec<_> = self.repo_url(name, address).into_iter().collect();
+        let mut repos: Vec<_> = self.repo_url(name, address)?.into_iter().collect();
         if let (None, Some(date)) = (address, date) {
             // An index reaches the snapshot service some hours after it is made.
             let dates = [date, date.saturating_add(SignedDuration::from_hours(24))?];
@@ -79,20 +79,24 @@ impl<'a> Mirrors<'a> {
     }
 
     /// Returns the URL that the settings, the recipe or the machine has for a repository.
-    pub fn repo_url(&self, name: &str, address: Option<&Url>) -> Option<Url> {
-        match (self.config.mirrors.get(name), address) {
+    pub fn repo_url(&self, name: &str, address: Option<&Url>) -> Result<Option<Url>> {
+        Ok(match (self.config.mirrors.get(name), address) {
             (Some(mirror), _) => Some(mirror.clone()),
             (None, Some(address)) => Some(self.rewrite_url(address)),
             (None, None) if name == CONDA_FORGE => {
-                Some(self.conda_forge.get_or_init(|| system_mirrors::conda_channel(name)).clone())
+                if let Some(url) = self.conda_forge.get() {
+                    return Ok(Some(url.clone()));
+                }
+                let url = system_mirrors::conda_channel(name)?;
+                Some(self.conda_forge.get_or_init(|| url).clone())
             }
-            (None, None) if name == PYPI => system_mirrors::pypi(),
+            (None, None) if name == PYPI => system_mirrors::pypi()?,
             (None, None) if DEBIAN_REPOS.contains(&name) => {
                 let own = self.debian.get_or_init(system_mirrors::debian).get(name).cloned();
                 own.or_else(|| Some(self.rewrite_url(self.default_debian.get()?.get(name)?)))
             }
-            (None, None) => Some(self.rewrite_url(&system_mirrors::conda_channel(name))),
-        }
+            (None, None) => Some(self.rewrite_url(&system_mirrors::conda_channel(name)?)),
+        })
     }
 
     /// Whether only Debian's public snapshot service is left for `name`. A site that has its own copy

@@ -25,7 +25,7 @@ pub use system_mirrors::debian_codename;
 pub use urls::join;
 
 use crate::base::digest::Digest;
-use crate::base::event::{Direction, Observer, with_transfers};
+use crate::base::event::{Direction, Event, Observer, with_transfers};
 use crate::base::parallel::Semaphore;
 use crate::recipe::lock::{Package, RepoRequest};
 use crate::storage::store::Store;
@@ -127,6 +127,13 @@ impl<'a> Fetcher<'a> {
         self.downloader.cancel();
     }
 
+    /// Tells the user of the damaged files that the store has met, since their disk may be failing.
+    pub fn warn_of_damage(&self) {
+        for warning in self.store.take_warnings() {
+            self.observer.notify(Event::Warning(&warning));
+        }
+    }
+
     /// Fetches a file whose digest is not known yet into the store. Returns its digest and size.
     pub fn fetch_unlocked(&self, url: &Url) -> Result<(Digest, u64)> {
         self.write_to_store(|file| self.fetch_index(&self.mirrors.rewrite_url(url), file))
@@ -136,7 +143,7 @@ impl<'a> Fetcher<'a> {
     pub fn write_to_store(&self, write: impl FnOnce(&File) -> Result<()>) -> Result<(Digest, u64)> {
         let temporary = self.store.create_file()?;
         let (digest, size) = write_and_hash(temporary.file(), || write(temporary.file()))?;
-        temporary.commit(&self.store.blob_path(digest))?;
+        self.store.commit_blob(temporary, digest)?;
         Ok((digest, size))
     }
 

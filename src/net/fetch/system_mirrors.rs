@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use anyhow::{Context, Result};
 use rattler_conda_types::ChannelConfig;
 use serde::{Deserialize, Deserializer};
 use url::Url;
 
 use super::urls::join;
+use crate::base::diagnostic::Diagnostic;
 use crate::system::host;
 
 /// Anaconda's own channel, which is used only if a project names it.
@@ -96,8 +98,10 @@ where
 }
 
 impl Condarc {
-    fn read(path: &Path) -> Option<Self> {
-        serde_saphyr::from_slice(&std::fs::read(path).ok()?).ok()
+    fn read(path: &Path) -> Result<Self> {
+        let parsed: Option<Option<Self>> = serde_saphyr::from_str(&read_settings(path)?).ok();
+        // The parser's message is dropped, since it quotes the file, which may hold a password.
+        Ok(parsed.with_context(|| unusable(&format!("`{}`", path.display())))?.unwrap_or_default())
     }
 
     fn channel(&self, name: &str) -> Option<Url> {
@@ -121,19 +125,20 @@ impl Condarc {
 }
 
 /// Returns the URL of a conda channel, from conda's and mamba's settings or else by default.
-pub fn conda_channel(name: &str) -> Url {
+pub fn conda_channel(name: &str) -> Result<Url> {
     let channel_alias =
         host::text_variable("CONDA_CHANNEL_ALIAS").or(host::text_variable("MAMBA_CHANNEL_ALIAS"));
     let from_variables = Condarc { channel_alias, ..Condarc::default() };
-    let from_files = condarc_paths().into_iter().filter_map(|path| Condarc::read(&path));
-    let mut settings = std::iter::once(from_variables).chain(from_files);
-    if let Some(url) = settings.find_map(|condarc| condarc.channel(name)) {
-        return url;
+    let from_files = condarc_paths().into_iter().map(|path| Condarc::read(&path));
+    for condarc in std::iter::once(Ok(from_variables)).chain(from_files) {
+        if let Some(url) = condarc?.channel(name) {
+            return Ok(url);
+        }
     }
     if name == DEFAULTS {
-        return DEFAULTS_URL.parse().expect("the constant is a URL");
+        return Ok(DEFAULTS_URL.parse()?);
     }
-    join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, name)
+    Ok(join(&ChannelConfig::default_with_root_dir("/".into()).channel_alias, name))
 }
 
 /// Lists conda's and mamba's files of settings, in order of precedence.
@@ -149,7 +154,7 @@ fn condarc_paths() -> Vec<PathBuf> {
 }
 
 /// Returns the index that uv's variables, or pip's variable and files, put in place of PyPI.
-pub fn pypi() -> Option<Url> {
+pub fn pypi() -> Result<Option<Url>> {
     let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
     let paths = [
         host::path_variable("PIP_CONFIG_FILE"),
@@ -157,18 +162,50 @@ pub fn pypi() -> Option<Url> {
         host::path_variable("HOME").map(|home| home.join(".pip/pip.conf")),
         Some("/etc/pip.conf".into()),
     ];
-    let from_variables = variables.into_iter().filter_map(host::text_variable);
-    let from_files = paths.into_iter().flatten().filter_map(|path| pip_index_url(&path));
-    from_variables.chain(from_files).find_map(|url| url.parse().ok())
+    for variable in variables {
+        if let Some(index) = host::text_variable(variable) {
+            return parse_index(&index)
+                .map(Some)
+                .with_context(|| unusable(&format!("`{variable}`")));
+        }
+    }
+    for path in paths.into_iter().flatten() {
+        if let Some(index) = pip_index_url(&read_settings(&path)?) {
+            return parse_index(index)
+                .map(Some)
+                .with_context(|| unusable(&format!("`{}`", path.display())));
+        }
+    }
+    Ok(None)
 }
 
-fn pip_index_url(pip_conf: &Path) -> Option<String> {
-    let text = std::fs::read_to_string(pip_conf).ok()?;
-    let (_, url) = text
+fn pip_index_url(pip_conf: &str) -> Option<&str> {
+    let (_, url) = pip_conf
         .lines()
         .filter_map(|line| line.split_once(['=', ':']))
         .find(|(key, _)| matches!(key.trim(), "index-url" | "index_url"))?;
-    Some(url.trim().to_owned())
+    Some(url.trim()).filter(|url| !url.is_empty())
+}
+
+/// An index is a URL or a folder. uv also takes `NAME=URL`.
+fn parse_index(index: &str) -> Option<Url> {
+    let named = || index.split_once('=')?.1.parse().ok();
+    index.parse().ok().or_else(|| Url::from_file_path(index).ok()).or_else(named)
+}
+
+/// A missing file counts as empty.
+fn read_settings(path: &Path) -> Result<String> {
+    if !path.is_file() {
+        return Ok(String::new());
+    }
+    let bytes = std::fs::read(path).with_context(|| unusable(&format!("`{}`", path.display())))?;
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+}
+
+/// To go on without a setting would take packages from the public repository, which it may be there to replace.
+fn unusable(setting: &str) -> Diagnostic {
+    Diagnostic::bad_input(format!("cannot tell which mirror {setting} names"))
+        .hint("mend it, or name the repository under `[mirrors]` in imgbuild's config.toml")
 }
 
 #[cfg(test)]
@@ -187,6 +224,25 @@ mod tests {
             parse_index_targets("https://mirror.example/ubuntu/|noble|main|Ubuntu", None)
                 .is_empty()
         );
+    }
+
+    #[test]
+    fn an_index_is_a_url_a_folder_or_a_named_url() {
+        let parsed = |index| parse_index(index).map(String::from);
+        assert_eq!(parsed("lab=https://mirror.example/a").unwrap(), "https://mirror.example/a");
+        assert_eq!(parsed("/srv/simple").unwrap(), "file:///srv/simple");
+        assert_eq!(parsed("mirror.example/simple"), None);
+    }
+
+    #[test]
+    fn a_condarc_may_be_empty_or_hold_only_other_settings() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("condarc");
+        for yaml in ["", "# Nothing\n", "{}", "\u{feff}ssl_verify: no\r\nenvs_dirs:\r\n  - /a\r\n"]
+        {
+            fs_err::write(&path, yaml).unwrap();
+            assert_eq!(Condarc::read(&path).unwrap().channel("conda-forge"), None, "{yaml}");
+        }
     }
 
     #[test]

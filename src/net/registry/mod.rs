@@ -31,9 +31,10 @@ use crate::base::parallel::{lock, try_for_each_index};
 use crate::format::oci::{
     Blob, BlobRef, MAX_JSON_SIZE, MediaType, Name, check_json_size, media_type,
 };
-use crate::net::fetch::http::{self, READ_TIMEOUT};
+use crate::net::fetch::http;
 use crate::net::fetch::{Download, Fetcher, Origin};
 use crate::net::retry::{AttemptError, retry};
+use crate::net::stall;
 use auth::Session;
 use download::RemoteBlob;
 use endpoint::Endpoint;
@@ -114,7 +115,7 @@ impl<'a> Repository<'a> {
         let path = format!("manifests/{reference}");
         let media_type = HeaderValue::try_from(media_type.as_ref())?;
         retry(&self.label(), || {
-            let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
+            let reply = session.call(&path, stall::timeout()?, async |client, repository| {
                 // A digest goes in the tag's place too. Otherwise oci-client panics if the response
                 // has no `Location`, as ECR's has not.
                 let image = with_tag(repository, reference);

@@ -1,17 +1,37 @@
 //! Puts a variant's outputs together as an OCI image.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use super::{Build, Naming, StepResults};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::{Blob, Config, History, Image, RootFs, Runtime, label};
 use crate::format::tree::EPOCH;
+use crate::recipe::plan::{Action, Step};
 use crate::recipe::spec::Variant;
 
 /// Container runtimes cannot mount more blobs than this.
 const MAX_BLOBS: usize = 127;
 
 impl Build<'_> {
+    /// Refuses an image with too many blobs before it is built. A step counts as one blob, or as two if
+    /// it has kernel files. Only an output that is split by size can make the image taller than that.
+    pub(super) fn check_planned_layer_counts(&self) -> Result<()> {
+        for (locked, planned) in self.variants.iter().zip(&self.plan.images) {
+            let in_base = locked.base.as_ref().map_or(0, |base| base.image.manifest.layers.len());
+            let ids: BTreeSet<_> = planned.stack.iter().copied().collect();
+            let blobs = |step: &Step| match step.action {
+                Action::Image(_) => in_base,
+                _ if step.kernel_files.is_empty() => 1,
+                _ => 2,
+            };
+            let count = ids.into_iter().map(|id| blobs(&self.plan.steps[id])).sum();
+            check_layer_count(count, in_base)?;
+        }
+        Ok(())
+    }
+
     /// Assembles the image of the variant at position `index`.
     pub fn image(&self, index: usize, step_results: &StepResults) -> Result<Image> {
         let locked = &self.variants[index];
@@ -41,14 +61,7 @@ impl Build<'_> {
                 history.extend(std::iter::repeat_n(entry, output.blobs.len()));
             }
         }
-        ensure!(
-            blobs.len() <= MAX_BLOBS,
-            Diagnostic::failure(format!(
-                "the image has {} layers, and runtimes allow {MAX_BLOBS}",
-                blobs.len()
-            ))
-            .hint("merge some small layers into one")
-        );
+        check_layer_count(blobs.len(), base.rootfs.diff_ids.len())?;
 
         let mut runtime = runtime_config(&locked.variant, base.runtime, &self.naming)?;
         runtime.env = self
@@ -73,6 +86,17 @@ impl Build<'_> {
         let outputs = self.plan.images[index].stack.iter().map(|&id| step_results.output(id));
         outputs.map(|output| output.size() - output.for_target(target).size()).sum()
     }
+}
+
+fn check_layer_count(count: usize, in_base: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_BLOBS,
+        Diagnostic::failure(format!(
+            "the image would have {count} layers, {in_base} of them from its base, and runtimes allow {MAX_BLOBS}"
+        ))
+        .hint("merge some small layers into one")
+    );
+    Ok(())
 }
 
 /// How an image's history names the step that made a blob.

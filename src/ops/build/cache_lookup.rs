@@ -58,9 +58,15 @@ impl Build<'_> {
                     needed.extend(&step.lower_steps);
                 }
             }
+            let blobs = |id: StepId| {
+                step_results.get(id).into_iter().flat_map(|done| done.output.digests_and_sizes())
+            };
+            let missing = self.context.store.missing_blobs(needed.iter().copied().flat_map(blobs));
+            self.context.fetcher.warn_of_damage();
             let lost_before = lost.len();
             lost.extend(needed.iter().filter(|&&id| {
-                self.is_remote(id, &step_results) && !self.can_fetch(id, &step_results)
+                blobs(id).any(|(digest, size)| missing.get(&digest) == Some(&size))
+                    && !self.can_fetch(id, &step_results)
             }));
             if lost.len() == lost_before {
                 return Ok(CacheLookup { step_results, needed });
@@ -107,7 +113,7 @@ impl Build<'_> {
         if self.options.resumes { self.context.store.complete_result(key.resumed()) } else { None }
     }
 
-    /// Whether the step has a result whose files are not in the store.
+    /// Whether the step has a result whose files are not in the store, or are damaged there.
     pub(super) fn is_remote(&self, id: StepId, step_results: &StepResults) -> bool {
         step_results.get(id).is_some_and(|result| !self.context.store.has_output(&result.output))
     }

@@ -108,7 +108,9 @@ impl<'a> Build<'a> {
             variant.startup()?;
         }
         let caches = caches.into_iter().map(|address| SharedCache::new(context, address)).collect();
-        Ok(Self { context, variants, caches, options, naming, plan })
+        let build = Self { context, variants, caches, options, naming, plan };
+        build.check_planned_layer_counts()?;
+        Ok(build)
     }
 
     /// The first variant that uses `step`. Any of them has all that the step needs.

@@ -45,8 +45,10 @@ fn is_tmpfs_usable() -> bool {
 }
 
 impl Build<'_> {
-    /// Runs or fetches every step, including those that no image ships.
+    /// Runs or fetches every step, including those that no image ships. Every blob is hashed anew,
+    /// since two runs on the same damaged input would agree.
     pub fn run_every_step(&self) -> Result<StepResults> {
+        self.context.store.distrust_records();
         self.run(&(0..self.plan.steps.len()).collect())
     }
 

@@ -47,7 +47,7 @@ impl FromStr for CacheAddress {
 }
 
 enum Backend<'a> {
-    Folder(Store),
+    Folder(Box<Store>),
     Registry(Repository<'a>),
 }
 
@@ -63,7 +63,7 @@ impl<'a> SharedCache<'a> {
     pub fn new(context: &'a Context<'a>, address: CacheAddress) -> Self {
         let backend = match &address {
             CacheAddress::Folder(folder) => {
-                Backend::Folder(Store::open_read_only(folder).with_usage_journal())
+                Backend::Folder(Store::open_read_only(folder).with_usage_journal().into())
             }
             CacheAddress::Registry(name) => {
                 Backend::Registry(Repository::new(&context.fetcher, name, Access::Pull))
@@ -110,7 +110,7 @@ impl<'a> SharedCache<'a> {
     /// Adds the results that the cache does not have yet, and returns their number.
     pub fn publish(&self, results: &[(CacheKey, &Output)]) -> Result<usize> {
         let backend = match &self.address {
-            CacheAddress::Folder(folder) => Backend::Folder(Store::open(folder)?),
+            CacheAddress::Folder(folder) => Backend::Folder(Store::open(folder)?.into()),
             CacheAddress::Registry(name) => {
                 Backend::Registry(Repository::new(&self.context.fetcher, name, Access::Push))
             }
@@ -174,7 +174,9 @@ fn tag(key: CacheKey) -> String {
 }
 
 fn copy_blob(blob: &BlobRef, from: &Store, to: &Store) -> Result<()> {
-    to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?))
+    let copied = to.add_blob(blob, || Ok(fs_err::File::open(from.blob_path(blob.digest))?));
+    // If the original is to blame, its store must learn that, so that it is replaced.
+    copied.or_else(|error| from.hashed_path(blob.digest).and(Err(error)))
 }
 
 impl Build<'_> {

@@ -1,7 +1,5 @@
 //! Downloads the files that a step needs, and puts them into the step's sandbox.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 
 use super::Build;
@@ -39,17 +37,16 @@ impl Build<'_> {
     /// after an hour of compiling.
     pub(super) fn require_hosts<'s>(&self, steps: impl Iterator<Item = &'s Step>) -> Result<()> {
         let fetcher = &self.context.fetcher;
-        let mut missing = BTreeSet::new();
+        let mut wanted = Vec::new();
         for step in steps {
-            for download in self.downloads(step)? {
-                if !fetcher.store.has_blob(download.digest, download.size) {
-                    missing.insert(download.digest);
-                }
-            }
+            let downloads = self.downloads(step)?;
+            wanted.extend(downloads.iter().map(|download| (download.digest, download.size)));
         }
+        let missing = fetcher.store.missing_blobs(wanted);
+        fetcher.warn_of_damage();
         let mut needs = RequiredUrls::new();
         for variant in self.variants {
-            variant.add_required_hosts(fetcher, |digest| missing.contains(&digest), &mut needs);
+            variant.add_required_hosts(fetcher, |digest| missing.contains_key(&digest), &mut needs);
         }
         fetcher.check_reachable(&needs)
     }

@@ -7,6 +7,7 @@
 //! imgbuild             the binary that wrote it, since only the same version gives the same bytes
 //! project/             the spec, its layers and its lock
 //! sources/HEX/NAME     the `path` sources that lie outside those
+//! checksum             the digest of all the bytes before this entry
 //! blobs/HEX            packages, fetched sources, uv and the base image
 //! ```
 
@@ -28,6 +29,7 @@ use super::request::BuildRequest;
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST_NAME: &str = "bundle.json";
+const CHECKSUM_NAME: &str = "checksum";
 
 pub struct BundleRequest {
     pub build: BuildRequest,

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::{BuildDefaults, BundleManifest, FORMAT_VERSION};
+use super::{BuildDefaults, BundleManifest, CHECKSUM_NAME, FORMAT_VERSION};
 use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
 use crate::base::event::{Event, with_activity};
 use crate::format::oci::{BlobRef, MAX_JSON_SIZE};
 use crate::ops::Context;
@@ -76,6 +77,12 @@ fn extract(context: &Context<'_>, path: &Path, folder: &Path) -> Result<BundleMa
             blobs += 1;
         } else if name.starts_with("project") || name.starts_with("sources") {
             entry.unpack_in(folder)?;
+        } else if name == Path::new(CHECKSUM_NAME) {
+            let start = fs_err::File::open(path)?.take(entry.raw_header_position());
+            let (found, _) = Digest::from_reader(start)?;
+            let mut stated = Vec::new();
+            entry.take(MAX_JSON_SIZE).read_to_end(&mut stated)?;
+            ensure!(stated == found.to_string().as_bytes(), "it is damaged");
         }
     }
     ensure!(manifest["blobs"] == blobs, "it is cut short");

@@ -9,9 +9,11 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use tar::{EntryType, Header};
 
-use super::{BuildDefaults, BundleManifest, FORMAT_VERSION, MANIFEST_NAME, is_bundle};
+use super::{
+    BuildDefaults, BundleManifest, CHECKSUM_NAME, FORMAT_VERSION, MANIFEST_NAME, is_bundle,
+};
 use crate::base::diagnostic::Diagnostic;
-use crate::base::digest::Digest;
+use crate::base::digest::{Digest, Hashing};
 use crate::base::event::with_activity;
 use crate::format::tree::{EPOCH, Kind};
 use crate::ops::Context;
@@ -43,13 +45,22 @@ pub fn write(context: &Context<'_>, spec: &LockedSpec<'_>, path: &Path) -> Resul
 
     with_activity(context.observer, &format!("write {}", path.display()), || {
         let mut file = AtomicFile::beside(path, atomic_file::WRITABLE)?;
+        let written = file.path();
         let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 20, &mut file));
         tar.append_data(&mut header(manifest.len() as u64, 0o644), MANIFEST_NAME, &manifest[..])?;
         append_file(&mut tar, "imgbuild", Path::new("/proc/self/exe"), 0o755)?;
         append_file_set(&mut tar, &files)?;
-        for digest in &blobs {
+        tar.get_mut().flush()?;
+        let (checksum, _) = Digest::from_reader(fs_err::File::open(written)?)?;
+        let checksum = checksum.to_string();
+        tar.append_data(
+            &mut header(checksum.len() as u64, 0o644),
+            CHECKSUM_NAME,
+            checksum.as_bytes(),
+        )?;
+        for &digest in &blobs {
             let name = format!("blobs/{}", digest.hex());
-            append_file(&mut tar, &name, &context.store.blob_path(*digest), 0o644)?;
+            append_file(&mut tar, &name, &context.store.hashed_path(digest)?, 0o644)?;
         }
         tar.into_inner()?.flush()?;
         file.commit(path)
@@ -108,7 +119,14 @@ fn append_file_set(tar: &mut tar::Builder<impl Write>, files: &FileSet) -> Resul
                 Err(_) => tar.append_link(&mut header, name, OsStr::from_bytes(target))?,
             }
         } else {
-            tar.append_data(&mut header, name, content.open()?.take(entry.size()))?;
+            let mut content = Hashing::new(content.open()?.take(entry.size()));
+            tar.append_data(&mut header, name, &mut content)?;
+            let (digest, size) = content.digest_and_size();
+            ensure!(
+                entry.kind == Kind::File { size, digest },
+                "`{}` changed while it was read",
+                entry.path
+            );
         }
     }
     Ok(())

@@ -42,7 +42,7 @@ use crate::storage::store::Store;
 use gpu_code::GpuCodeCheck;
 
 /// The store caches reports, so raise this whenever the same files would give another report.
-const RULES_VERSION: u32 = 2;
+const RULES_VERSION: u32 = 3;
 
 /// Where an image is to run.
 #[derive(Clone, Copy)]
@@ -87,7 +87,8 @@ pub fn compiled_for(
     waivers: Vec<Waiver>,
 ) -> Result<Report> {
     let files = Files::from_step_output(store, blobs, step_name, waivers)?;
-    let findings = GpuCodeCheck::new(&files).check_just_compiled(target);
+    let mut findings = GpuCodeCheck::new(&files).check_just_compiled(target);
+    findings.extend(damaged_files::check_unreadable(&files)?);
     Report::new(Some(target), findings, &files.waivers)
 }
 
@@ -104,8 +105,10 @@ pub fn check_files(files: &Files, destination: Destination<'_>) -> Result<Report
     findings.extend(permissions::check(files));
     findings.extend(gpu_runtimes::check_triton_compiler(files));
     findings.extend(damaged_files::check(files));
+    let serves = gpu_code.supported_gpus(|target| torch_vendor::check(files, &torches, target));
+    findings.extend(damaged_files::check_unreadable(files)?);
     Ok(Report {
-        serves: gpu_code.supported_gpus(|target| torch_vendor::check(files, &torches, target)),
+        serves,
         gpu_code: gpu_code.codes_by_path(),
         ..Report::new(target, findings, &files.waivers)?
     })

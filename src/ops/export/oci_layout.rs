@@ -1,9 +1,6 @@
 //! Writes an image from the store to a folder, as an OCI layout.
 
 use std::collections::BTreeSet;
-use std::fs::Metadata;
-use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +9,7 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::format::oci::{Config, Image, Manifest, index, label, layout};
 use crate::storage::store::Store;
-use crate::system::atomic_file::{self, AtomicFile};
+use crate::system::atomic_file;
 use crate::system::host;
 
 /// Makes `folder` a layout that holds `image` alone. The old image stays valid until the index is replaced.
@@ -34,7 +31,7 @@ pub fn write_layout(store: &Store, image: &Image, folder: &Path) -> Result<()> {
     }
     for blob in &image.manifest.layers {
         let path = folder.join(layout::blob(blob.digest));
-        link_or_copy(&store.blob_path(blob.digest), &path)?;
+        store.link_or_copy(blob, &path)?;
         wanted.insert(path);
     }
     let blobs = folder.join(layout::BLOBS);
@@ -59,41 +56,28 @@ fn is_replaceable(folder: &Path) -> Result<bool> {
     if !folder.join(layout::MARKER).is_file() {
         return Ok(is_empty);
     }
-    let json = host::read_if_present(&folder.join(layout::INDEX))?;
-    Ok(match &index::parse_if_present(json.as_deref())?[..] {
+    let path = folder.join(layout::INDEX);
+    let json = host::read_if_present(&path)?;
+    let images = index::parse_if_present(json.as_deref()).with_context(|| {
+        Diagnostic::failure(format!("cannot read `{}`", path.display()))
+            .hint("delete the layout, or choose another folder with `-o`")
+    })?;
+    Ok(match &images[..] {
         [] => true,
         [only] => !is_from_other_tool(folder, index::digest(only)?),
         _ => false,
     })
 }
 
-/// An image whose manifest is missing does not count as another tool's, since nothing is lost with it.
+/// An image whose manifest or config is missing or damaged is lost already, and counts as nobody's.
 fn is_from_other_tool(folder: &Path, manifest_digest: Digest) -> bool {
-    let read = |digest| std::fs::read(folder.join(layout::blob(digest))).ok();
+    let read = |digest| {
+        let json = std::fs::read(folder.join(layout::blob(digest))).ok()?;
+        (Digest::from_content(&json) == digest).then_some(json)
+    };
     let Some(manifest) = read(manifest_digest) else { return false };
-    let config: Option<Config> = Manifest::parse(&manifest)
-        .ok()
-        .and_then(|manifest| serde_json::from_slice(&read(manifest.config.digest)?).ok());
+    let Ok(manifest) = Manifest::parse(&manifest) else { return true };
+    let Some(config) = read(manifest.config.digest) else { return false };
+    let config: Option<Config> = serde_json::from_slice(&config).ok();
     config.is_none_or(|config| !config.runtime.labels.contains_key(label::VERSION))
-}
-
-/// Blobs are read-only and never change, so the store and a layout can share one file.
-fn link_or_copy(blob: &Path, path: &Path) -> Result<()> {
-    let stored = fs_err::metadata(blob)?;
-    let present = path.metadata().ok();
-    let identity = |file: &Metadata| (file.dev(), file.ino());
-    if present.as_ref().map(identity) == Some(identity(&stored)) {
-        return Ok(());
-    }
-    // The store may have replaced a damaged blob, which an old link would keep.
-    if let Ok(link) = atomic_file::link_temporary(blob, atomic_file::parent_folder(path)) {
-        return Ok(fs_err::rename(&link, path)?);
-    }
-    if present.is_some_and(|file| file.len() == stored.len()) {
-        return Ok(());
-    }
-    let copy = AtomicFile::new(atomic_file::parent_folder(path), atomic_file::READ_ONLY)?;
-    io::copy(&mut fs_err::File::open(blob)?.file(), &mut copy.file())
-        .with_context(|| format!("cannot write `{}`", path.display()))?;
-    copy.commit(path)
 }

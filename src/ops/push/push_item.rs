@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::base::digest::Digest;
 use crate::base::event::Event;
 use crate::base::target::Target;
 use crate::format::oci::{
@@ -47,7 +46,7 @@ impl PushItem {
     /// The SIF itself, in the form in which Apptainer pushes one.
     pub fn from_sif(context: &Context<'_>, path: &Path) -> Result<Self> {
         let description = describe_sif(path)?;
-        let (digest, size) = Digest::from_reader(fs_err::File::open(path)?)?;
+        let (digest, size) = context.store.hash_file(path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let sif = BlobRef::new(media_type::SIF, digest, size);
         let config = BlobRef::from_content(media_type::SIF_CONFIG, EMPTY_JSON);

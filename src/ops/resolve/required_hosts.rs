@@ -76,7 +76,7 @@ pub fn add_for_locking(
     for (name, source) in variant.layers.iter().flat_map(Layer::sources) {
         let is_stored = matches!(
             source.value,
-            SourceAddress::Url { sha256: Some(digest), .. } if fetcher.store.blob_path(digest).exists()
+            SourceAddress::Url { sha256: Some(digest), .. } if fetcher.store.blob_size(digest).is_some()
         );
         if !is_stored {
             collector.add_source(name, &source.value);

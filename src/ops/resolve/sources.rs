@@ -223,9 +223,9 @@ impl Locker<'_> {
         }
         self.ensure_lock_may_change(&format!("the source `{name}` is not in it"))?;
         if let Some(digest) = stated
-            && let Ok(stored) = self.context.store.blob_path(digest).metadata()
+            && let Some(size) = self.context.store.blob_size(digest)
         {
-            return Ok((digest, stored.len()));
+            return Ok((digest, size));
         }
 
         let fetch = || self.context.fetcher.fetch_unlocked(url);

@@ -60,7 +60,7 @@ impl Index {
 
     /// Returns the URL from which the index is read, which may be that of a mirror.
     pub fn url(&self, fetcher: &Fetcher<'_>) -> Result<Url> {
-        match fetcher.mirrors.repo_url(&self.name, self.address.as_ref()) {
+        match fetcher.mirrors.repo_url(&self.name, self.address.as_ref())? {
             Some(url) => Ok(url),
             None if self.name == PYPI => uv::default_index(fetcher),
             None => Err(anyhow!("the index `{}` has no address", self.name)),

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
@@ -15,6 +16,7 @@ use super::Interpreter;
 use crate::base::digest::Digest;
 use crate::base::parallel::lock;
 use crate::net::fetch::{Download, Fetcher};
+use crate::net::stall;
 use crate::packages::conda;
 use crate::recipe::lock::Package;
 use crate::storage::scratch::Scratch;
@@ -49,6 +51,7 @@ pub struct Uv {
     tools: PathBuf,
     python: PathBuf,
     platform: String,
+    timeout: Duration,
 }
 
 impl Uv {
@@ -64,7 +67,12 @@ impl Uv {
             let files = PACKAGES.iter().map(|package| fetcher.store.blob_path(package.digest));
             conda::extract_all_into(files, folder)
         })?;
-        Ok(Self { tools, python: python.write_stub(work)?, platform: python.platform() })
+        Ok(Self {
+            tools,
+            python: python.write_stub(work)?,
+            platform: python.platform(),
+            timeout: stall::timeout()?,
+        })
     }
 
     /// Returns `uv pip compile`. It runs no package's code, because its Python is a stub.
@@ -76,7 +84,7 @@ impl Uv {
         command.env_clear().envs(host::variables().filter(|(name, _)| is_inherited(name)));
         command
             .env("UV_CACHE_DIR", self.tools.with_file_name("cache"))
-            .env("UV_HTTP_TIMEOUT", "180");
+            .env("UV_HTTP_TIMEOUT", self.timeout.as_secs().to_string());
         // With no git to find, uv cannot fetch a repository that some wheel names.
         command.env("PATH", &self.tools).env("UV_NO_WRAP", "1");
         command.args(["pip", "compile", "--no-build-isolation", "--no-header", "--quiet"]);

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bstr::{BString, ByteSlice};
 
 use crate::base::diagnostic::{Diagnostic, nearest};
+use crate::net::stall;
 use crate::storage::scratch::WorkFolder;
 use crate::system::host;
 
@@ -47,7 +48,11 @@ impl BareRepo {
 
     /// Runs git, and returns what it printed.
     pub fn run(&self, arguments: &[&str]) -> Result<Vec<u8>> {
-        let output = self.git(arguments).output().with_context(|| {
+        let mut git = self.git(arguments);
+        // By default git waits for ever for a server that stalls.
+        let seconds = stall::timeout()?.as_secs().to_string();
+        git.env("GIT_HTTP_LOW_SPEED_LIMIT", "1").env("GIT_HTTP_LOW_SPEED_TIME", seconds);
+        let output = git.output().with_context(|| {
             Diagnostic::failure("a git source needs git, and this machine has none")
                 .hint("install git 2.31 or later, or build from a bundle")
         })?;

@@ -13,12 +13,13 @@
 //! Nothing here is synced. A crash could leave it wrong, so nothing outlives a boot.
 
 mod files;
+mod integrity;
 mod overlay_changes;
 mod prune;
 mod unpack;
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, Metadata};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -39,8 +40,8 @@ use crate::storage::store::{Output, Store};
 use crate::system::host;
 
 const FORMAT: &str = "v1";
-/// This file in a tool's folder says how many files the folder had when it was unpacked.
-const COUNT_FILE: &str = ".files";
+/// This file in a tool's folder has the folder's [`fingerprint`] from when it was unpacked.
+const FINGERPRINT_FILE: &str = ".files";
 
 pub struct Scratch {
     root: PathBuf,
@@ -140,15 +141,13 @@ impl Scratch {
     ) -> Result<PathBuf> {
         let path = self.index_folder(identity)?.join("tools");
         // A cleaner of temporary folders may have taken some of its files.
-        let count = |folder: &Path| prune::total(folder, &|_| 1).to_string();
-        let recorded = std::fs::read_to_string(path.join(COUNT_FILE));
-        if path.exists() && !recorded.is_ok_and(|recorded| recorded == count(&path)) {
+        let recorded = std::fs::read_to_string(path.join(FINGERPRINT_FILE));
+        if path.exists() && !recorded.is_ok_and(|recorded| recorded == fingerprint(&path)) {
             remove_tree(&path)?;
         }
         self.make_once(&path, |folder| {
             unpack(folder)?;
-            fs_err::write(folder.join(COUNT_FILE), "")?;
-            Ok(fs_err::write(folder.join(COUNT_FILE), count(folder))?)
+            Ok(fs_err::write(folder.join(FINGERPRINT_FILE), fingerprint(folder))?)
         })?;
         Ok(path)
     }
@@ -181,11 +180,14 @@ impl Scratch {
         if *verified {
             return Ok(());
         }
-        let stack = BlobStack::new(store.open_blobs(&output.blobs)?)?;
+        let hashes_all = store.distrusts_records();
+        let open =
+            |blob| if hashes_all { store.open_hashed_blob(blob) } else { store.open_blob(blob) };
+        let stack = BlobStack::new(output.blobs.iter().map(open).collect::<Result<_>>()?)?;
         let whiteouts =
             if output.is_complete_image { Vec::new() } else { unpack::whiteouts(&stack) };
         // Cleaners of temporary folders delete old files one by one.
-        if path.exists() && !unpack::is_intact(&path, &stack.tree, &whiteouts) {
+        if path.exists() && !integrity::is_intact(&path, &stack.tree, &whiteouts, hashes_all) {
             remove_tree(&path)?;
         }
         self.make_once(&path, |root| unpack::unpack(root, &stack, &whiteouts, just_built))
@@ -193,6 +195,15 @@ impl Scratch {
         *verified = true;
         Ok(())
     }
+}
+
+/// Sums up the number, the sizes and the times of a tool's files.
+fn fingerprint(folder: &Path) -> String {
+    let measure = |file: &Metadata| {
+        if file.is_file() { 1 + file.len() + file.mtime().unsigned_abs() } else { 1 }
+    };
+    let total = |path: &Path| prune::total(path, &measure);
+    total(folder).saturating_sub(total(&folder.join(FINGERPRINT_FILE))).to_string()
 }
 
 /// Creates this user's folder inside a shared one, with nothing that new files would inherit.
@@ -217,4 +228,26 @@ pub fn private_folder(shared: &Path) -> Result<PathBuf> {
     set_meta(&path, Meta::new(0o700))?;
     // Files keep their group when they are made, so each active group has a folder of its own.
     Ok(path.join(format!("group-{}", gid.as_raw())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tool_is_unpacked_again_only_if_its_files_have_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let scratch = Scratch::open(folder.path()).unwrap();
+        let tool = |content: &str| {
+            let unpack = |folder: &Path| {
+                fs_err::create_dir(folder)?;
+                Ok(fs_err::write(folder.join("tool"), content)?)
+            };
+            scratch.tool_folder(Digest::from_content(""), unpack).unwrap().join("tool")
+        };
+        let path = tool("first");
+        assert_eq!(fs_err::read_to_string(tool("second")).unwrap(), "first");
+        fs_err::write(path, "").unwrap();
+        assert_eq!(fs_err::read_to_string(tool("third")).unwrap(), "third");
+    }
 }

@@ -4,7 +4,6 @@
 //! take this one route. There are no hard links, no extended attributes and no devices.
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,12 +11,12 @@ use std::path::Path;
 use anyhow::Result;
 use bstr::BString;
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use super::files::{make_folder, make_whiteout, path_in, set_meta, set_time};
 use crate::base::image_path::split;
 use crate::format::blob::{BlobStack, FILES_PER_TASK, Reader};
-use crate::format::tree::{Kind, Meta, Node, Tree};
+use crate::format::tree::{Kind, Meta, Node};
 
 /// Returns the paths that `stack` deletes from the lower folders beneath it.
 pub fn whiteouts(stack: &BlobStack) -> Vec<BString> {
@@ -100,51 +99,4 @@ fn is_plain_file(file: &Path) -> bool {
     let no_buffer: &mut [u8] = &mut [];
     file.symlink_metadata().is_ok_and(|metadata| metadata.is_file() && metadata.nlink() == 1)
         && rustix::fs::llistxattr(file, no_buffer).is_ok_and(|length| length == 0)
-}
-
-/// Whether every path is still there, and every file has its size and time.
-///
-/// A path in a folder that only root can enter cannot be checked, and counts as intact.
-pub fn is_intact(root: &Path, tree: &Tree, whiteouts: &[BString]) -> bool {
-    is_folder_intact(root, &tree.root)
-        && whiteouts.iter().all(|path| match path_in(root, path).symlink_metadata() {
-            Ok(_) => true,
-            Err(error) => is_permission_denied(&error),
-        })
-}
-
-fn is_folder_intact(on_disk: &Path, folder: &Node) -> bool {
-    let subfolders: Vec<_> =
-        folder.children.iter().filter(|(_, node)| node.is_directory()).collect();
-    are_files_intact(on_disk, folder).unwrap_or_else(|error| is_permission_denied(&error))
-        && subfolders
-            .into_par_iter()
-            .all(|(name, node)| is_folder_intact(&path_in(on_disk, name), node))
-}
-
-fn are_files_intact(on_disk: &Path, folder: &Node) -> io::Result<bool> {
-    // Looking names up from an open folder costs half as much as looking up whole paths.
-    let opened = rustix::fs::open(on_disk, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    for (name, node) in folder.children.iter() {
-        let stat = || rustix::fs::statat(&opened, name.as_slice(), AtFlags::SYMLINK_NOFOLLOW);
-        match node.kind {
-            Kind::File { size, .. } => {
-                let found = stat()?;
-                if found.st_size.cast_unsigned() != size
-                    || found.st_mtime != i64::from(node.meta.mtime)
-                {
-                    return Ok(false);
-                }
-            }
-            Kind::Symlink(_) | Kind::Fifo => {
-                stat()?;
-            }
-            _ => {}
-        }
-    }
-    Ok(true)
-}
-
-fn is_permission_denied(error: &io::Error) -> bool {
-    error.kind() == ErrorKind::PermissionDenied
 }

@@ -9,14 +9,14 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Store;
+use super::{Store, checksum};
 use crate::base::digest::{Digest, Hashing};
 use crate::base::parallel::lock;
 use crate::format::blob::{self, BlobStack, Index, IndexedBlob, Storage, Writer};
 use crate::format::oci::{Blob, BlobRef, MediaType};
 
 /// An index of another version, or one that fails its checksum, is ignored, and made again.
-const INDEX_VERSION: u32 = 2;
+const INDEX_VERSION: u32 = 3;
 const BUFFER_SIZE: usize = 1 << 20;
 
 impl Store {
@@ -33,7 +33,7 @@ impl Store {
         })?;
         let descriptor = BlobRef::new(MediaType::ImageLayerGzip, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
-        staged.commit(&self.blob_path(index.blob))?;
+        self.commit_blob(staged, index.blob)?;
         self.save_index(&blob, index)?;
         Ok(blob)
     }
@@ -57,12 +57,14 @@ impl Store {
             "the blob {} does not match its digest and size",
             wanted.digest
         );
-        staged.commit(&self.blob_path(digest))
+        self.commit_blob(staged, digest)
     }
 
     /// Opens a stored blob. The first time, it is indexed, or repacked if another tool wrote it.
     pub fn open_blob(&self, blob: &Blob) -> Result<Arc<IndexedBlob>> {
-        self.open_blob_from(blob, || fs_err::File::open(self.blob_path(blob.descriptor.digest)))
+        self.open_blob_from(blob, || {
+            Ok(fs_err::File::open(self.hashed_path(blob.descriptor.digest)?)?)
+        })
     }
 
     /// Opens a blob that may still be downloading. The reader that `open` returns must not end before
@@ -70,7 +72,7 @@ impl Store {
     pub fn open_blob_from<R: Read + Seek>(
         &self,
         blob: &Blob,
-        open: impl FnOnce() -> io::Result<R>,
+        open: impl FnOnce() -> Result<R>,
     ) -> Result<Arc<IndexedBlob>> {
         let digest = blob.descriptor.digest;
         if let Some(indexed) = lock(&self.blob_cache).get(&digest) {
@@ -176,7 +178,7 @@ impl Store {
     fn index_or_repack<R: Read + Seek>(
         &self,
         blob: &Blob,
-        open: impl FnOnce() -> io::Result<R>,
+        open: impl FnOnce() -> Result<R>,
     ) -> Result<Arc<IndexedBlob>> {
         let BlobRef { digest, size, .. } = blob.descriptor;
         // A buffer smaller than a member lets most bytes go straight to their place.
@@ -197,7 +199,7 @@ impl Store {
             "its tar is {diff_id}, and its image says {}",
             blob.diff_id
         );
-        staged.commit(&self.blob_path(index.blob))?;
+        self.commit_blob(staged, index.blob)?;
         self.save_index(blob, index)
     }
 
@@ -219,17 +221,9 @@ impl Store {
 
 /// Encodes `value`, and appends the digest of that encoding.
 fn encode_with_checksum(value: &impl Serialize) -> Result<Vec<u8>> {
-    let mut bytes = postcard::to_stdvec(value)?;
-    bytes.extend(Digest::from_content(&bytes).bytes());
-    Ok(bytes)
+    Ok(checksum::append(postcard::to_stdvec(value)?))
 }
 
 fn read_checksummed(path: &Path) -> Option<Vec<u8>> {
-    std::fs::read(path).ok().filter(|bytes| has_valid_checksum(bytes))
-}
-
-pub(super) fn has_valid_checksum(bytes: &[u8]) -> bool {
-    bytes
-        .split_last_chunk()
-        .is_some_and(|(value, checksum)| Digest::from_content(value).bytes() == checksum)
+    std::fs::read(path).ok().filter(|bytes| checksum::strip(bytes).is_some())
 }

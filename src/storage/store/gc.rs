@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -51,8 +52,18 @@ impl Store {
         for folder in FOLDERS {
             for name in atomic_file::list_finished(&self.root.join(folder))? {
                 let path = self.root.join(folder).join(&name);
-                // Another command may have moved it since.
-                let Ok(metadata) = path.metadata() else { continue };
+                let metadata = match fs_err::metadata(&path) {
+                    // Another command may have moved it since.
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
+                        ) =>
+                    {
+                        continue;
+                    }
+                    metadata => metadata?,
+                };
                 let name = name.to_string_lossy();
                 let written = metadata.modified()?;
                 let digest = name.parse().unwrap_or_else(|_| Digest::from_content(&*name));

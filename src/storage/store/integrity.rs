@@ -1,9 +1,10 @@
 //! Finds the store's damaged files. Removing one is enough: what is missing is made again.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
+use serde::de::IgnoredAny;
 
-use super::{Output, Store, StoredFile, blobs};
+use super::{Store, StoredFile, checksum, notes, step_results};
 use crate::base::digest::Digest;
 use crate::system::host;
 
@@ -34,16 +35,21 @@ impl Store {
     }
 
     fn find_damage(&self, item: &StoredFile) -> Result<Option<&'static str>> {
-        let read = || fs_err::read(&item.path);
+        // fs_err would hide the number of an error.
+        let read = || std::fs::read(&item.path);
         let (is_intact, damage) = match item.folder {
             "blobs" => (
-                fs_err::File::open(&item.path)
-                    .and_then(|file| Digest::from_reader(file.file()))
+                std::fs::File::open(&item.path)
+                    .and_then(Digest::from_reader)
                     .map(|(digest, _)| digest == item.digest),
                 "its content does not match its name",
             ),
             "indexes" => (
-                read().map(|bytes| blobs::has_valid_checksum(&bytes)),
+                read().map(|bytes| checksum::strip(&bytes).is_some()),
+                "its checksum is wrong or missing",
+            ),
+            "notes" => (
+                read().map(|bytes| notes::parse::<IgnoredAny>(&bytes).is_some()),
                 "its checksum is wrong or missing",
             ),
             "results" => (read().map(|json| self.is_valid_result(&json)), "it is no step's result"),
@@ -53,12 +59,12 @@ impl Store {
             Ok(is_intact) => Ok((!is_intact).then_some(damage)),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
             Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(Some("it cannot be read")),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(error).context(format!("cannot read `{}`", item.path.display())),
         }
     }
 
     fn is_valid_result(&self, json: &[u8]) -> bool {
-        let Ok(output) = serde_json::from_slice::<Output>(json) else { return false };
+        let Some(output) = step_results::parse(json) else { return false };
         output.blobs.iter().all(|blob| {
             self.indexed_diff_id(blob.descriptor.digest)
                 .is_none_or(|diff_id| diff_id == blob.diff_id)

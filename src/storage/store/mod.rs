@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! v1/blobs/HEX      downloads and image blobs, by SHA-256
+//! v1/verified/HEX   a blob -> its inode, size and times when it last matched its digest; may be lost
 //! v1/results/HEX    a step's key -> the blobs of its output
 //! v1/indexes/HEX    a blob -> its entries and members, or what `check` found in it; can be remade
 //! v1/notes/HEX      what earlier runs did; may be lost
@@ -14,14 +15,19 @@
 //! Correctness rests on write, sync, rename. Locks only save work: cluster file systems may lack them.
 
 mod blobs;
+mod checksum;
 mod file_locks;
 mod gc;
 mod group_sharing;
+mod hash_records;
 mod integrity;
+mod linked_blobs;
+mod notes;
 mod partial_downloads;
 mod step_logs;
 mod step_results;
 mod usage_journal;
+mod verified_blobs;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -29,8 +35,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 pub use gc::{GcLimits, StoredFile};
 pub use step_results::Output;
@@ -40,16 +44,20 @@ use crate::base::digest::Digest;
 use crate::format::blob::{BlobStack, IndexedBlob};
 use crate::system::atomic_file::{self, AtomicFile};
 use group_sharing::Group;
+use hash_records::Verdicts;
 use usage_journal::Journal;
 
 const FORMAT: &str = "v1";
 /// The folders that hold stored files.
-pub const FOLDERS: [&str; 7] = ["blobs", "indexes", "locks", "logs", "notes", "partial", "results"];
+pub const FOLDERS: [&str; 8] =
+    ["blobs", "indexes", "locks", "logs", "notes", "partial", "results", hash_records::FOLDER];
 
 pub struct Store {
     root: PathBuf,
     group: Group,
     journal: Option<Journal>,
+    is_read_only: bool,
+    verdicts: Verdicts,
     blob_cache: Mutex<BTreeMap<Digest, Arc<IndexedBlob>>>,
     /// Only one blob is hashed at a time.
     hashing_lock: Mutex<()>,
@@ -59,13 +67,17 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let store = Self::open_read_only(folder);
+        let store = Self { is_read_only: false, ..Self::open_read_only(folder) };
         let folders = FOLDERS.map(|name| store.root.join(name));
         for folder in [&store.root].into_iter().chain(&folders) {
-            store.group.make_folder(folder).with_context(|| {
-                Diagnostic::failure("cannot open the store")
-                    .hint("set `IMGBUILD_STORE` to a folder that you can write to")
-            })?;
+            let made = store.group.make_folder(folder);
+            // An earlier release's store lacks this folder, and may be one that cannot be written.
+            if !folder.ends_with(hash_records::FOLDER) {
+                made.with_context(|| {
+                    Diagnostic::failure("cannot open the store")
+                        .hint("set `IMGBUILD_STORE` to a folder that you can write to")
+                })?;
+            }
         }
         atomic_file::remove_stale_temp_files(&store.root.join("partial"))?;
         crate::system::cachedir_tag::create_in(&store.root)?;
@@ -81,11 +93,16 @@ impl Store {
     }
 
     /// Opens a store without creating anything. It may be another user's, or not exist at all.
+    ///
+    /// Its [`Self::has_blob`] compares only sizes, since every rank of a job would repeat a hash that
+    /// it cannot record. Blobs are still checked as they are read.
     pub fn open_read_only(folder: &Path) -> Self {
         Self {
             root: folder.join(FORMAT),
             group: Group::from_folder(folder),
             journal: None,
+            is_read_only: true,
+            verdicts: Verdicts::default(),
             blob_cache: Mutex::default(),
             hashing_lock: Mutex::default(),
             tallest_stack: Mutex::default(),
@@ -105,12 +122,9 @@ impl Store {
         self.root.join(folder).join(digest.hex())
     }
 
+    /// Where a blob belongs. To read one that was not just fetched, use [`Self::hashed_path`].
     pub fn blob_path(&self, digest: Digest) -> PathBuf {
         self.path("blobs", digest)
-    }
-
-    pub fn has_blob(&self, digest: Digest, size: u64) -> bool {
-        self.blob_path(digest).metadata().is_ok_and(|file| file.len() == size)
     }
 
     /// Reads a blob into memory, if it is here and matches its digest.
@@ -123,7 +137,7 @@ impl Store {
     pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
         let digest = Digest::from_content(bytes);
         if self.read_small_blob(digest).is_none() {
-            self.file_with_content(bytes)?.commit(&self.blob_path(digest))?;
+            self.commit_blob(self.file_with_content(bytes)?, digest)?;
         }
         Ok(digest)
     }
@@ -133,21 +147,6 @@ impl Store {
         let file = AtomicFile::new(&self.root.join("partial"), atomic_file::READ_ONLY)?;
         self.group.share(file.file(), atomic_file::READ_ONLY);
         Ok(file)
-    }
-
-    /// Reads what an earlier run noted under `key`. A note that cannot be read counts as missing.
-    pub fn note<T: DeserializeOwned>(&self, key: &impl Serialize) -> Option<T> {
-        let json = std::fs::read(self.path("notes", Digest::from_value(key))).ok()?;
-        serde_json::from_slice(&json).ok()
-    }
-
-    pub fn set_note(&self, key: &impl Serialize, note: &impl Serialize) -> Result<()> {
-        let path = self.path("notes", Digest::from_value(key));
-        let json = serde_json::to_vec(note)?;
-        if std::fs::read(&path).is_ok_and(|old| old == json) {
-            return Ok(());
-        }
-        self.file_with_content(&json)?.commit(&path)
     }
 
     fn file_with_content(&self, content: &[u8]) -> Result<AtomicFile> {

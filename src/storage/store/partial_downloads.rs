@@ -30,6 +30,8 @@ impl Store {
         let mut permissions = file.metadata()?.permissions();
         permissions.set_readonly(true);
         file.set_permissions(permissions).ok();
-        Ok(atomic_file::sync_folder(atomic_file::parent_folder(&blob))?)
+        atomic_file::sync_folder(atomic_file::parent_folder(&blob))?;
+        self.record_intact(&blob, &file.metadata()?, digest);
+        Ok(())
     }
 }

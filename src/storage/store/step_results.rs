@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::Store;
 use crate::base::digest::Digest;
 use crate::base::target::{Fit, GpuCode, Target};
 use crate::format::oci::Blob;
 use crate::recipe::plan::CacheKey;
+
+/// The key under which a stored result has the digest of its other keys. Earlier releases ignore it.
+const CHECKSUM: &str = "checksum";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
@@ -67,6 +71,10 @@ impl Output {
         self.blobs.push(blob);
     }
 
+    pub fn digests_and_sizes(&self) -> impl Iterator<Item = (Digest, u64)> {
+        self.blobs.iter().map(|blob| (blob.descriptor.digest, blob.descriptor.size))
+    }
+
     pub fn size(&self) -> u64 {
         self.blobs.iter().map(|blob| blob.descriptor.size).sum()
     }
@@ -76,11 +84,11 @@ impl Store {
     /// The output stored for `key`. Its blobs need not be here: a key is made of digests alone, so a
     /// step that only others were built on never has to be fetched.
     pub fn result(&self, key: CacheKey) -> Option<Output> {
-        serde_json::from_slice(&std::fs::read(self.path("results", key.0)).ok()?).ok()
+        parse(&std::fs::read(self.path("results", key.0)).ok()?)
     }
 
     pub fn has_output(&self, output: &Output) -> bool {
-        output.blobs.iter().all(|blob| self.has_blob(blob.descriptor.digest, blob.descriptor.size))
+        self.missing_blobs(output.digests_and_sizes()).is_empty()
     }
 
     /// The output stored for `key`, if all of its blobs are here too.
@@ -92,7 +100,9 @@ impl Store {
     /// builders who race on a script that is not deterministic go on from the same bytes.
     pub fn set_result(&self, key: CacheKey, output: &Output) -> Result<Output> {
         let path = self.path("results", key.0);
-        let json = serde_json::to_vec(output)?;
+        let mut keys = serde_json::to_value(output)?;
+        keys[CHECKSUM] = Digest::from_value(&keys).to_string().into();
+        let json = serde_json::to_vec(&keys)?;
         self.file_with_content(&json)?.commit_unless_present(&path)?;
         if let Some(first) =
             self.result(key).filter(|first| first == output || self.has_output(first))
@@ -102,4 +112,14 @@ impl Store {
         self.file_with_content(&json)?.commit(&path)?;
         self.result(key).context("the store lost a result as it was written")
     }
+}
+
+/// Returns `None` for a result that is damaged. An earlier release's result has no checksum.
+pub(super) fn parse(json: &[u8]) -> Option<Output> {
+    let mut keys: Map<String, Value> = serde_json::from_slice(json).ok()?;
+    let checksum = keys.shift_remove(CHECKSUM);
+    if checksum.is_some_and(|checksum| checksum != Digest::from_value(&keys).to_string()) {
+        return None;
+    }
+    serde_json::from_value(keys.into()).ok()
 }

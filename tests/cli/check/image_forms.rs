@@ -51,10 +51,11 @@ fn an_edit_costs_no_new_scan_of_the_other_layers() {
     let before = project.findings("app");
     project.write("specs/app.toml", project.read("specs/app.toml") + "\nbuild.run = 'touch /new'");
     project.imgbuild("make app --no-check").succeeds();
-    // The start of the base's blob is zeroed, so a scan would find it damaged.
-    project.sh("blob=store/v1/blobs/$(imgbuild inspect app --json | grep -m2 -o 'sha256:[0-9a-f]*' | tail -1 | cut -c8-)
-        chmod u+w $blob; dd if=/dev/zero of=$blob bs=100k count=1 conv=notrunc; rm -r scratch").succeeds();
+    // Each scan writes a file, and only the script and the finish step have new blobs.
+    let scans = || project.sh("stat -c '%n %i %z' store/v1/indexes/*").succeeds();
+    let earlier = scans();
     assert_eq!(project.findings("app"), before);
+    assert_eq!(scans().lines().filter(|scan| !earlier.contains(scan)).count(), 2);
 }
 
 #[test]

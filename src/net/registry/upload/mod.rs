@@ -16,8 +16,8 @@ use crate::base::digest::Digest;
 use crate::base::event::{Direction, Event, with_transfers};
 use crate::base::parallel::try_for_each_index;
 use crate::format::oci::BlobRef;
-use crate::net::fetch::http::READ_TIMEOUT;
 use crate::net::retry::retry;
+use crate::net::stall;
 use resumable::{CHUNK_SIZE, ResumableUpload, too_large_error, upload_timeout};
 
 const MAX_CONNECTIONS: usize = 4;
@@ -55,6 +55,7 @@ impl Repository<'_> {
         with_transfers(self.fetcher.observer, Direction::Upload, missing.len(), bytes, || {
             try_for_each_index(missing.len(), MAX_CONNECTIONS, |index| {
                 let blob = missing[index];
+                self.fetcher.store.ensure_hashed(&blob.path, blob.digest)?;
                 self.upload_one(&session, blob)
                     .with_context(|| format!("cannot send the blob {}", blob.digest))
             })
@@ -86,7 +87,7 @@ impl Repository<'_> {
         let digest = digest.to_string();
         let path = format!("blobs/{digest}");
         retry(&self.label(), || {
-            let reply = session.call(&path, READ_TIMEOUT, async |client, repository| {
+            let reply = session.call(&path, stall::timeout()?, async |client, repository| {
                 client.blob_exists(repository, &digest).await
             })?;
             // If the refusal matters, the upload meets it too, and with an explanation.

@@ -13,7 +13,7 @@ use url::Url;
 use super::Upload;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
-use crate::net::fetch::http::{self, READ_TIMEOUT};
+use crate::net::fetch::http;
 use crate::net::registry::Repository;
 use crate::net::registry::auth::Session;
 use crate::net::registry::error_response::ErrorResponse;
@@ -23,6 +23,8 @@ use crate::net::retry::{AttemptError, Backoff};
 pub const CHUNK_SIZE: u64 = 64 << 20;
 /// This is below nginx's default limit on the size of a request.
 const MIN_CHUNK_SIZE: u64 = 512 << 10;
+/// A registry may move a blob to its final place before it answers.
+const RESPONSE_TIMEOUT: Duration = Duration::from_mins(1);
 /// A slower request times out.
 const MIN_BYTES_PER_SECOND: u64 = 50_000;
 
@@ -208,7 +210,7 @@ impl<'a> ResumableUpload<'a> {
 /// Returns how long a request that sends `length` bytes at `offset` may take. The offset counts
 /// because the last request waits while the registry hashes the whole blob.
 pub fn upload_timeout(offset: u64, length: u64) -> Duration {
-    READ_TIMEOUT + Duration::from_secs((length + offset / 200) / MIN_BYTES_PER_SECOND)
+    RESPONSE_TIMEOUT + Duration::from_secs((length + offset / 200) / MIN_BYTES_PER_SECOND)
 }
 
 pub fn too_large_error(message: String) -> Diagnostic {
