@@ -16,7 +16,9 @@ pub enum Event<'a> {
     TransferAdvanced {
         bytes: u64,
     },
-    TransferEnded,
+    TransferEnded {
+        ok: bool,
+    },
     Started {
         label: &'a str,
     },
@@ -61,10 +63,10 @@ pub fn with_transfers<T>(
     direction: Direction,
     files: usize,
     bytes: u64,
-    work: impl FnOnce() -> T,
-) -> T {
+    work: impl FnOnce() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
     observer.notify(Event::TransferQueued { direction, files, bytes });
     let result = work();
-    observer.notify(Event::TransferEnded);
+    observer.notify(Event::TransferEnded { ok: result.is_ok() });
     result
 }

@@ -30,6 +30,7 @@ struct Transfers {
     bar: ProgressBar,
     files: usize,
     pending: usize,
+    has_failed: bool,
     last_report: Instant,
 }
 
@@ -78,8 +79,10 @@ impl Progress {
             bar: self.bar("{spinner} {prefix} [{bar:30}] {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}"),
             files: 0,
             pending: 0,
+            has_failed: false,
             last_report: Instant::now(),
         });
+        transfers.has_failed |= matches!(event, Event::TransferEnded { ok: false });
         let bar = &transfers.bar;
         match event {
             Event::TransferQueued { direction, files, bytes } => {
@@ -108,7 +111,7 @@ impl Progress {
             _ if transfers.pending > 1 => transfers.pending -= 1,
             _ => {
                 bar.finish_and_clear();
-                if bar.position() > MIN_REPORTED_BYTES {
+                if !transfers.has_failed && bar.position() > MIN_REPORTED_BYTES {
                     self.note(&format!(
                         "{}ed {} for {}",
                         bar.prefix(),
@@ -129,7 +132,7 @@ impl Observer for Progress {
             Event::Warning(warning) => self.warn(warning),
             Event::TransferQueued { .. }
             | Event::TransferAdvanced { .. }
-            | Event::TransferEnded => {
+            | Event::TransferEnded { .. } => {
                 self.transfer(event);
             }
             Event::Started { label } if self.is_live => {

@@ -43,8 +43,8 @@ impl BaseImage {
                 *path = written.locate(&path).path().into();
             }
             let source = match pin {
-                Pin::None => Source::open(fetcher, &reference, None)?,
-                Pin::Locked(root) => Source::open(fetcher, &reference, Some(root))?,
+                Pin::None => Source::open_from_recipe(fetcher, &reference, None)?,
+                Pin::Locked(root) => Source::open_from_recipe(fetcher, &reference, Some(root))?,
                 Pin::Stored(root) => Source::in_store(fetcher.store, root),
             };
             let image = source.select_image(&Selector::exactly(target))?;
@@ -67,7 +67,8 @@ impl BaseImage {
     pub fn import(&self, fetcher: &Fetcher<'_>) -> Result<Output> {
         let output = self.output();
         if !fetcher.store.has_output(&output) {
-            Source::open(fetcher, &self.reference, Some(self.root))?.import(&output.blobs)?;
+            Source::open_from_recipe(fetcher, &self.reference, Some(self.root))?
+                .import(&output.blobs)?;
         }
         Ok(output)
     }

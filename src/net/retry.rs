@@ -14,6 +14,8 @@ const MAX_ATTEMPTS_FOR_LARGE_TRANSFER: u32 = 9;
 const LARGE_TRANSFER: u64 = 100 << 20;
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 const MAX_DELAY: Duration = Duration::from_mins(1);
+/// The longest that the delays between all attempts can be together.
+pub const MAX_TOTAL_DELAY: Duration = MAX_DELAY.saturating_mul(MAX_ATTEMPTS - 1);
 
 /// Why one attempt failed. The `?` operator makes any other error a fatal one.
 pub enum AttemptError {
@@ -70,8 +72,13 @@ impl Backoff {
             MAX_ATTEMPTS
         };
         if self.failures >= max_attempts {
+            let message = format!("{label} failed {max_attempts} times");
+            // An error that names its own remedy is no fault of the network.
+            if error.downcast_ref::<Diagnostic>().is_some_and(|cause| !cause.hints.is_empty()) {
+                return Err(error.context(message));
+            }
             return Err(error.context(
-                Diagnostic::failure(format!("{label} failed {max_attempts} times")).hint(
+                Diagnostic::failure(message).hint(
                     "check the network and `https_proxy`, or name a mirror under `[mirrors]`",
                 ),
             ));

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::harness::registry::Registry;
+use crate::harness::server::{Server, response};
 use crate::harness::{Project, Run};
 
 /// `alice:hunter2` in base64.
@@ -72,6 +73,7 @@ fn the_login_of_every_tool_is_found() {
     push().fails(1, "log in with");
     for (file, key) in [
         (".docker/config.json", format!("https://{}/v1/", registry.address)),
+        (".singularity/docker-config.json", registry.address.clone()),
         (".apptainer/docker-config.json", registry.address.clone()),
         (".config/containers/auth.json", registry.address.clone()),
         ("run/containers/auth.json", format!("{}/team", registry.address)),
@@ -118,4 +120,43 @@ fn the_helper_for_a_registry_wins_and_its_words_are_never_repeated() {
             .fails(1, "helper")
             .contains("hunter2")
     );
+}
+
+#[test]
+fn apptainers_variables_go_only_to_the_registry_on_the_command_line() {
+    let registry = Registry::start();
+    let asking = || {
+        registry.behind(|request, forward| match request.header("authorization") {
+            _ if request.path.starts_with("/token") => response(200, &[], br#"{"token": "t"}"#),
+            Some(_) => forward(),
+            None => {
+                let realm =
+                    format!(r#"Bearer realm="http://{}/token""#, request.header("host").unwrap());
+                response(401, &[("WWW-Authenticate", &realm)], b"")
+            }
+        })
+    };
+    let has_password = |server: &Server| {
+        let password = format!("Basic {RIGHT}");
+        server.requests().iter().any(|request| request.header("authorization") == Some(&password))
+    };
+    let project = Project::new();
+    let run = |arguments: &str| {
+        isolated(&project, arguments)
+            .env("APPTAINER_DOCKER_USERNAME", "alice")
+            .env("SINGULARITY_DOCKER_PASSWORD", "hunter2")
+            .succeeds();
+    };
+    let [named, base, cache, mirror, source] = [(); 5].map(|()| asking());
+    run(&format!("push oci:base docker://{}/base", named.address()));
+    project.write("specs/app.toml", format!("base = 'docker://{}/base'", base.address()));
+    run(&format!("make app --cache docker://{}/cache --cache-write", cache.address()));
+    run(&format!("push docker://{}/base docker://{}/copy", source.address(), named.address()));
+    project.configure(&format!("mirrors.'{}' = '{}'", named.address(), mirror.url));
+    run(&format!("pull docker://{}/base", named.address()));
+
+    assert!(has_password(&named));
+    for other in [base, cache, mirror, source] {
+        assert!(!other.requests().is_empty() && !has_password(&other));
+    }
 }

@@ -64,8 +64,20 @@ impl Artifact {
 }
 
 impl<'a> Source<'a> {
-    /// With a `pinned` digest, a registry is asked only for what the store lacks.
+    /// Opens an image that the command line names.
     pub fn open(
+        fetcher: &'a Fetcher<'a>,
+        reference: &Reference,
+        pinned: Option<Digest>,
+    ) -> Result<Self> {
+        if let Reference::Docker(name) | Reference::Oras(name) = reference {
+            fetcher.set_named_registry(name);
+        }
+        Self::open_from_recipe(fetcher, reference, pinned)
+    }
+
+    /// With a `pinned` digest, a registry is asked only for what the store lacks.
+    pub fn open_from_recipe(
         fetcher: &'a Fetcher<'a>,
         reference: &Reference,
         pinned: Option<Digest>,

@@ -3,14 +3,15 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result};
 use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{AsHeaderName, CONTENT_RANGE, RETRY_AFTER};
+use reqwest::header::{AsHeaderName, CONTENT_RANGE};
 use reqwest::{Certificate, StatusCode};
 use url::Url;
 
 use super::urls::is_loopback;
 use crate::base::diagnostic::Diagnostic;
+use crate::net::busy::Busy;
 use crate::net::retry::AttemptError;
 use crate::net::stall;
 
@@ -53,18 +54,13 @@ pub fn send(request: RequestBuilder) -> Result<Response, AttemptError> {
     if !is_transient(response.status()) {
         return Ok(response);
     }
-    let seconds = header(&response, RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
-    Err(transient_status_error(response.status(), seconds.map(Duration::from_secs)))
+    Err(Busy::from_response(response).into())
 }
 
 /// Whether the same request may get a better status later.
 pub fn is_transient(status: StatusCode) -> bool {
     status.is_server_error()
         || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS)
-}
-
-pub fn transient_status_error(status: StatusCode, retry_after: Option<Duration>) -> AttemptError {
-    AttemptError::Transient { error: anyhow!("the server answered {status}"), retry_after }
 }
 
 /// Classifies a request that got no response. Only an untrusted certificate is fatal.

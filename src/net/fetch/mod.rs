@@ -12,6 +12,7 @@ pub(super) mod urls;
 
 use std::fs::File;
 use std::io::Seek;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -92,6 +93,8 @@ pub struct Fetcher<'a> {
     pub mirrors: Mirrors<'a>,
     pub store: &'a Store,
     pub observer: &'a dyn Observer,
+    /// The registry of the image that the command line names.
+    pub(super) named_registry: OnceLock<String>,
     downloader: Downloader<'a>,
     connections: Semaphore,
 }
@@ -108,6 +111,7 @@ impl<'a> Fetcher<'a> {
             mirrors: Mirrors::new(config),
             store,
             observer,
+            named_registry: OnceLock::new(),
             downloader: Downloader::new(observer, offline),
             connections: Semaphore::new(MAX_CONNECTIONS),
         }

@@ -2,25 +2,26 @@
 //!
 //! Credentials are looked up only when a registry asks for them, and a rejected token is replaced.
 
-use std::io::Read;
+use std::io::{Cursor, Read};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use oci_client::token_cache::{RegistryToken, RegistryTokenType};
-use reqwest::blocking::{Client, Response};
-use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
-use url::Url;
+use reqwest::blocking::{Body, Client, Response};
+use reqwest::header::{CONTENT_TYPE, HeaderValue};
+use url::{Url, form_urlencoded};
 
 use super::Access;
 use super::blocking_client::BlockingClient;
+use super::challenge::{Challenge, check_realm};
 use super::credentials::{self, Credentials};
 use super::endpoint::Endpoint;
 use super::error_response::ErrorResponse;
 use super::login::Login;
 use crate::base::parallel::lock;
 use crate::net::fetch::http;
-use crate::net::fetch::urls::is_loopback;
 use crate::net::retry::AttemptError;
 
 /// Half of the shortest lifetime that the protocol allows a token.
@@ -35,6 +36,8 @@ pub struct Session {
     oci: Mutex<Option<Arc<BlockingClient>>>,
     /// This client sends the requests that oci-client cannot.
     pub http: Client,
+    /// The size of chunk that the registry took after it had refused a larger one.
+    pub max_chunk_size: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -46,46 +49,23 @@ struct State {
     login: Option<Login>,
 }
 
-/// How a registry wants its clients to log in.
-enum Challenge {
-    Basic,
-    Bearer { realm: Option<Url>, service: Option<String> },
-}
-
-impl Challenge {
-    fn from_response(response: &Response) -> Option<Self> {
-        let headers = response.headers().get_all(WWW_AUTHENTICATE);
-        let mut challenges = headers
-            .iter()
-            .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
-            .flatten();
-        challenges.find_map(|challenge| {
-            let parameter = |name: &str| {
-                let mut parameters = challenge.params.iter();
-                let (_, value) = parameters.find(|(key, _)| key.eq_ignore_ascii_case(name))?;
-                Some(value.to_unescaped())
-            };
-            match challenge.scheme.to_lowercase().as_str() {
-                "basic" => Some(Self::Basic),
-                "bearer" => Some(Self::Bearer {
-                    realm: parameter("realm").and_then(|realm| realm.parse().ok()),
-                    service: parameter("service"),
-                }),
-                _ => None,
-            }
-        })
-    }
-}
-
 impl Session {
     pub fn open(mut endpoint: Endpoint, access: Access) -> Result<Self> {
         let http = endpoint.http_client()?;
+        let response = endpoint.ping(&http)?;
         let state = State {
-            challenge: Challenge::from_response(&endpoint.ping(&http)?),
+            challenge: Challenge::from_response(&response, &endpoint.root),
             credentials: endpoint.mirror.as_ref().and_then(Credentials::from_url),
             login: None,
         };
-        Ok(Self { endpoint, access, oci: Mutex::default(), http, state: Mutex::new(state) })
+        Ok(Self {
+            endpoint,
+            access,
+            oci: Mutex::default(),
+            http,
+            max_chunk_size: u64::MAX.into(),
+            state: Mutex::new(state),
+        })
     }
 
     pub fn oci(&self) -> Result<Arc<BlockingClient>> {
@@ -105,9 +85,7 @@ impl Session {
     /// replaced it already.
     pub fn handle_unauthorized(&self, response: &Response, rejected: Option<&Login>) {
         let mut state = lock(&self.state);
-        if self.is_registry(response.url())
-            && let Some(challenge) = Challenge::from_response(response)
-        {
+        if let Some(challenge) = Challenge::from_response(response, &self.endpoint.root) {
             state.challenge = Some(challenge);
         }
         state.login.take_if(|login| rejected.is_some_and(|rejected| rejected.time == login.time));
@@ -116,15 +94,27 @@ impl Session {
     /// Logs in if that is due. Returns `None` if the registry is to be used anonymously.
     pub fn login(&self) -> Result<Option<Login>, AttemptError> {
         let state = &mut *lock(&self.state);
-        let Some(challenge) = &state.challenge else { return Ok(None) };
-        if state.login.as_ref().is_some_and(|login| login.time.elapsed() < RENEW_AFTER) {
-            return Ok(state.login.clone());
+        if state.login.as_ref().is_none_or(|login| login.time.elapsed() >= RENEW_AFTER) {
+            state.login = self.new_login(state, None)?;
         }
+        Ok(state.login.clone())
+    }
+
+    /// Returns a login that may also read the repository `source`. No other request uses it, since a
+    /// token service may refuse the wider scope.
+    pub fn login_to_mount(&self, source: &str) -> Result<Option<Login>, AttemptError> {
+        self.new_login(&mut lock(&self.state), Some(source))
+    }
+
+    fn new_login(
+        &self,
+        state: &mut State,
+        source: Option<&str>,
+    ) -> Result<Option<Login>, AttemptError> {
+        let Some(challenge) = &state.challenge else { return Ok(None) };
         let credentials = match &mut state.credentials {
             Some(credentials) => credentials,
-            unknown => {
-                unknown.insert(credentials::find(&self.endpoint.host, &self.endpoint.repository)?)
-            }
+            unknown => unknown.insert(credentials::find(&self.endpoint)?),
         };
         let time = Instant::now();
         let token = match (challenge, &*credentials) {
@@ -135,14 +125,13 @@ impl Session {
             (Challenge::Bearer { realm, service }, credentials) => {
                 let realm = realm.as_ref().context("the registry names no token service")?;
                 check_realm(realm, &self.endpoint.root)?;
-                let token = self.request_token(realm, service.as_deref(), credentials)?;
+                let token = self.request_token(realm, service.as_deref(), credentials, source)?;
                 // oci-client would panic on a token that does not fit in a header.
                 HeaderValue::try_from(token.token())?;
                 RegistryTokenType::Bearer(token)
             }
         };
-        state.login = Some(Login { token, time });
-        Ok(state.login.clone())
+        Ok(Some(Login { token, time }))
     }
 
     /// This does not use oci-client, which knows no refresh tokens, and sees no challenge
@@ -152,10 +141,16 @@ impl Session {
         realm: &Url,
         service: Option<&str>,
         credentials: &Credentials,
+        source: Option<&str>,
     ) -> Result<RegistryToken, AttemptError> {
         let actions = if self.access == Access::Push { "pull,push" } else { "pull" };
-        let scope = format!("repository:{}:{actions}", self.endpoint.repository);
-        let mut fields = vec![("scope", scope.as_str())];
+        let mut scopes = vec![format!("repository:{}:{actions}", self.endpoint.repository)];
+        scopes.extend(source.map(|source| format!("repository:{source}:pull")));
+        // A query repeats the field, and OAuth's form has all scopes in one.
+        if matches!(credentials, Credentials::RefreshToken(_)) {
+            scopes = vec![scopes.join(" ")];
+        }
+        let mut fields: Vec<_> = scopes.iter().map(|scope| ("scope", scope.as_str())).collect();
         fields.extend(service.map(|service| ("service", service)));
         let request = match credentials {
             Credentials::Anonymous => self.http.get(realm.clone()).query(&fields),
@@ -168,7 +163,14 @@ impl Session {
                     ("client_id", "imgbuild"),
                     ("refresh_token", token),
                 ]);
-                self.http.post(realm.clone()).form(&fields)
+                let form =
+                    form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+                let length = form.len() as u64;
+                // A body that is a stream is sent only once, so no redirect takes the token elsewhere.
+                self.http
+                    .post(realm.clone())
+                    .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+                    .body(Body::sized(Cursor::new(form), length))
             }
         };
         let response = http::send(request)?;
@@ -178,29 +180,5 @@ impl Session {
         // The parser's message could quote a token.
         serde_json::from_reader(response.take(MAX_TOKEN_RESPONSE_SIZE))
             .map_err(|_| anyhow!("the token service's answer is damaged").into())
-    }
-}
-
-/// Refuses a token service on plain HTTP for a registry on HTTPS, which oci-client does not.
-fn check_realm(realm: &Url, registry: &Url) -> Result<()> {
-    ensure!(
-        realm.scheme() == "https" || registry.scheme() != "https" || is_loopback(registry),
-        "its token service is not on HTTPS, so credentials cannot be sent there"
-    );
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_registry_on_https_needs_a_token_service_on_https() {
-        let is_allowed = |realm: &str, registry: &str| {
-            check_realm(&realm.parse().unwrap(), &registry.parse().unwrap()).is_ok()
-        };
-        assert!(is_allowed("https://auth.example", "https://registry.example"));
-        assert!(is_allowed("http://auth.example", "http://registry.example"));
-        assert!(!is_allowed("http://auth.example", "https://registry.example"));
     }
 }

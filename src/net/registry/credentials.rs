@@ -1,6 +1,7 @@
-//! Finds the user's credentials for a registry: in Podman's, Apptainer's and Docker's files and
-//! their helpers, and then in Apptainer's variables.
+//! Finds the user's credentials for a registry: in Podman's, Apptainer's, Singularity's and Docker's
+//! files and their helpers, and then in Apptainer's variables.
 
+use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -8,8 +9,10 @@ use docker_credential::{CredentialRetrievalError, DockerCredential, get_credenti
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::endpoint::Endpoint;
 use crate::base::diagnostic::Diagnostic;
-use crate::format::oci::DOCKER_HUB;
+use crate::format::oci::{DOCKER_HUB, Name};
+use crate::net::fetch::Fetcher;
 use crate::system::host;
 
 /// This type has no `Debug`, so that it cannot be printed.
@@ -27,15 +30,31 @@ impl Credentials {
     }
 }
 
-pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
+impl Fetcher<'_> {
+    /// Says that the command line names this image. Apptainer's variables hold the login of one
+    /// registry and do not say which, so only the registry of the first such image gets them.
+    pub fn set_named_registry(&self, image: &Name) {
+        self.named_registry.get_or_init(|| image.registry.clone());
+    }
+}
+
+pub fn find(endpoint: &Endpoint) -> Result<Credentials> {
+    let Endpoint { host: registry, repository, .. } = endpoint;
     for path in auth_files() {
-        // A file that cannot be read is another user's, as after `su`.
-        let Ok(json) = std::fs::read(&path) else { continue };
+        let content = match fs_err::read(&path) {
+            Ok(content) => content,
+            // A file that is closed to us is another user's, as after `su`.
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | PermissionDenied) => {
+                continue;
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let json = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
         if json.trim_ascii().is_empty() {
             continue;
         }
-        let server = server_key(&json, registry, repository);
-        let problem = match get_credential_from_reader(json.as_slice(), &server) {
+        let server = server_key(json, registry, repository);
+        let problem = match get_credential_from_reader(json, &server) {
             Ok(DockerCredential::UsernamePassword(user, password)) => {
                 return Ok(Credentials::Password(user, password));
             }
@@ -65,10 +84,11 @@ pub fn find(registry: &str, repository: &str) -> Result<Credentials> {
         );
     }
     // The variables name no registry, so they come after any login for this one.
-    Ok(match (apptainer_variable("USERNAME"), apptainer_variable("PASSWORD")) {
-        (Some(user), Some(password)) => Credentials::Password(user, password),
-        _ => Credentials::Anonymous,
-    })
+    Ok(from_variables().filter(|_| endpoint.is_named).unwrap_or(Credentials::Anonymous))
+}
+
+pub fn from_variables() -> Option<Credentials> {
+    Some(Credentials::Password(apptainer_variable("USERNAME")?, apptainer_variable("PASSWORD")?))
 }
 
 fn apptainer_variable(name: &str) -> Option<String> {
@@ -85,6 +105,7 @@ fn auth_files() -> impl Iterator<Item = PathBuf> {
         Some(format!("/run/containers/{}/auth.json", rustix::process::getuid().as_raw()).into()),
         inside(host::user_folder("XDG_CONFIG_HOME", ".config"), "containers/auth.json"),
         inside(host::user_folder("APPTAINER_CONFIGDIR", ".apptainer"), "docker-config.json"),
+        inside(host::user_folder("SINGULARITY_CONFIGDIR", ".singularity"), "docker-config.json"),
         inside(host::user_folder("DOCKER_CONFIG", ".docker"), "config.json"),
     ]
     .into_iter()

@@ -10,10 +10,9 @@ use url::Url;
 use super::Access;
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::{DOCKER_HUB, Name};
-use crate::net::fetch::http;
 use crate::net::fetch::urls::{host_and_port, is_loopback, without_credentials};
+use crate::net::fetch::{Fetcher, http};
 use crate::net::retry::{AttemptError, retry};
-use crate::system::config::Config;
 use crate::system::host;
 
 /// A repository in a registry, or in the registry's mirror.
@@ -25,13 +24,16 @@ pub struct Endpoint {
     pub repository: String,
     /// The mirror's URL as it was configured, which may hold credentials.
     pub mirror: Option<Url>,
+    /// Whether the server is the registry of the image that the command line names.
+    pub is_named: bool,
     /// The contents of the PEM files with the server's private CAs.
     pub ca_bundles: Vec<Vec<u8>>,
     may_use_plain_http: bool,
 }
 
 impl Endpoint {
-    pub fn new(config: &Config, name: &Name, access: Access) -> Result<Self> {
+    pub fn new(fetcher: &Fetcher<'_>, name: &Name, access: Access) -> Result<Self> {
+        let config = fetcher.config;
         let mirror = match access {
             Access::Pull => config.mirrors.get(&name.registry),
             Access::Push => None,
@@ -57,6 +59,7 @@ impl Endpoint {
             root,
             repository: repository.trim_start_matches('/').into(),
             mirror: mirror.cloned(),
+            is_named: mirror.is_none() && fetcher.named_registry.get() == Some(&name.registry),
             ca_bundles: ca_files.iter().map(|path| read_ca_bundle(path)).collect::<Result<_>>()?,
             // A mirror's URL states its scheme.
             may_use_plain_http: allows_plain_http && mirror.is_none(),
@@ -77,7 +80,12 @@ impl Endpoint {
         let ping = |root: &Url| Ok((root.clone(), http::send(client.get(root.join("/v2/")?))?));
         let (root, response) = retry(host_and_port(&self.root), || match ping(&self.root) {
             // An untrusted certificate is a fatal error, so it never leads to plain HTTP.
-            Err(AttemptError::Transient { .. }) if self.may_use_plain_http => ping(&plain_root),
+            // Nor does the answer of a busy server.
+            Err(AttemptError::Transient { error, .. })
+                if self.may_use_plain_http && error.is::<reqwest::Error>() =>
+            {
+                ping(&plain_root)
+            }
             Err(AttemptError::Transient { error, .. })
                 if format!("{error:#}").contains("corrupt message") =>
             {

@@ -1,49 +1,72 @@
 //! What a registry says when it will not do something.
 
+use std::fmt;
 use std::io::Read;
 
 use oci_client::errors::{OciEnvelope, OciErrorCode};
 use reqwest::StatusCode;
 use reqwest::blocking::Response;
 
+use super::credentials;
 use crate::base::diagnostic::Diagnostic;
+use crate::net::error_body::{reason, reasons};
 use crate::net::retry::AttemptError;
-
-const MAX_BODY_SIZE: u64 = 64 << 10;
 
 pub struct ErrorResponse {
     pub status: StatusCode,
-    messages: Vec<String>,
+    /// One line for each error that the registry has listed.
+    pub reasons: Vec<String>,
 }
 
 impl ErrorResponse {
     pub fn new(status: StatusCode, body: impl Read) -> Self {
-        // This is more lenient than `OciEnvelope`, because some registries give no error code.
-        let body: serde_json::Value =
-            serde_json::from_reader(body.take(MAX_BODY_SIZE)).unwrap_or_default();
-        let errors = body["errors"].as_array().map(Vec::as_slice).unwrap_or_default();
-        let messages = errors.iter().filter_map(|error| error["message"].as_str());
-        Self { status, messages: messages.map(String::from).collect() }
+        Self { status, reasons: reasons(body) }
     }
 
     pub fn from_response(response: Response) -> Self {
         Self::new(response.status(), response)
     }
 
-    pub fn from_envelope(status: StatusCode, envelope: OciEnvelope) -> Self {
-        Self { status, messages: envelope.errors.into_iter().map(|error| error.message).collect() }
+    pub fn from_envelope(status: StatusCode, envelope: &OciEnvelope) -> Self {
+        let reasons = envelope.errors.iter().map(|error| reason(&error.message, &error.detail));
+        Self { status, reasons: reasons.collect() }
+    }
+
+    /// The protocol has no code for this. Harbor answers 412, ECR 400, GitLab 401 and Docker Hub
+    /// 403, but all use one of two words.
+    pub fn is_about_immutable_tag(&self) -> bool {
+        let mut words = self.reasons.iter().flat_map(|reason| reason.split([' ', '.', ',', ':']));
+        words.any(|word| matches!(word.to_lowercase().as_str(), "immutable" | "immutability"))
+    }
+
+    pub fn is_about_access(&self) -> bool {
+        matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
     }
 
     pub fn into_diagnostic(self) -> Diagnostic {
-        let lines: Vec<_> =
-            self.messages.iter().map(|message| message.replace(char::is_control, " ")).collect();
         let error = Diagnostic::failure(format!("the registry answered {}", self.status))
-            .quote(&lines.join("\n"));
-        match self.status {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => error
-                .hint("check the repository's name, and log in with `docker login`, `podman login` or `apptainer registry login`"),
-            _ => error,
+            .quote(&self.reasons.join("\n"));
+        if self.is_about_immutable_tag() {
+            return error.hint(
+                "the tag is immutable, so push all variants at once to a new tag, or exempt this tag in the registry's settings",
+            );
         }
+        if !self.is_about_access() {
+            return error;
+        }
+        let error = error.hint("check the repository's name, and log in with `docker login`, `podman login` or `apptainer registry login`");
+        if credentials::from_variables().is_none() {
+            return error;
+        }
+        error.hint("`APPTAINER_DOCKER_PASSWORD` goes only to the registry of the image on the command line")
+    }
+}
+
+/// A warning has no room for a quote, so this gives the status and the reasons on one line.
+impl fmt::Display for ErrorResponse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the registry answered {}", self.status)?;
+        self.reasons.iter().try_for_each(|reason| write!(f, ": {reason}"))
     }
 }
 

@@ -1,17 +1,22 @@
 //! Pulls from and pushes to one repository of an OCI registry.
 //!
-//! oci-client looks for blobs, sends small blobs, and puts manifests. Its other calls cannot keep what
-//! `tests/cli/registry_faults` asks of them, so those requests are made here. The async runtime never
-//! leaves this folder.
+//! oci-client looks for blobs, mounts them, sends small blobs, and puts manifests. Its other calls cannot
+//! keep what `tests/cli/registry_faults` asks of them, so those requests are made here. The async runtime
+//! never leaves this folder.
 
 mod auth;
 mod blocking_client;
+mod challenge;
 mod credentials;
 mod download;
 mod endpoint;
 mod error_response;
+mod lists;
 mod login;
+mod mount;
+mod put_manifest;
 mod referrers;
+mod referrers_tag;
 mod requests;
 mod upload;
 
@@ -19,22 +24,18 @@ use std::io::Read;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail, ensure};
-use oci_client::Reference;
-use oci_client::errors::OciDistributionError;
 use reqwest::StatusCode;
-use reqwest::header::{ACCEPT, HeaderValue};
+use reqwest::header::ACCEPT;
 
 pub use upload::Upload;
 
 use crate::base::digest::Digest;
+use crate::base::event::Event;
 use crate::base::parallel::{lock, try_for_each_index};
-use crate::format::oci::{
-    Blob, BlobRef, MAX_JSON_SIZE, MediaType, Name, check_json_size, media_type,
-};
+use crate::format::oci::{Blob, BlobRef, MAX_JSON_SIZE, Name, check_json_size, media_type};
 use crate::net::fetch::http;
 use crate::net::fetch::{Download, Fetcher, Origin};
 use crate::net::retry::{AttemptError, retry};
-use crate::net::stall;
 use auth::Session;
 use download::RemoteBlob;
 use endpoint::Endpoint;
@@ -66,7 +67,7 @@ impl<'a> Repository<'a> {
             return Ok(session.clone());
         }
         ensure!(!self.fetcher.is_offline(), http::offline_error());
-        let endpoint = Endpoint::new(self.fetcher.config, &self.name, self.access)?;
+        let endpoint = Endpoint::new(self.fetcher, &self.name, self.access)?;
         Ok(slot.insert(Arc::new(Session::open(endpoint, self.access)?)).clone())
     }
 
@@ -86,7 +87,7 @@ impl<'a> Repository<'a> {
     fn get_json(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let session = self.session()?;
         let url = session.endpoint.url(path);
-        retry(&self.label(), || {
+        self.retry(|| {
             let response = session.send(&url, |client, url| {
                 Ok(client.get(url).header(ACCEPT, media_type::accepted_manifests()))
             })?;
@@ -109,33 +110,17 @@ impl<'a> Repository<'a> {
         Ok(blob)
     }
 
-    /// Stores the exact bytes of a manifest or index under a tag or its digest.
-    pub fn put_manifest(&self, reference: &str, media_type: &MediaType, json: &[u8]) -> Result<()> {
-        let session = self.session()?;
-        let path = format!("manifests/{reference}");
-        let media_type = HeaderValue::try_from(media_type.as_ref())?;
-        retry(&self.label(), || {
-            let reply = session.call(&path, stall::timeout()?, async |client, repository| {
-                // A digest goes in the tag's place too. Otherwise oci-client panics if the response
-                // has no `Location`, as ECR's has not.
-                let image = with_tag(repository, reference);
-                match client.push_manifest_raw(&image, json.to_vec(), media_type.clone()).await {
-                    // The violation is a success with another status than 201.
-                    Ok(_) | Err(OciDistributionError::SpecViolationError(_)) => Ok(()),
-                    Err(error) => Err(error),
-                }
-            })?;
-            Ok(reply?)
-        })
-    }
-
     /// Brings a blob into the store.
     pub fn fetch(&self, blob: &BlobRef) -> Result<()> {
+        self.remember_blobs([(blob.digest, blob.size)])?;
         if self.is_stored(blob) { Ok(()) } else { self.fetcher.fetch_all(&[self.download(blob)?]) }
     }
 
     /// Brings an image's blobs into the store, and indexes them so that their files can be read.
     pub fn fetch_and_index(&self, blobs: &[Blob]) -> Result<()> {
+        self.remember_blobs(
+            blobs.iter().map(|blob| (blob.descriptor.digest, blob.descriptor.size)),
+        )?;
         if blobs.iter().all(|blob| self.is_stored(&blob.descriptor)) {
             return try_for_each_index(blobs.len(), rayon::current_num_threads(), |index| {
                 self.fetcher.store.open_blob(&blobs[index]).map(drop)
@@ -162,6 +147,21 @@ impl<'a> Repository<'a> {
         })
     }
 
+    /// Repeats a request that fails, and tells the user when the registry asks for a wait.
+    fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T> {
+        let label = self.label();
+        retry(&label, || {
+            attempt().inspect_err(|error| {
+                if let AttemptError::Transient { error, retry_after: Some(wait) } = error
+                    && !wait.is_zero()
+                {
+                    let note = format!("Waiting for {label}: {error}");
+                    self.fetcher.observer.notify(Event::Note(&note));
+                }
+            })
+        })
+    }
+
     /// Names the repository in messages.
     fn label(&self) -> String {
         format!("{}/{}", self.name.registry, self.name.repository)
@@ -173,8 +173,4 @@ fn read_json(body: impl Read) -> Result<Vec<u8>, AttemptError> {
     body.take(MAX_JSON_SIZE + 1).read_to_end(&mut json).map_err(http::body_error)?;
     check_json_size(json.len() as u64)?;
     Ok(json)
-}
-
-fn with_tag(repository: &Reference, tag: &str) -> Reference {
-    Reference::with_tag(repository.registry().into(), repository.repository().into(), tag.into())
 }

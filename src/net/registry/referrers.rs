@@ -1,29 +1,69 @@
 //! Attaches signatures and bills of materials to a manifest, and finds its signatures.
-//!
-//! A registry without the referrers API keeps the list in an index, tagged with the subject's digest.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reqwest::header::CONTENT_TYPE;
 
-use super::Repository;
 use super::error_response::ErrorResponse;
+use super::requests::Reply;
+use super::{Repository, referrers_tag};
 use crate::base::digest::Digest;
-use crate::format::oci::{BlobRef, EMPTY_JSON, Manifest, MediaType, index, manifest, to_json};
-use crate::format::signature::{BUNDLE_TYPE, PublicKey};
-use crate::net::retry::retry;
+use crate::base::event::Event;
+use crate::format::oci::{
+    BlobRef, Descriptor, EMPTY_JSON, Manifest, MediaType, index, manifest, to_json,
+};
+use crate::format::sbom;
+use crate::format::signature::{ANNOTATIONS, BUNDLE_TYPE, PublicKey};
 
 /// How many referrers are read at most, since whoever can push can attach any number.
 const MAX_REFERRERS: usize = 200;
+/// GitLab takes only the media types that it knows, and knows SPDX by this older name.
+const OLD_SBOM_TYPE: &str = "text/spdx+json";
 
 impl Repository<'_> {
-    /// Pushes `content` as an artifact that refers to the manifest `subject`.
+    /// Pushes a bill of materials and a signature's bundle as artifacts that refer to `subject`.
+    ///
+    /// The image holds its bill of materials too, so a registry that refuses it causes only a warning.
     pub fn attach(
+        &self,
+        subject: &BlobRef,
+        sbom: Option<&[u8]>,
+        bundle: Option<&[u8]>,
+    ) -> Result<()> {
+        let warn = |refusal: ErrorResponse| {
+            let warning =
+                format!("the bill of materials is only inside the image, because {refusal}");
+            self.fetcher.observer.notify(Event::Warning(&warning));
+        };
+        let mut unlisted = Vec::new();
+        if let Some(sbom) = sbom {
+            let mut reply = self.put_artifact(subject, sbom::MEDIA_TYPE, sbom, &[])?;
+            if reply.is_err() {
+                reply = self.put_artifact(subject, OLD_SBOM_TYPE, sbom, &[])?;
+            }
+            unlisted.extend(reply.map_err(warn).ok().flatten());
+        }
+        let Some(bundle) = bundle else {
+            self.add_to_referrers_tag(subject.digest, unlisted)?.unwrap_or_else(warn);
+            return Ok(());
+        };
+        let reply = match self.put_artifact(subject, BUNDLE_TYPE, bundle, &ANNOTATIONS)? {
+            Ok(entry) => {
+                unlisted.extend(entry);
+                self.add_to_referrers_tag(subject.digest, unlisted)?
+            }
+            Err(refusal) => Err(refusal),
+        };
+        reply.map_err(ErrorResponse::into_diagnostic).context("cannot attach the signature")
+    }
+
+    /// Returns the artifact's entry for the referrers' tag, unless the registry lists it by itself.
+    fn put_artifact(
         &self,
         subject: &BlobRef,
         media_type: &str,
         content: &[u8],
         annotations: &[(&str, &str)],
-    ) -> Result<()> {
+    ) -> Result<Reply<Option<Descriptor>>> {
         self.upload_bytes(EMPTY_JSON)?;
         self.upload_bytes(content)?;
         let config = BlobRef::from_content(MediaType::EmptyJSON, EMPTY_JSON);
@@ -35,30 +75,25 @@ impl Repository<'_> {
             .set_subject(Some(subject.to_descriptor()))
             .set_annotations(Some(annotations.collect()));
         let json = to_json(&manifest)?;
-        let referrer = BlobRef::from_content(MediaType::ImageManifest, &json);
-        if self.put_referrer(referrer.digest, &json)? {
-            return Ok(());
+        let digest = Digest::from_content(&json);
+        match self.put_referrer(digest, &json)? {
+            Ok(true) => return Ok(Ok(None)),
+            Ok(false) => {}
+            Err(refusal) => return Ok(Err(refusal)),
         }
-
-        let mut entry = referrer.to_descriptor();
-        entry
-            .set_artifact_type(manifest.artifact_type().clone())
-            .set_annotations(manifest.annotations().clone());
-        let tag = fallback_tag(subject.digest);
-        let mut entries = index::parse_if_present(self.manifest(&tag)?.as_deref())?;
-        if entries.iter().all(|other| other.digest() != entry.digest()) {
-            entries.push(entry);
-            self.put_manifest(&tag, &MediaType::ImageIndex, &index::to_json(entries)?)?;
+        let entry = referrers_tag::entry(&json)?;
+        if media_type != BUNDLE_TYPE {
+            return Ok(Ok(Some(entry)));
         }
-        Ok(())
+        Ok(self.tag_signature(subject.digest, &json)?.map(|()| Some(entry)))
     }
 
     /// Pushes a manifest that has a subject. Returns whether the registry lists it as a referrer by
     /// itself, which it says in a header that oci-client does not pass on.
-    fn put_referrer(&self, digest: Digest, json: &[u8]) -> Result<bool> {
+    fn put_referrer(&self, digest: Digest, json: &[u8]) -> Result<Reply<bool>> {
         let session = self.session()?;
         let url = session.endpoint.url(&format!("manifests/{digest}"));
-        retry(&self.label(), || {
+        self.retry(|| {
             let response = session.send(&url, |client, url| {
                 Ok(client
                     .put(url)
@@ -66,9 +101,9 @@ impl Repository<'_> {
                     .body(json.to_vec()))
             })?;
             if !response.status().is_success() {
-                return Err(ErrorResponse::from_response(response).into());
+                return Ok(Err(ErrorResponse::from_response(response)));
             }
-            Ok(response.headers().contains_key("oci-subject"))
+            Ok(Ok(response.headers().contains_key("oci-subject")))
         })
     }
 
@@ -89,20 +124,34 @@ impl Repository<'_> {
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Digest>> {
-        let from_tag =
-            || index::parse_if_present(self.manifest(&fallback_tag(subject))?.as_deref());
-        let listed = self.get_json(&format!("referrers/{subject}")).ok().flatten();
-        let entries = match listed.and_then(|json| index::parse(&json).ok()) {
+        let entries = match self.listed_referrers(subject) {
             // A registry that has gained the API may still have earlier referrers under the tag.
-            Some(entries) if entries.is_empty() => from_tag().unwrap_or_default(),
-            Some(entries) => entries,
-            // Registries refuse the API in many ways.
-            None => from_tag()?,
+            Ok(entries) if entries.is_empty() => self.read_referrers_tag(subject)?,
+            Ok(entries) => entries,
+            // Some registries that lack the API fail at it. A failure must not pass for "unsigned".
+            Err(error) => {
+                let entries = self.read_referrers_tag(subject)?;
+                if entries.is_empty() {
+                    return Err(error);
+                }
+                entries
+            }
         };
         entries.iter().map(index::digest).collect()
     }
-}
 
-fn fallback_tag(subject: Digest) -> String {
-    format!("sha256-{}", subject.hex())
+    /// Asks the referrers API. A registry without it refuses in many ways, or sends a web page.
+    fn listed_referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
+        let pages = match self.pages(&format!("referrers/{subject}"))? {
+            Ok(pages) => pages,
+            Err(refusal) if refusal.is_about_access() => {
+                return Err(refusal.into_diagnostic().into());
+            }
+            Err(_) => return Ok(Vec::new()),
+        };
+        if matches!(pages.as_slice(), [page] if !page.trim_ascii_start().starts_with(b"{")) {
+            return Ok(Vec::new());
+        }
+        Ok(pages.iter().map(|page| index::parse(page)).collect::<Result<Vec<_>>>()?.concat())
+    }
 }

@@ -16,6 +16,7 @@ use url::Url;
 use super::Access;
 use super::auth::Session;
 use super::error_response::{ErrorResponse, implied_status};
+use crate::net::busy::Busy;
 use crate::net::fetch::http;
 use crate::net::retry::AttemptError;
 
@@ -43,13 +44,17 @@ impl Session {
                 Err(timed_out) => return Err(AttemptError::transient(timed_out)),
             };
             match error_response.status {
+                _ if error_response.is_about_immutable_tag() => return Ok(Err(error_response)),
                 StatusCode::UNAUTHORIZED if is_retry => return Err(error_response.into()),
                 StatusCode::UNAUTHORIZED => {
                     self.handle_unauthorized(&self.provoke_challenge(path)?, login.as_ref());
                     is_retry = true;
                 }
                 status if http::is_transient(status) => {
-                    return Err(http::transient_status_error(status, self.retry_after(path)));
+                    // Only another request shows how long to wait, and which limit was met.
+                    self.head(path)?;
+                    let reasons = error_response.reasons;
+                    return Err(Busy { status, reasons, retry_after: None, limit: None }.into());
                 }
                 _ => return Ok(Err(error_response)),
             }
@@ -73,11 +78,11 @@ impl Session {
                 builder = login.authorize(builder);
             }
             let response = http::send(builder)?;
-            if response.status() != StatusCode::UNAUTHORIZED || !self.is_registry(response.url()) {
+            if response.status() != StatusCode::UNAUTHORIZED
+                || is_retry
+                || !self.is_registry(response.url())
+            {
                 return Ok(response);
-            }
-            if is_retry {
-                return Err(ErrorResponse::from_response(response).into());
             }
             self.handle_unauthorized(&response, login.as_ref());
             is_retry = true;
@@ -93,14 +98,6 @@ impl Session {
                 self.http.post(self.endpoint.url("blobs/uploads/")).header(CONTENT_LENGTH, 0)
             }
         })
-    }
-
-    /// Asks a busy registry how long to wait.
-    fn retry_after(&self, path: &str) -> Option<Duration> {
-        match self.head(path) {
-            Err(AttemptError::Transient { retry_after, .. }) => retry_after,
-            _ => None,
-        }
     }
 
     /// Extracts the registry's answer from an error, without the URL, which may be a signed one.
@@ -119,7 +116,7 @@ impl Session {
                         _ => StatusCode::BAD_REQUEST,
                     },
                 };
-                Ok(ErrorResponse::from_envelope(status, envelope))
+                Ok(ErrorResponse::from_envelope(status, &envelope))
             }
             OciDistributionError::ServerError { code, message, .. } => {
                 Ok(ErrorResponse::new(StatusCode::from_u16(code)?, message.as_bytes()))
@@ -135,7 +132,7 @@ impl Session {
         }
     }
 
-    fn head(&self, path: &str) -> Result<Response, AttemptError> {
+    pub fn head(&self, path: &str) -> Result<Response, AttemptError> {
         self.send(&self.endpoint.url(path), |client, url| Ok(client.head(url)))
     }
 }

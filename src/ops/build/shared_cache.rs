@@ -20,7 +20,8 @@ use crate::ops::Context;
 use crate::recipe::plan::{Action, CacheKey, StepId};
 use crate::storage::store::{Output, Store};
 
-const RESULT_TYPE: &str = "application/vnd.imgbuild.result.v1+json";
+/// ORAS's type for any config, since GitLab refuses a type that it does not know. Readers ignore it.
+const RESULT_TYPE: &str = "application/vnd.unknown.config.v1+json";
 
 #[derive(Clone)]
 pub enum CacheAddress {
@@ -162,7 +163,11 @@ impl Backend<'_> {
                 repository.upload(&uploads)?;
                 let json =
                     to_json(&manifest::new(&config, blobs.iter().map(BlobRef::to_descriptor)))?;
-                repository.put_manifest(&tag(key), &MediaType::ImageManifest, &json)?;
+                let written = repository.put_manifest(&tag(key), &MediaType::ImageManifest, &json);
+                // If tags are immutable, a colleague who has just added this step wins.
+                if written.is_err() && !matches!(self.result(key), Ok(Some(_))) {
+                    return written;
+                }
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! `push`: publishes images in a registry, as OCI images or as SIFs.
 
+mod claims;
 mod publish;
 mod push_item;
 mod variant_index;
@@ -45,6 +46,7 @@ pub fn push(global: &GlobalContext<'_>, request: &PushRequest) -> Result<PushRes
     let key = request.key.as_deref().map(signing_key::read_private).transpose()?;
     global.with_store(RuntimeLimits::default(), |context| {
         let (name, payload) = destination(request, context.config)?;
+        context.fetcher.set_named_registry(&name);
         let items = load_all(context, request, payload)?;
         let update = match request.image {
             NameOrLocation::Name(_) if request.targets.is_empty() => IndexUpdate::Replace,

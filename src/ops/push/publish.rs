@@ -3,13 +3,14 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::claims::{claim_tag, variant_tag};
 use super::push_item::PushItem;
+use super::variant_index::VariantIndex;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
-use crate::format::oci::{BlobRef, Name, index, is_tag, label};
-use crate::format::sbom;
-use crate::format::signature::{self, PrivateKey};
+use crate::format::oci::{BlobRef, Name, is_tag};
+use crate::format::signature::PrivateKey;
 use crate::net::registry::{Access, Repository};
 use crate::ops::Context;
 
@@ -42,71 +43,77 @@ pub fn publish(
     update: IndexUpdate,
 ) -> Result<PushResult> {
     let tag = name.tag_or_latest();
-    let variant_tag = |item: &PushItem| match &item.target {
-        Some(target) => format!("{tag}-{}", target.slug()),
+    let tag_of = |item: &PushItem| match &item.target {
+        Some(target) => variant_tag(tag, target),
+        None => tag.into(),
+    };
+    let longest_tag = |item: &PushItem| match &item.target {
+        Some(target) => claim_tag(tag, target),
         None => tag.into(),
     };
     ensure!(
-        name.digest.is_none() && items.iter().all(|item| is_tag(&variant_tag(item))),
+        name.digest.is_none() && items.iter().all(|item| is_tag(&longest_tag(item))),
         Diagnostic::bad_input("it names a digest, or its tag is too long")
-            .hint("name a tag, short enough to take `-TARGET`")
+            .hint("name a tag, short enough to take `-TARGET.listed`")
     );
     let repository = &Repository::new(&context.fetcher, name, Access::Push);
-    let mut publisher = Publisher { context, repository, key, result: PushResult::default() };
-    let mut entries = Vec::new();
+    let publisher = Publisher { context, repository, key };
+    let index = VariantIndex::new(&publisher, tag, items)?;
+    // An immutable tag must stop the push before the upload, which can take hours.
     for item in items {
-        let tag = variant_tag(item);
-        with_activity(context.observer, &format!("push {tag}"), || {
-            publisher.result.sent += repository.upload(&item.blobs)?;
-            publisher.put_manifest(&tag, &item.manifest, &item.manifest_json, item.sbom.as_deref())
-        })?;
-        if let Some(target) = &item.target {
-            entries.push(index::entry(&item.manifest, label::TARGET, &target.to_string()));
+        let tag = tag_of(item);
+        if let Some(current) = repository.manifest(&tag)?.filter(|json| *json != item.manifest_json)
+        {
+            repository.check_mutable(&tag, &current)?;
         }
     }
-    if !entries.is_empty() {
-        publisher.put_index(tag, &entries, update)?;
+    index.check_mutable(update)?;
+
+    let mut result = PushResult::default();
+    let pushed_tag = |tag: &str, digest| PushedTag {
+        reference: Name { tag: Some(tag.into()), ..name.clone() }.to_string(),
+        digest,
+    };
+    for item in items {
+        let tag = tag_of(item);
+        with_activity(context.observer, &format!("push {tag}"), || {
+            result.sent += repository.upload(&item.blobs)?;
+            publisher.put_manifest(&tag, &item.manifest, &item.manifest_json, item.sbom.as_deref())
+        })?;
+        result.tags.push(pushed_tag(&tag, item.manifest.digest));
     }
-    Ok(publisher.result)
+    result.tags.extend(index.write(update)?.map(|digest| pushed_tag(tag, digest)));
+    Ok(result)
 }
 
 pub(super) struct Publisher<'a> {
     pub context: &'a Context<'a>,
     pub repository: &'a Repository<'a>,
     pub key: Option<&'a PrivateKey>,
-    pub result: PushResult,
 }
 
 impl Publisher<'_> {
     /// The tag moves last, so that whoever finds the manifest finds its signature too.
     pub(super) fn put_manifest(
-        &mut self,
+        &self,
         tag: &str,
         manifest: &BlobRef,
         json: &[u8],
         sbom: Option<&[u8]>,
     ) -> Result<()> {
-        let repository = self.repository;
-        repository.put_manifest(&manifest.digest.to_string(), &manifest.media_type, json)?;
-        if let Some(sbom) = sbom {
-            repository.attach(manifest, sbom::MEDIA_TYPE, sbom, &[])?;
-        }
+        self.repository.put_manifest(&manifest.digest.to_string(), &manifest.media_type, json)?;
+        self.attach(manifest, sbom)?;
+        self.repository.put_manifest(tag, &manifest.media_type, json)
+    }
+
+    /// Attaches the bill of materials, and a signature if there is a key.
+    pub(super) fn attach(&self, manifest: &BlobRef, sbom: Option<&[u8]>) -> Result<()> {
         // No two ECDSA signatures are equal, so each push would otherwise attach one more.
         // A signature that cannot be read counts as missing, so that a push can repair it.
-        if let Some(key) = self.key
-            && !repository.is_signed(manifest.digest, &key.public()).unwrap_or(false)
-        {
-            let bundle = key.sign(manifest.digest)?;
-            repository.attach(
-                manifest,
-                signature::BUNDLE_TYPE,
-                &bundle,
-                &signature::ANNOTATIONS,
-            )?;
-        }
-        repository.put_manifest(tag, &manifest.media_type, json)?;
-        let reference = Name { tag: Some(tag.into()), ..repository.name.clone() }.to_string();
-        self.result.tags.push(PushedTag { reference, digest: manifest.digest });
-        Ok(())
+        let key = self.key.filter(|key| {
+            !self.repository.is_signed(manifest.digest, &key.public()).unwrap_or(false)
+        });
+        let bundle = key.map(|key| key.sign(manifest.digest)).transpose()?;
+        self.repository.attach(manifest, sbom, bundle.as_deref())
     }
 }

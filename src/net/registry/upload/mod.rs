@@ -1,5 +1,8 @@
 //! Sends the blobs that a registry does not have yet, several at a time.
 
+mod chunk_size;
+mod limits;
+mod position;
 mod resumable;
 
 use std::cmp::Reverse;
@@ -16,9 +19,10 @@ use crate::base::digest::Digest;
 use crate::base::event::{Direction, Event, with_transfers};
 use crate::base::parallel::try_for_each_index;
 use crate::format::oci::BlobRef;
-use crate::net::retry::retry;
 use crate::net::stall;
-use resumable::{CHUNK_SIZE, ResumableUpload, too_large_error, upload_timeout};
+use chunk_size::CHUNK_SIZE;
+use limits::{too_large_error, upload_timeout};
+use resumable::ResumableUpload;
 
 const MAX_CONNECTIONS: usize = 4;
 const BUFFER_SIZE: usize = 256 << 10;
@@ -46,10 +50,11 @@ impl Repository<'_> {
         for blob in blobs {
             let is_duplicate = missing.iter().any(|other| other.digest == blob.digest);
             if !is_duplicate && !self.has_blob(blob.digest)? {
-                self.check_size_limit(blob)?;
                 missing.push(blob);
             }
         }
+        self.mount(&mut missing)?;
+        missing.iter().try_for_each(|blob| self.check_size_limit(blob))?;
         missing.sort_by_key(|blob| Reverse(blob.size));
         let bytes = missing.iter().map(|blob| blob.size).sum();
         with_transfers(self.fetcher.observer, Direction::Upload, missing.len(), bytes, || {
@@ -60,6 +65,7 @@ impl Repository<'_> {
                     .with_context(|| format!("cannot send the blob {}", blob.digest))
             })
         })?;
+        self.remember_blobs(blobs.iter().map(|blob| (blob.digest, blob.size)))?;
         Ok(bytes)
     }
 
@@ -82,11 +88,11 @@ impl Repository<'_> {
         ResumableUpload::new(self, session, blob).run()
     }
 
-    fn has_blob(&self, digest: Digest) -> Result<bool> {
+    pub(super) fn has_blob(&self, digest: Digest) -> Result<bool> {
         let session = self.session()?;
         let digest = digest.to_string();
         let path = format!("blobs/{digest}");
-        retry(&self.label(), || {
+        self.retry(|| {
             let reply = session.call(&path, stall::timeout()?, async |client, repository| {
                 client.blob_exists(repository, &digest).await
             })?;

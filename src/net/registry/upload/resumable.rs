@@ -2,44 +2,38 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use reqwest::blocking::{Body, Response};
-use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE};
 use reqwest::{Method, StatusCode};
+use serde::Serialize;
 use url::Url;
 
 use super::Upload;
-use crate::base::diagnostic::Diagnostic;
+use super::chunk_size::{CHUNK_SIZE, ChunkSize};
+use super::limits::{too_large_error, upload_timeout};
+use super::position::{Certainty, Position};
 use crate::base::event::Event;
-use crate::net::fetch::http;
 use crate::net::registry::Repository;
 use crate::net::registry::auth::Session;
 use crate::net::registry::error_response::ErrorResponse;
 use crate::net::retry::{AttemptError, Backoff};
 
-/// A lost connection wastes at most this much, if the registry keeps the earlier chunks.
-pub const CHUNK_SIZE: u64 = 64 << 20;
-/// This is below nginx's default limit on the size of a request.
-const MIN_CHUNK_SIZE: u64 = 512 << 10;
-/// A registry may move a blob to its final place before it answers.
-const RESPONSE_TIMEOUT: Duration = Duration::from_mins(1);
-/// A slower request times out.
-const MIN_BYTES_PER_SECOND: u64 = 50_000;
-
 pub struct ResumableUpload<'a> {
     repository: &'a Repository<'a>,
     session: &'a Session,
     blob: &'a Upload,
-    /// Where the registry takes the next request of this upload, once it has started.
-    location: Option<Url>,
+    /// It is `None` until the upload has started.
+    position: Option<Position>,
+    certainty: Certainty,
     /// It is `None` once the registry has refused chunks.
-    chunk_size: Option<u64>,
-    /// The end of the last chunk, if the registry accepted that chunk.
-    confirmed_offset: Option<u64>,
+    chunk_size: Option<ChunkSize>,
     /// The furthest offset that any attempt has reached.
     progress: u64,
+    /// How many bytes the observer has been told of.
+    reported: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -54,109 +48,148 @@ impl<'a> ResumableUpload<'a> {
             repository,
             session,
             blob,
-            location: None,
-            chunk_size: Some(CHUNK_SIZE),
-            confirmed_offset: None,
+            position: None,
+            certainty: Certainty::Unknown,
+            chunk_size: Some(ChunkSize::new(session.max_chunk_size.load(Relaxed))),
             progress: 0,
+            reported: 0,
         }
     }
 
     pub fn run(mut self) -> Result<()> {
         if self.blob.size > CHUNK_SIZE {
-            self.location = self.repository.fetcher.store.note(&self.note_key());
+            let noted: Option<Position> = self.repository.fetcher.store.note(&self.note_key());
+            self.position = noted.filter(|position| position.offset <= self.blob.size);
+        }
+        if let Some(Position { max_chunk_size: Some(max), .. }) = self.position {
+            self.chunk_size = Some(ChunkSize::new(max));
         }
         let mut backoff = Backoff::default();
         loop {
             match self.send_next() {
-                Ok(Status::Complete) => return Ok(()),
+                Ok(Status::Complete) => break,
                 Ok(Status::InProgress) => {}
                 Err(error) => {
                     backoff.wait(error, &self.repository.label(), self.progress)?;
                     // The blob may have arrived, and only the response been lost.
                     if self.repository.has_blob(self.blob.digest)? {
-                        return Ok(());
+                        break;
                     }
                 }
             }
         }
+        self.report(self.blob.size);
+        self.set_position(None)
     }
 
-    /// The store keeps the upload's location under this key, in case this run is killed.
-    fn note_key(&self) -> impl serde::Serialize + use<> {
+    fn note_key(&self) -> impl Serialize + use<> {
         ("upload", self.session.endpoint.url(""), self.blob.digest)
     }
 
     /// Sends the next chunk, or the request that completes the upload.
     fn send_next(&mut self) -> Result<Status, AttemptError> {
-        let (mut url, offset) = match self.resume()? {
+        let position = match self.resume()? {
             Some(position) => position,
-            None => (self.start()?, 0),
+            None => self.start()?,
         };
-        self.location = Some(url.clone());
+        self.position = Some(position.clone());
+        let certainty = std::mem::replace(&mut self.certainty, Certainty::Unknown);
+        let chunk_size = self.chunk_size.as_mut().map(|size| {
+            size.set_min(position.min_chunk_size);
+            size.get()
+        });
+        let Position { location: mut url, offset, .. } = position.clone();
         let remaining = self.blob.size - offset;
-        let (method, length, status) = match self.chunk_size {
+        let (method, length) = match chunk_size {
             Some(chunk_size) if remaining > chunk_size || (offset > 0 && remaining > 0) => {
-                (Method::PATCH, remaining.min(chunk_size), Status::InProgress)
+                (Method::PATCH, remaining.min(chunk_size))
             }
             _ => {
                 url.query_pairs_mut().append_pair("digest", &self.blob.digest.to_string());
-                (Method::PUT, remaining, Status::Complete)
+                (Method::PUT, remaining)
             }
         };
-        // A proxy that finds a body too large may hang up before its response is read.
         let response = self
             .send_range(&method, &url, offset, length)
-            .inspect_err(|_| self.chunk_size = self.chunk_size.map(smaller_chunk_size))?;
-        match response.status() {
-            // ECR answers a chunk with 201, where the protocol says 202.
-            code if code.is_success() => {
-                self.record_accepted(&response, offset + length, status)?;
-                Ok(status)
-            }
-            StatusCode::PAYLOAD_TOO_LARGE
-                if length > MIN_CHUNK_SIZE && self.chunk_size.is_some() =>
-            {
-                self.chunk_size = Some(smaller_chunk_size(length));
-                Ok(Status::InProgress)
-            }
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                let size = self.blob.size;
-                Err(too_large_error(format!("the registry does not take a blob of {size} bytes"))
-                    .into())
-            }
-            // The upload has expired.
-            StatusCode::NOT_FOUND => Err(AttemptError::transient(
-                ErrorResponse::from_response(response).into_diagnostic(),
-            )),
-            _ if method == Method::PATCH => {
-                self.chunk_size = None;
-                Ok(Status::InProgress)
-            }
-            _ => Err(ErrorResponse::from_response(response).into()),
+            .inspect_err(|_| self.chunk_size.iter_mut().for_each(ChunkSize::record_failure))?;
+        // ECR answers a chunk with 201, where the protocol says 202.
+        if !response.status().is_success() {
+            self.handle_refusal(response, &method, length, certainty)?;
+        } else if method == Method::PUT {
+            return Ok(Status::Complete);
+        } else {
+            self.record_accepted(&response, position, length)?;
         }
+        Ok(Status::InProgress)
     }
 
-    /// Returns the location and offset at which the upload continues, or `None` if it must start
-    /// again. Asking the registry also renews an expired token before a chunk is wasted on it.
-    fn resume(&mut self) -> Result<Option<(Url, u64)>, AttemptError> {
-        let confirmed_offset = self.confirmed_offset.take();
-        let (Some(url), Some(_)) = (&self.location, self.chunk_size) else { return Ok(None) };
-        let response = self.session.send(url, |client, url| Ok(client.get(url)))?;
-        // Not every registry says how much it has.
-        if let Some(offset) = confirmed_offset.or(received_bytes(&response, self.blob.size)) {
-            return Ok(Some((location(&response).unwrap_or_else(|| url.clone()), offset)));
+    /// Finds another way to go on, or fails.
+    fn handle_refusal(
+        &mut self,
+        response: Response,
+        method: &Method,
+        length: u64,
+        certainty: Certainty,
+    ) -> Result<(), AttemptError> {
+        let refusal = ErrorResponse::from_response(response);
+        // The upload has expired, or the registry has more of it than was assumed.
+        if refusal.status == StatusCode::NOT_FOUND || certainty == Certainty::Assumed {
+            self.start_again()?;
+            return Err(AttemptError::transient(refusal.into_diagnostic()));
+        }
+        // GHCR answers 416 to a chunk of more than 4 MiB.
+        let may_be_too_large = matches!(
+            refusal.status,
+            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::RANGE_NOT_SATISFIABLE
+        );
+        if may_be_too_large && self.chunk_size.as_mut().is_some_and(|size| size.lower_limit(length))
+        {
+            self.position.take_if(|position| position.offset == 0);
+            return Ok(());
+        }
+        if refusal.status == StatusCode::PAYLOAD_TOO_LARGE {
+            let message = format!("the registry does not take a blob of {} bytes", self.blob.size);
+            return Err(too_large_error(message).quote(&refusal.reasons.join("\n")).into());
+        }
+        if *method == Method::PUT {
+            // The next run must not go on with an upload that the registry will not complete.
+            self.set_position(None)?;
+            return Err(refusal.into());
+        }
+        self.chunk_size = None;
+        Ok(self.set_position(None)?)
+    }
+
+    /// Returns where the upload continues, or `None` if it must start.
+    fn resume(&mut self) -> Result<Option<Position>, AttemptError> {
+        let Some(mut position) = self.position.clone().filter(|_| self.chunk_size.is_some()) else {
+            return Ok(None);
+        };
+        if self.certainty == Certainty::Confirmed {
+            // This renews an expired token before a chunk is wasted on it.
+            self.session.head(&format!("blobs/{}", self.blob.digest))?;
+            return Ok(Some(position));
+        }
+        let response = self.session.send(&position.location, |client, url| Ok(client.get(url)))?;
+        if let Some(certainty) = position.check(&response, self.blob.size) {
+            self.certainty = certainty;
+            return Ok(Some(position));
         }
         // docker-registry 2 drops an upload whose last chunk was cut.
+        self.start_again()?;
+        Ok(None)
+    }
+
+    fn start_again(&mut self) -> Result<()> {
         let warning = format!(
             "the registry has dropped a part of {}; sending it again",
             self.blob.digest.short()
         );
         self.repository.fetcher.observer.notify(Event::Warning(&warning));
-        Ok(None)
+        self.set_position(None)
     }
 
-    /// Starts an upload, and returns its location.
-    fn start(&self) -> Result<Url, AttemptError> {
+    fn start(&mut self) -> Result<Position, AttemptError> {
         let url = self.session.endpoint.url("blobs/uploads/");
         let response = self
             .session
@@ -164,7 +197,8 @@ impl<'a> ResumableUpload<'a> {
         if !response.status().is_success() {
             return Err(ErrorResponse::from_response(response).into());
         }
-        Ok(location(&response).context("the registry named no place for the upload")?)
+        self.certainty = Certainty::Confirmed;
+        Ok(Position::at_start(&response).context("the registry named no place for the upload")?)
     }
 
     fn send_range(
@@ -189,49 +223,38 @@ impl<'a> ResumableUpload<'a> {
         })
     }
 
-    /// Reports and remembers that the registry has accepted the blob up to `offset`.
-    fn record_accepted(&mut self, response: &Response, offset: u64, status: Status) -> Result<()> {
-        let fetcher = self.repository.fetcher;
-        let bytes = offset.saturating_sub(self.progress);
-        self.progress += bytes;
-        fetcher.observer.notify(Event::TransferAdvanced { bytes });
-        self.confirmed_offset = Some(offset);
-        self.location = match status {
-            Status::InProgress => location(response).or(self.location.take()),
-            Status::Complete => None,
-        };
+    /// Reports and remembers that the registry has accepted `length` bytes at `position`.
+    fn record_accepted(
+        &mut self,
+        response: &Response,
+        mut position: Position,
+        length: u64,
+    ) -> Result<()> {
+        position.advance(position.offset + length, response);
+        self.certainty = Certainty::Confirmed;
+        self.progress = self.progress.max(position.offset);
+        self.report(position.offset);
+        if let Some(size) = &mut self.chunk_size {
+            size.record_success(length);
+            position.max_chunk_size = size.limit();
+            if let Some(limit) = size.limit() {
+                self.session.max_chunk_size.store(limit, Relaxed);
+            }
+        }
+        self.set_position(Some(position))
+    }
+
+    fn report(&mut self, offset: u64) {
+        let bytes = offset.saturating_sub(self.reported);
+        self.reported += bytes;
+        self.repository.fetcher.observer.notify(Event::TransferAdvanced { bytes });
+    }
+
+    fn set_position(&mut self, position: Option<Position>) -> Result<()> {
+        self.position = position;
         if self.blob.size > CHUNK_SIZE {
-            fetcher.store.set_note(&self.note_key(), &self.location)?;
+            self.repository.fetcher.store.set_note(&self.note_key(), &self.position)?;
         }
         Ok(())
     }
-}
-
-/// Returns how long a request that sends `length` bytes at `offset` may take. The offset counts
-/// because the last request waits while the registry hashes the whole blob.
-pub fn upload_timeout(offset: u64, length: u64) -> Duration {
-    RESPONSE_TIMEOUT + Duration::from_secs((length + offset / 200) / MIN_BYTES_PER_SECOND)
-}
-
-pub fn too_large_error(message: String) -> Diagnostic {
-    Diagnostic::failure(message).hint(
-        "raise the registry's limit; a SIF can also go as an OCI image, whose blobs hold about 2 GiB",
-    )
-}
-
-fn smaller_chunk_size(size: u64) -> u64 {
-    (size / 4).max(MIN_CHUNK_SIZE)
-}
-
-/// Reads how many bytes the registry has from its response about an upload's status.
-fn received_bytes(response: &Response, blob_size: u64) -> Option<u64> {
-    let (_, last_byte) = http::header(response, RANGE)?.rsplit_once('-')?;
-    let last_byte: u64 = last_byte.parse().ok()?;
-    // `0-0` is also how registries write that nothing has arrived.
-    let is_valid = response.status().is_success() && (1..blob_size).contains(&last_byte);
-    is_valid.then(|| last_byte + 1)
-}
-
-fn location(response: &Response) -> Option<Url> {
-    response.url().join(http::header(response, LOCATION)?).ok()
 }
