@@ -6,4 +6,4 @@ mod oci_layout;
 mod single_file;
 
 pub use oci_layout::write_layout;
-pub use single_file::{FileFormat, write_file};
+pub use single_file::{FileFormat, write_file, written_digest};

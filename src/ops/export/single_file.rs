@@ -1,5 +1,6 @@
 //! Writes an image from the store as one file: a SIF, or a squashfs for enroot.
 
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -40,17 +41,7 @@ pub fn write_file(
     approve: impl FnOnce() -> Result<()>,
 ) -> Result<Digest> {
     let store = context.store;
-    let absolute = std::path::absolute(path)?;
-    let note_key = (format.extension(), absolute.as_os_str());
-    // Any write to the file, even one that restores its time, changes its ctime.
-    let fingerprint = || {
-        let metadata = path.metadata().ok()?;
-        let state = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-        Some(Digest::from_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
-    };
-    if let Some((recorded, digest)) = store.note::<(Digest, Digest)>(&note_key)
-        && Some(recorded) == fingerprint()
-    {
+    if let Some(digest) = written_digest(store, image, format, path)? {
         return Ok(digest);
     }
     let digest = with_activity(context.observer, &format!("write {}", path.display()), || {
@@ -60,8 +51,30 @@ pub fn write_file(
         file.commit(path)?;
         Ok(digest)
     })?;
-    store.set_note(&note_key, &(fingerprint(), digest))?;
+    store.set_note(&note_key(format, path)?, &(fingerprint(image, path), digest))?;
     Ok(digest)
+}
+
+/// The digest that the file at `path` had when `image` was written to it, if nothing has written to it since.
+pub fn written_digest(
+    store: &Store,
+    image: &Image,
+    format: FileFormat,
+    path: &Path,
+) -> Result<Option<Digest>> {
+    let note = store.note::<(Digest, Digest)>(&note_key(format, path)?);
+    Ok(note.filter(|(noted, _)| Some(*noted) == fingerprint(image, path)).map(|(_, digest)| digest))
+}
+
+fn note_key(format: FileFormat, path: &Path) -> Result<(&'static str, OsString)> {
+    Ok((format.extension(), std::path::absolute(path)?.into()))
+}
+
+/// Any write to the file, even one that restores its time, changes its ctime.
+fn fingerprint(image: &Image, path: &Path) -> Option<Digest> {
+    let metadata = path.metadata().ok()?;
+    let state = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+    Some(Digest::from_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
 }
 
 /// Writes `image` to a temporary file beside `path`.

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::base::target::Target;
 use crate::format::oci::{
@@ -13,6 +14,7 @@ use crate::format::sbom;
 use crate::image::{Source, describe_sif};
 use crate::net::registry::Upload;
 use crate::ops::Context;
+use crate::ops::export::{FileFormat, written_digest};
 use crate::recipe::plan;
 
 pub struct PushItem {
@@ -47,6 +49,14 @@ impl PushItem {
     pub fn from_sif(context: &Context<'_>, path: &Path) -> Result<Self> {
         let description = describe_sif(path)?;
         let (digest, size) = context.store.hash_file(path)?;
+        if let Some(image) = &description.image {
+            let written = written_digest(context.store, image, FileFormat::Sif, path)?;
+            ensure!(
+                written.is_none_or(|written| written == digest),
+                Diagnostic::failure(format!("`{}` is damaged", path.display()))
+                    .hint("delete it, and make or pull it again")
+            );
+        }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let sif = BlobRef::new(media_type::SIF, digest, size);
         let config = BlobRef::from_content(media_type::SIF_CONFIG, EMPTY_JSON);

@@ -66,7 +66,8 @@ impl<'a> Trial<'a> {
         let project = &made.project;
         let published = registry.docker(&format!("right-{number}"));
         let digest =
-            project.imgbuild(&format!("push app {published} --json")).json()["digest"].take();
+            project.imgbuild(&format!("push app {published} --json")).json()["tags"][0]["digest"]
+                .take();
         project.imgbuild("bundle app -o right.bundle").succeeds();
         let verified = project.imgbuild("verify app --json").succeeds();
         Self { made, registry, published, digest, verified }

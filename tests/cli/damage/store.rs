@@ -112,6 +112,21 @@ fn a_stored_sif_that_is_damaged_is_pulled_again() {
 }
 
 #[test]
+fn a_sif_that_differs_from_what_was_written_is_not_pushed() {
+    let made = Made::new();
+    let registry = Registry::start();
+    // The file cannot change and keep its ctime, so its note changes, and loses its checksum.
+    let sif = made.project.digest_of("right.sif");
+    let zeros = "0".repeat(64);
+    let damage = format!(
+        "note=$(grep -l {sif} store/v1/notes/*); head -c -32 $note | sed s/{sif}/{zeros}/ > note; mv -f note $note"
+    );
+    made.project.sh(&damage).succeeds();
+    let push = format!("push app oras://{}/app:1", registry.address);
+    made.project.imgbuild(&push).fails(1, "app.sif` is damaged");
+}
+
+#[test]
 fn a_new_layout_gets_no_damage_that_a_sif_would_not_show() {
     let made = Made::new();
     // The header of a gzip member is not copied into a SIF.

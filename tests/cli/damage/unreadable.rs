@@ -27,7 +27,7 @@ fn a_library_of_the_host_that_is_closed_is_named() {
         .succeeds();
     assert_eq!(
         user.findings("env"),
-        ["error missing-library env/app", "not-checked permissions lib/libclosed.so"]
+        ["not-checked permissions lib/libclosed.so", "note missing-library env/app"]
     );
 }
 
