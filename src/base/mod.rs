@@ -1,6 +1,7 @@
 //! Small things that every other folder uses.
 
 pub mod byte_range;
+pub mod credentials;
 pub mod diagnostic;
 pub mod digest;
 pub mod event;

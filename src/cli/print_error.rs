@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
+use crate::base::credentials::masked;
 use crate::base::diagnostic::Diagnostic;
 
 pub fn print(error: &anyhow::Error) {
@@ -14,17 +15,19 @@ pub fn print(error: &anyhow::Error) {
 
 fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
     let diagnostic = error.downcast_ref::<Diagnostic>();
-    let mut group = Group::with_title(Level::ERROR.primary_title(format!("{error:#}")));
+    let mut group = Group::with_title(Level::ERROR.primary_title(masked(&format!("{error:#}"))));
     if let Some(place) = diagnostic.and_then(|diagnostic| diagnostic.place.as_ref()) {
         let marked = AnnotationKind::Primary.span(place.span.clone());
         group = group.element(
-            Snippet::source(without_passwords(&place.text)).path(&*place.file).annotation(marked),
+            Snippet::source(masked(&without_passwords(&place.text)))
+                .path(&*place.file)
+                .annotation(marked),
         );
     }
     let mut lines = vec![renderer.render(&[group])];
 
     let quote = diagnostic.and_then(|diagnostic| diagnostic.quote.as_deref()).unwrap_or_default();
-    lines.extend(quote.lines().map(|line| format!("  | {line}").trim_end().to_owned()));
+    lines.extend(masked(quote).lines().map(|line| format!("  | {line}").trim_end().to_owned()));
     let mut hints = diagnostic.map(|diagnostic| diagnostic.hints.clone()).unwrap_or_default();
     // A full disk is often met by a program in the sandbox, so only the system's message tells of it.
     let said = format!("{error:#}{quote}");
@@ -32,7 +35,9 @@ fn render(error: &anyhow::Error, renderer: &Renderer) -> String {
         hints.push("free some space, or move `IMGBUILD_STORE`, `IMGBUILD_SCRATCH` or `-o` to a larger disk".into());
     }
     lines.extend(
-        hints.iter().map(|hint| format!("{} {hint}", console::style("hint:").cyan().for_stderr())),
+        hints.iter().map(|hint| {
+            format!("{} {}", console::style("hint:").cyan().for_stderr(), masked(hint))
+        }),
     );
     lines.join("\n")
 }

@@ -9,6 +9,7 @@ use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::output::{count, size};
+use crate::base::credentials::masked;
 use crate::base::event::{Direction, Event, Observer};
 use crate::base::parallel::lock;
 
@@ -61,7 +62,7 @@ impl Progress {
 
     fn print(&self, line: &str) {
         // A closed standard error is no reason to stop a build.
-        self.bars.suspend(|| writeln!(io::stderr(), "{line}").ok());
+        self.bars.suspend(|| writeln!(io::stderr(), "{}", masked(line)).ok());
     }
 
     fn bar(&self, template: &str) -> ProgressBar {

@@ -13,3 +13,4 @@ pub mod sif;
 pub mod signature;
 pub mod squashfs;
 pub mod tree;
+pub mod web_page;

@@ -3,5 +3,6 @@
 pub mod archive;
 pub mod file_set;
 pub mod git;
+pub mod missing_content;
 pub mod patch;
 pub mod path;

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use url::Url;
 
+use crate::base::credentials;
 use crate::base::diagnostic::{Diagnostic, nearest};
 use crate::format::oci::Name;
 use crate::recipe::spec::{File, Location, Text};
@@ -14,6 +16,8 @@ use crate::system::host::{self, user_folder};
 use crate::system::project;
 
 pub const DEBIAN_SNAPSHOT: &str = "https://snapshot.debian.org/archive/";
+/// The characters that could have a meaning of their own in an address.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub struct Config {
     pub store: PathBuf,
@@ -170,10 +174,30 @@ fn parse_mirror(from: &str, to: &Text) -> Result<(String, Url), Diagnostic> {
             .error(format!("no repository is called `{from}`"))
             .hint(format!("did you mean `{meant}`?")));
     }
-    match Url::parse(to) {
+    match Url::parse(&with_variables(to)?) {
         Ok(url) if !url.cannot_be_a_base() => Ok((from.into(), url)),
         _ => Err(to
             .error(format!("the mirror for `{from}` is not an address"))
             .hint("start it with `https://` or `file:///`")),
     }
+}
+
+/// Replaces each `${NAME}` in a mirror's address, so that a token can stay in the environment.
+fn with_variables(address: &Text) -> Result<String, Diagnostic> {
+    let mut expanded = String::new();
+    let mut rest = &address[..];
+    while let Some((before, after)) = rest.split_once("${")
+        && let Some((name, after)) = after.split_once('}')
+    {
+        let value = host::text_variable(name).ok_or_else(|| {
+            address
+                .error(format!("a mirror needs the variable `{name}`, which is not set"))
+                .hint("export it, or remove this mirror")
+        })?;
+        let encoded = utf8_percent_encode(&value, RESERVED).to_string();
+        expanded.extend([before, &encoded]);
+        credentials::always_mask(encoded);
+        rest = after;
+    }
+    Ok(expanded + rest)
 }

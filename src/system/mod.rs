@@ -7,6 +7,7 @@ pub mod config;
 pub mod glibc;
 pub mod gpus;
 pub mod host;
+pub mod netrc;
 pub mod project;
 pub mod resource_limits;
 pub mod slurm;

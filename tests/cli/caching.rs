@@ -151,3 +151,19 @@ fn a_layout_holds_only_the_current_image() {
     assert_eq!(blobs.len(), layers + 2);
     assert!(blobs.into_iter().all(|blob| blob.unwrap().metadata().unwrap().size() > 0));
 }
+
+#[test]
+fn a_script_is_judged_again_when_its_layer_supplies_another_package() {
+    let project = Project::new();
+    let info = "/usr/lib/python3.11/site-packages/torch-1.dist-info";
+    project.layer("low", &format!("build.run = 'mkdir -p {info}; touch {info}/RECORD'"));
+    project.spec("build_needs = ['swap']\nbuild.run = 'true'");
+    let make = |supply: &str| {
+        let layer =
+            format!("needs = ['low']\nsupplies = ['pypi:{supply}']\nbuild.run = 'rm -r {info}'");
+        project.layer("swap", &layer).imgbuild("make app --json")
+    };
+    make("torch==2").succeeds();
+    assert_eq!(make("torch==3").json()["ran"], serde_json::json!(["finish"]));
+    make("other==3").fails(1, "replaced or removed the Python package torch");
+}

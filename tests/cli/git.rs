@@ -1,7 +1,7 @@
 //! Git sources, from repositories that the real git makes.
 
 use crate::harness::server::{Server, ranged, response};
-use crate::harness::{Project, Run};
+use crate::harness::{Project, Run, sha256};
 
 const GIT: &str =
     "export GIT_CONFIG_GLOBAL=/dev/null GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@example.com
@@ -99,4 +99,69 @@ fn what_is_not_there_is_named_with_what_to_write() {
         with_source(&project, keys);
         project.imgbuild("make app").fails(status, message);
     }
+}
+
+#[test]
+fn one_relative_path_in_two_folders_names_two_repositories() {
+    let project = Project::new();
+    project
+        .sh(&format!(
+            "{GIT} for folder in layers specs; do
+        git init -qb main $folder/repo; (cd $folder/repo; echo $folder > file; save one); done"
+        ))
+        .succeeds();
+    let source = "sources.s = { git = 'repo', rev = 'main' }";
+    project.layer("a", &format!("{source}\nbuild.run = 'cp s/file /first'"));
+    project.spec(&format!("layers = ['a']\n{source}\nbuild.run = 'cp s/file /second'")).make();
+    assert_eq!([project.cat("first"), project.cat("second")], ["layers\n", "specs\n"]);
+}
+
+#[test]
+fn a_link_keeps_its_target_and_what_a_commit_lacks_is_named() {
+    let project = Project::new();
+    let pointer =
+        format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 1\n", sha256("a"));
+    project.write("top/model.pt", pointer);
+    project
+        .sh(&format!(
+            "{GIT} cd top; git init -qb main; ln -s a//b/./c odd; ln -s ../data away; save one"
+        ))
+        .succeeds();
+    project.spec(
+        "sources.s = { git = '../top', rev = 'main' }\nbuild.run = 'readlink s/odd > /target'",
+    );
+    let warnings = project.imgbuild("make app").outcome().stderr;
+    assert!(warnings.contains(": `away`;") && warnings.contains(": `model.pt`;"), "{warnings}");
+    assert_eq!(project.cat("target"), "a//b/./c\n");
+    project.sh("rm -r store; imgbuild make app --locked").succeeds();
+}
+
+#[test]
+fn a_broken_list_of_submodules_is_an_error() {
+    let project = repositories();
+    project.sh(&format!("{GIT} cd top; git update-index --cacheinfo 100644,$(echo '[broken' | git hash-object -w --stdin),.gitmodules
+        tree=$(git write-tree); git branch broken $(git commit-tree -m broken $tree)")).succeeds();
+    with_source(&project, "git = '../top', rev = 'broken'");
+    project.imgbuild("lock app").fails(1, "its `.gitmodules` cannot be read");
+}
+
+#[test]
+fn a_lock_from_when_links_were_tidied_still_builds() {
+    // Earlier releases locked this digest for a commit of just this link.
+    const TIDIED: &str = "72c995b28f2cb329ec4a8d3d1b1f299faf050517a47bb80d96fcb6080e729d13";
+    let project = Project::new();
+    project
+        .sh(&format!("{GIT} git init -qb main top; cd top; ln -s a//b/./c odd; save one"))
+        .succeeds();
+    project.spec(
+        "sources.s = { git = '../top', rev = 'main' }\nbuild.run = 'readlink s/odd > /target'",
+    );
+    project
+        .sh(&format!(
+            "imgbuild lock app; rm -r store
+        sed -i '/git:/s/size = .*/size = 1536, digest = \"sha256:{TIDIED}\" }},/' specs/app.lock
+        imgbuild make app --locked"
+        ))
+        .succeeds();
+    assert_eq!(project.cat("target"), "a/b/c\n");
 }

@@ -113,3 +113,19 @@ fn plain_diffs_reach_the_files_that_they_name() {
         );
     }
 }
+
+#[test]
+fn paths_that_exist_at_two_depths_are_stripped_as_git_does() {
+    let project = Project::new();
+    project.spec("sources.s = { path = '../code', patches = ['fix.patch'] }\nbuild.run = 'cat s/file s/b/file > /seen'");
+    project.write("code/b/file", "one\n");
+    let plain = patch("file", "one", "two").replace(" a/", " b/");
+    for (text, top, expected) in [
+        (&patch("file", "one", "two"), "one\n", "two\none\n"),
+        (&plain, "one\n", "two\none\n"),
+        (&plain, "other\n", "other\ntwo\n"),
+    ] {
+        project.write("code/file", top).write("specs/fix.patch", text).make();
+        assert_eq!(project.cat("seen"), expected);
+    }
+}

@@ -25,3 +25,52 @@ fn boms_and_line_ends_change_no_byte_and_other_spellings_change_only_the_carried
     save(&|text| text.replace("'sm_80'", "8.0"));
     project.imgbuild("make app").fails(2, "put the value in quotes");
 }
+
+#[test]
+fn four_braces_stand_for_two() {
+    let project = Project::new();
+    project.spec("env.FORMAT = '{{.Name}}'").imgbuild("make app").fails(2, "write `{{{{`");
+    project.spec("vars.a = 'b'\nenv.FORMAT = '{{{{.Name}} {{a}}'\nbuild.run = 'echo \"$FORMAT {{c}}\" > /seen'").make();
+    assert_eq!(project.cat("seen"), "{{.Name}} b {{c}}\n");
+}
+
+#[test]
+fn a_huge_spec_and_a_nul_are_refused() {
+    let project = Project::new();
+    for keys in ["vars.a = \"\\u0000\"\nbuild.run = 'true'", "build.run = \"\\u0000\""] {
+        project.spec(keys).imgbuild("make app").fails(2, "cannot hold a NUL");
+    }
+    project
+        .sh("truncate -s 3G specs/app.toml; ulimit -d 1500000; imgbuild make app")
+        .fails(2, "is larger than 64 MiB");
+}
+
+#[test]
+fn a_layer_with_no_script_for_the_target_is_named() {
+    let project = Project::new();
+    project.spec("layers = ['kernels']\ngpus = ['gfx90a', 'sm_80']");
+    let warnings =
+        |layer: &str| project.layer("kernels", layer).imgbuild("lock app --quiet").outcome().stderr;
+    let layer = "when.rocm.build.run = 'true'";
+    let warning = warnings(layer);
+    assert!(
+        warning.contains("`kernels` has a script only for `rocm`, and so builds nothing for sm_80"),
+        "{warning}"
+    );
+    assert_eq!(warning.lines().count(), 1);
+    assert_eq!(warnings(&format!("{layer}\n[when.cuda]")), "");
+}
+
+#[test]
+fn a_layer_that_cannot_be_read_is_not_passed_over_in_silence() {
+    let project = Project::new();
+    project
+        .layer("mine", "provides = ['cc']\nbiuld.run = 'true'")
+        .layer("other", "provides = ['cc']");
+    let outcome = project.spec("needs = ['cc']").imgbuild("lock app").outcome();
+    assert!(
+        outcome.stderr.contains("warning: `layers/mine.toml` cannot be read"),
+        "{}",
+        outcome.stderr
+    );
+}

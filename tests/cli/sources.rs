@@ -1,6 +1,6 @@
 //! `path` and `url` sources, as a script finds them.
 
-use crate::harness::server::Server;
+use crate::harness::server::{Server, response};
 use crate::harness::{Project, Run, sha256};
 
 const LIST: &str = "build.run = 'find code | sort | xargs stat -c \"%N %a\" > /seen'";
@@ -77,4 +77,94 @@ fn what_git_ignores_is_no_part_of_a_source() {
         project.imgbuild("make app --locked --json").json()["ran"].as_array().unwrap().len(),
         0
     );
+}
+
+#[test]
+fn a_gitignore_that_is_not_utf8_still_counts() {
+    let project = Project::new();
+    let utf16: Vec<u8> = "\u{feff}*.key\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    project.write(".gitignore", b"# donn\xe9es\ndata/\n").write("code/sub/.gitignore", utf16);
+    for path in ["data/a", "sub/a.key", "a.key"] {
+        project.write(&format!("code/{path}"), "");
+    }
+    project.sh("git init -q").succeeds();
+    project
+        .spec("sources.code.path = '../code'\nbuild.run = 'find code -type f | sort > /seen'")
+        .make();
+    assert_eq!(project.cat("seen"), "code/a.key\ncode/sub/.gitignore\n");
+
+    project
+        .write(".git/index", "damaged")
+        .imgbuild("make app")
+        .fails(1, "git cannot list the files");
+}
+
+#[test]
+fn what_a_folder_cannot_bring_is_named_and_data_is_taken_whatever_its_extension() {
+    let project = Project::new();
+    project.spec("").make();
+    let pointer =
+        format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 1\n", sha256("a"));
+    project
+        .write("code/model.pt", pointer)
+        .write("code/mesh.sif", "data")
+        .write("code/repo.bundle", "data");
+    project.sh("cp out/app.sif code/image.sif; ln -s ../data code/out-link; ln -s mesh.sif code/in-link").succeeds();
+    project.spec("sources.code.path = '../code'\nbuild.run = 'ls code > /seen'");
+    let warnings = project.imgbuild("make app --quiet").outcome().stderr;
+    for named in
+        ["does not bring: `out-link`;", "in place of files: `model.pt`;", "bundles: `image.sif`;"]
+    {
+        assert_eq!(warnings.matches(named).count(), 1, "{warnings}");
+    }
+    assert_eq!(project.cat("seen"), "in-link\nmesh.sif\nmodel.pt\nout-link\nrepo.bundle\n");
+
+    project.spec("sources.code = { path = '../code', include = ['image.sif'] }\nbuild.run = 'test -f code/image.sif'").make();
+}
+
+#[test]
+fn an_edit_behind_a_file_address_is_noticed() {
+    let project = Project::new();
+    let spec = |keys: &str| {
+        let url = format!("file://{}", project.path("data").display());
+        project.spec(&format!("sources.a = {{ url = '{url}'{keys} }}\nbuild.run = 'cp a/data /'"))
+    };
+    spec("").write("data", "old").make();
+    project.write("data", "new").imgbuild("make app --locked").fails(2, "the source `a` changed");
+    project.make();
+    assert_eq!(project.cat("data"), "new");
+
+    spec(&format!(", sha256 = '{}'", sha256("new"))).write("data", "newer");
+    project.imgbuild("make app").fails(2, "does not match its `sha256`");
+    // A machine without the file builds with what the store has.
+    project.sh("rm data; imgbuild make app --locked").succeeds();
+}
+
+#[test]
+fn a_login_page_is_not_locked_in_place_of_a_file() {
+    const FORM: &str = "\n<!-- a -->\n<!DOCTYPE html><input type='password'>";
+    let project = Project::new();
+    let server = Server::start(|request, _| match request.path.as_str() {
+        "/login" => response(200, &[], FORM.as_bytes()),
+        "/manual.html" => response(200, &[], b"<html>text</html>"),
+        _ => response(302, &[("Location", "/login")], b""),
+    });
+    let lock = |name: &str, keys: &str| {
+        let source = format!("sources.a = {{ url = '{}/{name}'{keys} }}", server.url);
+        project.spec(&format!("{source}\nbuild.run = 'true'")).imgbuild("lock app")
+    };
+    for name in ["a.tar.gz", "weights", "private.html"] {
+        lock(name, "").fails(2, "sent a web page in place of the source `a`");
+    }
+    lock("manual.html", "").succeeds();
+    lock("login", &format!(", sha256 = '{}'", sha256(FORM))).succeeds();
+}
+
+#[test]
+fn a_script_that_was_saved_with_crlf_runs() {
+    let project = Project::new();
+    project.write("code/a.sh", "cd /\r\necho a > seen\r\n").write("code/table.csv", "a\r\n");
+    project.write("code/b.cmd", "#!/bin/sh\r\necho b >> /seen\r\n").chmod("code/b.cmd", 0o755);
+    project.spec("sources.code.path = '../code'\nbuild.run = 'cd code; sh a.sh; ./b.cmd; cat table.csv >> /seen'").make();
+    assert_eq!(project.cat("seen"), "a\nb\na\r\n");
 }

@@ -116,3 +116,26 @@ fn an_image_that_cannot_be_built_again_says_why() {
     project.sh("umoci config --image out/app.oci:latest --config.label 'imgbuild.recipe=[\"./../x.toml\"]'").succeeds();
     project.imgbuild("verify out/app.oci").fails(2, "names no spec among its recipes");
 }
+
+#[test]
+fn a_spec_from_another_project_travels_with_its_patches() {
+    let registry = Registry::start();
+    let project = Project::new();
+    let base = registry.docker("base");
+    project.imgbuild(&format!("push oci:base {base}")).succeeds();
+    let source = "sources.s = { path = '../layers/code', patches = ['fix.patch'] }";
+    project
+        .write(
+            "lab/specs/stack.toml",
+            format!("base = '{base}'\n{source}\nbuild.run = 'cp s/file /'"),
+        )
+        .write("lab/layers/code/file", "one\n")
+        .write("lab/specs/fix.patch", "--- a/file\n+++ b/file\n@@ -1 +1 @@\n-one\n+two\n")
+        .write("mine/specs/app.toml", "extends = '../../lab/specs/stack.toml'");
+    let made = project
+        .sh("cd mine; imgbuild make app; imgbuild bundle app -o ../app.bundle >&2")
+        .succeeds();
+    project.sh("mv mine/out/app.sif .; rm -r lab mine; imgbuild verify app.sif").succeeds();
+    assert_eq!(project.imgbuild("make app.bundle").succeeds(), made);
+    assert_eq!(project.cat("file"), "two\n");
+}

@@ -11,12 +11,14 @@ use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, RANGE};
 use url::Url;
 
+use super::denied::Denied;
 use super::http;
 use super::partial_file::PartialFile;
 use super::urls::{is_loopback, redacted};
 use crate::base::event::{Event, Observer};
 use crate::base::parallel::lock;
 use crate::net::retry::{AttemptError, Backoff, retry};
+use crate::system::netrc;
 
 const MAX_PAGE_SIZE: u64 = 64 << 20;
 const BUFFER_SIZE: usize = 256 << 10;
@@ -173,6 +175,9 @@ impl<'a> Downloader<'a> {
     /// Requests the bytes from `offset` on. Returns the offset at which the response really starts.
     fn get(&self, url: &Url, offset: u64, accept: &str) -> Result<(u64, Response), AttemptError> {
         let mut request = self.client(url)?.get(url.clone()).header(ACCEPT, accept);
+        if let Some(login) = netrc::login_for(url)? {
+            request = request.basic_auth(login.user, Some(login.password));
+        }
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));
         }
@@ -186,10 +191,14 @@ impl<'a> Downloader<'a> {
             StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE if offset > 0 => {
                 self.get(url, 0, accept)
             }
+            StatusCode::NOT_FOUND | StatusCode::GONE => Err(NotFound(message).into()),
             // Object stores answer 403 for a file that they do not have.
-            StatusCode::NOT_FOUND | StatusCode::GONE | StatusCode::FORBIDDEN => {
-                Err(NotFound(message).into())
-            }
+            status @ StatusCode::FORBIDDEN => Err(anyhow!(Denied(status))
+                .context(NotFound("it is private or missing".into()))
+                .into()),
+            status @ StatusCode::UNAUTHORIZED => Err(anyhow!(Denied(status))
+                .context(Denied::diagnostic("it needs a login".into()))
+                .into()),
             _ => Err(anyhow!(message).into()),
         }
     }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
-use url::Url;
+use url::{Position, Url};
 
 use super::system_mirrors;
 use super::urls::join;
@@ -39,11 +39,9 @@ impl<'a> Mirrors<'a> {
         // The map is sorted, so in reverse a longer prefix comes before a shorter one.
         for (prefix, mirror) in self.config.mirrors.iter().rev() {
             if prefix.contains("://")
-                && let Some(rest) = url.as_str().strip_prefix(prefix.trim_end_matches('/'))
-                && (rest.is_empty() || rest.starts_with('/'))
-                && let Ok(url) = format!("{}{rest}", mirror.as_str().trim_end_matches('/')).parse()
+                && let Some(rewritten) = moved_to_mirror(url, prefix, mirror)
             {
-                return url;
+                return rewritten;
             }
         }
         url.clone()
@@ -119,6 +117,24 @@ impl<'a> Mirrors<'a> {
             )),
         )
     }
+}
+
+/// Returns `None` unless `url` starts with `prefix`. A mirror may add a token to the path or the query.
+fn moved_to_mirror(url: &Url, prefix: &str, mirror: &Url) -> Option<Url> {
+    let under = |start: &str| {
+        let rest = url.as_str().strip_prefix(start.trim_end_matches('/'))?;
+        (rest.is_empty() || rest.starts_with(['/', '?'])).then_some(rest)
+    };
+    let rest = under(prefix)?;
+    let root = mirror[..Position::AfterPath].trim_end_matches('/');
+    // A link on one of the mirror's pages leads there already.
+    let is_moved = root.starts_with(prefix) && under(root).is_some();
+    let mut moved = if is_moved { url.clone() } else { format!("{root}{rest}").parse().ok()? };
+    if let Some(added) = mirror.query() {
+        let own = moved.query().map(|own| format!("{own}&")).unwrap_or_default();
+        moved.set_query(Some(&format!("{own}{added}")));
+    }
+    Some(moved)
 }
 
 fn no_address_error(name: &str) -> Diagnostic {

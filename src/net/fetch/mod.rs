@@ -1,6 +1,7 @@
 //! Downloads the files that a lock names into the store, and checks each against its digest.
 
 mod apt_pins;
+mod denied;
 mod downloader;
 pub mod http;
 mod locked_files;
@@ -19,6 +20,7 @@ use jiff::Timestamp;
 use url::Url;
 
 pub use apt_pins::{APT_PINS, apt_downloads};
+pub use denied::Denied;
 pub use downloader::{Body, NotFound, Page, RemoteFile};
 pub use mirrors::Mirrors;
 pub use reachability::RequiredUrls;

@@ -20,7 +20,7 @@ use crate::ops::Context;
 use crate::ops::locked_spec::LockedSpec;
 use crate::ops::resolve::{LockedVariant, provenance};
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::{Layer, RecipeFinder, SourceAddress};
+use crate::recipe::spec::{Layer, SourceAddress};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
 use crate::system::atomic_file::{self, AtomicFile};
@@ -87,17 +87,10 @@ fn project_files(found: &FoundSpec, variants: &[LockedVariant]) -> Result<FileSe
     let lock = Lock::union(variants.iter().map(|variant| &variant.lock));
     let mut files = FileSet::default();
     for LockedVariant { variant, .. } in variants {
-        for file in &variant.files {
-            ensure!(
-                found.project.relative(file.location()).is_some(),
-                Diagnostic::bad_input(format!("`{}` lies outside the project", file.location()))
-                    .hint("a bundle holds one project; copy the file into it")
-            );
-        }
         files.insert_under("project", &provenance::project_files(found, variant, &lock)?);
         for (_, source) in variant.layers.iter().flat_map(Layer::sources) {
             if let SourceAddress::Path { path, location, selection } = &source.value
-                && found.project.recipe_relative_path(location).is_none()
+                && found.project.carried_source_path(source, location).is_none()
             {
                 let source = PathSource::read(source, location, selection)?;
                 source.add_to(&mut files, &bundled_source_path(source.digest(), path));

@@ -77,9 +77,10 @@ pub fn source_download(
             };
             let address = git::address(repository, &source.with(String::new()))?;
             let commit = origin.commit.clone().unwrap_or_default();
-            let has_submodules = *has_submodules;
+            let (has_submodules, digest) = (*has_submodules, *digest);
             Origin::Generated(Box::new(move |fetcher, out| {
-                git::export(fetcher, &address, &commit, has_submodules, &history, out).map(drop)
+                let locked = (commit.as_str(), digest);
+                git::export_locked(fetcher, &address, locked, has_submodules, &history, out)
             }))
         }
         SourceAddress::Sdist { .. } => {

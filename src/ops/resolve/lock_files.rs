@@ -57,6 +57,9 @@ pub fn resolve(
 ) -> Result<Resolved> {
     let Selection { targets, variables, without } = selection;
     let variants = found.spec.variants(selection, &found.project)?;
+    for problem in found.project.unreadable_layers()? {
+        context.observer.notify(Event::Warning(&problem));
+    }
     let (selected, others): (Vec<_>, Vec<_>) =
         variants.into_iter().partition(|variant| selection.includes(variant));
     let found_lock = found.lock()?;

@@ -15,6 +15,11 @@ impl Locker<'_> {
         self.previous = Lock::default();
         let base = self.open_base_image(&written)?;
         let (variant, lock) = self.expand(written, base.as_ref())?;
+        if self.selection.includes(&variant) {
+            for warning in &variant.warnings {
+                self.context.observer.notify(Event::Warning(warning));
+            }
+        }
         let is_new = !lock.pypi.is_subset(&self.old.pypi) || !lock.conda.is_subset(&self.old.conda);
         if is_new {
             let target = variant.target.as_ref().map_or("this image".into(), ToString::to_string);
@@ -59,7 +64,7 @@ impl Locker<'_> {
         base: Option<&BaseImage>,
         sdists: &[Metadata],
     ) -> Result<Lock> {
-        self.found.adapt_to_bundle(variant, &self.old);
+        self.found.use_carried_sources(variant, &self.old);
         let sources = self.lock_sources(variant, base)?;
         self.solved.sources.extend(sources.clone());
         let mut lock = Lock { sources, ..self.lock_system(variant, base)? };

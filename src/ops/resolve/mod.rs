@@ -13,6 +13,7 @@ mod repos;
 mod required_hosts;
 mod solver_errors;
 mod sources;
+mod url_sources;
 
 pub use expansion::MetadataProbe;
 pub use lock_files::{LockFile, Resolved, resolve};

@@ -2,11 +2,13 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
+use crate::base::credentials;
+use crate::base::diagnostic::Diagnostic;
 use crate::format::sbom;
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::{Key, RecipeFinder, SourceAddress, Variant};
+use crate::recipe::spec::{Key, SourceAddress, Variant};
 use crate::sources::file_set::FileSet;
 use crate::sources::path::PathSource;
 use crate::system::project::{self, FoundSpec};
@@ -26,14 +28,19 @@ pub fn project_files(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Resul
     let mut files = FileSet::default();
     // The order is reversed because a spec may extend the catalogue's spec of its own name.
     for file in variant.files.iter().rev() {
-        if let Some(path) = found.project.relative(file.location()) {
-            files.insert_bytes(path.as_os_str().as_bytes(), file.text());
-        }
+        let path = found.project.carried_path(file.location())?;
+        files.insert_bytes(path.as_os_str().as_bytes(), file.text());
     }
-    files.insert_bytes(
-        found.spec_in_project().with_extension("lock").as_os_str().as_bytes(),
-        lock.to_string(),
-    );
+    // The lock also has what packages say of themselves, such as the addresses that they require.
+    let lock = lock.to_string();
+    if let Some(line) = lock.lines().find(|line| credentials::are_in(line)) {
+        bail!(
+            Diagnostic::bad_input("the lock would hold a password or a token")
+                .quote(&credentials::masked(line))
+                .hint("remove it from the package that names it, and put it in `~/.netrc`")
+        );
+    }
+    files.insert_bytes(found.spec_in_project().with_extension("lock").as_os_str().as_bytes(), lock);
     for layer in &variant.layers {
         for repo in layer.repos.values() {
             if let Key::File(key) = &repo.value.key
@@ -45,7 +52,7 @@ pub fn project_files(found: &FoundSpec, variant: &Variant, lock: &Lock) -> Resul
         }
         for (_, source) in layer.sources() {
             if let SourceAddress::Path { location, selection, .. } = &source.value
-                && let Some(path) = found.project.recipe_relative_path(location)
+                && let Some(path) = found.project.carried_source_path(source, location)
             {
                 PathSource::read(source, location, selection)?.add_to(&mut files, &path);
             }

@@ -99,7 +99,8 @@ fn conda_channels(variant: &Variant) -> Result<BTreeMap<String, RepoRequest>> {
     let mut channels = BTreeMap::new();
     for (priority, written) in (0..).zip(listed.chain(in_requirements)) {
         let text = written.trim().trim_end_matches('/');
-        let address = if text.contains("://") { Some(spec::url(&written)?) } else { None };
+        let address =
+            if text.contains("://") { Some(spec::repository_url(&written)?) } else { None };
         let name = address.as_ref().map_or_else(|| text.to_owned(), channel_name_for);
         if !is_channel_name(&name) {
             bail!(

@@ -3,15 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use pep440_rs::Version;
-use url::Url;
 
 use super::{Locker, repos};
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::digest::Digest;
-use crate::base::event::with_activity;
+use crate::base::event::{Event, with_activity};
 use crate::image::base_image::BaseImage;
+use crate::ops::request::DEFAULT_OUT;
 use crate::packages::deb;
 use crate::packages::pypi::index::{Index, Link};
 use crate::packages::pypi::metadata::normalize_version;
@@ -53,6 +53,7 @@ impl Locker<'_> {
         let ResolvedSource { origin, digest, size } = match &source.value {
             SourceAddress::Path { path, location, selection } => {
                 let content = PathSource::read(source, location, selection)?;
+                self.warn_of_missing_content(layer, name, &content)?;
                 let origin = SourceOrigin { path: Some(path.clone()), ..SourceOrigin::default() };
                 ResolvedSource { origin, digest: content.digest(), size: content.files.size() }
             }
@@ -61,7 +62,7 @@ impl Locker<'_> {
                 let origin = SourceOrigin { url: Some(url.to_string()), ..SourceOrigin::default() };
                 ResolvedSource { origin, digest, size }
             }
-            _ => self.resolve_from_repository(name, source, variant, base)?,
+            _ => self.resolve_from_repository(layer, name, source, variant, base)?,
         };
         let locked = LockedSource { layer: layer.into(), name: name.into(), origin, size, digest };
         if !self.old.sources.contains(&locked) {
@@ -70,9 +71,20 @@ impl Locker<'_> {
         Ok(locked)
     }
 
+    /// Warns once, though each variant has the source.
+    fn warn_of_missing_content(&self, layer: &str, name: &str, content: &PathSource) -> Result<()> {
+        if !self.solved.sources.iter().any(|known| known.layer == layer && known.name == name) {
+            for warning in content.warnings(name, DEFAULT_OUT)? {
+                self.context.observer.notify(Event::Warning(&warning));
+            }
+        }
+        Ok(())
+    }
+
     /// Resolves a git revision, an sdist or a Debian source package, from the lock if that has it.
     fn resolve_from_repository(
         &self,
+        layer: &str,
         name: &str,
         source: &Source,
         variant: &Variant,
@@ -80,8 +92,15 @@ impl Locker<'_> {
     ) -> Result<ResolvedSource> {
         let key = Some(lookup_key(source, variant)?);
         let kept = self.old.sources.iter().filter(|_| !self.policy.updates(name));
-        let known =
-            self.solved.sources.iter().chain(kept).find(|known| known.origin.request == key);
+        // A relative path may mean another repository in another recipe.
+        let is_relative = matches!(
+            &source.value,
+            SourceAddress::Git { repository, .. } if git::is_relative(repository)
+        );
+        let known = self.solved.sources.iter().chain(kept).find(|known| {
+            known.origin.request == key
+                && (!is_relative || known.layer == layer && known.name == name)
+        });
         if let Some(LockedSource { origin, digest, size, .. }) = known {
             return Ok(ResolvedSource { origin: origin.clone(), digest: *digest, size: *size });
         }
@@ -178,7 +197,8 @@ impl Locker<'_> {
         // The first index that has any sdist of the project is the one that counts.
         let mut index = Index::new(PYPI, None);
         let mut sdists = Vec::new();
-        for candidate in Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, project) {
+        let serving = Index::serving(&repos::requested(variant, Ecosystem::Pypi)?, project);
+        for candidate in Index::private_first(fetcher, serving)? {
             index = candidate;
             sdists = index.links(fetcher, project)?;
             sdists.retain(|link| link.sdist_version(project).is_some());
@@ -202,43 +222,6 @@ impl Locker<'_> {
             ..SourceOrigin::default()
         };
         Ok(ResolvedSource { origin, digest, size })
-    }
-
-    /// Returns the digest and the size of the file at `url`. `stated` is the recipe's `sha256`.
-    fn resolve_url(
-        &self,
-        name: &str,
-        source: &Source,
-        url: &Url,
-        stated: Option<Digest>,
-    ) -> Result<(Digest, u64)> {
-        let may_keep = stated.is_some() || !self.policy.updates(name);
-        let kept = self.old.sources.iter().filter(|_| may_keep);
-        let known = self.solved.sources.iter().chain(kept).find(|known| {
-            known.origin.url.as_deref() == Some(url.as_str())
-                && stated.is_none_or(|stated| stated == known.digest)
-        });
-        if let Some(known) = known {
-            return Ok((known.digest, known.size));
-        }
-        self.ensure_lock_may_change(&format!("the source `{name}` is not in it"))?;
-        if let Some(digest) = stated
-            && let Some(size) = self.context.store.blob_size(digest)
-        {
-            return Ok((digest, size));
-        }
-
-        let fetch = || self.context.fetcher.fetch_unlocked(url);
-        let (digest, size) = with_activity(self.context.observer, &format!("fetch {name}"), fetch)
-            .with_context(|| source.error(format!("cannot fetch the source `{name}`")))?;
-        ensure!(
-            stated.is_none_or(|stated| stated == digest),
-            source.error(format!("the source `{name}` does not match its `sha256`")).hint(format!(
-                "if you trust what is there now, write `sha256 = \"{}\"`",
-                digest.hex()
-            ))
-        );
-        Ok((digest, size))
     }
 }
 

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use url::Url;
 
 use super::uv;
+use crate::base::credentials;
 use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::{Fetcher, NotFound, Page, join};
+use crate::format::web_page::asks_for_password;
+use crate::net::fetch::{Denied, Fetcher, NotFound, Page, join};
 use crate::recipe::lock::{PYPI, RepoRequest};
 use crate::recipe::spec::Ecosystem;
-use crate::system::host;
+use crate::system::{host, netrc};
 
 const HTML: &str = "text/html";
 /// The form of PEP 691.
@@ -58,6 +60,28 @@ impl Index {
         }
     }
 
+    /// Moves the private indexes to the front. Anyone can publish a package on a public index under
+    /// the name of a private one.
+    pub fn private_first(fetcher: &Fetcher<'_>, indexes: Vec<Self>) -> Result<Vec<Self>> {
+        let mut private = Vec::new();
+        let mut public = Vec::new();
+        for index in indexes {
+            if index.is_private(fetcher)? { private.push(index) } else { public.push(index) }
+        }
+        Ok([private, public].concat())
+    }
+
+    /// Whether it is read with credentials. A mirror of PyPI has PyPI's packages, and so is public.
+    pub fn is_private(&self, fetcher: &Fetcher<'_>) -> Result<bool> {
+        if self.name == PYPI {
+            return Ok(false);
+        }
+        let url = self.url(fetcher)?;
+        Ok(credentials::are_in_repository(url.as_str())
+            || credentials::masked(url.as_str()) != url.as_str()
+            || netrc::login_for(&url)?.is_some())
+    }
+
     /// Returns the URL from which the index is read, which may be that of a mirror.
     pub fn url(&self, fetcher: &Fetcher<'_>) -> Result<Url> {
         match fetcher.mirrors.repo_url(&self.name, self.address.as_ref())? {
@@ -81,16 +105,34 @@ impl Index {
 
     fn page(&self, fetcher: &Fetcher<'_>, project: &str, accept: &str) -> Result<Page> {
         let root = self.url(fetcher)?;
-        let url = if self.is_flat { root } else { join(&root, &format!("{project}/")) };
+        let url = if self.is_flat { root.clone() } else { join(&root, &format!("{project}/")) };
         if url.scheme() == "file"
             && let Ok(path) = url.to_file_path()
         {
             return local_page(&path);
         }
-        match fetcher.fetch_page(&url, accept) {
-            Err(error) if error.is::<NotFound>() => Ok(html(url, String::new())),
-            page => page.with_context(|| format!("cannot read the index `{}`", self.name)),
+        // If a refusal counted as "not here", another index could supply a package of that name.
+        let refused = || Denied::diagnostic(format!("the index `{}` refuses access", self.name));
+        let error = match fetcher.fetch_page(&url, accept) {
+            Ok(page) => {
+                let is_login_form = || asks_for_password(page.text.as_bytes());
+                ensure!(!page.content_type.starts_with(HTML) || !is_login_form(), refused());
+                return Ok(page);
+            }
+            Err(error) => error,
+        };
+        if let Some(denied) = error.downcast_ref::<Denied>() {
+            let is_public_object_store = denied.may_mean_missing()
+                && !self.is_private(fetcher)?
+                && fetcher.fetch_page(&join(&root, ""), accept).is_ok();
+            if !is_public_object_store {
+                let hint = "if it is public, declare it under `[repos]` with its `packages`";
+                return Err(error.context(refused().hint(hint)));
+            }
+        } else if !error.is::<NotFound>() {
+            return Err(error.context(format!("cannot read the index `{}`", self.name)));
         }
+        Ok(html(url, String::new()))
     }
 
     /// Looks up the URL of a locked file, whose `path` is `PROJECT/FILE`.
@@ -111,12 +153,24 @@ impl Link {
         Some(Self { file: file_name(url.path()), sha256: sha256.map(str::to_lowercase), url })
     }
 
+    /// Returns the name of the package, if the file is a wheel or an sdist.
+    pub fn project(&self) -> Option<String> {
+        let (name, _) = match self.file.strip_suffix(".whl") {
+            Some(stem) => stem.split_once('-')?,
+            None => self.sdist_name_and_version()?,
+        };
+        Some(Ecosystem::Pypi.package_name(name))
+    }
+
     /// Returns the version of the file, if it is an sdist of `project`.
     pub fn sdist_version(&self, project: &str) -> Option<&str> {
-        let stem =
-            SDIST_EXTENSIONS.iter().find_map(|extension| self.file.strip_suffix(extension))?;
-        let (name, version) = stem.rsplit_once('-')?;
+        let (name, version) = self.sdist_name_and_version()?;
         (Ecosystem::Pypi.package_name(name) == project).then_some(version)
+    }
+
+    fn sdist_name_and_version(&self) -> Option<(&str, &str)> {
+        let stem = SDIST_EXTENSIONS.iter().find_map(|extension| self.file.strip_suffix(extension));
+        stem?.rsplit_once('-')
     }
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::step::{Action, Step};
 use crate::base::diagnostic::quoted_list;
 use crate::base::digest::Digest;
+use crate::recipe::spec::patch_target;
 
 /// The version of the key's own format. Raise it only if a field of [`Definition`] changes its meaning,
 /// since that discards every cached step.
@@ -39,6 +40,8 @@ mod behaviour_version {
     /// Covers how sources are unpacked and patched, and the shell that starts the script. Avoid raising
     /// it: a script may be a compile of many hours.
     pub const SCRIPT: &str = "0.1.0";
+    /// Takes the place of [`SCRIPT`] for a script with patches. Since 0.2.0, `-p1` is tried first.
+    pub const PATCHED_SCRIPT: &str = "0.2.0";
     /// Covers the loader's cache and the mount points. Since 0.2.0, the step also records conda's
     /// activation. The bill of materials names the crate's version and is part of the step's body, so
     /// this step runs again with each release anyway.
@@ -82,6 +85,9 @@ pub struct Definition {
     listed_as: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     tools: BTreeMap<String, Digest>,
+    /// Left out if the layer supplies just the package of its own name, which `listed_as` has.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    supplies: BTreeSet<String>,
 }
 
 impl Definition {
@@ -105,7 +111,10 @@ impl Definition {
                     .map(|package| (package.file_name().to_owned(), package.digest))
                     .collect();
             }
-            Action::Script { run, sources, listed_as, .. } => {
+            Action::Script { run, sources, listed_as, supplies, .. } => {
+                if !supplies.iter().eq(listed_as) {
+                    definition.supplies.clone_from(supplies);
+                }
                 definition.listed_as.clone_from(listed_as);
                 definition.body = Some(Digest::from_content(run));
                 definition.sources = sources
@@ -144,6 +153,9 @@ impl Definition {
         if self.listed_as != old.listed_as {
             changes.push("it lists its sources in another way".into());
         }
+        if self.supplies != old.supplies {
+            changes.push("its `supplies` changed".into());
+        }
         if self.kernel_files != old.kernel_files {
             changes.push("its `kernel_files` changed".into());
         }
@@ -166,6 +178,11 @@ fn behaviour_version(action: &Action) -> &'static str {
         Action::Deb(_) => behaviour_version::DEB,
         Action::Conda(_) => behaviour_version::CONDA,
         Action::Pypi(_) => behaviour_version::PYPI,
+        Action::Script { sources, .. }
+            if sources.keys().any(|name| patch_target(name).is_some()) =>
+        {
+            behaviour_version::PATCHED_SCRIPT
+        }
         Action::Script { .. } => behaviour_version::SCRIPT,
         Action::Finish { .. } => behaviour_version::FINISH,
         Action::Test { .. } => behaviour_version::TEST,

@@ -19,7 +19,7 @@ pub fn script_layer(label: &str) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
+    use std::collections::{BTreeMap, BTreeSet};
 
     use super::*;
     use crate::recipe::spec::Resources;
@@ -32,6 +32,7 @@ mod tests {
             resources: Resources::default(),
             sources: BTreeMap::new(),
             listed_as: None,
+            supplies: BTreeSet::new(),
         };
         assert_eq!(script_layer(&for_layer("tool", &script, false)), Some("tool"));
         assert_eq!(script_layer(&for_layer("tool", &Action::Deb(Vec::new()), true)), None);

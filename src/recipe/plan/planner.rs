@@ -193,13 +193,15 @@ impl<'a> Planner<'a> {
                 .expect("a variant's lock has all its sources");
             (name.clone(), SourceInput::new(source, locked))
         });
-        let supplies_python_package = layer.supplied(Ecosystem::Pypi).next().is_some();
+        let supplies: BTreeSet<_> =
+            layer.supplied(Ecosystem::Pypi).map(|supply| supply.value.name.clone()).collect();
         let action = Action::Script {
             run: script.run.clone(),
             is_per_gpu: script.is_per_gpu,
             resources: script.resources,
             sources: sources.collect(),
-            listed_as: supplies_python_package.then(|| layer.name.clone()),
+            listed_as: (!supplies.is_empty()).then(|| layer.name.clone()),
+            supplies,
         };
         Ok(self.add(Step { env, ..layer_step(layer, Purpose::Image, action, &lower_steps) }))
     }

@@ -61,6 +61,8 @@ pub enum Action {
         sources: BTreeMap<String, SourceInput>,
         /// The name under which the step lists its native sources, for `run --dev`.
         listed_as: Option<String>,
+        /// The Python packages that the script may replace, because its layer supplies them.
+        supplies: BTreeSet<String>,
     },
     /// Adds what belongs to the whole image: the loader's cache, and the provenance record.
     Finish {

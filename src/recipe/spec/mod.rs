@@ -11,6 +11,7 @@ mod keys;
 mod layer;
 mod layer_graph;
 mod names;
+mod no_secrets;
 mod packages;
 mod providers;
 pub mod python;
@@ -35,7 +36,7 @@ pub use generated_layers::{
 pub use keys::{Recipe, Release};
 pub use layer::{Layer, Resources, Script, Test};
 pub use packages::{Ecosystem, Requirements, Supply};
-pub use repo::{DEBIAN_REPOS, Key, Repo, url};
+pub use repo::{DEBIAN_REPOS, Key, Repo, repository_url};
 pub use site::{Runtime, Scheduler, Site};
 pub use source::{FileSelection, Source, SourceAddress, StubRules, patch_target};
 pub use spanned::{File, Location, Spanned, Text};

@@ -2,10 +2,11 @@
 
 use url::Url;
 
-use super::keys;
 use super::packages::Ecosystem;
 use super::spanned::{Location, Spanned, Text};
 use super::variables::Scope;
+use super::{keys, no_secrets};
+use crate::base::credentials;
 use crate::base::diagnostic::Diagnostic;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
@@ -53,16 +54,24 @@ pub fn url(text: &Text) -> Result<Url> {
         None => Err(text
             .error(format!("`{text}` is not an address that can be fetched"))
             .hint("it starts with `https://`, `http://` or `file://`")),
-        // The error has no location, since an excerpt would print the secret.
-        Some(url) if url.password().is_some() || !url.username().is_empty() => {
-            Err(Diagnostic::bad_input(format!(
-                "an address in `{}` holds credentials",
-                text.place().file
-            ))
-            .hint("they would reach the lock and the image; put them in a `[mirrors]` entry"))
+        Some(url)
+            if url.password().is_some()
+                || !url.username().is_empty()
+                || credentials::are_in(url.as_str()) =>
+        {
+            Err(no_secrets::address_error(text.file()))
         }
         Some(url) => Ok(url),
     }
+}
+
+/// Like [`url`], for a package repository. Some services put a token into the path of one.
+pub fn repository_url(text: &Text) -> Result<Url> {
+    let url = url(text)?;
+    if credentials::are_in_repository(url.as_str()) {
+        return Err(no_secrets::address_error(text.file()));
+    }
+    Ok(url)
 }
 
 fn words(texts: &[Text], scope: &Scope) -> Result<Vec<String>> {
@@ -89,7 +98,7 @@ impl Repo {
         reject_built_in(name, &OTHER_BUILT_IN)?;
         let missing = |key: &str| name.error(format!("the repository `{name}` has no {key}"));
         let address = match &keys.deb {
-            Some(address) => Some(url(&scope.expand(address)?)?),
+            Some(address) => Some(repository_url(&scope.expand(address)?)?),
             None => None,
         };
         if address.is_none() && !DEBIAN_REPOS.contains(&&name[..]) {
@@ -163,7 +172,7 @@ impl Index {
         }
         let packages = words(&keys.packages, scope)?;
         Ok(address.with(Self {
-            address: url(&scope.expand(address)?)?,
+            address: repository_url(&scope.expand(address)?)?,
             is_flat: keys.flat == Some(true),
             is_first: false,
             packages: packages.iter().map(|name| Ecosystem::Pypi.package_name(name)).collect(),

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
 
-use super::keys;
 use super::names::plain_name;
 use super::packages::Ecosystem;
 use super::repo::url;
 use super::spanned::{Location, Spanned, Text};
 use super::variables::Scope;
+use super::{keys, no_secrets};
+use crate::base::credentials;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 
@@ -141,6 +142,8 @@ fn evaluate(name: &Text, keys: &keys::Source, scope: &Scope) -> Result<Source> {
 fn git(repository: &Text, keys: &keys::Source, scope: &Scope) -> Result<SourceAddress> {
     if repository.starts_with("http") && repository.contains("://") {
         url(repository)?;
+    } else if credentials::are_in(repository) {
+        return Err(no_secrets::address_error(repository.file()));
     }
     let rev = scope.expand_option(keys.rev.as_ref())?.ok_or_else(|| {
         repository.error("the repository has no `rev`").hint("name a tag, a branch or a commit")

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::variant::{RecipeFinder, Variant};
-use super::{Spec, layer_graph};
+use super::{Spec, layer_graph, no_secrets};
+use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
 
 /// Which variants of a spec are wanted, and what the command line changes in them.
@@ -33,6 +34,13 @@ impl Spec {
         selection: &Selection,
         finder: &dyn RecipeFinder,
     ) -> Result<Vec<Variant>> {
+        for (name, value) in &selection.variables {
+            no_secrets::check_variable(name, value, "`--set`")?;
+            ensure!(
+                !value.contains('\0'),
+                Diagnostic::bad_input(format!("the variable `{name}` cannot hold a NUL character"))
+            );
+        }
         let mut targets: Vec<_> = self.targets.iter().map(Some).collect();
         for target in &selection.targets {
             if !targets.contains(&Some(target)) {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Selection;
 use super::keys::Recipe;
 use super::spanned::Text;
-use crate::base::diagnostic::Diagnostic;
+use crate::base::diagnostic::{Diagnostic, nearest};
 
 /// The variables that one layer can read.
 #[derive(Default)]
@@ -37,20 +37,31 @@ impl Scope {
     }
 
     /// Replaces each `{{name}}` in `text`. A value is inserted as it is, and not expanded again.
+    /// `{{{{` stands for a literal `{{`.
     pub fn expand(&self, text: &Text) -> Result<Text, Diagnostic> {
         let mut expanded = String::new();
         let mut rest = &text[..];
         while let Some((before, after)) = rest.split_once("{{") {
+            if let Some(after) = after.strip_prefix("{{") {
+                expanded.extend([before, "{{"]);
+                rest = after;
+                continue;
+            }
             let Some((name, after)) = after.split_once("}}") else {
-                return Err(text.error("`{{` is never closed").hint("write `{{name}}`"));
+                return Err(text
+                    .error("`{{` is never closed")
+                    .hint("write `{{name}}` for a variable, or `{{{{` for a literal `{{`"));
             };
             let name = name.trim();
             let Some(value) = self.values.get(name) else {
-                return Err(Diagnostic::unknown("variable", name, self.values.keys())
-                    .at(&text.place())
-                    .hint(
-                        "a variable is declared in `vars`, here or in a layer that this one needs",
-                    ));
+                let names: Vec<_> = self.values.keys().cloned().collect();
+                let error = Diagnostic::unknown("variable", name, &names).at(&text.place()).hint(
+                    "a variable is declared in `vars`, here or in a layer that this one needs",
+                );
+                return Err(match nearest(name, &names) {
+                    Some(_) => error,
+                    None => error.hint("for a literal `{{`, write `{{{{`"),
+                });
             };
             self.read.borrow_mut().insert(name.into());
             expanded.extend([before, value]);

@@ -53,6 +53,8 @@ pub struct Variant {
     pub gpu_rules: GpuRules,
     /// Notes for the user on how the packages were changed to suit the target.
     pub package_changes: Vec<String>,
+    /// What the recipes probably do not mean to say for this target.
+    pub warnings: Vec<String>,
     pub expansion: Expansion,
     pub(super) usage: Usage,
 }

@@ -106,10 +106,14 @@ impl BareRepo {
     }
 
     /// Returns each submodule's address by its path, leaving out those marked `update = none`.
-    pub fn submodule_addresses(&self, commit: &str) -> BTreeMap<BString, String> {
+    pub fn submodule_addresses(&self, commit: &str) -> Result<BTreeMap<BString, String>> {
+        if self.run(&["ls-tree", commit, ".gitmodules"])?.is_empty() {
+            return Ok(BTreeMap::new());
+        }
         let blob = format!("{commit}:.gitmodules");
-        let listing =
-            self.run(&["config", "--null", "--list", "--blob", &blob]).unwrap_or_default();
+        let listing = self
+            .run(&["config", "--null", "--list", "--blob", &blob])
+            .context("its `.gitmodules` cannot be read")?;
         let settings: BTreeMap<_, _> =
             listing.split_str("\0").filter_map(|setting| setting.split_once_str("\n")).collect();
         let mut addresses = BTreeMap::new();
@@ -122,6 +126,6 @@ impl BareRepo {
                 addresses.insert(BString::from(*path), address.to_str_lossy().into());
             }
         }
-        addresses
+        Ok(addresses)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Stdio;
 
@@ -14,9 +14,12 @@ use url::Url;
 use super::bare_repo::BareRepo;
 use super::history::{GitFolder, History};
 use super::{Commits, history, is_local, relative_to};
+use crate::base::digest::Digest;
+use crate::base::event::Event;
 use crate::base::image_path::join;
 use crate::format::tree::EPOCH;
 use crate::net::fetch::{Fetcher, http};
+use crate::sources::missing_content::MissingContent;
 use crate::storage::scratch::Scratch;
 
 const TOP_FOLDER: &[u8] = b"source";
@@ -44,18 +47,35 @@ pub fn export(
     history: &History,
     out: &File,
 ) -> Result<Commits> {
-    let scratch = Scratch::open(&fetcher.config.scratch)?;
-    let mut export = Export {
-        fetcher,
-        scratch,
-        has_submodules,
-        history,
-        tar: Builder::new(BufWriter::new(out)),
-        commits: Commits::default(),
-    };
-    export.commits.superproject = export.add_repository(address, rev, b"", 0)?;
-    export.tar.into_inner()?.flush()?;
+    let mut export = Export::new(fetcher, has_submodules, history, out)?;
+    export.write(address, rev)?;
     Ok(export.commits)
+}
+
+/// Writes the tree of a locked commit to `out`, as the tar that has the `locked` digest.
+pub fn export_locked(
+    fetcher: &Fetcher<'_>,
+    address: &str,
+    (commit, locked): (&str, Digest),
+    has_submodules: bool,
+    history: &History,
+    mut out: &File,
+) -> Result<()> {
+    let mut export = Export::new(fetcher, has_submodules, history, out)?;
+    export.write(address, commit)?;
+    if !export.has_untidy_links {
+        return Ok(());
+    }
+    out.rewind()?;
+    if Digest::from_reader(out)?.0 == locked {
+        return Ok(());
+    }
+    // A lock of imgbuild 0.1 has the digest of a tar in which `a//b/./c` became `a/b/c`.
+    out.set_len(0)?;
+    out.rewind()?;
+    let mut export = Export::new(fetcher, has_submodules, history, out)?;
+    export.tidies_links = true;
+    export.write(address, commit)
 }
 
 struct Export<'a> {
@@ -63,11 +83,43 @@ struct Export<'a> {
     scratch: Scratch,
     has_submodules: bool,
     history: &'a History,
+    tidies_links: bool,
     tar: Builder<BufWriter<&'a File>>,
     commits: Commits,
+    has_untidy_links: bool,
+    missing: MissingContent,
 }
 
-impl Export<'_> {
+impl<'a> Export<'a> {
+    fn new(
+        fetcher: &'a Fetcher<'a>,
+        has_submodules: bool,
+        history: &'a History,
+        out: &'a File,
+    ) -> Result<Self> {
+        Ok(Self {
+            fetcher,
+            scratch: Scratch::open(&fetcher.config.scratch)?,
+            has_submodules,
+            history,
+            tidies_links: false,
+            tar: Builder::new(BufWriter::new(out)),
+            commits: Commits::default(),
+            has_untidy_links: false,
+            missing: MissingContent::default(),
+        })
+    }
+
+    fn write(&mut self, address: &str, rev: &str) -> Result<()> {
+        self.commits.superproject = self.add_repository(address, rev, b"", 0)?;
+        self.tar.finish()?;
+        self.tar.get_mut().flush()?;
+        for warning in self.missing.warnings(address) {
+            self.fetcher.observer.notify(Event::Warning(&warning));
+        }
+        Ok(())
+    }
+
     /// Adds the tree of `rev` and its submodules inside `folder`, and returns the commit's id.
     fn add_repository(
         &mut self,
@@ -93,10 +145,10 @@ impl Export<'_> {
         }
 
         let submodules = self.add_tree(&repo, &commit, folder)?;
-        if !self.has_submodules {
+        if !self.has_submodules || submodules.is_empty() {
             return Ok(commit);
         }
-        let addresses = repo.submodule_addresses(&commit);
+        let addresses = repo.submodule_addresses(&commit)?;
         for (path, id) in submodules {
             // As in a clone, a submodule stays an empty folder if `.gitmodules` does not list it,
             // or marks it `update = none`.
@@ -153,13 +205,13 @@ impl Export<'_> {
             objects.read_line(&mut header)?;
         }
         drop(ids);
-        cat_file.wait()?;
+        ensure!(cat_file.wait()?.success(), "git cannot read the files of {commit}");
         Ok(submodules)
     }
 
     fn append(&mut self, path: &[u8], mode: &str, size: u64, mut content: impl Read) -> Result<()> {
-        let path = join(TOP_FOLDER, path);
-        let path = OsStr::from_bytes(&path);
+        let in_tar = join(TOP_FOLDER, path);
+        let in_tar = OsStr::from_bytes(&in_tar);
         let mut header = Header::new_gnu();
         header.set_mode(if matches!(mode, MODE_EXECUTABLE | MODE_FOLDER) { 0o755 } else { 0o644 });
         header.set_mtime(EPOCH.into());
@@ -170,11 +222,36 @@ impl Export<'_> {
             content.read_to_end(&mut target)?;
             header.set_size(0);
             header.set_entry_type(EntryType::Symlink);
-            return Ok(self.tar.append_link(&mut header, path, OsStr::from_bytes(&target))?);
+            self.missing.check_link(path, &target);
+            self.preserve_link_target(&target)?;
+            return Ok(self.tar.append_link(&mut header, in_tar, OsStr::from_bytes(&target))?);
         }
         let kind = if mode == MODE_FOLDER { EntryType::Directory } else { EntryType::Regular };
         header.set_size(size);
         header.set_entry_type(kind);
-        Ok(self.tar.append_data(&mut header, path, content)?)
+        let mut start = Vec::new();
+        if MissingContent::may_be_pointer(size) {
+            content.read_to_end(&mut start)?;
+            self.missing.check_file(path, &start);
+        }
+        Ok(self.tar.append_data(&mut header, in_tar, start.as_slice().chain(content))?)
+    }
+
+    /// The tar crate tidies the target in a link's header. If that would change `target`, this writes
+    /// it as a long link name, which overrides the header that follows.
+    fn preserve_link_target(&mut self, target: &[u8]) -> Result<()> {
+        let mut tidied = Header::new_gnu();
+        let is_changed = tidied.set_link_name(OsStr::from_bytes(target)).is_ok()
+            && tidied.link_name_bytes().as_deref() != Some(target);
+        if !is_changed || self.tidies_links {
+            return Ok(());
+        }
+        self.has_untidy_links = true;
+        let name = [target, b"\0"].concat();
+        let mut header = Header::new_gnu();
+        header.set_entry_type(EntryType::GNULongLink);
+        header.set_mode(0o644);
+        header.set_size(name.len() as u64);
+        Ok(self.tar.append_data(&mut header, "@LongLink", &name[..])?)
     }
 }

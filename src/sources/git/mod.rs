@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-pub use export::export;
+pub use export::{export, export_locked};
 pub use history::History;
 
 use crate::recipe::spec::Text;
@@ -35,6 +35,11 @@ pub fn address(repository: &str, written: &Text) -> Result<String> {
     }
     let path = std::path::absolute(written.locate(repository).path())?;
     Ok(confined_path(Path::new("/"), &path).display().to_string())
+}
+
+/// Whether `repository` means another folder in each file that has it.
+pub fn is_relative(repository: &str) -> bool {
+    !has_scheme_or_host(repository) && Path::new(repository).is_relative()
 }
 
 fn is_local(address: &str) -> bool {

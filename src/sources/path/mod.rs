@@ -4,48 +4,57 @@
 //! checkout, under every umask.
 
 mod build_inputs;
+mod line_ends;
+mod misencoded_rules;
 mod selection;
+mod withheld;
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use bytesize::ByteSize;
 use include_dir::DirEntry;
 
 pub use selection::{Listing, git_output};
 
 use super::file_set::{Content, FileSet};
+use super::missing_content::{MissingContent, short_list};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::base::image_path::{join, normalize};
+use crate::base::image_path::{is_inside, join, normalize};
 use crate::format::tree::{Entry, Kind};
 use crate::recipe::spec::{FileSelection, Location, Source};
 use crate::system::project;
 use build_inputs::Inclusion;
 use selection::Selector;
+use withheld::Withheld;
 
 pub struct PathSource {
     /// If the source is one file, this has that file under its own name.
     pub files: FileSet,
     is_file: bool,
+    withheld: BTreeMap<BString, Withheld>,
 }
 
 impl PathSource {
     pub fn read(source: &Source, location: &Location, selection: &FileSelection) -> Result<Self> {
         let selector = Selector::new(source, selection)?;
         let mut files = FileSet::default();
+        let mut withheld = BTreeMap::new();
         let name = location.path().file_name().unwrap_or_default().as_bytes();
         let is_file = match location {
             Location::Disk(file) if file.is_file() => {
-                add_from_disk(&mut files, &fs_err::canonicalize(file)?, name)?;
+                add_from_disk(&mut files, &fs_err::canonicalize(file)?, name, selection)?;
                 true
             }
             Location::Disk(folder) if folder.is_dir() => {
-                let listing = selector.list(folder)?;
+                let listing;
+                (listing, withheld) = selector.list(folder)?;
                 if let Some(limit) = selection.max_size {
                     check_size(&listing, &selector, limit)?;
                 }
@@ -57,7 +66,7 @@ impl PathSource {
                         _ => Inclusion::Whole,
                     };
                     match inclusion {
-                        Inclusion::Whole => add_from_disk(&mut files, disk_path, path)?,
+                        Inclusion::Whole => add_from_disk(&mut files, disk_path, path, selection)?,
                         Inclusion::Stub => files.insert_bytes(path, build_inputs::STUB),
                         Inclusion::Absent => {}
                     }
@@ -75,12 +84,47 @@ impl PathSource {
                     .hint("a relative path counts from the file that holds it")
             ),
         };
-        Ok(Self { files, is_file })
+        Ok(Self { files, is_file, withheld })
     }
 
     /// Lists the selected files of `folder` without reading them. `selection.skeleton` is ignored.
     pub fn list(source: &Source, folder: &Path, selection: &FileSelection) -> Result<Listing> {
-        Selector::new(source, selection)?.list(folder)
+        let (listing, _) = Selector::new(source, selection)?.list(folder)?;
+        Ok(listing)
+    }
+
+    /// Names what the script of the source `name` may expect, and will not get. Images in the
+    /// folder `out` are the results of earlier builds, which nobody misses.
+    pub fn warnings(&self, name: &str, out: &str) -> Result<Vec<String>> {
+        let mut missing = MissingContent::default();
+        for (entry, content) in self.files.iter() {
+            if let Kind::Symlink(target) = &entry.kind {
+                missing.check_link(&entry.path, target);
+            } else if MissingContent::may_be_pointer(entry.size()) {
+                let mut bytes = Vec::new();
+                content.open()?.read_to_end(&mut bytes)?;
+                missing.check_file(&entry.path, &bytes);
+            }
+        }
+        let mut warnings = missing.warnings(name);
+        for (kind, what) in [
+            (Withheld::Credentials, "files for credentials"),
+            (Withheld::Image, "images and bundles"),
+        ] {
+            let paths = self.withheld.iter().filter(|(_, why)| **why == kind).map(|(path, _)| path);
+            let paths: Vec<_> = paths
+                .filter(|path| kind != Withheld::Image || !is_inside(path, out.as_bytes()))
+                .cloned()
+                .collect();
+            if !paths.is_empty() {
+                warnings.push(format!(
+                    "the source `{name}` leaves out {what}: {}; list each under `include` to take \
+                     it, or else in `.gitignore` or under `exclude`",
+                    short_list(&paths)
+                ));
+            }
+        }
+        Ok(warnings)
     }
 
     pub fn digest(&self) -> Digest {
@@ -125,14 +169,25 @@ fn check_size(listing: &Listing, selector: &Selector, limit: u64) -> Result<()> 
     )
 }
 
-fn add_from_disk(files: &mut FileSet, disk_path: &Path, path: &[u8]) -> Result<()> {
+fn add_from_disk(
+    files: &mut FileSet,
+    disk_path: &Path,
+    path: &[u8],
+    selection: &FileSelection,
+) -> Result<()> {
     let metadata = fs_err::symlink_metadata(disk_path)?;
     let entry = if metadata.is_symlink() {
         let target = fs_err::read_link(disk_path)?;
         Entry::new(path, 0o777, Kind::Symlink(target.as_os_str().as_bytes().into()))
     } else {
-        let (digest, size) = Digest::from_reader(fs_err::File::open(disk_path)?)?;
         let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+        if !selection.is_copy
+            && let Some(script) = line_ends::converted_script(disk_path, mode == 0o755)?
+        {
+            files.insert(Entry::file(path, mode, &script), Content::Memory(script));
+            return Ok(());
+        }
+        let (digest, size) = Digest::from_reader(fs_err::File::open(disk_path)?)?;
         Entry::new(path, mode, Kind::File { size, digest })
     };
     files.insert(entry, Content::Disk(disk_path.into()));

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Project, SITES, is_path, read_text_file};
+use super::{Project, SITES, is_path};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::{Location, Site};
 
@@ -16,7 +16,7 @@ impl Project {
 
     pub(super) fn read_site(&self, wanted: &str, as_path: Location) -> Result<Option<Site>> {
         let file =
-            if is_path(wanted) { read_text_file(as_path)? } else { self.recipe(SITES, wanted)? };
+            if is_path(wanted) { self.read_file(as_path)? } else { self.recipe(SITES, wanted)? };
         let name = wanted.rsplit('/').next().unwrap_or_default().trim_end_matches(".toml");
         Ok(file.map(|file| Site::parse(name, &file)).transpose()?)
     }

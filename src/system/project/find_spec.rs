@@ -70,9 +70,18 @@ impl FoundSpec {
         self.project.relative(&self.location).expect("a spec lies inside its project")
     }
 
-    /// Points a bundled variant's `path` sources at the bundle's copies. For a bundle of imgbuild
-    /// 0.1, it also drops the settings which that release did not lock.
-    pub fn adapt_to_bundle(&self, variant: &mut Variant, lock: &Lock) {
+    /// Points a variant's `path` sources at the copies that an image or a bundle brought. For a bundle
+    /// of imgbuild 0.1, it also drops the settings which that release did not lock.
+    pub fn use_carried_sources(&self, variant: &mut Variant, lock: &Lock) {
+        let scripts = variant.layers.iter_mut().flat_map(|layer| &mut layer.script);
+        for source in scripts.flat_map(|script| script.sources.values_mut()) {
+            let written = source.clone();
+            if let SourceAddress::Path { location, .. } = &mut source.value
+                && let Some(copy) = self.project.copy_of_source(&written, location)
+            {
+                *location = copy;
+            }
+        }
         let Some(bundle) = &self.bundle else { return };
         for layer in &mut variant.layers {
             if self.is_v0_1_bundle {
@@ -87,16 +96,18 @@ impl FoundSpec {
             for (name, source) in layer.script.iter_mut().flat_map(|script| &mut script.sources) {
                 if let SourceAddress::Path { path, location, selection } = &mut source.value {
                     selection.is_copy = true;
-                    if self.project.recipe_relative_path(location).is_some() {
-                        continue;
-                    }
                     let locked = lock.sources.iter().find(|locked| {
                         locked.layer == layer.name
                             && locked.name == *name
                             && locked.origin.path.as_ref() == Some(path)
                     });
                     let digest = locked.map_or(Digest::from_content(""), |locked| locked.digest);
-                    *location = Location::Disk(bundle.join(bundled_source_path(digest, path)));
+                    let copy = bundle.join(bundled_source_path(digest, path));
+                    let is_carried = self.project.recipe_relative_path(location).is_some();
+                    // A folder that is not carried may have a file that is, such as its requirements.
+                    if !is_carried || copy.is_dir() {
+                        *location = Location::Disk(copy);
+                    }
                 }
             }
         }

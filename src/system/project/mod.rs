@@ -1,12 +1,14 @@
 //! Where specs, layers and locks are found: the user's project first, then the embedded catalogue.
 
+mod carried_files;
 mod find_site;
 mod find_spec;
 
 use std::collections::BTreeSet;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use include_dir::{Dir, DirEntry, include_dir};
 
 pub use find_spec::FoundSpec;
@@ -14,7 +16,7 @@ pub use find_spec::FoundSpec;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::recipe::lock::Lock;
-use crate::recipe::spec::{File, Location, RecipeFinder, Site, Text};
+use crate::recipe::spec::{File, Location, Recipe, RecipeFinder, Site, Text};
 use crate::system::host;
 
 static CATALOGUE: Dir<'_> = Dir::new(
@@ -35,15 +37,35 @@ pub fn catalogue_entry(path: &Path) -> Option<&'static DirEntry<'static>> {
 pub const LAYERS: &str = "layers";
 pub const SPECS: &str = "specs";
 pub const SITES: &str = "specs/sites";
+const MAX_FILE_SIZE: u64 = 64 << 20;
 
 /// A file's content, or `None` if it is not there.
 pub fn read(location: &Location) -> Result<Option<Vec<u8>>> {
     Ok(match location {
-        Location::Disk(path) => host::read_if_present(path)?,
+        Location::Disk(path) => read_from_disk(path)?,
         Location::Catalogue(path) => {
             catalogue_entry(path).and_then(DirEntry::as_file).map(|file| file.contents().to_vec())
         }
     })
+}
+
+fn read_from_disk(path: &Path) -> Result<Option<Vec<u8>>> {
+    let file = match fs_err::File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    let mut bytes = Vec::new();
+    let size = file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        size as u64 <= MAX_FILE_SIZE,
+        Diagnostic::bad_input(format!(
+            "`{}` is larger than {} MiB, which no recipe or lock is",
+            path.display(),
+            MAX_FILE_SIZE >> 20
+        ))
+        .hint("check that this is the file that you mean; data belongs in a source")
+    );
+    Ok(Some(bytes))
 }
 
 fn read_text_file(location: Location) -> Result<Option<File>> {
@@ -100,9 +122,21 @@ impl Project {
         self.locate(folder, name).map_or(Ok(None), read_text_file)
     }
 
-    /// Like [`Self::relative`], but only for locations inside `layers/` or `specs/`.
-    pub fn recipe_relative_path(&self, location: &Location) -> Option<PathBuf> {
-        self.relative(location).filter(|path| path.starts_with(LAYERS) || path.starts_with(SPECS))
+    /// Says what is wrong with each of the project's layers that cannot be read. imgbuild passes over
+    /// such a layer when it looks for one that provides a name or builds a package.
+    pub fn unreadable_layers(&self) -> Result<Vec<String>> {
+        let mut problems = Vec::new();
+        for name in self.names(LAYERS)? {
+            let Some(location @ Location::Disk(_)) = self.locate(LAYERS, &name) else { continue };
+            let parse =
+                |file: Option<File>| Ok(file.as_ref().map(Recipe::parse_layer).transpose()?);
+            if let Err(error) = read_text_file(location.clone()).and_then(parse) {
+                problems.push(format!(
+                    "`{location}` cannot be read, and so is not considered: {error:#}"
+                ));
+            }
+        }
+        Ok(problems)
     }
 
     /// Lists the recipes in `folder`, from both the project and the catalogue.
@@ -137,7 +171,7 @@ impl RecipeFinder for Project {
             Some(location) if self.relative(&location) != self.relative(extends.file()) => location,
             _ => in_catalogue,
         };
-        match read_text_file(location)? {
+        match self.read_file(location)? {
             Some(file) => Ok(file),
             None => {
                 bail!(Diagnostic::unknown("spec", extends, self.names(SPECS)?).at(&extends.place()))
@@ -153,12 +187,12 @@ impl RecipeFinder for Project {
     }
 
     fn file(&self, location: &Location) -> Result<Option<File>> {
-        read_text_file(location.clone())
+        self.read_file(location.clone())
     }
 
     fn has_file(&self, location: &Location) -> bool {
         match location {
-            Location::Disk(path) => path.is_file(),
+            Location::Disk(_) => self.stored_at(location).is_ok_and(|file| file.path().is_file()),
             Location::Catalogue(path) => {
                 catalogue_entry(path).and_then(DirEntry::as_file).is_some()
             }

@@ -8,6 +8,7 @@ mod gpu_code;
 mod indexes;
 mod manual;
 mod prebuilt;
+mod private_indexes;
 mod python;
 mod rehearsal;
 mod resume;

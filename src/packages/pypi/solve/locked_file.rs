@@ -119,7 +119,7 @@ impl PypiSolver<'_> {
 
     /// Finds the index that a wheel is from, which uv does not report.
     fn find_index(&self, project: &str, path: &str) -> Result<Index> {
-        let mut indexes = Index::serving(&self.repos, project);
+        let mut indexes = Index::private_first(self.fetcher, Index::serving(&self.repos, project))?;
         let last = indexes.pop().context("there is no index")?;
         for index in indexes {
             let links = index.links(self.fetcher, project)?;

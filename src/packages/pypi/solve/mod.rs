@@ -3,19 +3,19 @@
 mod locked_file;
 mod pip_compile;
 mod placeholder_wheel;
+mod tied_index;
+mod uv_errors;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
-use super::index::Index;
 use super::metadata::{Metadata, is_satisfied_by, normalize_version};
 use super::uv::Uv;
 use super::{Interpreter, PresentKind, PresentPackage};
-use crate::base::diagnostic::Diagnostic;
-use crate::net::fetch::{Fetcher, Page};
+use crate::net::fetch::Fetcher;
 use crate::packages::solver::{Candidates, Problem, Solver};
 use crate::recipe::lock::{Package, RepoRequest, Request};
 use crate::recipe::spec::Ecosystem;
@@ -77,7 +77,7 @@ impl<'a> PypiSolver<'a> {
         environment: Environment,
         request: &Request,
     ) -> Result<Self> {
-        write_tied_index(fetcher, &request.repos, &work.path.join(TIED_INDEX))?;
+        tied_index::write(fetcher, &request.repos, &work.path.join(TIED_INDEX))?;
         let entries = request.layers.values().flat_map(|layer| &layer.requirements);
         let options = entries.filter(|entry| {
             !matches!(PypiEntry::parse(entry), PypiEntry::Requirement(_) | PypiEntry::Constraint(_))
@@ -232,28 +232,4 @@ impl Solver for PypiSolver<'_> {
         });
         hidden.cloned().collect()
     }
-}
-
-/// uv cannot tie an indirect dependency to an index. So the pages of all tied packages are copied
-/// into a local index in `folder`, which uv searches first.
-fn write_tied_index(
-    fetcher: &Fetcher<'_>,
-    repos: &BTreeMap<String, RepoRequest>,
-    folder: &Path,
-) -> Result<()> {
-    for (name, repo) in repos {
-        for project in &repo.packages {
-            let Page { base, text, .. } =
-                Index::new(name, Some(repo)).html_page(fetcher, project)?;
-            ensure!(
-                !text.is_empty(),
-                Diagnostic::bad_input(format!("the index `{name}` has no `{project}`"))
-                    .hint("check its address and its `packages`")
-            );
-            let folder = folder.join(project);
-            fs_err::create_dir_all(&folder)?;
-            fs_err::write(folder.join("index.html"), format!("<base href=\"{base}\">\n{text}"))?;
-        }
-    }
-    Ok(())
 }

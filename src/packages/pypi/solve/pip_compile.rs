@@ -1,4 +1,4 @@
-//! Runs `uv pip compile` once: writes its input files, and reads its `pylock.toml` or its error.
+//! Runs `uv pip compile` once: writes its input files, and reads its `pylock.toml`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -11,20 +11,15 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
-use super::{NeedsMetadata, PypiSolver, TIED_INDEX};
+use super::{PypiSolver, TIED_INDEX};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::packages::pypi::PresentKind;
 use crate::packages::pypi::index::Index;
-use crate::packages::pypi::interpreter::REFUSAL_MESSAGE;
 use crate::packages::solver::Unsolvable;
 use crate::recipe::lock::PYPI;
-use crate::recipe::spec::Ecosystem;
 use crate::recipe::spec::python::PypiEntry;
 
 const OUTPUT_FILE: &str = "pylock.toml";
-/// uv prints one of these when the fault lies with the requirements and not with the network.
-const UNSOLVABLE_PHRASES: [&str; 3] = ["No solution found", "parse", "conflicting URLs"];
 
 #[derive(Default)]
 pub struct CompileInput {
@@ -84,7 +79,11 @@ impl PypiSolver<'_> {
         uv.args(["--config-file", "uv.toml", "-o", OUTPUT_FILE]);
         let output = uv.current_dir(&self.work.path).output().context("cannot run uv")?;
         if !output.status.success() {
-            return Err(self.error_from(&output.stderr.to_str_lossy()));
+            let error = self.error_from(&output.stderr.to_str_lossy());
+            if let Some(Unsolvable(explanation)) = error.downcast_ref() {
+                self.check_access(input, explanation)?;
+            }
+            return Err(error);
         }
         let pylock = fs_err::read_to_string(self.work.path.join(OUTPUT_FILE))?;
         Ok(toml::from_str::<Pylock>(&pylock)?.packages)
@@ -200,7 +199,7 @@ impl PypiSolver<'_> {
     }
 
     fn configure_indexes(&self, input: &CompileInput, uv: &mut Command) -> Result<()> {
-        let has_tied = self.repos.values().any(|repo| !repo.packages.is_empty());
+        let has_tied = self.work.path.join(TIED_INDEX).exists();
         let mut indexes: Vec<String> = Vec::new();
         if has_tied {
             indexes.push(file_url(&self.work.path.join(TIED_INDEX))?.into());
@@ -215,12 +214,16 @@ impl PypiSolver<'_> {
             }
         }
         let mut find_links: Vec<String> = vec![file_url(&folder)?.into()];
-        for index in Index::general(&self.repos) {
+        // With an extra index pip takes the best version of all, and people's files count on that.
+        let mut is_ordered = has_tied || self.repos.values().any(|repo| repo.first);
+        for index in Index::private_first(self.fetcher, Index::general(&self.repos))? {
+            let is_private = index.is_private(self.fetcher)?;
+            is_ordered |= is_private;
             let url = index.url(self.fetcher)?.into();
-            if index.is_flat {
-                find_links.push(url);
-            } else {
+            if !index.is_flat {
                 indexes.push(url);
+            } else if !is_private {
+                find_links.push(url);
             }
         }
         let default = Index::new(PYPI, None).url(self.fetcher)?;
@@ -232,53 +235,11 @@ impl PypiSolver<'_> {
             ("UV_FIND_LINKS", find_links.join(",")),
         ];
         uv.envs(variables.into_iter().filter(|(_, value)| !value.is_empty()));
-        // With an extra index pip takes the best version of all, and people's files count on that.
-        let is_ordered = has_tied || self.repos.values().any(|repo| repo.first);
         if !is_ordered {
             uv.arg("--index-strategy=unsafe-best-match");
         }
         Ok(())
     }
-
-    /// Turns what a failed uv printed into a typed error.
-    fn error_from(&self, stderr: &str) -> anyhow::Error {
-        if stderr.contains(REFUSAL_MESSAGE)
-            && let Some((name, version)) = failed_build(stderr)
-        {
-            return NeedsMetadata { name: name.into(), version: version.into() }.into();
-        }
-        if !UNSOLVABLE_PHRASES.iter().any(|phrase| stderr.contains(phrase)) {
-            return Diagnostic::failure("uv cannot read the indexes")
-                .quote(stderr)
-                .hint("check the network, or name a mirror of `pypi` under `[mirrors]`")
-                .into();
-        }
-        let mut lines: Vec<_> =
-            stderr.lines().filter(|line| !line.is_empty()).map(String::from).collect();
-        let mentioned: BTreeSet<_> = stderr
-            .split_whitespace()
-            .map(|word| Ecosystem::Pypi.package_name(word.trim_start_matches('`')))
-            .collect();
-        for (name, package) in &self.environment.present {
-            if package.kind == PresentKind::Preferred || !mentioned.contains(name) {
-                continue;
-            }
-            let remedy = match package.kind {
-                PresentKind::Fixed => ", unless the spec's own `pypi` names it",
-                _ => "",
-            };
-            lines.push(format!(
-                "{name} {} comes with {}, and no wheel may replace it{remedy}",
-                package.version, package.provider
-            ));
-        }
-        Unsolvable(lines.join("\n")).into()
-    }
-}
-
-/// Returns the name and the version of the sdist that uv says it failed to build.
-fn failed_build(stderr: &str) -> Option<(&str, &str)> {
-    stderr.split("build `").nth(1)?.split('`').next()?.split_once("==")
 }
 
 fn file_url(path: &Path) -> Result<Url> {

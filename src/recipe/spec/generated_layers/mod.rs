@@ -24,16 +24,8 @@ pub const DESCRIBE_VARIABLE: &str = "IMGBUILD_DESCRIBE";
 pub const PROJECT_FOLDER: &str = "/opt/project";
 const OTHER_FOLDERS: &str = "/opt/src";
 /// These files belong to one machine, so they are left out even where there is no `.gitignore`.
-const LOCAL_FILES: [&str; 8] = [
-    ".env",
-    ".ipynb_checkpoints",
-    ".venv",
-    "*.egg-info",
-    "*.log",
-    "nohup.out",
-    "__pycache__",
-    "venv",
-];
+const LOCAL_FILES: [&str; 7] =
+    [".ipynb_checkpoints", ".venv", "*.egg-info", "*.log", "nohup.out", "__pycache__", "venv"];
 
 pub struct Generator<'a> {
     /// The start of the spec's file. Paths are relative to its folder.

@@ -2,11 +2,12 @@
 
 use super::Recipe;
 use crate::base::diagnostic::Diagnostic;
+use crate::recipe::spec::no_secrets;
 use crate::recipe::spec::spanned::{File, Text};
 
 impl Recipe {
     pub fn parse_spec(file: &File) -> Result<Self, Diagnostic> {
-        let recipe: Self = file.parse()?;
+        let recipe = Self::parse(file)?;
         recipe.check_conditions()?;
         let overrides = recipe.self_and_conditional().flat_map(|keys| keys.overrides.values());
         for keys in overrides {
@@ -16,9 +17,27 @@ impl Recipe {
     }
 
     pub fn parse_layer(file: &File) -> Result<Self, Diagnostic> {
-        let recipe: Self = file.parse()?;
+        let recipe = Self::parse(file)?;
         recipe.check_layer()?;
         Ok(recipe)
+    }
+
+    fn parse(file: &File) -> Result<Self, Diagnostic> {
+        no_secrets::check_recipe(file)?;
+        let recipe: Self = file.parse()?;
+        recipe.check_for_nul()?;
+        Ok(recipe)
+    }
+
+    /// Variables and scripts reach a process as they are, where a NUL would end them.
+    fn check_for_nul(&self) -> Result<(), Diagnostic> {
+        let scripts = self.build.run.iter().chain(self.test.iter().map(|test| &test.run));
+        if let Some(text) = self.vars.values().chain(scripts).find(|text| text.contains('\0')) {
+            return Err(text
+                .error("a value cannot hold a NUL character")
+                .hint("remove it; a script can write one with `printf`"));
+        }
+        self.when.values().chain(self.overrides.values()).try_for_each(Self::check_for_nul)
     }
 
     /// The keys that no layer may have, each with its first value.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Recipe;
 use super::merge::Merge;
-use crate::base::diagnostic::Diagnostic;
+use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::target::{Target, Vendor};
 use crate::recipe::spec::spanned::Text;
 
@@ -31,6 +31,38 @@ impl Recipe {
     /// Merges the `when` tables that apply to `target`: the vendor's, then the processor's, then
     /// those with features.
     pub fn for_target(&self, target: Option<&Target>) -> Result<Self, Diagnostic> {
+        let mut recipe = Self { when: BTreeMap::new(), ..self.clone() };
+        for keys in self.tables_for(target)? {
+            recipe.merge_from(keys.clone());
+        }
+        Ok(recipe)
+    }
+
+    /// Names the `layer` if it has a script for other targets, and says nothing about `target`.
+    pub fn missing_script_warning(
+        &self,
+        layer: &str,
+        target: Option<&Target>,
+    ) -> Result<Option<String>, Diagnostic> {
+        let with_script = self.when.iter().filter(|(_, keys)| keys.build.run.is_some());
+        let conditions = quoted_list(with_script.map(|(condition, _)| condition));
+        if conditions.is_empty() || !self.tables_for(target)?.is_empty() {
+            return Ok(None);
+        }
+        let (target, remedy) = match target {
+            Some(target) => (
+                target.to_string(),
+                format!("add `[when.{}]` to it, which may be empty", target.vendor().name()),
+            ),
+            None => ("an image with no GPU".into(), "list a target under `gpus`".into()),
+        };
+        Ok(Some(format!(
+            "the layer `{layer}` has a script only for {conditions}, and so builds nothing for \
+             {target}; {remedy}, or leave the layer out"
+        )))
+    }
+
+    fn tables_for(&self, target: Option<&Target>) -> Result<Vec<&Self>, Diagnostic> {
         let mut matching = Vec::new();
         for (condition, keys) in &self.when {
             match (Condition::parse(condition)?, target) {
@@ -44,11 +76,7 @@ impl Recipe {
             }
         }
         matching.sort_by(|(first, _), (second, _)| first.cmp(second));
-        let mut recipe = Self { when: BTreeMap::new(), ..self.clone() };
-        for (_, keys) in matching {
-            recipe.merge_from(keys.clone());
-        }
-        Ok(recipe)
+        Ok(matching.into_iter().map(|(_, keys)| keys).collect())
     }
 }
 

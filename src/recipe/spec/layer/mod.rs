@@ -10,6 +10,7 @@ pub use build_script::{Resources, Script};
 
 use super::keys::{self, EnvValue, Recipe};
 use super::names::{identifier, plain_name};
+use super::no_secrets;
 use super::packages::{Ecosystem, Requirements, Supply};
 use super::python::Declared;
 use super::repo::{Index, Repo};
@@ -169,7 +170,11 @@ fn environment(keys: &BTreeMap<Text, Spanned<EnvValue>>, scope: &Scope) -> Resul
                         "put folders in front with a list: `{name} = [\"/opt/tool/bin\"]`"
                     )));
             }
-            EnvValue::Replace(value) => EnvValue::Replace(expand(value)?),
+            EnvValue::Replace(value) => {
+                let value = expand(value)?;
+                no_secrets::check_key(name, &value)?;
+                EnvValue::Replace(value)
+            }
             EnvValue::Prepend(folders) => {
                 EnvValue::Prepend(folders.iter().map(expand).collect::<Result<_>>()?)
             }
@@ -187,7 +192,9 @@ fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
                 .error(format!("the label `{name}` is imgbuild's own"))
                 .hint("rename it"));
         }
-        settings.labels.insert(name.value.clone(), scope.expand(value)?);
+        let value = scope.expand(value)?;
+        no_secrets::check_key(name, &value)?;
+        settings.labels.insert(name.value.clone(), value);
     }
     let words = |list: &Spanned<Vec<Text>>| Ok(list.with(scope.expand_strings(&list.value)?));
     settings.entrypoint = recipe.entrypoint.as_ref().map(words).transpose()?;

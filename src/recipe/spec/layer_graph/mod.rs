@@ -21,7 +21,7 @@ use super::python::{Importer, PypiEntry, python_for};
 use super::spanned::{File, Text};
 use super::variables::{Scope, Usage, defaults};
 use super::variant::{RecipeFinder, Variant};
-use super::{Selection, Spec, TOP_LAYER};
+use super::{Selection, Spec, TOP_LAYER, no_secrets};
 use crate::base::target::Target;
 
 pub(super) fn evaluate(
@@ -64,6 +64,7 @@ pub(super) fn evaluate(
         declared: BTreeMap::new(),
         visiting: Vec::new(),
         files: spec.files.clone(),
+        warnings: Vec::new(),
     };
     let mut base_layers = BTreeSet::new();
     if base_image.is_none() {
@@ -82,7 +83,10 @@ pub(super) fn evaluate(
         Some(site) => Some(finder.site(&scope.expand(site)?)?),
         None => None,
     };
-    graph.files.extend(site.as_ref().and_then(|site| site.file.clone()));
+    if let Some(file) = site.as_ref().and_then(|site| site.file.as_ref()) {
+        no_secrets::check_recipe(file)?;
+        graph.files.push(file.clone());
+    }
     graph.usage.record_reads(&scope);
 
     let mut layers: Vec<_> = graph.layers.into_values().collect();
@@ -99,6 +103,7 @@ pub(super) fn evaluate(
         without: graph.without,
         gpu_rules,
         package_changes,
+        warnings: graph.warnings,
         expansion: context.map(|context| context.expansion.clone()).unwrap_or_default(),
         usage: graph.usage,
     })
@@ -148,6 +153,7 @@ struct Graph<'a> {
     /// The layers being visited, outermost first.
     visiting: Vec<String>,
     files: Vec<File>,
+    warnings: Vec<String>,
 }
 
 impl Graph<'_> {
@@ -188,6 +194,9 @@ impl Graph<'_> {
 
         let recipe = self.with_named_source(&name, written.for_target(self.target)?);
         self.add_with_overrides(&name, recipe)?;
+        if self.layers[&name].script.is_none() {
+            self.warnings.extend(written.missing_script_warning(&name, self.target)?);
+        }
         Ok(Some(name))
     }
 

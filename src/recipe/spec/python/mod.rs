@@ -11,7 +11,7 @@ mod uv_and_poetry_locks;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 pub use direct_url::{DirectRequirement, Origin};
 pub use project::{ProjectCode, python_for};
@@ -20,10 +20,10 @@ pub use pyproject::Pyproject;
 
 use super::keys::{Paths, Recipe};
 use super::layer::Layer;
+use super::no_secrets;
 use super::spanned::{File, Location, Spanned, Text};
 use super::variables::Scope;
 use super::variant::RecipeFinder;
-use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 
 /// What a layer takes from Python's project files, in addition to its package lists.
@@ -86,11 +86,7 @@ impl Importer<'_> {
 
     fn read_if_present(&mut self, location: &Location) -> Result<Option<File>> {
         let Some(file) = self.finder.file(location)? else { return Ok(None) };
-        if let Some(number) = file.text().lines().position(has_secret) {
-            // The error has no location, since an excerpt would print the secret.
-            bail!(Diagnostic::bad_input(format!("line {} of `{location}` holds a password or a token", number + 1))
-                .hint("the file travels in the image, comments too; put credentials in a `[mirrors]` entry"));
-        }
+        no_secrets::check_file(&file)?;
         self.files.push(file.clone());
         Ok(Some(file))
     }
@@ -102,19 +98,6 @@ impl Importer<'_> {
         let path = if path == Path::new("") { Path::new(".") } else { &path };
         Ok(path.display().to_string())
     }
-}
-
-/// Whether an address in `line` has a password, or a token as conda writes them.
-fn has_secret(line: &str) -> bool {
-    let mut addresses = line.split("://").skip(1).filter_map(|rest| rest.split_whitespace().next());
-    addresses.any(|address| {
-        let host = address.split(['/', '"', '\'']).next().unwrap_or_default();
-        let login = host.rsplit_once('@').map(|(login, _)| login);
-        // Forums and file hosts have `/t/` too, before a word.
-        let token = address.split_once("/t/").and_then(|(_, rest)| rest.split('/').next());
-        login.is_some_and(|login| login != "git" && !login.contains("${"))
-            || token.is_some_and(|token| token.bytes().filter(u8::is_ascii_digit).count() >= 6)
-    })
 }
 
 #[cfg(test)]

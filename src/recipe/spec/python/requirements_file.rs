@@ -5,7 +5,7 @@ use url::{Position, Url};
 
 use super::{Importer, PypiEntry};
 use crate::recipe::spec::packages::Ecosystem;
-use crate::recipe::spec::repo::{Index, url};
+use crate::recipe::spec::repo::{Index, repository_url};
 use crate::recipe::spec::spanned::{File, Text};
 
 /// Includes that nest this deep are taken to be a cycle.
@@ -142,7 +142,7 @@ impl Importer<'_> {
     pub(super) fn index(&mut self, written: &Text, set: impl FnOnce(&mut Index)) -> Result<()> {
         let address = match Url::from_file_path(written.locate(&written.value).absolute()?) {
             Ok(folder) if !written.contains("://") => folder,
-            _ => url(written)?,
+            _ => repository_url(written)?,
         };
         let words = address[Position::BeforeHost..].split(|c: char| !c.is_ascii_alphanumeric());
         let name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::has_secret;
+use crate::base::credentials::are_in as has_secret;
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::environment;
 use crate::recipe::spec::tests::try_variants;

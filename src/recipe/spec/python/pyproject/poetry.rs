@@ -212,7 +212,8 @@ fn specifiers(range: &str) -> Option<Vec<String>> {
         }
         let release = || Some(version.parse::<pep440_rs::Version>().ok()?.release().to_vec());
         let upper_bound = |release: &[u64], raised: usize| {
-            let parts = release[..raised].iter().copied().chain([release[raised] + 1]);
+            let parts =
+                release[..raised].iter().copied().chain([release[raised].saturating_add(1)]);
             format!("<{}", parts.map(|part| part.to_string()).collect::<Vec<_>>().join("."))
         };
         match std::mem::take(&mut operator).as_str() {

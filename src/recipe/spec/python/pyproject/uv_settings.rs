@@ -172,6 +172,14 @@ impl Importer<'_> {
             if self.layer.declared.origins.contains_key(&name) {
                 continue;
             }
+            for marker in sources.iter().filter_map(|source| source.marker.as_deref()) {
+                if let Err(error) = marker.parse::<MarkerTree>() {
+                    bail!(
+                        file.find(marker)
+                            .error(format!("the marker cannot be read: {}", error.message))
+                    );
+                }
+            }
             let Some(source) = sources.iter().find(|source| source.applies(chosen)) else {
                 continue;
             };
