@@ -24,7 +24,7 @@ pub struct SpecArguments {
     /// Leave this layer out; may be repeated
     #[arg(long, value_name = "LAYER", value_delimiter = ',')]
     without: Vec<String>,
-    /// What to call the image [default: the spec's name]
+    /// What to call the image [default: the spec's name, followed by any `--set` and `--without`]
     #[arg(long, value_parser = file_name)]
     name: Option<String>,
     /// Fail if the lock is missing or out of date

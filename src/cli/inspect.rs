@@ -10,6 +10,7 @@ use super::Terminal;
 use super::arguments::{OutputFolder, parse_target};
 use super::output::{size, table};
 use crate::base::shell_quoting::quote_if_needed;
+use crate::image::NameOrLocation;
 use crate::ops;
 use crate::ops::inspect::{InspectRequest, InspectResult};
 
@@ -28,7 +29,7 @@ impl Inspect {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let request = InspectRequest {
             target: parse_target(self.gpu.as_deref())?,
-            image: self.image.parse()?,
+            image: NameOrLocation::parse_in(&self.image, &self.folder.out)?,
             out: self.folder.out,
         };
         terminal.output.print(&ops::inspect(&terminal.context(), &request)?)

@@ -9,12 +9,13 @@ use clap::Args;
 use super::Terminal;
 use super::arguments::{OutputFolder, parse_targets};
 use super::output::table;
+use crate::image::NameOrLocation;
 use crate::ops;
 use crate::ops::push::{PushRequest, PushResult};
 
 #[derive(Args)]
 pub struct Push {
-    /// A spec that was made, a .sif file, or an image reference
+    /// A spec whose images are up to date, a .sif file, or an image reference
     image: String,
     /// docker://… for the OCI image, or oras://… for the SIF itself [default: the spec's name in the `registry` that is set]
     destination: Option<String>,
@@ -31,7 +32,7 @@ pub struct Push {
 impl Push {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let request = PushRequest {
-            image: self.image.parse()?,
+            image: NameOrLocation::parse_in(&self.image, &self.folder.out)?,
             targets: parse_targets(&self.gpus)?,
             destination: self.destination.as_deref().map(str::parse).transpose()?,
             out: self.folder.out,

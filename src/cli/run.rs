@@ -38,7 +38,7 @@ impl Run {
 /// The arguments that `job` takes too.
 #[derive(Args)]
 pub struct RunArguments {
-    /// A spec that was made, a SIF, or an image reference
+    /// A spec, which is made first if need be, a SIF, or an image reference
     image: String,
     #[command(flatten)]
     target: TargetArguments,

@@ -54,7 +54,7 @@ impl<'a> Selector<'a> {
 
 /// The position of the variant to start on `devices`. If none fits, a variant for the same vendor is
 /// chosen, so that its check can say why it would not run.
-pub(super) fn choose_to_run(variants: &[Option<Target>], devices: &[Target]) -> Option<usize> {
+pub fn choose_to_run(variants: &[Option<Target>], devices: &[Target]) -> Option<usize> {
     if variants.len() == 1 {
         return Some(0);
     }

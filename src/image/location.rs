@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::format::oci::{LocalFormat, Reference, layout};
+use anyhow::{Result, bail};
+
+use crate::format::oci::{Image, LocalFormat, Manifest, Reference, index, layout};
 
 #[derive(Clone)]
 pub enum Location {
@@ -28,4 +30,14 @@ impl Location {
 
 pub fn is_layout(path: &Path) -> bool {
     path.join(layout::MARKER).is_file()
+}
+
+/// Reads the manifest and the config of a layout that holds one image. That needs no store.
+pub fn read_layout(path: &Path) -> Result<Image> {
+    let [entry] = &index::parse(&fs_err::read(path.join(layout::INDEX))?)?[..] else {
+        bail!("it holds several images")
+    };
+    let manifest = fs_err::read(path.join(layout::blob(index::digest(entry)?)))?;
+    let config = fs_err::read(path.join(layout::blob(Manifest::parse(&manifest)?.config.digest)))?;
+    Image::parse(manifest, config)
 }

@@ -3,14 +3,19 @@
 pub mod base_image;
 pub mod choose_variant;
 pub mod files;
+pub mod job_pins;
 mod location;
 mod name;
+pub mod named_spec;
 mod opened;
+pub mod output_record;
 pub mod outputs;
+pub mod overrides;
+pub mod record_file;
 mod source;
 
 pub use files::{Files, ScanMode};
-pub use location::{Location, is_layout};
+pub use location::{Location, is_layout, read_layout};
 pub use name::NameOrLocation;
 pub use opened::{Opened, describe_sif};
 pub use source::{Artifact, Source};

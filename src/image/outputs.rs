@@ -1,22 +1,24 @@
 //! The files that `make` writes into the output folder: what they are called, and how they are found again.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 
-use super::choose_variant;
 use super::location::Location;
-use crate::base::diagnostic::{Diagnostic, quoted_list};
-use crate::base::digest::Digest;
-use crate::base::shell_quoting::quote_if_needed;
+use super::named_spec::{is_spec_name, listed_targets};
+use super::output_record::{Origin, Record, RecordedFile};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::event::{Event, Observer};
 use crate::base::target::Target;
-use crate::format::oci::{index, layout};
-use crate::format::sif;
 use crate::recipe::spec::Runtime;
 use crate::system::project::FoundSpec;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The folder for images, unless the user names another.
+pub const DEFAULT_OUT: &str = "out";
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Format {
     Oci,
     Sif,
@@ -60,113 +62,145 @@ impl Outputs<'_> {
         self.folder.join(format!("{}.{}", file_stem(self.name, target), format.extension()))
     }
 
-    /// The image for each of `targets`, or else for each target that the spec lists.
-    /// Earlier `formats` are preferred.
-    pub fn find(&self, targets: &[Target], formats: &[Format]) -> Result<Vec<Location>> {
-        let targets = match (targets, FoundSpec::find(self.name)) {
-            ([], Ok(found)) => found.spec.targets,
-            // An image that was made under `--name` has no spec of that name.
-            ([], Err(no_spec)) => {
-                let targets = [None].into_iter().chain(known_targets().map(Some));
-                let found: Vec<_> =
-                    targets.filter_map(|target| self.newest(target.as_ref(), formats)).collect();
-                return if found.is_empty() { Err(no_spec) } else { Ok(found) };
+    /// The image for each of `targets`, or else for each usual target. Earlier `formats` are preferred.
+    pub fn find(
+        &self,
+        targets: &[Target],
+        formats: &[Format],
+        observer: &dyn Observer,
+    ) -> Result<Vec<Location>> {
+        let record = self.record(observer)?;
+        self.warn_of_overrides(&record, observer);
+        let targets = match targets {
+            [] => self.usual_targets(&record)?,
+            _ => targets.iter().cloned().map(Some).collect(),
+        };
+        targets.iter().map(|target| self.locate(&record, target.as_ref(), formats)).collect()
+    }
+
+    /// The image for `target`, or else the name's only image. An image for no GPU fits any target.
+    pub fn find_one(
+        &self,
+        target: Option<&Target>,
+        formats: &[Format],
+        observer: &dyn Observer,
+    ) -> Result<Location> {
+        let record = self.record(observer)?;
+        self.warn_of_overrides(&record, observer);
+        let target = match target {
+            Some(_) if record.latest(target).is_none() && record.latest(None).is_some() => None,
+            Some(target) => Some(target.clone()),
+            None => match &self.usual_targets(&record)?[..] {
+                [only] => only.clone(),
+                _ => bail!(
+                    Diagnostic::bad_input("the spec has several variants")
+                        .hint("choose one with `--gpu`")
+                ),
+            },
+        };
+        self.locate(&record, target.as_ref(), formats)
+    }
+
+    /// The recorded targets, less those that `--gpu` added beside a spec's own. It is never empty.
+    pub fn usual_targets(&self, record: &Record) -> Result<Vec<Option<Target>>> {
+        if record.files.is_empty() {
+            return Ok(listed_targets(&self.find_spec()?).into_iter().take(1).collect());
+        }
+        let usual = record.targets(|file| !file.is_for_unlisted_target());
+        Ok(if usual.is_empty() { record.targets(|_| true) } else { usual })
+    }
+
+    /// The spec of this name, for a name that has no record.
+    pub fn find_spec(&self) -> Result<FoundSpec> {
+        FoundSpec::find(self.name).map_err(|mut error| {
+            if let Some(unknown) = error.downcast_mut::<Diagnostic>()
+                && unknown.place.is_none()
+            {
+                let folder = self.folder.display();
+                unknown.hints.push(format!(
+                    "`{folder}` has no record of that name either; to use an image's file, give its path"
+                ));
             }
-            (targets, _) => targets.to_vec(),
-        };
-        if targets.is_empty() {
-            return Ok(vec![self.require(None, formats)?]);
-        }
-        targets.iter().map(|target| self.require(Some(target), formats)).collect()
+            error
+        })
     }
 
-    /// The image for `target`, or else the spec's only image. An image for no GPU fits any target.
-    pub fn find_one(&self, target: Option<&Target>, formats: &[Format]) -> Result<Location> {
-        if let Some(target) = target {
-            return self
-                .require(Some(target), formats)
-                .or_else(|error| self.newest(None, formats).ok_or(error));
-        }
-        match &self.find(&[], formats)?[..] {
-            [only] => Ok(only.clone()),
-            _ => bail!(
-                Diagnostic::bad_input("the spec has several variants")
-                    .hint("choose one with `--gpu`")
-            ),
-        }
+    fn locate(
+        &self,
+        record: &Record,
+        target: Option<&Target>,
+        formats: &[Format],
+    ) -> Result<Location> {
+        Ok(Location::from_path(&self.path(target, self.require(record, target, formats)?.format)))
     }
 
-    /// The variant to start on a machine with these GPUs.
-    pub fn find_for_devices(&self, devices: &[Target], format: Format) -> Result<PathBuf> {
-        let name = self.name;
-        let listed = FoundSpec::find(name).map(|found| found.spec.targets);
-        let targets = listed.iter().flatten().cloned().chain(known_targets());
-        let targets: BTreeSet<_> = targets.map(Some).chain([None]).collect();
-        let made: Vec<_> = targets
-            .into_iter()
-            .filter(|target| self.path(target.as_ref(), format).exists())
-            .collect();
-        if made.is_empty() {
-            listed?;
-            let folder = self.folder.display();
-            let extension = format.extension();
-            let command = format!("imgbuild make {} --format {extension}", quote_if_needed(name));
-            bail!(
-                Diagnostic::bad_input(format!("`{folder}` has no `.{extension}` of `{name}`"))
-                    .hint(format!("run `{command}` first"))
-            );
-        }
-        let Some(chosen) = choose_variant::choose_to_run(&made, devices) else {
-            let choices = quoted_list(made.iter().flatten());
-            bail!(
-                Diagnostic::bad_input(format!(
-                    "`{name}` has several variants, and no GPU here chooses among them"
-                ))
-                .hint(format!("choose with `--gpu` or `--site`: {choices}"))
-            );
-        };
-        Ok(self.path(made[chosen].as_ref(), format))
-    }
-
-    fn require(&self, target: Option<&Target>, formats: &[Format]) -> Result<Location> {
-        let Some(location) = self.newest(target, formats) else {
-            let folder = self.folder.display();
-            let file = format!("{}.{}", file_stem(self.name, target), formats[0].extension());
-            let gpu = target.map(|target| format!(" --gpu {target}")).unwrap_or_default();
-            bail!(
-                Diagnostic::bad_input(format!("`{folder}` has no `{file}`"))
-                    .hint(format!("run `imgbuild make {}{gpu}` first", quote_if_needed(self.name)))
-            );
-        };
-        Ok(location)
-    }
-
-    /// The first of `formats` that holds the image which was made last. `make --format` can leave an
+    /// The first of `formats` that holds the image which was written last. `make --format` can leave an
     /// older image in another format.
-    fn newest(&self, target: Option<&Target>, formats: &[Format]) -> Option<Location> {
-        let describe = |format: &Format| {
-            let path = self.path(target, *format);
-            let file = if path.is_dir() { path.join(layout::INDEX) } else { path.clone() };
-            let modified = file.metadata().ok()?.modified().ok()?;
-            Some((modified, manifest_digest(&path), path))
+    pub fn require<'r>(
+        &self,
+        record: &'r Record,
+        target: Option<&Target>,
+        formats: &[Format],
+    ) -> Result<&'r RecordedFile> {
+        let latest = record.latest(target).map(|file| file.digest);
+        let found =
+            (formats.iter().filter_map(|format| record.file(target, *format))).find(|file| {
+                Some(file.digest) == latest && file.is_at(&self.path(target, file.format))
+            });
+        let Some(file) = found else { bail!(self.not_recorded(record, target, formats[0])?) };
+        Ok(file)
+    }
+
+    /// The error for a file that is missing, or is not the one in the record.
+    pub fn not_recorded(
+        &self,
+        record: &Record,
+        target: Option<&Target>,
+        format: Format,
+    ) -> Result<Diagnostic> {
+        let remedy = match self.named_spec(record)? {
+            Some(named) => {
+                let option = if format == Format::Sqsh { " --format sqsh" } else { "" };
+                format!("run `{}{option}` first", named.make_command(target))
+            }
+            None => "make or pull it again".into(),
         };
-        let found: Vec<_> = formats.iter().filter_map(describe).collect();
-        let (_, newest, _) =
-            found.iter().max_by_key(|(modified, digest, _)| (digest.is_some(), *modified))?;
-        let (.., path) = found.iter().find(|(_, digest, _)| digest == newest)?;
-        Some(Location::from_path(path))
+        let folder = self.folder.display();
+        let path = self.path(target, format);
+        let file = path.file_name().unwrap_or_default().display();
+        let problem = match record.latest(target) {
+            _ if !path.exists() => {
+                return Ok(
+                    Diagnostic::bad_input(format!("`{folder}` has no `{file}`")).hint(remedy)
+                );
+            }
+            Some(_) => format!("`{}` is not the image that was written last", path.display()),
+            None => format!("`{folder}` has no record of `{file}`"),
+        };
+        Ok(Diagnostic::bad_input(problem)
+            .hint(remedy)
+            .hint("to use a file as it is, give its path"))
     }
-}
 
-fn known_targets() -> impl Iterator<Item = Target> {
-    Target::processors().filter_map(|name| name.parse().ok())
-}
-
-/// The digest of the image in a layout or in one of our SIFs.
-fn manifest_digest(path: &Path) -> Option<Digest> {
-    if path.is_dir() {
-        let json = std::fs::read(path.join(layout::INDEX)).ok()?;
-        return index::digest(index::parse(&json).ok()?.first()?).ok();
+    /// Says so if `--name` has given a spec's name to another image than that spec describes.
+    pub fn warn_of_overrides(&self, record: &Record, observer: &dyn Observer) {
+        let overrides = record.files.iter().map(RecordedFile::overrides);
+        if let Some(overrides) = overrides.rev().find(|overrides| !overrides.is_empty())
+            && is_spec_name(self.name)
+        {
+            observer
+                .notify(Event::Warning(&format!("`{}` was made with `{overrides}`", self.name)));
+        }
     }
-    Some(sif::describe(&mut std::fs::File::open(path).ok()?).ok()?.image?.digest())
+
+    /// For a name that has no spec. That is to be expected only of a pulled image, or a bundle's.
+    pub fn warn_of_missing_spec(&self, record: &Record, observer: &dyn Observer) {
+        let problem = match record.files.last().map(|file| &file.origin) {
+            Some(Origin::Made(recipe)) if recipe.spec.is_some() => "its spec is gone",
+            Some(Origin::Unknown(_)) => "it has no record of its spec",
+            _ => return,
+        };
+        let warning = format!("cannot tell whether `{}` is up to date: {problem}", self.name);
+        observer.notify(Event::Warning(&warning));
+    }
 }

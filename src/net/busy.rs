@@ -39,7 +39,8 @@ impl From<Busy> for AttemptError {
         // A warning shows only the message, so it holds the limit and the wait.
         let limit = limit.filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
         let limit = limit.map(|limit| format!(" (its limit is {limit})")).unwrap_or_default();
-        let wait = retry_after.map(|wait| format!(", and asks to wait {}", describe_time(wait.as_secs())));
+        let wait =
+            retry_after.map(|wait| format!(", and asks to wait {}", describe_time(wait.as_secs())));
         let message = format!("the server answered {status}{limit}{}", wait.unwrap_or_default());
         if status != StatusCode::TOO_MANY_REQUESTS {
             let line = [vec![message], reasons].concat().join(": ");

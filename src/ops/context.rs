@@ -1,5 +1,6 @@
 //! What operations work with: the settings, the store, the downloader and the observer.
 
+use std::error::Error;
 use std::num::NonZero;
 use std::sync::OnceLock;
 
@@ -33,14 +34,19 @@ pub struct Context<'a> {
 }
 
 impl GlobalContext<'_> {
-    /// Opens the store for `work`. It sets up the global thread pool, so a process can call it only once.
+    /// Opens the store for `work`. A process has one thread pool, which its first user sizes.
     pub(super) fn with_store<T>(
         &self,
         limits: RuntimeLimits,
         work: impl Fn(&Context<'_>) -> Result<T>,
     ) -> Result<T> {
         let jobs = limits.jobs.unwrap_or_else(resource_limits::cpus);
-        rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
+        // The only error without a source says that the pool is there already.
+        if let Err(error) = rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()
+            && error.source().is_some()
+        {
+            return Err(error.into());
+        }
         let mut config = Config::load()?;
         config.plain_http = self.plain_http;
         let attempt = |store| self.work_in(&config, &store, jobs, limits, &work);

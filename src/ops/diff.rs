@@ -41,8 +41,9 @@ pub fn diff(global: &GlobalContext<'_>, request: &DiffRequest) -> Result<DiffRes
     let target = request.target.as_ref();
     global.with_store(RuntimeLimits::default(), |context| {
         let open = |text: &str| {
-            let image: NameOrLocation = text.parse()?;
-            let location = image.locate(&request.out, target, &[Format::Oci, Format::Sif])?;
+            let image = NameOrLocation::parse_in(text, &request.out)?;
+            let location =
+                image.locate(&request.out, target, &[Format::Oci, Format::Sif], global.observer)?;
             Opened::open(&context.fetcher, &location, target)
                 .with_context(|| format!("cannot read `{text}`"))
         };

@@ -50,7 +50,12 @@ pub struct InspectedBlob {
 
 pub fn inspect(global: &GlobalContext<'_>, request: &InspectRequest) -> Result<InspectResult> {
     let target = request.target.as_ref();
-    match request.image.locate(&request.out, target, &[Format::Sif, Format::Oci])? {
+    match request.image.locate(
+        &request.out,
+        target,
+        &[Format::Sif, Format::Oci],
+        global.observer,
+    )? {
         Location::File(path) => {
             let description = describe_sif(&path)?;
             match &description.image {

@@ -2,14 +2,15 @@
 
 use std::num::NonZero;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::GlobalContext;
-use super::launch::{self, WritableEnv};
-use super::run::{Pulling, RunRequest, find_image};
+use super::launch::{self, RunnableImage, WritableEnv, path_as_str};
+use super::run::{Purpose, RunRequest, find_image, open};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::with_activity;
+use crate::image::job_pins;
 use crate::recipe::spec::{File, Location};
 use crate::system::slurm::Allocation;
 
@@ -41,14 +42,15 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
     // A login node's own GPU says nothing of the compute nodes.
     let device = settings.gpu.clone().or(site.target.clone());
     let image =
-        find_image(global, &request.run, settings.runtime, device.as_slice(), Pulling::Refused)?;
+        find_image(global, &request.run, settings.runtime, device.as_slice(), Purpose::Job)?;
 
     let default_name = || image.name().replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
     let tasks_per_node = request.tasks_per_node.map(NonZero::get).or(site.gpus_per_node);
     // The script names imgbuild by its path, since a job may have another `PATH`.
-    let program = std::env::current_exe()?.display().to_string();
-    let job = launch::BatchJob {
+    let program = path_as_str(&std::env::current_exe()?, &[])?.into();
+    let mut job = launch::BatchJob {
         image: &image,
+        is_pinned: false,
         request: &settings,
         allocation: &request.allocation,
         name: request.name.clone().unwrap_or_else(default_name),
@@ -57,17 +59,37 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
         program,
         run_options: run_options(&settings)?,
     };
-    let script = job.script()?;
+    // A job that is refused should pin nothing.
+    job.script()?;
     if !settings.skips_check {
         with_activity(global.observer, "check", || job.check())?;
     }
-    Ok(JobResult { script })
+    let pinned = pin(global, &image)?;
+    job.is_pinned = pinned.is_some();
+    job.image = pinned.as_ref().unwrap_or(&image);
+    Ok(JobResult { script: job.script()? })
+}
+
+/// The copy of `image` that a later `make` leaves alone, if one can be made.
+fn pin(global: &GlobalContext<'_>, image: &RunnableImage) -> Result<Option<RunnableImage>> {
+    let Some(path) = job_pins::pin(&image.path, image.identity, global.observer)? else {
+        return Ok(None);
+    };
+    let pinned = open(global, &path)?;
+    if pinned.identity != image.identity {
+        job_pins::unpin(&path)?;
+        bail!(
+            Diagnostic::failure(format!("`{}` was replaced just now", image.path.display()))
+                .hint("run the command again")
+        );
+    }
+    Ok(Some(pinned))
 }
 
 /// The options that give `imgbuild run` these settings from any folder.
 fn run_options(settings: &launch::LaunchRequest) -> Result<Vec<String>> {
     let site = match settings.site.file.as_ref().map(File::location) {
-        Some(Location::Disk(path)) => std::path::absolute(path)?.display().to_string(),
+        Some(Location::Disk(path)) => path_as_str(&std::path::absolute(path)?, &[])?.into(),
         _ => settings.site.name.clone(),
     };
     let mut options = vec![format!("--site={site}")];
@@ -79,19 +101,24 @@ fn run_options(settings: &launch::LaunchRequest) -> Result<Vec<String>> {
     }
     options
         .extend(settings.runtime_options.iter().map(|option| format!("--runtime-option={option}")));
-    options.extend(settings.binds.iter().map(|bind| format!("--bind={bind}")));
+    for bind in &settings.binds {
+        path_as_str(&bind.source, &[])?;
+        options.push(format!("--bind={bind}"));
+    }
     // A variable with no value gets none here, so that a token stays out of the script.
     options.extend(settings.env.iter().map(|(name, value)| match value {
         Some(value) => format!("--env={name}={value}"),
         None => format!("--env={name}"),
     }));
     for checkout in &settings.checkouts {
-        options.push(format!("--dev={}={}", checkout.package, checkout.root.display()));
+        options.push(format!("--dev={}={}", checkout.package, path_as_str(&checkout.root, &[])?));
     }
     match &settings.writable_env {
         WritableEnv::None => {}
         WritableEnv::PerImage => options.push("--writable-env".into()),
-        WritableEnv::At(folder) => options.push(format!("--writable-env={}", folder.display())),
+        WritableEnv::At(folder) => {
+            options.push(format!("--writable-env={}", path_as_str(folder, &[])?));
+        }
     }
     if settings.skips_check {
         options.push("--no-check".into());

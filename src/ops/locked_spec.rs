@@ -11,6 +11,7 @@ use super::request::{BuildRequest, DEFAULT_OUT, file_name};
 use super::resolve::{LockPolicy, Resolved, resolve};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting;
+use crate::image::named_spec::is_spec_name;
 use crate::recipe::spec::Selection;
 use crate::storage::scratch::WorkFolder;
 use crate::system::project::FoundSpec;
@@ -25,6 +26,8 @@ pub struct LockedSpec<'a> {
     pub request: BuildRequest,
     /// What the images are called.
     pub name: String,
+    /// Builds of this name share their history and their `--resume` folders, whatever `--set` they have.
+    history_name: String,
     pub found: FoundSpec,
     pub resolved: Resolved,
     /// Holds a bundle's project for as long as it is used.
@@ -35,7 +38,10 @@ impl<'a> LockedSpec<'a> {
     pub fn open(context: &'a Context<'a>, request: &BuildRequest) -> Result<Self> {
         let mut request = request.clone();
         let path = Path::new(&request.spec);
-        let (found, default_name, bundle_folder) = if bundle::is_bundle(path) {
+        // A bundle's name already stands for the overrides that it was made with.
+        let overrides = request.overrides();
+        let is_bundle = bundle::is_bundle(path) && !is_spec_name(&request.spec);
+        let (found, default_name, bundle_folder) = if is_bundle {
             let UnpackedBundle { found, defaults, folder } = bundle::unpack(context, path)?;
             defaults.apply_to(&mut request)?;
             (found, defaults.name, Some(folder))
@@ -44,12 +50,21 @@ impl<'a> LockedSpec<'a> {
             let name = found.spec.name.clone();
             (found, name, None)
         };
-        let name = request.name.as_ref().unwrap_or(&default_name);
-        let name = file_name(name).map_err(Diagnostic::bad_input)?;
+        let name = request.name.clone().unwrap_or_else(|| overrides.image_name(&default_name));
+        let name = file_name(&name).map_err(Diagnostic::bad_input)?;
+        let history_name = request.name.clone().unwrap_or(default_name);
 
         let policy = if request.locked { LockPolicy::Locked } else { LockPolicy::AsNeeded };
         let resolved = lock_variants(context, &found, &request, &name, policy)?;
-        Ok(Self { context, request, name, found, resolved, _bundle_folder: bundle_folder })
+        Ok(Self {
+            context,
+            request,
+            name,
+            history_name,
+            found,
+            resolved,
+            _bundle_folder: bundle_folder,
+        })
     }
 
     pub fn save_lock(&self) -> Result<()> {
@@ -57,7 +72,7 @@ impl<'a> LockedSpec<'a> {
     }
 
     pub fn plan(&self, options: build::Options) -> Result<Build<'_>> {
-        let Self { context, request, name, found, .. } = self;
+        let Self { context, request, name, history_name, found, .. } = self;
         let mut caches: Vec<CacheAddress> =
             request.caches.iter().map(|cache| cache.parse()).collect::<Result<_, _>>()?;
         caches.extend(context.config.team_repository(TEAM_CACHE)?.map(CacheAddress::Registry));
@@ -73,12 +88,12 @@ impl<'a> LockedSpec<'a> {
         }
         let spec = format!("./{}", found.spec_in_project().display());
         let mut rebuild_arguments = vec![spec, "--name".into(), name.clone()];
-        rebuild_arguments.extend(request.override_arguments());
+        rebuild_arguments.extend(request.overrides().arguments());
         let origin =
             if found.bundle.is_some() { Path::new(&request.spec) } else { &found.lock_path };
         let naming = build::Naming {
             title: name.clone(),
-            identity: format!("{} {name}", std::path::absolute(origin)?.display()),
+            identity: format!("{} {history_name}", std::path::absolute(origin)?.display()),
             shell_arguments: shell_quoting::join_quoted(&shell_arguments),
             rebuild_arguments,
         };
@@ -89,7 +104,7 @@ impl<'a> LockedSpec<'a> {
     pub fn arguments(&self) -> Vec<String> {
         let request = &self.request;
         let mut arguments = vec![request.spec.clone()];
-        arguments.extend(request.override_arguments());
+        arguments.extend(request.overrides().arguments());
         if let Some(name) = &request.name {
             arguments.extend(["--name".into(), name.clone()]);
         }

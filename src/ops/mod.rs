@@ -27,6 +27,7 @@ pub mod build;
 pub mod compare;
 mod context;
 pub mod export;
+mod freshness;
 pub mod launch;
 mod locked_spec;
 pub mod request;

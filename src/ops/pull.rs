@@ -1,24 +1,26 @@
 //! `pull`: turns any image into a file that a cluster runs.
 
-use std::io::{self, Read};
+use std::io;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 
-use super::export::{FileFormat, write_file};
+use super::export::{FileFormat, ensure_replaceable, write_file};
 use super::request::{RuntimeLimits, TargetRequest};
 use super::{Context, GlobalContext, signing_key};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::base::target::Target;
-use crate::format::oci::Reference;
-use crate::format::sif;
+use crate::format::oci::{LocalFormat, Reference};
 use crate::format::signature::PublicKey;
 use crate::image::choose_variant::Selector;
-use crate::image::outputs::file_stem;
+use crate::image::named_spec::is_spec_name;
+use crate::image::output_record::{Origin, RecordedFile};
+use crate::image::outputs::{DEFAULT_OUT, Outputs, file_stem};
+use crate::image::record_file::STATE_FOLDER;
 use crate::image::{Artifact, Location, NameOrLocation, Source, is_layout};
 use crate::system::atomic_file::{self, AtomicFile};
 use crate::system::config::Config;
@@ -72,10 +74,12 @@ pub fn pull(global: &GlobalContext<'_>, request: &PullRequest) -> Result<PullRes
 
 fn parse_reference(text: &str, config: &Config) -> Result<Reference> {
     let path = Path::new(text);
+    if is_layout(path) {
+        return Ok(Reference::Local { form: LocalFormat::Layout, path: path.into(), tag: None });
+    }
     let is_short_name = !text.contains('/')
         && text.parse::<Reference>().is_err()
-        && !path.is_file()
-        && !is_layout(path);
+        && (!path.is_file() || is_spec_name(text));
     if is_short_name {
         return config.team_repository(text)?.map(Reference::Docker).with_context(|| {
             Diagnostic::bad_input(format!("there is no registry in which to look for `{text}`"))
@@ -95,12 +99,14 @@ pub(super) enum Destination<'a> {
     File(&'a Path),
     /// The file is named after the reference and the variant.
     Folder(&'a Path),
+    /// A file in the scratch space, which is never the user's.
+    Scratch(&'a Path),
 }
 
 impl Destination<'_> {
     fn path(self, reference: &Reference, target: Option<&Target>, form: FileFormat) -> PathBuf {
         match self {
-            Self::File(path) => path.into(),
+            Self::File(path) | Self::Scratch(path) => path.into(),
             Self::Folder(folder) => {
                 let name = reference.file_stem();
                 // A variant's own tag has the target in it already.
@@ -126,14 +132,24 @@ pub(super) fn pull_to(
     }
     let target = artifact.target();
     let path = destination.path(reference, target.as_ref(), form);
-    check_replaceable(&path, destination)?;
+    let may_replace = || match &artifact {
+        _ if matches!(destination, Destination::Scratch(_)) => Ok(()),
+        Artifact::Sif { blob, .. } => ensure_replaceable(&path, form.into()).or_else(|error| {
+            if is_pulled_sif(context, &path, blob.digest) { Ok(()) } else { Err(error) }
+        }),
+        Artifact::Image(_) => ensure_replaceable(&path, form.into()),
+    };
+    may_replace()?;
     // A folder that cannot be written to should be found out before the download.
     drop(AtomicFile::beside(&path, atomic_file::WRITABLE)?);
 
-    let digest = match artifact {
+    let outputs = outputs_of(&path, target.as_ref(), form);
+    let _exclusive = outputs.as_ref().map(|outputs| outputs.lock(context.observer)).transpose()?;
+
+    let digest = match &artifact {
         Artifact::Image(image) => {
             with_activity(context.observer, "fetch the layers", || source.import(&image.blobs()))?;
-            write_file(context, &image, form, &path, || Ok(()))?
+            write_file(context, image, form, &path, may_replace)?
         }
         Artifact::Sif { blob, .. } => {
             ensure!(
@@ -141,11 +157,23 @@ pub(super) fn pull_to(
                 Diagnostic::bad_input("it is a SIF already")
                     .hint("pull the `docker://` image for another format")
             );
-            source.fetch(&blob)?;
+            source.fetch(blob)?;
+            may_replace()?;
             copy_sif(&context.store.hashed_path(blob.digest)?, &path)?;
             blob.digest
         }
     };
+    if let Some(outputs) = outputs {
+        let mut record = outputs.record(context.observer)?;
+        record.add(RecordedFile::new(
+            &path,
+            target.clone(),
+            form.into(),
+            manifest,
+            Origin::Pulled,
+        )?);
+        outputs.save_record(&record)?;
+    }
     let size = fs_err::metadata(&path)?.len();
     Ok(PullResult { path: path.display().to_string(), digest, size, manifest, target })
 }
@@ -173,25 +201,23 @@ fn require_signature(source: &Source<'_>, manifest: Digest, key: &PublicKey) -> 
     Ok(())
 }
 
-/// A pull replaces only an older image. Another tool's SIF may be hand-made, so it is replaced only if
-/// the user named that very file.
-fn check_replaceable(path: &Path, destination: Destination<'_>) -> Result<()> {
-    if !path.exists() {
-        return Ok(());
-    }
-    let refusal = |what: &str, remedy| {
-        Diagnostic::bad_input(format!("`{}` is in the way, and is {what}", path.display()))
-            .hint(remedy)
-    };
-    let mut start = Vec::new();
-    let is_readable = path.is_file()
-        && std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok();
-    let is_image = start.is_empty() || start.starts_with(b"hsqs") || sif::is_sif(&start);
-    ensure!(is_readable && is_image, refusal("not an image", "name another file with `-o`"));
-    if matches!(destination, Destination::Folder(_)) && sif::is_sif(&start) {
-        let description = sif::describe(&mut fs_err::File::open(path)?);
-        let is_foreign = description.is_ok_and(|description| description.image.is_none());
-        ensure!(!is_foreign, refusal("another tool's SIF", "to replace it, name it with `-o`"));
-    }
-    Ok(())
+/// Whether `path` is the SIF `wanted`, or an unchanged copy of one that was pulled earlier.
+fn is_pulled_sif(context: &Context<'_>, path: &Path, wanted: Digest) -> bool {
+    path.is_file()
+        && std::fs::File::open(path)
+            .and_then(Digest::from_reader)
+            .is_ok_and(|(digest, size)| digest == wanted || context.store.has_blob(digest, size))
+}
+
+/// The name under which `path` is recorded, if it is called `NAME-TARGET` and lies in an output folder.
+fn outputs_of<'a>(
+    path: &'a Path,
+    target: Option<&Target>,
+    form: FileFormat,
+) -> Option<Outputs<'a>> {
+    let folder = atomic_file::parent_folder(path);
+    let ending = format!("{}.{}", file_stem("", target), form.extension());
+    let name = path.file_name()?.to_str()?.strip_suffix(&ending)?;
+    let is_output_folder = folder.ends_with(DEFAULT_OUT) || folder.join(STATE_FOLDER).is_dir();
+    (is_output_folder && !name.is_empty()).then_some(Outputs { folder, name })
 }

@@ -7,12 +7,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::base::target::Target;
+pub use crate::image::outputs::DEFAULT_OUT;
+use crate::image::overrides::Overrides;
 use crate::recipe::spec::Site;
 use crate::system::config::Config;
 use crate::system::project::Project;
-
-/// The folder for images, unless the user names another.
-pub const DEFAULT_OUT: &str = "out";
 
 /// How much of the machine and the network a command may use.
 #[derive(Clone, Copy, Default)]
@@ -27,7 +26,7 @@ pub struct RuntimeLimits {
 pub struct BuildRequest {
     /// A spec's name, a path to a spec, or a path to a bundle.
     pub spec: String,
-    /// What to call the images, if not by the spec's name.
+    /// What to call the images, if not after the spec and the overrides.
     pub name: Option<String>,
     /// If this is empty, every target of the spec is built.
     pub targets: Vec<Target>,
@@ -50,16 +49,8 @@ impl BuildRequest {
         !self.variables.is_empty() || !self.without.is_empty() || self.name.is_some()
     }
 
-    /// Its `--set` and `--without` flags, as `make` takes them.
-    pub(super) fn override_arguments(&self) -> Vec<String> {
-        let mut arguments = Vec::new();
-        for (name, value) in &self.variables {
-            arguments.extend(["--set".into(), format!("{name}={value}")]);
-        }
-        for layer in &self.without {
-            arguments.extend(["--without".into(), layer.clone()]);
-        }
-        arguments
+    pub(super) fn overrides(&self) -> Overrides {
+        Overrides { variables: self.variables.clone(), without: self.without.clone() }
     }
 
     /// Reads the label `imgbuild.recipe`: a spec's path, and then pairs of a flag and its value.
@@ -133,7 +124,7 @@ mod tests {
         };
         let mut arguments =
             ["./specs/a.toml", "--name", "-b", "--gpu", "sm_80"].map(String::from).to_vec();
-        arguments.extend(request.override_arguments());
+        arguments.extend(request.overrides().arguments());
 
         let label = serde_json::to_string(&arguments).unwrap();
         let read = BuildRequest::from_recipe_label(&label).unwrap();

@@ -30,6 +30,7 @@ const FILTER_PREFIXES: [&str; 3] = ["SINFO_", "SQUEUE_", "SCANCEL_"];
 pub type JobId = u64;
 
 /// The scheduler options that a user can give for any job.
+#[derive(Default)]
 pub struct Allocation {
     pub account: Option<String>,
     /// The queue, which Slurm calls a partition.

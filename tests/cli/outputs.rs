@@ -121,7 +121,7 @@ fn values_reach_a_script_as_text() {
     project.spec(
         "vars.v = ''\nbuild.env.COPY = '{{v}}'\nbuild.run = 'printf %s \"$v|$COPY|{{w}}\" > /v'",
     );
-    project.imgbuild("make app --set \"v=$VALUE\"").env("VALUE", value).succeeds();
+    project.imgbuild("make app --name app --set \"v=$VALUE\"").env("VALUE", value).succeeds();
     assert_eq!(project.cat("v"), format!("{value}|{value}|{{{{w}}}}"));
     project
         .spec("vars.v = ''\nbuild.run = 'echo {{v}}'")

@@ -78,7 +78,8 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
     home.write("specs/app.toml", spec)
         .layer("tool", "vars.v = ''\nbuild.run = 'echo honest $v > /tool'");
     let image = registry.docker("app");
-    home.sh(&format!("imgbuild make app --set 'v=it s'; imgbuild push app {image}")).succeeds();
+    home.sh(&format!("imgbuild make app --set 'v=it s' --name app; imgbuild push app {image}"))
+        .succeeds();
     other_user.sh(&format!("imgbuild verify {image} --gpu sm_80; imgbuild pull {image} --gpu gfx90a -o app.sif; imgbuild verify app.sif")).succeeds();
 
     other_user.sh("cp app.sif longer.sif; echo >> longer.sif").succeeds();
@@ -91,8 +92,8 @@ fn an_image_is_built_again_from_what_it_carries_and_a_forgery_is_found() {
 
     // The forger's store has another output under the honest step's key.
     home.sh("honest=$(grep -l . store/v1/results/* | xargs ls -tr | head -1); ls store/v1/results/* > before
-        sed -i s/honest/forged/ layers/tool.toml; imgbuild make app --set 'v=it s'; sed -i s/forged/honest/ layers/tool.toml
-        cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s'").succeeds();
+        sed -i s/honest/forged/ layers/tool.toml; imgbuild make app --set 'v=it s' --name app; sed -i s/forged/honest/ layers/tool.toml
+        cp -f $(ls -tr store/v1/results/* | grep -vFf before | head -1) $honest; imgbuild make app --set 'v=it s' --name app").succeeds();
     let forged = home.path("out/app-sm_80.sif").display().to_string();
     for checker in [&other_user, &home] {
         let found = differences(checker, &forged);

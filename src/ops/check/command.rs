@@ -10,6 +10,7 @@ use crate::base::event::with_activity;
 use crate::base::target::Target;
 use crate::format::oci::{LocalFormat, Reference};
 use crate::image::choose_variant::Selector;
+use crate::image::named_spec::is_spec_name;
 use crate::image::outputs::{Format, Outputs};
 use crate::image::{Artifact, Location, NameOrLocation, Source, is_layout};
 use crate::ops::request::{RuntimeLimits, TargetRequest};
@@ -45,7 +46,7 @@ impl CheckResult {
 pub fn check(global: &GlobalContext<'_>, request: &CheckRequest) -> Result<CheckResult> {
     let (site, target) = request.target.resolve()?;
     let destination = Destination { target: target.as_ref(), site: site.as_ref() };
-    let locations = locate(request, target.as_ref())?;
+    let locations = locate(global, request, target.as_ref())?;
     // A file or a folder needs no store, and so can be checked by someone who has none.
     if let [Location::File(path)] = &locations[..] {
         return Ok(CheckResult { images: vec![check_path(global, path, destination)?] });
@@ -69,22 +70,29 @@ pub fn check(global: &GlobalContext<'_>, request: &CheckRequest) -> Result<Check
     })
 }
 
-fn locate(request: &CheckRequest, target: Option<&Target>) -> Result<Vec<Location>> {
+fn locate(
+    global: &GlobalContext<'_>,
+    request: &CheckRequest,
+    target: Option<&Target>,
+) -> Result<Vec<Location>> {
     let path = Path::new(&request.image);
     let outputs = Outputs { folder: &request.out, name: &request.image };
     // A folder may have the name of a spec. The spec is meant, unless the user wrote a path.
-    let is_spec =
-        || !request.image.contains('/') && outputs.find(&[], &[Format::Oci, Format::Sif]).is_ok();
-    if path.is_dir() && !is_layout(path) && !is_spec() {
+    let is_name =
+        || is_spec_name(&request.image) || !request.image.contains('/') && outputs.has_record();
+    if path.is_dir() && !is_layout(path) && !is_name() {
         return Ok(vec![Location::File(path.into())]);
     }
-    if let NameOrLocation::Location(location) = request.image.parse()? {
+    if let NameOrLocation::Location(location) =
+        NameOrLocation::parse_in(&request.image, &request.out)?
+    {
         return Ok(vec![location]);
     }
     let formats = [Format::Oci, Format::Sif, Format::Sqsh];
-    outputs.find(target.cloned().as_slice(), &formats).or_else(|error| {
+    let find = |targets: &[Target]| outputs.find(targets, &formats, global.observer);
+    find(target.cloned().as_slice()).or_else(|error| {
         // A spec with one image is checked for any target.
-        outputs.find(&[], &formats).ok().filter(|images| images.len() == 1).ok_or(error)
+        find(&[]).ok().filter(|images| images.len() == 1).ok_or(error)
     })
 }
 

@@ -3,7 +3,9 @@
 mod direct_io;
 mod hashing_writer;
 mod oci_layout;
+mod replaceable;
 mod single_file;
 
 pub use oci_layout::write_layout;
+pub use replaceable::ensure_replaceable;
 pub use single_file::{FileFormat, write_file, written_digest};

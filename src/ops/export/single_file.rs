@@ -11,6 +11,7 @@ use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::format::oci::Image;
 use crate::format::sif;
+use crate::image::outputs::Format;
 use crate::ops::Context;
 use crate::storage::store::Store;
 use crate::system::atomic_file::{self, AtomicFile};
@@ -27,6 +28,15 @@ impl FileFormat {
         match self {
             Self::Sif => "sif",
             Self::Sqsh => "sqsh",
+        }
+    }
+}
+
+impl From<FileFormat> for Format {
+    fn from(format: FileFormat) -> Self {
+        match format {
+            FileFormat::Sif => Self::Sif,
+            FileFormat::Sqsh => Self::Sqsh,
         }
     }
 }

@@ -15,16 +15,18 @@ mod runtime;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-pub use bind::Bind;
+pub use bind::{Bind, path_as_str};
 pub use dev_checkout::DevCheckout;
 pub use gpu_selection::Gpus;
 pub use host_libraries::{missing_library_remedy, search_path};
 pub use job_script::BatchJob;
+pub use ranks::{is_first_rank, is_in_batch_job};
 pub use runnable_image::RunnableImage;
-pub use runtime::{Invocation, installed_runtime};
+pub use runtime::{Invocation, ensure_can_start, installed_runtime};
 
+use crate::base::diagnostic::Diagnostic;
 use crate::base::event::{Event, Observer};
 use crate::base::target::{Target, Vendor};
 use crate::recipe::spec::{Runtime, Site};
@@ -80,8 +82,7 @@ pub fn prepare(
 ) -> Result<Invocation> {
     let LaunchRequest { site, runtime, .. } = request;
     let rank = Rank::from_environment();
-    // Only the first rank reports, or a thousand would all say the same.
-    let is_first_rank = rank.as_ref().is_none_or(Rank::is_first);
+    let is_first_rank = is_first_rank();
     let notify = |event: Event<'_>| {
         if is_first_rank {
             observer.notify(event);
@@ -111,6 +112,9 @@ pub fn prepare(
     }
 
     let caches = container.add_caches(image, site)?;
+    if rank.as_ref().is_none_or(Rank::is_first_on_node) {
+        environment::remove_unused_caches(site, observer)?;
+    }
     for checkout in &request.checkouts {
         checkout.add_to(&mut container, image, &caches)?;
         if is_first_rank && let Some(warning) = checkout.mismatch_warning(image)? {
@@ -121,7 +125,12 @@ pub fn prepare(
         WritableEnv::None => container.env.set_default("PYTHONNOUSERSITE", "1"),
         WritableEnv::At(folder) => container.add_writable_env(image, folder)?,
         WritableEnv::PerImage => {
-            let data = host::user_folder("XDG_DATA_HOME", ".local/share").unwrap_or_default();
+            let data = host::user_folder("XDG_DATA_HOME", ".local/share").with_context(|| {
+                Diagnostic::bad_input(
+                    "`HOME` is not set, so there is no folder for `--writable-env`",
+                )
+                .hint("name one with `--writable-env=DIR`")
+            })?;
             container.add_writable_env(
                 image,
                 &data.join("imgbuild/envs").join(image.identity.short()),

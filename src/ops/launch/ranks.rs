@@ -1,5 +1,7 @@
 //! Finds a task's place in its job, and states it in the variables that `torch.distributed` and DeepSpeed read.
 
+use std::io::IsTerminal;
+
 use crate::system::host;
 
 /// These lie below the ports that the kernel hands out by itself.
@@ -23,9 +25,28 @@ fn number_variable(name: &str) -> Option<usize> {
     host::text_variable(name)?.parse().ok()
 }
 
-pub fn job_id() -> Option<usize> {
+fn job_id() -> Option<usize> {
     number_variable("SLURM_JOB_ID")
         .or_else(|| host::text_variable("PBS_JOBID")?.split(['.', '[']).next()?.parse().ok())
+}
+
+/// Whether a scheduler or an MPI launcher has started this process, unless it is a lone command that
+/// someone has typed in an interactive job.
+pub fn is_in_batch_job() -> bool {
+    let variables =
+        ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "PMI_RANK", "PMIX_RANK"];
+    match Rank::from_environment() {
+        Some(rank) if rank.size != Some(1) => true,
+        None if variables.iter().all(|name| host::variable(name).is_none()) => false,
+        _ => !std::io::stdin().is_terminal(),
+    }
+}
+
+/// Only the first rank reports, or a thousand would all say the same.
+pub fn is_first_rank() -> bool {
+    let rank = Rank::from_environment().map(|rank| rank.global);
+    rank.or_else(|| number_variable("PMI_RANK").or_else(|| number_variable("PMIX_RANK")))
+        .is_none_or(|rank| rank == 0)
 }
 
 /// The names of the variables that an MPI launcher sets.
@@ -102,15 +123,15 @@ impl Rank {
         })
     }
 
-    pub fn is_first(&self) -> bool {
-        self.global == 0
+    pub fn is_first_on_node(&self) -> bool {
+        self.local == 0
     }
 
     /// Programs take the local rank for a GPU's number, and a task that is bound to one GPU has only 0.
     pub fn variables(&self, visible_gpus: Option<usize>) -> Vec<(&'static str, String)> {
         let local =
             visible_gpus.and_then(|gpus| self.local.checked_rem(gpus)).unwrap_or(self.local);
-        let step = job_id().unwrap_or(0) * PORTS_PER_JOB + self.step;
+        let step = job_id().unwrap_or(0).wrapping_mul(PORTS_PER_JOB).wrapping_add(self.step);
         let numbers = [
             ("GROUP_RANK", self.node),
             ("LOCAL_RANK", Some(local)),

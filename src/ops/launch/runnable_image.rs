@@ -3,17 +3,21 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
-use crate::format::oci::{Image, LocalFormat, Manifest, Reference, index, layout};
+use crate::format::oci::{Image, LocalFormat, Reference};
 use crate::image::Source;
 use crate::image::choose_variant::Selector;
-use crate::image::{Files, ScanMode};
+use crate::image::{Files, ScanMode, read_layout};
 use crate::ops::Context;
 use crate::ops::check::{self, Destination, Report};
 use crate::storage::store::Store;
+
+/// This much of a file gives its identity. A SIF's header has its id, and a squashfs's has the sizes of
+/// all its tables.
+pub const HEADER_SIZE: u64 = 4096;
 
 pub struct RunnableImage {
     /// An absolute path.
@@ -31,8 +35,7 @@ impl RunnableImage {
         let open = || {
             let files = Files::open(path, ScanMode::Lazy)?;
             ensure!(!files.is_on_host, Diagnostic::bad_input("it is no image"));
-            // A SIF's header has its id, and a squashfs's has the sizes of all its tables.
-            let (identity, _) = Digest::from_reader(fs_err::File::open(path)?.take(4096))?;
+            let (identity, _) = Digest::from_reader(fs_err::File::open(path)?.take(HEADER_SIZE))?;
             Ok(Self { path: std::path::absolute(path)?, identity, files, stored: None })
         };
         open().with_context(|| format!("cannot run `{}`", path.display()))
@@ -40,13 +43,7 @@ impl RunnableImage {
 
     /// Opens a layout whose blobs are in the store already, and writes nothing there.
     pub fn from_stored_layout(store: &Path, path: &Path) -> Result<Self> {
-        let [entry] = &index::parse(&fs_err::read(path.join(layout::INDEX))?)?[..] else {
-            bail!("it holds several images")
-        };
-        let manifest = fs_err::read(path.join(layout::blob(index::digest(entry)?)))?;
-        let config =
-            fs_err::read(path.join(layout::blob(Manifest::parse(&manifest)?.config.digest)))?;
-        Self::from_image(Image::parse(manifest, config)?, store, path)
+        Self::from_image(read_layout(path)?, store, path)
     }
 
     /// Opens any layout, by bringing its blobs into the store.

@@ -6,7 +6,7 @@ use std::io::IsTerminal;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Error, Result, ensure};
 use serde::Serialize;
 
 use super::bind::path_as_str;
@@ -37,6 +37,16 @@ pub fn installed_runtime() -> Option<Runtime> {
     usual.into_iter().find(|runtime| which::which(runtime.name()).is_ok())
 }
 
+/// Fails for a runtime that `run` cannot start.
+pub fn ensure_can_start(runtime: Runtime) -> Result<()> {
+    ensure!(
+        runtime != Runtime::Pyxis,
+        Diagnostic::bad_input("pyxis is a part of `srun`, and cannot be started from here")
+            .hint("`imgbuild job` writes a script for it; or give `--runtime apptainer`")
+    );
+    Ok(())
+}
+
 impl Invocation {
     pub(super) fn new(
         image: &RunnableImage,
@@ -52,10 +62,7 @@ impl Invocation {
             Runtime::Podman | Runtime::PodmanHpc => {
                 invocation.add_podman_arguments(image, request, container)?;
             }
-            Runtime::Pyxis => bail!(
-                Diagnostic::bad_input("pyxis is a part of `srun`, and cannot be started from here")
-                    .hint("`imgbuild job` writes a script for it; or give `--runtime apptainer`")
-            ),
+            Runtime::Pyxis => ensure_can_start(request.runtime)?,
         }
         invocation.add(&request.command);
         Ok(invocation)

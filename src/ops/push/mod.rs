@@ -1,6 +1,7 @@
 //! `push`: publishes images in a registry, as OCI images or as SIFs.
 
 mod claims;
+mod fresh_images;
 mod publish;
 mod push_item;
 mod variant_index;
@@ -20,6 +21,7 @@ use crate::image::choose_variant::Selector;
 use crate::image::outputs::{Format, Outputs};
 use crate::image::{Location, NameOrLocation, Source, describe_sif};
 use crate::system::config::Config;
+use fresh_images::FreshImages;
 use publish::{IndexUpdate, publish};
 use push_item::PushItem;
 
@@ -77,6 +79,7 @@ fn load_all(
     request: &PushRequest,
     payload: Payload,
 ) -> Result<Vec<PushItem>> {
+    let mut fresh = FreshImages::default();
     let locations = match &request.image {
         NameOrLocation::Location(location) => vec![location.clone()],
         NameOrLocation::Name(name) => {
@@ -84,7 +87,9 @@ fn load_all(
                 Payload::OciImage => &[Format::Oci, Format::Sif],
                 Payload::Sif => &[Format::Sif],
             };
-            Outputs { folder: &request.out, name }.find(&request.targets, formats)?
+            let outputs = Outputs { folder: &request.out, name };
+            fresh = FreshImages::find(context, &outputs, &request.targets, formats)?;
+            fresh.locations()
         }
     };
     // Several locations are one variant each, and so have been chosen by target already.
@@ -107,6 +112,7 @@ fn load_all(
             ),
         }
     }
+    fresh.ensure_unchanged()?;
     Ok(items)
 }
 

@@ -1,10 +1,11 @@
 //! Finds the file or the layout that `run` and `job` start, in the format that the runtime takes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
 
 use super::RunRequest;
+use super::named_image::NamedImage;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::target::Target;
@@ -12,19 +13,18 @@ use crate::format::oci::{LocalFormat, Reference};
 use crate::image::choose_variant::Selector;
 use crate::image::outputs::{Format, Outputs};
 use crate::image::{Location, NameOrLocation};
-use crate::ops::launch::RunnableImage;
+use crate::ops::launch::{RunnableImage, is_in_batch_job};
 use crate::ops::pull::{Destination, pull_to};
 use crate::ops::request::RuntimeLimits;
 use crate::ops::{GlobalContext, export};
 use crate::recipe::spec::Runtime;
 use crate::system::config::Config;
 
-/// Whether a reference may be turned into a SIF in the scratch space.
+/// The command that an image is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pulling {
-    Allowed,
-    /// A job's nodes do not share this machine's scratch space.
-    Refused,
+pub enum Purpose {
+    Run,
+    Job,
 }
 
 /// Opens the variant for the first of `devices` that the image has one for.
@@ -33,14 +33,22 @@ pub fn find_image(
     request: &RunRequest,
     runtime: Runtime,
     devices: &[Target],
-    pulling: Pulling,
+    purpose: Purpose,
 ) -> Result<RunnableImage> {
     let format = Format::for_runtime(runtime);
-    let location = match request.image.parse()? {
+    let location = match NameOrLocation::parse_in(&request.image, &request.out)? {
         NameOrLocation::Location(location) => location,
         NameOrLocation::Name(name) => {
             let outputs = Outputs { folder: &request.out, name: &name };
-            return open(global, &outputs.find_for_devices(devices, format)?);
+            let record = outputs.record(global.observer)?;
+            let image = NamedImage { outputs, record, format, devices };
+            // A job must not be lost, after hours in the queue, to an edit that was made since.
+            let path = if purpose == Purpose::Run && is_in_batch_job() {
+                image.as_recorded(global.observer)?
+            } else {
+                image.up_to_date(global, request)?
+            };
+            return open(global, &path);
         }
     };
     match (location, format) {
@@ -49,10 +57,11 @@ pub fn find_image(
             Location::Reference(Reference::Local { form: LocalFormat::Layout, path, tag: None }),
             Format::Oci,
         ) => open(global, &path),
-        (Location::Reference(reference), Format::Sif) if pulling == Pulling::Allowed => {
+        // A job's nodes do not share this machine's scratch space.
+        (Location::Reference(reference), Format::Sif) if purpose == Purpose::Run => {
             let path = pull_into_scratch(global, &request.image, &reference, devices)
                 .with_context(|| format!("cannot pull `{}`", request.image))?;
-            RunnableImage::from_file(path.as_ref())
+            RunnableImage::from_file(&path)
         }
         _ => bail!(
             Diagnostic::bad_input(format!(
@@ -69,7 +78,7 @@ pub fn find_image(
     }
 }
 
-fn open(global: &GlobalContext<'_>, path: &Path) -> Result<RunnableImage> {
+pub fn open(global: &GlobalContext<'_>, path: &Path) -> Result<RunnableImage> {
     if !path.is_dir() {
         return RunnableImage::from_file(path);
     }
@@ -86,13 +95,14 @@ fn pull_into_scratch(
     written: &str,
     reference: &Reference,
     devices: &[Target],
-) -> Result<String> {
+) -> Result<PathBuf> {
     global.with_store(RuntimeLimits::default(), |context| {
-        let identity = Digest::from_value(&(written, std::env::current_dir()?));
+        let identity = Digest::from_value(&(written, std::env::current_dir()?.as_os_str()));
         let _exclusive = context.store.lock(identity, || ());
         let path = context.scratch()?.image_path(identity);
         let selector = Selector::Detected(&|| devices.to_vec());
-        let destination = Destination::File(&path);
-        Ok(pull_to(context, reference, &selector, None, export::FileFormat::Sif, destination)?.path)
+        let destination = Destination::Scratch(&path);
+        pull_to(context, reference, &selector, None, export::FileFormat::Sif, destination)?;
+        Ok(path)
     })
 }

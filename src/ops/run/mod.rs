@@ -1,12 +1,13 @@
 //! `run`: works out the command that starts an image with the right GPU, libraries and rank.
 
 mod find_image;
+mod named_image;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-pub(super) use find_image::{Pulling, find_image};
+pub(super) use find_image::{Purpose, find_image, open};
 
 use super::GlobalContext;
 use super::launch::{self, Bind, DevCheckout, Gpus, Invocation, WritableEnv, installed_runtime};
@@ -14,7 +15,7 @@ use super::request::TargetRequest;
 use crate::recipe::spec::Runtime;
 
 pub struct RunRequest {
-    /// A spec that was made, a SIF, or an image reference.
+    /// A spec, a SIF, or an image reference.
     pub image: String,
     pub target: TargetRequest,
     /// Where `make` put a spec's images.
@@ -35,8 +36,9 @@ pub struct RunRequest {
 /// The caller starts the command, or prints it.
 pub fn run(global: &GlobalContext<'_>, request: &RunRequest) -> Result<Invocation> {
     let settings = request.resolve()?;
+    launch::ensure_can_start(settings.runtime)?;
     let gpus = Gpus::detect(&settings);
-    let image = find_image(global, request, settings.runtime, &gpus.kinds, Pulling::Allowed)?;
+    let image = find_image(global, request, settings.runtime, &gpus.kinds, Purpose::Run)?;
     launch::prepare(&image, &settings, &gpus, global.observer)
 }
 

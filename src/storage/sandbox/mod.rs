@@ -187,6 +187,16 @@ impl Sandbox {
         env: &BTreeMap<String, String>,
         on_terminal: bool,
     ) -> Result<Command> {
+        for (name, value) in env {
+            ensure!(
+                !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
+                Diagnostic::bad_input(format!(
+                    "the variable `{}` cannot be set",
+                    name.escape_debug()
+                ))
+                .hint("remove the NUL character from it, or correct its name")
+            );
+        }
         // A volatile overlay refuses a work folder that has been used.
         remove_tree(&self.folder.join("work"))?;
         make_folder(&self.folder.join("work"), 0o755)?;

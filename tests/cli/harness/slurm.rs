@@ -12,6 +12,8 @@ const START: &str = r#"
 ip link set lo up; ip address add 127.0.0.2 dev lo; hostname localhost
 cat > slurm.conf <<END
 ClusterName=test
+# A job removes the caches of its number from /tmp, which the clusters of all tests share.
+FirstJobId=$((SRANDOM % 600000 * 100 + 1))
 SlurmctldHost=localhost(127.0.0.1)
 AuthInfo=socket=$PWD/munge.socket
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny

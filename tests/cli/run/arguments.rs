@@ -106,7 +106,7 @@ fn what_a_runtime_cannot_take_is_refused_by_name() {
     project.sh("imgbuild run app -- echo $'caf\\xe9'").fails(2, "the argument `caf");
     project.imgbuild("run app --bind nothing:/x").fails(2, "nothing to bind at `nothing:/x`");
     project.imgbuild("run app --env UNSET_HERE").fails(2, "`--env UNSET_HERE` sets no variable");
-    project.imgbuild("run app --site aws-efa").fails(2, "--format sqsh");
+    project.imgbuild("run app --site aws-efa").fails(2, "`imgbuild job` writes a script for it");
     project.imgbuild("run specs/app.toml").fails(2, "no image");
     project
         .sh("rm bin/*; PATH=$(dirname \"$(command -v imgbuild)\") imgbuild run app")

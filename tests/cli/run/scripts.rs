@@ -15,7 +15,9 @@ fn the_script_for_each_site_matches_its_snapshot_and_passes_shellcheck() {
         let script = project.imgbuild(&job(2)).succeeds();
         project.write("job.sh", &script).sh("shellcheck --severity warning job.sh").succeeds();
         let id = project.sh("jq -r .config.digest out/app.oci/blobs/sha256/$(jq -r '.manifests[0].digest[7:]' out/app.oci/index.json)").succeeds();
+        let pin = &script.split_once("/jobs/").unwrap().1[..12];
         let shown = script
+            .replace(pin, "PIN")
             .replace(env!("CARGO_BIN_EXE_imgbuild"), "/bin/imgbuild")
             .replace(project.root.to_str().unwrap(), "/project")
             .replace(id[7..].trim(), "ID")

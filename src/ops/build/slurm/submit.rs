@@ -30,7 +30,8 @@ impl Build<'_> {
         let max_cpus = cpu_limits.fold(node_cpus, usize::min);
         for batch in batches {
             // The name uses the label, which stays the same while steps finish and leave the batch.
-            let identity = (&self.context.config.store, self.fingerprint(), &batch.label);
+            let identity =
+                (self.context.config.store.as_os_str(), self.fingerprint(), &batch.label);
             let name = format!("imgbuild-{}", Digest::from_value(&identity).short());
             let log = self.context.store.log_path(&format!("{name}.log"));
 

@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
+pub use kernel_caches::remove_unused_caches;
+
 use super::{LaunchRequest, RunnableImage};
 use crate::base::diagnostic::Diagnostic;
 use crate::system::host;

@@ -1,4 +1,4 @@
-//! The part of a batch script that brings the image to every node.
+//! The part of a batch script that brings the image to every node, and tidies the nodes at the end.
 
 use std::fmt::Write;
 
@@ -6,9 +6,11 @@ use anyhow::Result;
 
 use super::BatchJob;
 use crate::base::shell_quoting::quote_if_needed;
+use crate::format::oci::layout;
 use crate::image::outputs::Format;
 use crate::ops::launch::LaunchRequest;
 use crate::ops::launch::bind::path_as_str;
+use crate::ops::launch::runnable_image::HEADER_SIZE;
 use crate::recipe::spec::{Runtime, Scheduler};
 
 impl BatchJob<'_> {
@@ -20,8 +22,39 @@ impl BatchJob<'_> {
     ) -> Result<()> {
         let LaunchRequest { runtime, site, .. } = self.request;
         let path = quote_if_needed(path_as_str(&self.image.path, &[])?);
+        if !self.is_pinned {
+            self.write_identity_check(script, &path)?;
+        }
+        let (job, each_node, copy) = match scheduler {
+            Scheduler::Slurm => (
+                "$SLURM_JOB_ID",
+                r#"srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1"#,
+                r#"sbcast --force "$original" "$image""#,
+            ),
+            Scheduler::Pbs => (
+                "$PBS_JOBID",
+                r#"mpiexec -n "$nodes" --ppn 1"#,
+                r#"on_each_node cp "$original" "$image""#,
+            ),
+        };
+        let disk = match site.scratch.as_deref() {
+            None | Some("/tmp") => "/tmp".into(),
+            Some(scratch) => format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp"),
+        };
+        let caches = match runtime {
+            Runtime::Pyxis => format!("imgbuild-{job}-caches"),
+            _ => format!("imgbuild-$(id -u)/group-$(id -g)/caches/job-{job}"),
+        };
+        writeln!(
+            script,
+            r#"
+# Kernels that are compiled at run time are cached on each node's own disk, until the job ends.
+disk={disk}
+caches="$disk/{caches}"
+on_each_node() {{ {each_node} "$@"; }}"#
+        )?;
         if matches!(runtime, Runtime::Podman | Runtime::PodmanHpc) {
-            writeln!(script, "\nimage={path}")?;
+            writeln!(script, "trap 'on_each_node rm -rf \"$caches\"' EXIT\n\nimage={path}")?;
         }
         if *runtime == Runtime::PodmanHpc {
             let id = self.image.identity.hex();
@@ -36,37 +69,37 @@ if ! podman-hpc image exists {tag}; then
 fi"#
             )?;
         } else if *runtime != Runtime::Podman {
-            let (job, each_node, copy) = match scheduler {
-                Scheduler::Slurm => (
-                    "$SLURM_JOB_ID",
-                    r#"srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1"#,
-                    r#"sbcast --force "$original" "$image""#,
-                ),
-                Scheduler::Pbs => (
-                    "$PBS_JOBID",
-                    r#"mpiexec -n "$nodes" --ppn 1"#,
-                    r#"on_each_node cp "$original" "$image""#,
-                ),
-            };
-            let disk = match site.scratch.as_deref() {
-                None | Some("/tmp") => "/tmp".into(),
-                Some(scratch) => format!("\"{scratch}\"\n[ -d \"$disk\" ] || disk=/tmp"),
-            };
             let extension = Format::for_runtime(*runtime).extension();
             writeln!(
                 script,
                 r#"
 # Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
 original={path}
-disk={disk}
 image="$disk/imgbuild-{job}.{extension}"
-on_each_node() {{ {each_node} "$@"; }}
-trap 'on_each_node rm -f "$image"' EXIT
+trap 'on_each_node rm -rf "$image" "$caches"' EXIT
 {copy}
 sum=$(sha256sum < "$original")
 on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" "$image""#
             )?;
         }
         Ok(())
+    }
+
+    /// Writes the lines that stop the job if the image at the quoted `path` has been replaced.
+    fn write_identity_check(&self, script: &mut String, path: &str) -> Result<()> {
+        let id = self.image.identity.hex();
+        let is_same = if self.image.path.is_dir() {
+            format!("[ -e {path}/{} ]", layout::blob(self.image.identity))
+        } else {
+            format!(r#"[ "$(head -c {HEADER_SIZE} {path} | sha256sum)" = "{id}  -" ]"#)
+        };
+        Ok(writeln!(
+            script,
+            r#"
+if ! {is_same}; then
+    echo {path} "is no longer the image that this script was written for" >&2
+    exit 1
+fi"#
+        )?)
     }
 }

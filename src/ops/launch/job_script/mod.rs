@@ -19,6 +19,8 @@ use crate::system::slurm::Allocation;
 
 pub struct BatchJob<'a> {
     pub image: &'a RunnableImage,
+    /// Whether the image is a copy that is kept for this job, and that no command replaces.
+    pub is_pinned: bool,
     pub request: &'a LaunchRequest,
     pub allocation: &'a Allocation,
     pub name: String,

@@ -54,8 +54,7 @@ impl BatchJob<'_> {
                 writeln!(script, "export {name}={}", quote_if_needed(value))?;
             }
         }
-        writeln!(script, "\ncaches=$disk/imgbuild-$SLURM_JOB_ID-caches")?;
-        writeln!(script, "on_each_node mkdir -m 700 -p \"$caches\"")?;
+        writeln!(script, "\non_each_node mkdir -m 700 -p \"$caches\"")?;
         for (name, folder) in CACHE_VARIABLES {
             writeln!(script, "export {name}=$caches/{folder}")?;
         }

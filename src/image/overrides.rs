@@ -1,0 +1,104 @@
+//! What `--set` and `--without` change in a spec, and what such an image is called.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::digest::Digest;
+use crate::base::shell_quoting::join_quoted;
+
+const MAX_SUFFIX_LENGTH: usize = 64;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overrides {
+    pub variables: BTreeMap<String, String>,
+    pub without: BTreeSet<String>,
+}
+
+impl Overrides {
+    pub fn is_empty(&self) -> bool {
+        self.variables.is_empty() && self.without.is_empty()
+    }
+
+    /// The flags, as `make` takes them.
+    pub fn arguments(&self) -> Vec<String> {
+        let mut arguments = Vec::new();
+        for (name, value) in &self.variables {
+            arguments.extend(["--set".into(), format!("{name}={value}")]);
+        }
+        for layer in &self.without {
+            arguments.extend(["--without".into(), layer.clone()]);
+        }
+        arguments
+    }
+
+    /// Picks the overrides out of pairs of a flag and its value.
+    pub fn from_arguments(arguments: &[String]) -> Self {
+        let mut overrides = Self::default();
+        for [flag, value] in arguments.as_chunks().0 {
+            if flag == "--without" {
+                overrides.without.insert(value.clone());
+            } else if let Some((name, value)) = value.split_once('=').filter(|_| flag == "--set") {
+                overrides.variables.insert(name.into(), value.into());
+            }
+        }
+        overrides
+    }
+
+    /// The image's name if there is no `--name`. Only the spec as it is written gets the spec's name.
+    pub fn image_name(&self, spec: &str) -> String {
+        if self.is_empty() {
+            return spec.into();
+        }
+        let variables = self.variables.iter().map(|(name, value)| format!("{name}-{value}"));
+        let layers = self.without.iter().map(|layer| format!("without-{layer}"));
+        let suffix = variables.chain(layers).collect::<Vec<_>>().join("-");
+        // `push` uses the name for a repository, which allows no more than this.
+        let is_word = |word: &str| {
+            !word.is_empty() && word.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
+        };
+        if suffix.len() <= MAX_SUFFIX_LENGTH && suffix.split(['-', '_', '.']).all(is_word) {
+            format!("{spec}-{suffix}")
+        } else {
+            format!("{spec}-{}", Digest::from_value(self).short())
+        }
+    }
+}
+
+impl Display for Overrides {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&join_quoted(&self.arguments()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name(arguments: &[&str]) -> String {
+        let arguments: Vec<_> = arguments.iter().map(ToString::to_string).collect();
+        Overrides::from_arguments(&arguments).image_name("app")
+    }
+
+    #[test]
+    fn plain_overrides_are_spelled_out_in_the_name() {
+        assert_eq!(name(&["--gpu", "sm_80"]), "app");
+        assert_eq!(
+            name(&["--without", "flash-attention", "--set", "python=3.12"]),
+            "app-python-3.12-without-flash-attention"
+        );
+    }
+
+    #[test]
+    fn other_values_give_distinct_names_that_a_file_and_a_repository_can_have() {
+        let long = format!("v={}", "x".repeat(300));
+        let values = ["v=a b", "v=a/b", "v=A", "v=", "v=..", &long];
+        let names: BTreeSet<_> = values.iter().map(|value| name(&["--set", value])).collect();
+        assert_eq!(names.len(), values.len());
+        for name in names {
+            let suffix = name.strip_prefix("app-").unwrap();
+            assert!(suffix.len() == 12 && suffix.chars().all(|c| c.is_ascii_hexdigit()), "{name}");
+        }
+    }
+}
