@@ -50,6 +50,16 @@ fn a_pin_of_any_format_outlasts_a_build_and_goes_after_a_month() {
 }
 
 #[test]
+fn tidying_the_nodes_leaves_a_jobs_exit_status_as_it_is() {
+    let project = Project::with_word("");
+    project.program("sbcast", "true");
+    project.program("srun", r#"case "$*" in *" rm "*) exit 9;; *" run "*) exit $STATUS;; esac"#);
+    project.imgbuild("job app --site ours > job.sh").succeeds();
+    let status = |of_task: &str| project.sh("bash job.sh").env("STATUS", of_task).outcome().status;
+    assert_eq!(["0", "3"].map(status), [0, 3]);
+}
+
+#[test]
 fn a_job_stops_if_an_image_that_could_not_be_pinned_has_changed() {
     let project = Project::with_word("").with_unprivileged_user();
     project.program("srun", "true").program("sbcast", "true");

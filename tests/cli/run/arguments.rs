@@ -86,7 +86,7 @@ fn arguments_signals_and_statuses_pass_through_podman() {
     project.program("podman-hpc", r#"[ "$1" = migrate ] && exec touch migrated
         while [ $# != 0 ] && [ "$1" != -- ]; do [[ $1 =~ ^--(gpu|mpi)$ ]] || words+=("$1"); shift; done
         exec podman "${words[@]}" "${@:2}""#);
-    project.program("srun", r#"exec "${@:2}""#);
+    project.program("srun", r#"while [[ $1 == -* ]]; do shift; done; exec "$@""#);
     let job = run.replace(
         "run app --runtime podman",
         "job app --site perlmutter --runtime-option=--network=none",
@@ -95,6 +95,8 @@ fn arguments_signals_and_statuses_pass_through_podman() {
     assert!(
         project.sh(&script).succeeds().ends_with("--gpu\n") && project.path("migrated").exists()
     );
+    let pinned = run.replace("run app", "run out/.imgbuild/jobs/*/app.oci");
+    assert_eq!(project.sh(&pinned).succeeds(), "entry\n");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::harness::{Project, Run};
 fn the_local_rank_is_a_gpu_that_the_task_can_see() {
     let project = Project::with_app("gpus = ['gfx90a']");
     let _slurm = Slurm::start_for(&project);
-    let show = "imgbuild run app --gpu gfx90a -- sh -c 'echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR $ROCR_VISIBLE_DEVICES$CUDA_VISIBLE_DEVICES'";
+    let show = "imgbuild run app --quiet --gpu gfx90a -- sh -c 'echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR $ROCR_VISIBLE_DEVICES$CUDA_VISIBLE_DEVICES'";
     let ranks = |options| {
         project.sh(&format!("srun --nodes 2 --ntasks-per-node 2 {options} {show}")).succeeds()
     };
@@ -42,7 +42,7 @@ fn ranks_share_a_port_and_caches_that_no_other_job_or_image_has() {
     project.write("specs/sites/ours.toml", "scratch = '$PWD/disk'").write("disk/other", "");
     project.imgbuild("make app --name second").succeeds();
     let script = "show='touch $MIOPEN_USER_DB_PATH/a $TRITON_CACHE_DIR/a $TORCH_EXTENSIONS_DIR/a && echo $MASTER_PORT $TRITON_CACHE_DIR'
-        step() { srun imgbuild run $1 --site ours -- sh -c \"$show\"; }; step app; step second";
+        step() { srun imgbuild run $1 --quiet --site ours -- sh -c \"$show\"; }; step app; step second";
     project.write("steps", format!("#!/bin/bash -e\n#SBATCH --ntasks=2\n{script}"));
     let output = [(); 2].map(|()| project.sh(&format!("cat steps {SUBMIT}")).succeeds()).concat();
     let pairs: Vec<_> = output.lines().map(|line| line.split_once(' ').unwrap()).collect();

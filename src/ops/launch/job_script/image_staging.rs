@@ -53,8 +53,12 @@ disk={disk}
 caches="$disk/{caches}"
 on_each_node() {{ {each_node} "$@"; }}"#
         )?;
+        // A node that cannot be tidied is reported by the launcher, and must not fail a finished job.
         if matches!(runtime, Runtime::Podman | Runtime::PodmanHpc) {
-            writeln!(script, "trap 'on_each_node rm -rf \"$caches\"' EXIT\n\nimage={path}")?;
+            writeln!(
+                script,
+                "trap 'on_each_node rm -rf \"$caches\" || true' EXIT\n\nimage={path}"
+            )?;
         }
         if *runtime == Runtime::PodmanHpc {
             let id = self.image.identity.hex();
@@ -76,7 +80,7 @@ fi"#
 # Each node starts from a copy on its own disk. A copy that fails can leave a part, so each is checked.
 original={path}
 image="$disk/imgbuild-{job}.{extension}"
-trap 'on_each_node rm -rf "$image" "$caches"' EXIT
+trap 'on_each_node rm -rf "$image" "$caches" || true' EXIT
 {copy}
 sum=$(sha256sum < "$original")
 on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" "$image""#
