@@ -36,7 +36,10 @@ impl Fetcher<'_> {
     ///
     /// Debian's snapshot service limits its rate, so it is asked only for apt's own package.
     pub fn find_default_mirror(&self, name: &str) -> Result<()> {
-        if self.is_offline() || !DEBIAN_REPOS.contains(&name) || !self.mirrors.needs_default(name) {
+        if self.is_offline()
+            || !DEBIAN_REPOS.contains(&name)
+            || !self.mirrors.needs_default(name)?
+        {
             return Ok(());
         }
         let apt = apt_downloads()?.swap_remove(0);

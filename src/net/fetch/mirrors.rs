@@ -99,9 +99,9 @@ impl<'a> Mirrors<'a> {
 
     /// Whether only Debian's public snapshot service is left for `name`. A site that has its own copy
     /// of that service may have no way out to a mirror.
-    pub(super) fn needs_default(&self, name: &str) -> bool {
+    pub(super) fn needs_default(&self, name: &str) -> Result<bool> {
         let service = self.config.debian_snapshot.as_ref().map(Url::as_str);
-        service == Some(DEBIAN_SNAPSHOT) && self.repo_url(name, None).is_none()
+        Ok(service == Some(DEBIAN_SNAPSHOT) && self.repo_url(name, None)?.is_none())
     }
 
     pub(super) fn set_defaults(&self, mirrors: BTreeMap<&'static str, Url>) {

@@ -79,7 +79,7 @@ impl NamedImage<'_> {
         let path = outputs.path(target.as_ref(), self.format);
         let request = BuildRequest::for_variant(&named, target.as_ref());
         global
-            .with_store(request.limits, |context| self.update(context, request, run))
+            .with_store(request.limits, |context| self.update(context, request.clone(), run))
             .map_err(|mut error| {
                 if let Some(diagnostic) = error.downcast_mut::<Diagnostic>()
                     && path.exists()
