@@ -1,8 +1,8 @@
 //! A range of a file, read piece by piece. Parsers of other people's files read through it, so that
 //! no size which a file states is trusted, and a large file is never held in memory.
 
-use std::fmt;
 use std::os::unix::fs::FileExt;
+use std::{fmt, io};
 
 use anyhow::{Result, ensure};
 
@@ -29,6 +29,21 @@ pub struct ByteRange<'a> {
 impl<'a> ByteRange<'a> {
     pub fn new(source: &'a dyn ReadAt, len: u64) -> Self {
         Self { source, start: 0, len }
+    }
+
+    /// Where the range starts in its file.
+    pub fn start(self) -> u64 {
+        self.start
+    }
+
+    /// Reads the range from its start, for a decoder. [`Self::read_error`] recovers this reader's errors.
+    pub fn reader(self) -> impl io::Read + use<'a> {
+        StreamReader(self)
+    }
+
+    /// Returns the error of [`Self::reader`] that a decoder has passed on, or `None` for the decoder's own.
+    pub fn read_error(error: io::Error) -> Option<anyhow::Error> {
+        error.downcast().ok().map(|ReadError(error)| error)
     }
 
     pub fn slice(self, offset: u64, len: u64) -> Result<Self> {
@@ -71,6 +86,30 @@ impl<'a> ByteRange<'a> {
         }
     }
 }
+
+struct StreamReader<'a>(ByteRange<'a>);
+
+#[derive(Debug)]
+struct ReadError(anyhow::Error);
+
+impl io::Read for StreamReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut read = || {
+            let bytes = self.0.head(MAX_READ_SIZE.min(buffer.len() as u64))?;
+            self.0 = self.0.skip(bytes.len() as u64)?;
+            Ok(copy_from(&bytes, 0, buffer))
+        };
+        read().map_err(|error| io::Error::other(ReadError(error)))
+    }
+}
+
+impl fmt::Display for ReadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for ReadError {}
 
 /// Decodes a little-endian number of up to eight bytes.
 pub fn read_le(bytes: &[u8]) -> u64 {

@@ -4,6 +4,7 @@ pub mod byte_range;
 pub mod credentials;
 pub mod diagnostic;
 pub mod digest;
+pub mod edit;
 pub mod event;
 pub mod image_path;
 pub mod parallel;

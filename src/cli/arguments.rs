@@ -9,6 +9,7 @@ use clap::Args;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::target::Target;
 use crate::ops::request::{BuildRequest, DEFAULT_OUT, RuntimeLimits, TargetRequest, file_name};
+use crate::recipe::spec::Thin;
 
 /// Which images of a spec are meant.
 #[derive(Args)]
@@ -24,6 +25,8 @@ pub struct SpecArguments {
     /// Leave this layer out; may be repeated
     #[arg(long, value_name = "LAYER", value_delimiter = ',')]
     without: Vec<String>,
+    #[command(flatten)]
+    thin: ThinArgument,
     /// What to call the image [default: the spec's name, followed by any `--set` and `--without`]
     #[arg(long, value_parser = file_name)]
     name: Option<String>,
@@ -46,6 +49,7 @@ impl SpecArguments {
             targets: parse_targets(&self.gpus)?,
             variables: self.variables.into_iter().collect(),
             without: self.without.into_iter().collect(),
+            thin: self.thin.thin,
             locked: self.locked,
             out: DEFAULT_OUT.into(),
             caches: Vec::new(),
@@ -71,6 +75,13 @@ impl BuildArguments {
     pub fn into_request(self) -> Result<BuildRequest> {
         Ok(BuildRequest { out: self.out, caches: self.caches, ..self.spec.into_request()? })
     }
+}
+
+#[derive(Args)]
+pub struct ThinArgument {
+    /// Cut other GPUs' code out of the libraries; `--thin=all` changes NVIDIA's own too, and `--thin=false` none
+    #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub thin: Option<Thin>,
 }
 
 /// Where an image is to run.

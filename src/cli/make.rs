@@ -80,7 +80,7 @@ impl Make {
                 skips_check: self.no_check,
                 writes_cache: self.cache_write,
                 resumes: self.resume,
-                is_transient: false,
+                ..build::Options::default()
             },
             formats: self.formats.into_iter().map(Into::into).collect(),
             site: self.site,
@@ -106,6 +106,11 @@ fn print_notes(terminal: &Terminal, result: &MakeResult) {
         let name = file_stem(&image.name, image.target.as_ref());
         let saved = size(image.omitted_kernel_bytes);
         terminal.progress.note(&format!("Left {saved} of other GPUs' kernel files out of {name}"));
+    }
+    for image in result.images.iter().filter(|image| image.thinned_bytes > 0) {
+        let name = file_stem(&image.name, image.target.as_ref());
+        let saved = size(image.thinned_bytes);
+        terminal.progress.note(&format!("Cut {saved} of other GPUs' code out of {name}"));
     }
     let ran = count(result.ran.len(), "step");
     terminal.progress.note(&format!("Ran {ran}, {} cached", result.cached));

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use super::Terminal;
-use super::arguments::TargetArguments;
+use super::arguments::{TargetArguments, ThinArgument};
 use super::output::size;
 use crate::ops;
 use crate::ops::export::FileFormat;
@@ -20,6 +20,8 @@ pub struct Pull {
     image: String,
     #[command(flatten)]
     target: TargetArguments,
+    #[command(flatten)]
+    thin: ThinArgument,
     /// The file to write, or a folder for it [default: NAME_TAG-TARGET.sif, without the parts that do not apply]
     #[arg(short, long = "output", value_name = "FILE")]
     out: Option<PathBuf>,
@@ -47,6 +49,7 @@ impl Pull {
         let request = PullRequest {
             image: self.image,
             target: self.target.into_request()?,
+            thin: self.thin.thin.unwrap_or_default(),
             out: self.out,
             form: self.format.map(|format| match format {
                 Format::Sif => FileFormat::Sif,

@@ -5,6 +5,8 @@ use std::io::{self, Cursor};
 
 use crate::base::byte_range::ByteRange;
 use crate::base::digest::Digest;
+use crate::base::edit;
+use crate::base::target::Target;
 use crate::format::binary::BinaryInfo;
 use crate::format::blob::{BlobStack, Index, IndexedBlob, Storage, index, repack};
 use crate::format::oci::{Name, Reference};
@@ -71,4 +73,37 @@ pub fn squashfs(bytes: &[u8]) {
         file.head(8192).ok();
         file.read(entry.size() - 1, 1).ok();
     }
+}
+
+/// Thins a binary for a GPU of each vendor. The result must be readable, must serve that GPU as well
+/// as before, and must have nothing left to cut.
+pub fn thin(bytes: &[u8]) {
+    for target in ["sm_80", "gfx90a"] {
+        let target = target.parse().expect("it is a target");
+        let once = thinned(bytes, &target);
+        let [before, after] = [bytes.to_vec(), once.clone()].map(|bytes| {
+            let parsed = BinaryInfo::parse(ByteRange::new(&bytes, bytes.len() as u64));
+            parsed.expect("damage is not an error").unwrap_or_default()
+        });
+        // In a made-up ELF file, the code may lie on top of the tables that describe it.
+        if before.damage.is_none() && !bytes.starts_with(b"\x7fELF") {
+            let best_fit =
+                |binary: &BinaryInfo| binary.listed.iter().map(|code| code.fit(&target)).max();
+            assert_eq!((&after.damage, best_fit(&after)), (&None, best_fit(&before)));
+            assert!(thinned(&once, &target) == once);
+        }
+    }
+}
+
+/// Returns `bytes` as they are after thinning.
+pub fn thinned(bytes: &[u8], target: &Target) -> Vec<u8> {
+    let original = bytes.to_vec();
+    let file = ByteRange::new(&original, original.len() as u64);
+    let edits =
+        crate::format::binary::thin(file, target).expect("what is not understood is left alone");
+    assert!(edits.is_sorted_by(|first, second| first.end() <= second.offset));
+    assert!(edits.last().is_none_or(|last| last.end() <= file.len));
+    let mut thinned = original.clone();
+    edit::apply(&edits, file, 0, &mut thinned).expect("the edits lie inside the file");
+    thinned
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::digest::Digest;
 use crate::base::shell_quoting::join_quoted;
+use crate::recipe::spec::Thin;
+
+const THIN_FLAG: &str = "--thin=";
 
 const MAX_SUFFIX_LENGTH: usize = 64;
 
@@ -14,11 +17,13 @@ const MAX_SUFFIX_LENGTH: usize = 64;
 pub struct Overrides {
     pub variables: BTreeMap<String, String>,
     pub without: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thin: Option<Thin>,
 }
 
 impl Overrides {
     pub fn is_empty(&self) -> bool {
-        self.variables.is_empty() && self.without.is_empty()
+        self.variables.is_empty() && self.without.is_empty() && self.thin.is_none()
     }
 
     /// The flags, as `make` takes them.
@@ -30,13 +35,15 @@ impl Overrides {
         for layer in &self.without {
             arguments.extend(["--without".into(), layer.clone()]);
         }
+        arguments.extend(self.thin.map(|thin| format!("{THIN_FLAG}{thin}")));
         arguments
     }
 
     /// Picks the overrides out of pairs of a flag and its value.
     pub fn from_arguments(arguments: &[String]) -> Self {
-        let mut overrides = Self::default();
-        for [flag, value] in arguments.as_chunks().0 {
+        let (thin, pairs) = split_off_thin(arguments);
+        let mut overrides = Self { thin, ..Self::default() };
+        for [flag, value] in pairs.as_chunks().0 {
             if flag == "--without" {
                 overrides.without.insert(value.clone());
             } else if let Some((name, value)) = value.split_once('=').filter(|_| flag == "--set") {
@@ -53,7 +60,13 @@ impl Overrides {
         }
         let variables = self.variables.iter().map(|(name, value)| format!("{name}-{value}"));
         let layers = self.without.iter().map(|layer| format!("without-{layer}"));
-        let suffix = variables.chain(layers).collect::<Vec<_>>().join("-");
+        let thin = self.thin.map(|thin| match thin {
+            Thin::No => "not-thin",
+            Thin::Yes => "thin",
+            Thin::All => "thin-all",
+        });
+        let suffix =
+            variables.chain(layers).chain(thin.map(String::from)).collect::<Vec<_>>().join("-");
         // `push` uses the name for a repository, which allows no more than this.
         let is_word = |word: &str| {
             !word.is_empty() && word.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
@@ -64,6 +77,14 @@ impl Overrides {
             format!("{spec}-{}", Digest::from_value(self).short())
         }
     }
+}
+
+/// `--thin=LEVEL` is the one flag of a single word. Returns its level, and the pairs that remain.
+pub fn split_off_thin(arguments: &[String]) -> (Option<Thin>, Vec<String>) {
+    let level = |word: &String| word.strip_prefix(THIN_FLAG)?.parse().ok();
+    let mut pairs = arguments.to_vec();
+    let position = pairs.iter().step_by(2).position(|flag| level(flag).is_some());
+    (position.and_then(|pair| level(&pairs.remove(2 * pair))), pairs)
 }
 
 impl Display for Overrides {

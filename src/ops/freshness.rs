@@ -56,6 +56,7 @@ impl BuildRequest {
             targets: target.into_iter().cloned().collect(),
             variables: named.overrides.variables.clone(),
             without: named.overrides.without.clone(),
+            thin: named.overrides.thin,
             out: named.out.clone(),
             ..Self::default()
         }

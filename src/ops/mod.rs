@@ -20,6 +20,7 @@ pub mod pull;
 pub mod push;
 pub mod run;
 pub mod shell;
+mod thin;
 pub mod verify;
 
 // What they share.

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::export::{FileFormat, ensure_replaceable, write_file};
 use super::request::{RuntimeLimits, TargetRequest};
+use super::thin::{self, thin_image};
 use super::{Context, GlobalContext, signing_key};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -22,6 +23,7 @@ use crate::image::output_record::{Origin, RecordedFile};
 use crate::image::outputs::{DEFAULT_OUT, Outputs, file_stem};
 use crate::image::record_file::STATE_FOLDER;
 use crate::image::{Artifact, Location, NameOrLocation, Source, is_layout};
+use crate::recipe::spec::Thin;
 use crate::system::atomic_file::{self, AtomicFile};
 use crate::system::config::Config;
 use crate::system::gpus;
@@ -30,6 +32,7 @@ pub struct PullRequest {
     /// A reference, or `NAME[:TAG]` in the registry of the user's settings.
     pub image: String,
     pub target: TargetRequest,
+    pub thin: Thin,
     /// The file to write, or a folder for it.
     pub out: Option<PathBuf>,
     /// If this is `None`, the ending of `out` decides.
@@ -67,7 +70,7 @@ pub fn pull(global: &GlobalContext<'_>, request: &PullRequest) -> Result<PullRes
     let selector = target.as_ref().map_or(Selector::Detected(&gpus::detect), Selector::Target);
     global.with_store(RuntimeLimits { jobs: request.jobs, offline: false }, |context| {
         let reference = parse_reference(&request.image, context.config)?;
-        pull_to(context, &reference, &selector, key.as_ref(), form, destination)
+        pull_to(context, &reference, &selector, key.as_ref(), request.thin, form, destination)
             .with_context(|| format!("cannot pull `{}`", request.image))
     })
 }
@@ -122,15 +125,20 @@ pub(super) fn pull_to(
     reference: &Reference,
     selector: &Selector<'_>,
     key: Option<&PublicKey>,
+    thin: Thin,
     form: FileFormat,
     destination: Destination<'_>,
 ) -> Result<PullResult> {
     let source = Source::open(&context.fetcher, reference, None)?;
-    let (manifest, artifact) = source.select(selector)?;
+    let (mut manifest, artifact) = source.select(selector)?;
     if let Some(key) = key {
         require_signature(&source, manifest, key)?;
     }
-    let target = artifact.target();
+    let target = match (artifact.target(), selector) {
+        (None, Selector::Target(named)) if thin != Thin::No => Some((*named).clone()),
+        (own, _) => own,
+    };
+    thin::target_for(thin, target.as_ref())?;
     let path = destination.path(reference, target.as_ref(), form);
     let may_replace = || match &artifact {
         _ if matches!(destination, Destination::Scratch(_)) => Ok(()),
@@ -149,13 +157,15 @@ pub(super) fn pull_to(
     let digest = match &artifact {
         Artifact::Image(image) => {
             with_activity(context.observer, "fetch the layers", || source.import(&image.blobs()))?;
+            let image = &thin_image(context, image, target.as_ref(), thin)?;
+            manifest = image.digest();
             write_file(context, image, form, &path, may_replace)?
         }
         Artifact::Sif { blob, .. } => {
             ensure!(
-                form == FileFormat::Sif,
+                form == FileFormat::Sif && thin == Thin::No,
                 Diagnostic::bad_input("it is a SIF already")
-                    .hint("pull the `docker://` image for another format")
+                    .hint("pull the `docker://` image for another format, or to thin it")
             );
             source.fetch(blob)?;
             may_replace()?;

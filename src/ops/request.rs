@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use crate::base::target::Target;
 pub use crate::image::outputs::DEFAULT_OUT;
-use crate::image::overrides::Overrides;
-use crate::recipe::spec::Site;
+use crate::image::overrides::{Overrides, split_off_thin};
+use crate::recipe::spec::{Site, Thin};
 use crate::system::config::Config;
 use crate::system::project::Project;
 
@@ -34,6 +34,8 @@ pub struct BuildRequest {
     pub variables: BTreeMap<String, String>,
     /// The layers to leave out.
     pub without: BTreeSet<String>,
+    /// This replaces the spec's `thin`.
+    pub thin: Option<Thin>,
     /// Whether a missing or stale lock is an error.
     pub locked: bool,
     /// The folder for the images.
@@ -46,11 +48,15 @@ pub struct BuildRequest {
 impl BuildRequest {
     /// Whether it asks for another image than the spec describes.
     pub fn changes_the_spec(&self) -> bool {
-        !self.variables.is_empty() || !self.without.is_empty() || self.name.is_some()
+        !self.overrides().is_empty() || self.name.is_some()
     }
 
     pub(super) fn overrides(&self) -> Overrides {
-        Overrides { variables: self.variables.clone(), without: self.without.clone() }
+        Overrides {
+            variables: self.variables.clone(),
+            without: self.without.clone(),
+            thin: self.thin,
+        }
     }
 
     /// Reads the label `imgbuild.recipe`: a spec's path, and then pairs of a flag and its value.
@@ -58,7 +64,8 @@ impl BuildRequest {
     pub(super) fn from_recipe_label(label: &str) -> Option<Self> {
         let arguments: Vec<String> = serde_json::from_str(label).ok()?;
         let (spec, flags) = arguments.split_first()?;
-        let mut request = Self { spec: spec.clone(), ..Self::default() };
+        let (thin, flags) = split_off_thin(flags);
+        let mut request = Self { spec: spec.clone(), thin, ..Self::default() };
         for pair in flags.chunks(2) {
             let [flag, value] = pair else { return None };
             match flag.as_str() {
@@ -120,6 +127,7 @@ mod tests {
         let request = BuildRequest {
             variables: [("flags".into(), "--a=b,c".into())].into(),
             without: ["apex".into()].into(),
+            thin: Some(Thin::All),
             ..BuildRequest::default()
         };
         let mut arguments =
@@ -133,6 +141,7 @@ mod tests {
         assert_eq!(read.targets, ["sm_80".parse().unwrap()]);
         assert_eq!(read.variables, request.variables);
         assert_eq!(read.without, request.without);
+        assert_eq!(read.thin, request.thin);
     }
 
     #[test]

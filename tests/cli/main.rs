@@ -38,6 +38,7 @@ mod sif;
 mod slurm_builds;
 mod sources;
 mod store;
+mod thin;
 mod verify;
 
 // These move images, through a real registry where there is one.

@@ -108,7 +108,7 @@ impl Target {
         }
     }
 
-    fn sm(&self) -> Option<Sm> {
+    pub fn sm(&self) -> Option<Sm> {
         Sm::parse(self.0.strip_prefix("sm_")?)
     }
 

@@ -9,15 +9,15 @@ use super::Unit;
 use crate::base::byte_range::{ByteRange, Corrupt, read_le};
 use crate::base::target::GpuCode;
 
-const PLAIN_MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
-const COMPRESSED_MAGIC: &[u8] = b"CCOB";
+pub const PLAIN_MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
+pub const COMPRESSED_MAGIC: &[u8] = b"CCOB";
 const ZLIB: u64 = 0;
-const ZSTD: u64 = 1;
+pub const ZSTD: u64 = 1;
 /// The table of entries lies at a bundle's start, and takes some 60 bytes for each target.
-const MAX_TABLE: u64 = 1 << 14;
+pub const MAX_TABLE: u64 = 1 << 14;
 /// This many bytes hold the first zstd block and its headers.
 const FIRST_BLOCK: u64 = (1 << 17) + 64;
-const BAD_COMPRESSION: Corrupt = Corrupt("a compressed offload bundle in it is broken");
+pub const BAD_COMPRESSION: Corrupt = Corrupt("a compressed offload bundle in it is broken");
 
 /// The `gfx` processors, by the machine byte in a code object's `e_flags`.
 #[rustfmt::skip]
@@ -45,74 +45,117 @@ pub fn read_bundles(mut rest: ByteRange<'_>, add: &mut impl FnMut(Unit)) -> Resu
             return Ok(());
         }
         let head = rest.head(MAX_TABLE)?;
-        let (unit, length) = if head.starts_with(COMPRESSED_MAGIC) {
-            read_compressed_bundle(rest)?
+        let (table, length) = if head.starts_with(COMPRESSED_MAGIC) {
+            let Some(bundle) = CompressedBundle::read(rest)? else {
+                add([GpuCode::Unknown("a bundle of a newer format".into())].into());
+                return Ok(());
+            };
+            (bundle.table, bundle.length)
         } else {
-            read_plain_bundle(&head)?
+            let table = Table::read(&head)?;
+            let length = table.bundle_length();
+            (table, length)
         };
-        add(unit);
+        add(table.entries.iter().filter_map(BundleEntry::code).collect());
         rest = rest.skip(length)?;
     }
 }
 
-/// Returns the targets and the length of the plain bundle that starts with `head`.
-fn read_plain_bundle(head: &Vec<u8>) -> Result<(Unit, u64)> {
-    ensure!(head.starts_with(PLAIN_MAGIC), Corrupt("an offload bundle in it has no header"));
-    let table = ByteRange::new(head, head.len() as u64);
-    let mut unit = Unit::new();
-    let mut position = 32;
-    let mut end = 0;
-    for _ in 0..read_le(&table.read(24, 8)?) {
-        let entry = table.read(position, 24)?;
-        let offset = read_le(&entry[..8]);
-        let size = read_le(&entry[8..16]);
-        let id = table.read(position + 24, read_le(&entry[16..]))?;
-        position += 24 + id.len() as u64;
-        end = offset.saturating_add(size).max(end);
-        unit.extend(code_of_entry(&id.to_str_lossy()));
-    }
-    Ok((unit, end.max(position)))
+/// The table at the start of a plain bundle.
+pub struct Table {
+    pub entries: Vec<BundleEntry>,
+    pub length: u64,
 }
 
-/// An id is `KIND-TRIPLE-TARGET`, and each of the last two may hold hyphens.
-fn code_of_entry(id: &str) -> Option<GpuCode> {
-    match id.find("-gfx") {
-        _ if id.starts_with("host-") => None,
-        Some(at) => Some(GpuCode::Amd(id[at + 1..].into())),
-        None if id.contains("spir") => Some(GpuCode::Unknown("SPIR-V".into())),
-        None => Some(GpuCode::Unknown(format!("the bundle entry `{id}`"))),
-    }
+pub struct BundleEntry {
+    /// The id is `KIND-TRIPLE-TARGET`, and each of the last two may hold hyphens.
+    pub id: Vec<u8>,
+    /// The offset counts from the start of the plain bundle.
+    pub offset: u64,
+    pub size: u64,
 }
 
-/// Returns the targets and the length of the compressed bundle at `start`.
-fn read_compressed_bundle(start: ByteRange<'_>) -> Result<(Unit, u64)> {
-    let header = start.read(0, 32)?;
-    let (header_size, length) = match read_le(&header[4..6]) {
-        1 => (20, None),
-        2 => (24, Some(read_le(&header[8..12]))),
-        3 => (32, Some(read_le(&header[8..16]))),
-        _ => {
-            return Ok(([GpuCode::Unknown("a bundle of a newer format".into())].into(), start.len));
+impl Table {
+    pub fn read(head: &Vec<u8>) -> Result<Self> {
+        ensure!(head.starts_with(PLAIN_MAGIC), Corrupt("an offload bundle in it has no header"));
+        let table = ByteRange::new(head, head.len() as u64);
+        let mut entries = Vec::new();
+        let mut length = 32;
+        for _ in 0..read_le(&table.read(24, 8)?) {
+            let fields = table.read(length, 24)?;
+            let id = table.read(length + 24, read_le(&fields[16..]))?;
+            length += 24 + id.len() as u64;
+            entries.push(BundleEntry {
+                id,
+                offset: read_le(&fields[..8]),
+                size: read_le(&fields[8..16]),
+            });
         }
-    };
-    let data = start.slice(0, length.unwrap_or(start.len))?.skip(header_size)?;
-    let first = data.head(FIRST_BLOCK)?;
-    let method = read_le(&header[6..8]);
-    let decoder: Box<dyn Read> = match method {
-        ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&first[..])),
-        ZSTD => Box::new(zstd::Decoder::with_buffer(with_small_window(&first)?)?.single_frame()),
-        _ => bail!(BAD_COMPRESSION),
-    };
-    let mut head = Vec::new();
-    // The decoder may run out of input, and the table then says whether that was too soon.
-    decoder.take(MAX_TABLE).read_to_end(&mut head).ok();
-    let length = match length {
-        Some(length) => length,
-        None if method == ZSTD => header_size + zstd_length(data)?,
-        None => header_size + zlib_length(data)?,
-    };
-    let (unit, _) = read_plain_bundle(&head)?;
-    Ok((unit, length))
+        Ok(Self { entries, length })
+    }
+
+    pub fn bundle_length(&self) -> u64 {
+        self.entries
+            .iter()
+            .map(|entry| entry.offset.saturating_add(entry.size))
+            .fold(self.length, u64::max)
+    }
+}
+
+impl BundleEntry {
+    /// Returns `None` for the host's entry.
+    pub fn code(&self) -> Option<GpuCode> {
+        let id = self.id.to_str_lossy();
+        match id.find("-gfx") {
+            _ if id.starts_with("host-") => None,
+            Some(at) => Some(GpuCode::Amd(id[at + 1..].into())),
+            None if id.contains("spir") => Some(GpuCode::Unknown("SPIR-V".into())),
+            None => Some(GpuCode::Unknown(format!("the bundle entry `{id}`"))),
+        }
+    }
+}
+
+pub struct CompressedBundle<'a> {
+    pub version: u64,
+    pub method: u64,
+    /// The length includes the header.
+    pub length: u64,
+    /// This inflates to a plain bundle.
+    pub data: ByteRange<'a>,
+    pub table: Table,
+}
+
+impl<'a> CompressedBundle<'a> {
+    /// Returns `None` for a bundle of a newer format.
+    pub fn read(start: ByteRange<'a>) -> Result<Option<Self>> {
+        let header = start.read(0, 32)?;
+        let version = read_le(&header[4..6]);
+        let (header_size, length) = match version {
+            1 => (20, None),
+            2 => (24, Some(read_le(&header[8..12]))),
+            3 => (32, Some(read_le(&header[8..16]))),
+            _ => return Ok(None),
+        };
+        let data = start.slice(0, length.unwrap_or(start.len))?.skip(header_size)?;
+        let first = data.head(FIRST_BLOCK)?;
+        let method = read_le(&header[6..8]);
+        let decoder: Box<dyn Read> = match method {
+            ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&first[..])),
+            ZSTD => {
+                Box::new(zstd::Decoder::with_buffer(with_small_window(&first)?)?.single_frame())
+            }
+            _ => bail!(BAD_COMPRESSION),
+        };
+        let mut head = Vec::new();
+        // The decoder may run out of input, and the table then says whether that was too soon.
+        decoder.take(MAX_TABLE).read_to_end(&mut head).ok();
+        let length = match length {
+            Some(length) => length,
+            None if method == ZSTD => header_size + zstd_length(data)?,
+            None => header_size + zlib_length(data)?,
+        };
+        Ok(Some(Self { version, method, length, data, table: Table::read(&head)? }))
+    }
 }
 
 fn zstd_header_size(frame: &[u8]) -> Result<usize> {
@@ -164,7 +207,7 @@ pub fn code_object(header: &[u8]) -> GpuCode {
         return GpuCode::Amd(format!("machine-{machine:#x}"));
     };
     // From code object version 4, a feature has two bits: unsupported, any, off or on. Before that,
-    // it has one bit, which means on. Before, one says on.
+    // it has one bit, which means on.
     let settings = match abi_version {
         2.. => [features >> 2 & 3, features & 3],
         _ => [(features >> 1 & 1) * 3, (features & 1) * 3],

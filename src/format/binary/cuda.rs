@@ -12,15 +12,15 @@ use crate::base::target::{GpuCode, Sm};
 
 /// The magic number, followed by the version (1) and the size of the header (16).
 pub const MAGIC: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
-const CONTAINER_HEADER: u64 = 16;
+pub const CONTAINER_HEADER: u64 = 16;
 const ENTRY_HEADER: u64 = 64;
 const PTX: u64 = 1;
 const CUBIN: u64 = 2;
 const LZ4: u64 = 0x2000;
 const ZSTD: u64 = 0x8000;
 const SUFFIXES: [(u64, char); 2] = [(0x10_0000, 'a'), (0x20_0000, 'f')];
-/// A real container has one or two for each architecture.
-const MAX_CODES: usize = 256;
+/// Most containers have one or two for each architecture, and a device-linked one has some for each source file.
+const MAX_ENTRIES: usize = 1 << 16;
 /// No cubin with a kernel is this small.
 const MAX_SURELY_EMPTY: u64 = 1024;
 /// This is twice the size of the largest cubin without a kernel in CUDA 13's libraries.
@@ -33,6 +33,15 @@ pub struct Container {
     /// nvcc writes cubins even for a source file that has no kernel. The driver never loads those.
     pub has_no_kernels: bool,
     length: u64,
+}
+
+pub struct ContainerEntry<'a> {
+    /// This is `None` for the other kinds, such as input to NVIDIA's linker.
+    pub code: Option<GpuCode>,
+    /// The header and the payload.
+    pub whole: ByteRange<'a>,
+    header: Vec<u8>,
+    payload: ByteRange<'a>,
 }
 
 /// Reads containers that follow each other.
@@ -73,39 +82,48 @@ pub fn find_containers(mut rest: ByteRange<'_>, add: &mut impl FnMut(&Container)
 }
 
 fn read_container(start: ByteRange<'_>) -> Result<Container> {
-    let header = start.read(0, CONTAINER_HEADER)?;
-    ensure!(header.starts_with(MAGIC), Corrupt("a CUDA fat binary in it has no header"));
-    let mut entries = start.slice(CONTAINER_HEADER, read_le(&header[8..16]))?;
     let mut unit = Unit::new();
-    let length = CONTAINER_HEADER + entries.len;
+    let mut length = CONTAINER_HEADER;
     let mut has_cubins = false;
     let mut has_kernels = false;
-    while entries.len > 0 {
-        let entry = entries.read(0, ENTRY_HEADER)?;
-        let header_size = read_le(&entry[4..8]);
-        let flags = read_le(&entry[40..48]);
+    for ContainerEntry { code, whole, header, payload } in read_entries(start)? {
+        if let Some(GpuCode::Cubin(_)) = code {
+            has_cubins = true;
+            has_kernels = has_kernels || !is_empty_cubin(&header, payload)?;
+        }
+        unit.extend(code);
+        length += whole.len;
+    }
+    Ok(Container { unit, has_no_kernels: has_cubins && !has_kernels, length })
+}
+
+/// Lists the entries of the container at `start`.
+pub fn read_entries(start: ByteRange<'_>) -> Result<Vec<ContainerEntry<'_>>> {
+    let header = start.read(0, CONTAINER_HEADER)?;
+    ensure!(header.starts_with(MAGIC), Corrupt("a CUDA fat binary in it has no header"));
+    let mut rest = start.slice(CONTAINER_HEADER, read_le(&header[8..16]))?;
+    let mut entries = Vec::new();
+    while rest.len > 0 {
+        let header = rest.read(0, ENTRY_HEADER)?;
+        let header_size = read_le(&header[4..8]);
+        let flags = read_le(&header[40..48]);
         ensure!(
-            header_size >= ENTRY_HEADER && unit.len() < MAX_CODES,
+            header_size >= ENTRY_HEADER && entries.len() < MAX_ENTRIES,
             Corrupt("an entry of a CUDA fat binary in it is broken")
         );
         let suffix = SUFFIXES.iter().find(|(flag, _)| flags & flag != 0).map(|&(_, suffix)| suffix);
-        let sm = Sm { number: read_le(&entry[28..32]).try_into()?, suffix };
-        let payload = entries.slice(header_size, read_le(&entry[8..16]))?;
-        // The other kinds are input to NVIDIA's linker, and no driver loads them.
-        match read_le(&entry[..2]) {
-            PTX => {
-                unit.insert(GpuCode::Ptx(sm));
-            }
-            CUBIN => {
-                unit.insert(GpuCode::Cubin(sm));
-                has_cubins = true;
-                has_kernels = has_kernels || !is_empty_cubin(&entry, payload)?;
-            }
-            _ => {}
-        }
-        entries = entries.skip(header_size + payload.len)?;
+        let sm = Sm { number: read_le(&header[28..32]).try_into()?, suffix };
+        let code = match read_le(&header[..2]) {
+            PTX => Some(GpuCode::Ptx(sm)),
+            CUBIN => Some(GpuCode::Cubin(sm)),
+            _ => None,
+        };
+        let payload = rest.slice(header_size, read_le(&header[8..16]))?;
+        let whole = rest.slice(0, header_size + payload.len)?;
+        rest = rest.skip(whole.len)?;
+        entries.push(ContainerEntry { code, whole, header, payload });
     }
-    Ok(Container { unit, has_no_kernels: has_cubins && !has_kernels, length })
+    Ok(entries)
 }
 
 /// Whether the cubin in `payload` has no kernel. `entry` is its header.

@@ -7,6 +7,7 @@ mod cuda;
 mod elf;
 mod linkage;
 mod lz4;
+mod thin;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,6 +17,8 @@ use object::elf::{EM_AMDGPU, EM_CUDA, EM_X86_64};
 use serde::{Deserialize, Serialize};
 
 pub use linkage::{Import, Linkage, imported_names};
+
+pub use thin::thin;
 
 use crate::base::byte_range::{ByteRange, Corrupt, read_le};
 use crate::base::target::GpuCode;

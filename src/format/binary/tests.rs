@@ -30,7 +30,7 @@ fn bundle(target: &str, size: usize) -> Vec<u8> {
     [bundle, b"CCOB".into(), noise(1, size - 4)].concat()
 }
 
-fn compress(bundle: &[u8], version: u16, method: u16) -> Vec<u8> {
+pub(super) fn compress(bundle: &[u8], version: u16, method: u16) -> Vec<u8> {
     let data = if method == 1 {
         zstd::bulk::compress(bundle, 1).unwrap()
     } else {

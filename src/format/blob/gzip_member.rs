@@ -43,18 +43,23 @@ pub fn encode(content: &[u8]) -> (Vec<u8>, Member) {
         deflated.truncate(length.expect("the buffer is as large as the bound"));
         deflated
     });
+    wrap(content, &deflated)
+}
+
+/// Like [`encode`], for content that is compressed already.
+pub fn wrap(content: &[u8], deflated: &[u8]) -> (Vec<u8>, Member) {
     let word = |length: usize| u32::try_from(length).expect("a member is small").to_le_bytes();
     let adler32 = libdeflater::adler32(content);
     let bytes = [
         &HEADER_START[..],
         &word(deflated.len()),
         &adler32.to_le_bytes(),
-        &deflated,
+        deflated,
         &libdeflater::crc32(content).to_le_bytes(),
         &word(content.len()),
     ];
     let start = HEADER_SIZE as u64;
-    let deflated_crc32 = libdeflater::crc32(&deflated);
+    let deflated_crc32 = libdeflater::crc32(deflated);
     let (deflated, inflated) = (deflated.len(), content.len());
     (bytes.concat(), Member { start, deflated, inflated, adler32, deflated_crc32 })
 }

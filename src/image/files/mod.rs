@@ -39,6 +39,8 @@ pub struct Files {
     pub env: BTreeMap<String, String>,
     /// The target that the image was built for.
     pub target: Option<Target>,
+    /// Whether the code for other GPUs was cut out.
+    pub is_thinned: bool,
     pub waivers: Vec<Waiver>,
     /// Whether the tree is a part of this machine, whose libraries it then uses.
     pub is_on_host: bool,

@@ -111,6 +111,7 @@ impl Files {
             tree,
             env: [("PATH".into(), DEFAULT_PATH.into())].into(),
             target: None,
+            is_thinned: false,
             waivers: Vec::new(),
             is_on_host: false,
             is_one_file: false,
@@ -126,6 +127,7 @@ impl Files {
     fn apply_config(&mut self, runtime: &Runtime) -> Result<()> {
         self.env.extend(runtime.variables());
         self.target = runtime.labels.get(label::TARGET).and_then(|target| target.parse().ok());
+        self.is_thinned = runtime.labels.contains_key(label::THIN);
         self.waivers = runtime.waivers()?;
         Ok(())
     }

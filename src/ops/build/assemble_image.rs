@@ -8,6 +8,7 @@ use super::{Build, Naming, StepResults};
 use crate::base::diagnostic::Diagnostic;
 use crate::format::oci::{Blob, Config, History, Image, RootFs, Runtime, label};
 use crate::format::tree::EPOCH;
+use crate::ops::thin::thin_image;
 use crate::recipe::plan::{Action, Step};
 use crate::recipe::spec::Variant;
 
@@ -32,8 +33,24 @@ impl Build<'_> {
         Ok(())
     }
 
-    /// Assembles the image of the variant at position `index`.
+    /// The image of the variant at position `index`, as it is shipped.
     pub fn image(&self, index: usize, step_results: &StepResults) -> Result<Image> {
+        self.thinned(index, &self.whole_image(index, step_results)?)
+    }
+
+    /// Thins the image of the variant at `index`, if the spec or the user asks for that.
+    pub fn thinned(&self, index: usize, whole: &Image) -> Result<Image> {
+        let variant = &self.variants[index].variant;
+        thin_image(
+            self.context,
+            whole,
+            variant.target.as_ref(),
+            self.options.thin.unwrap_or(variant.thin),
+        )
+    }
+
+    /// Assembles the outputs of the variant at `index`.
+    pub fn whole_image(&self, index: usize, step_results: &StepResults) -> Result<Image> {
         let locked = &self.variants[index];
         let planned = &self.plan.images[index];
         let base = locked.base.as_ref().map(|base| base.image.config.clone()).unwrap_or_default();

@@ -81,6 +81,18 @@ impl Build<'_> {
         }
         Ok(report)
     }
+
+    /// Checks an image again after thinning. Only the whole image shows which GPUs a library was
+    /// meant for, so this does not replace [`Self::check`].
+    pub fn check_thinned(&self, image: &Image, site: Option<&Site>) -> Result<Report> {
+        let target = image.target();
+        let site = site.filter(|site| site.can_run(target.as_ref()));
+        let destination = Destination { target: target.as_ref(), site };
+        let report = check::check_image(self.context, image, destination)?;
+        let name = file_stem(&self.naming.title, target.as_ref());
+        ensure_passed(&report, &format!("`{name}` would not run after thinning"))?;
+        Ok(report)
+    }
 }
 
 fn ensure_passed(report: &Report, problem: &str) -> Result<()> {

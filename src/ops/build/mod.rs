@@ -41,8 +41,10 @@ pub use step_results::StepResults;
 
 use crate::ops::Context;
 use crate::ops::resolve::LockedVariant;
+use crate::ops::thin;
 use crate::packages::pypi::uv;
 use crate::recipe::plan::{BaseInputs, Plan, Step, ToolPins, VariantInputs};
+use crate::recipe::spec::Thin;
 use shared_cache::SharedCache;
 
 /// The home folder in a sandbox. It is under `/build`, so that what tools leave there reaches no image.
@@ -57,6 +59,8 @@ pub struct Options {
     pub resumes: bool,
     /// Whether its project is gone afterwards, so that nothing can be resumed or entered.
     pub is_transient: bool,
+    /// This replaces the spec's `thin`.
+    pub thin: Option<Thin>,
 }
 
 /// How a build is called, in its images and in messages.
@@ -106,6 +110,7 @@ impl<'a> Build<'a> {
             plan.add_variant(&inputs, !options.skips_tests)?;
             // Layers that disagree on how the image starts are refused now, and not after hours of work.
             variant.startup()?;
+            thin::target_for(options.thin.unwrap_or(variant.thin), variant.target.as_ref())?;
         }
         let caches = caches.into_iter().map(|address| SharedCache::new(context, address)).collect();
         let build = Self { context, variants, caches, options, naming, plan };

@@ -83,6 +83,8 @@ pub(super) struct BuildDefaults {
     gpus: Vec<String>,
     set: BTreeMap<String, String>,
     without: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    thin: Option<crate::recipe::spec::Thin>,
 }
 
 impl BuildDefaults {
@@ -92,6 +94,7 @@ impl BuildDefaults {
             gpus: spec.request.targets.iter().map(ToString::to_string).collect(),
             set: spec.request.variables.clone(),
             without: spec.request.without.clone(),
+            thin: spec.request.thin,
         }
     }
 
@@ -103,6 +106,7 @@ impl BuildDefaults {
         for (name, value) in &self.set {
             request.variables.entry(name.clone()).or_insert_with(|| value.clone());
         }
+        request.thin = request.thin.or(self.thin);
         request.without.extend(self.without.iter().cloned());
         request.locked = true;
         Ok(())

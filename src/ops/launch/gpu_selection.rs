@@ -106,6 +106,15 @@ impl Container {
             )));
             return Ok(device);
         }
+        ensure!(
+            !image.files.is_thinned || request.skips_check,
+            Diagnostic::failure(format!(
+                "`{}` was thinned for {target}, and has no code left for {}",
+                image.name(),
+                quoted_list(devices)
+            ))
+            .hint(format!("make or pull it with `--gpu {}`", devices[0]))
+        );
         // The image may still run: a vendor's wheels have code for many GPUs, and PTX runs on later ones.
         let device =
             devices.iter().find(|device| device.vendor() == target.vendor()).unwrap_or(&devices[0]);

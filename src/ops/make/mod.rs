@@ -55,6 +55,9 @@ pub struct MadeImage {
     /// The compressed size of the kernel files that were left out because they are for other GPUs.
     #[serde(rename = "left_out")]
     pub omitted_kernel_bytes: u64,
+    /// The compressed size that thinning saved.
+    #[serde(rename = "thinned")]
+    pub thinned_bytes: u64,
     pub check: Option<Report>,
     pub resumed: bool,
 }

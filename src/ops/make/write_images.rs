@@ -62,7 +62,8 @@ impl ImageWriter<'_> {
     /// The SIF is written while the check runs, and gets its name only if the check passes.
     fn write(&self, index: usize, site: Option<&Site>, record: &Record) -> Result<MadeImage> {
         let variant = &self.spec.resolved.variants[index].variant;
-        let image = &self.build.image(index, self.step_results)?;
+        let whole = &self.build.whole_image(index, self.step_results)?;
+        let image = &self.build.thinned(index, whole)?;
         let path = |format| self.path(variant.target.as_ref(), format);
         // The user may have added to a file during the build.
         let may_replace =
@@ -73,7 +74,13 @@ impl ImageWriter<'_> {
             let report = if self.request.options.skips_check {
                 None
             } else {
-                Some(self.build.check(index, image, site.or(variant.site.as_ref()))?)
+                let site = site.or(variant.site.as_ref());
+                let report = self.build.check(index, whole, site)?;
+                Some(if image.digest() == whole.digest() {
+                    report
+                } else {
+                    self.build.check_thinned(image, site)?
+                })
             };
             if let Some(layout) = path(Format::Oci) {
                 may_replace(Format::Oci)?;
@@ -108,6 +115,7 @@ impl ImageWriter<'_> {
             sif,
             sqsh: sqsh.transpose()?,
             omitted_kernel_bytes: self.build.omitted_kernel_bytes(index, self.step_results),
+            thinned_bytes: whole.size().saturating_sub(image.size()),
             check,
             resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })

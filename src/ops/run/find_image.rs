@@ -18,6 +18,7 @@ use crate::ops::pull::{Destination, pull_to};
 use crate::ops::request::RuntimeLimits;
 use crate::ops::{GlobalContext, export};
 use crate::recipe::spec::Runtime;
+use crate::recipe::spec::Thin;
 use crate::system::config::Config;
 
 /// The command that an image is wanted for.
@@ -102,7 +103,15 @@ fn pull_into_scratch(
         let path = context.scratch()?.image_path(identity);
         let selector = Selector::Detected(&|| devices.to_vec());
         let destination = Destination::Scratch(&path);
-        pull_to(context, reference, &selector, None, export::FileFormat::Sif, destination)?;
+        pull_to(
+            context,
+            reference,
+            &selector,
+            None,
+            Thin::No,
+            export::FileFormat::Sif,
+            destination,
+        )?;
         Ok(path)
     })
 }

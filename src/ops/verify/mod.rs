@@ -22,6 +22,7 @@ const OPTIONS: build::Options = build::Options {
     writes_cache: false,
     resumes: false,
     is_transient: false,
+    thin: None,
 };
 
 #[derive(Serialize)]

@@ -20,6 +20,7 @@ mod site;
 mod source;
 mod spanned;
 mod target_selection;
+mod thin;
 mod variables;
 mod variant;
 mod waiver;
@@ -41,6 +42,7 @@ pub use site::{Runtime, Scheduler, Site};
 pub use source::{FileSelection, Source, SourceAddress, StubRules, patch_target};
 pub use spanned::{File, Location, Spanned, Text};
 pub use target_selection::Selection;
+pub use thin::Thin;
 pub use variant::{RecipeFinder, Variant};
 pub use waiver::{PathPatterns, Waiver};
 

@@ -11,6 +11,7 @@ use super::packages::{Ecosystem, Supply};
 use super::python::gpu_vendor_rules::GpuRules;
 use super::site::Site;
 use super::spanned::{File, Location, Spanned, Text};
+use super::thin::Thin;
 use super::variables::Usage;
 use crate::base::target::Target;
 
@@ -39,6 +40,7 @@ pub struct Variant {
     pub description: Option<String>,
     /// The machine that it is meant for.
     pub site: Option<Site>,
+    pub thin: Thin,
     /// The reference of the base, if that is an image.
     pub base_image: Option<Text>,
     /// The base, if that is a layer, and what it needs.

@@ -25,12 +25,20 @@ impl Store {
         &self,
         fill: impl FnOnce(&mut Writer<BufWriter<&File>>) -> Result<()>,
     ) -> Result<Blob> {
-        let staged = self.create_file()?;
-        let index = staged.write_with(|file| {
-            let mut writer = Writer::new(BufWriter::with_capacity(BUFFER_SIZE, file));
+        self.write_indexed_blob(|file| {
+            let mut writer = Writer::new(file);
             fill(&mut writer)?;
             writer.finish()
-        })?;
+        })
+    }
+
+    /// Stores the blob that `write` writes, and the index that it returns.
+    pub fn write_indexed_blob(
+        &self,
+        write: impl FnOnce(BufWriter<&File>) -> Result<Index>,
+    ) -> Result<Blob> {
+        let staged = self.create_file()?;
+        let index = staged.write_with(|file| write(BufWriter::with_capacity(BUFFER_SIZE, file)))?;
         let descriptor = BlobRef::new(MediaType::ImageLayerGzip, index.blob, index.size);
         let blob = Blob { descriptor, diff_id: index.diff_id };
         self.commit_blob(staged, index.blob)?;

@@ -13,6 +13,7 @@ mod python;
 mod rehearsal;
 mod resume;
 mod run;
+mod thin;
 mod vendor_libraries;
 mod wheels;
 

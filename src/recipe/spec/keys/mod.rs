@@ -41,6 +41,9 @@ pub struct Recipe {
     pub gpus: Vec<Text>,
     /// `imgbuild make` checks that the image will run at this site.
     pub site: Option<Text>,
+    /// `true` cuts other GPUs' code out of each variant's libraries. `"all"` changes NVIDIA's own
+    /// libraries too, which their licences may forbid.
+    pub thin: Option<Spanned<ThinKey>>,
     /// These layers are present while this one is built, and they go into the image with it.
     pub needs: Vec<Text>,
     /// These layers are present only while this one is built.
@@ -109,6 +112,13 @@ pub enum EnvValue {
     Replace(String),
     /// A list puts these folders in front of a search path.
     Prepend(Vec<String>),
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected true, false or \"all\"")]
+pub enum ThinKey {
+    Switch(bool),
+    Word(String),
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -56,6 +56,11 @@ impl Recipe {
 
     fn check_layer(&self) -> Result<(), Diagnostic> {
         for keys in self.self_and_conditional() {
+            if let Some(thin) = &keys.thin {
+                return Err(thin
+                    .error("`thin` belongs in a spec, and this is a layer")
+                    .hint("it applies to the whole image"));
+            }
             if let Some((key, misplaced)) =
                 keys.spec_only_keys().into_iter().find_map(|(key, value)| Some((key, value?)))
             {

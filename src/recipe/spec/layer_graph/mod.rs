@@ -96,6 +96,7 @@ pub(super) fn evaluate(
         target: target.cloned(),
         description,
         site,
+        thin: super::Thin::evaluate(recipe.thin.as_ref())?,
         base_image,
         base_layers,
         layers,

@@ -1,0 +1,176 @@
+//! Thins AMD's offload bundles. The code objects of a plain bundle stay where they are. A compressed
+//! bundle is inflated, cut and compressed again.
+
+use std::io::{self, BufReader, Read, Write};
+
+use anyhow::{Result, ensure};
+use md5::{Digest, Md5};
+
+use crate::base::byte_range::{ByteRange, Corrupt};
+use crate::base::edit::Edit;
+use crate::base::target::{Fit, Target};
+use crate::format::binary::amd::{
+    BAD_COMPRESSION, BundleEntry, COMPRESSED_MAGIC, CompressedBundle, MAX_TABLE, PLAIN_MAGIC,
+    Table, ZSTD,
+};
+
+/// clang aligns code objects to pages.
+const ALIGNMENT: u64 = 4096;
+/// Code objects repeat themselves over long distances. No zstd decoder refuses a window of this size.
+const WINDOW_LOG: u32 = 27;
+const LEVEL: i32 = 9;
+/// zstd allows no larger window, and clang uses that one for a large bundle.
+const MAX_WINDOW_LOG: u32 = 31;
+
+/// `rest` holds bundles that follow each other.
+pub fn thin(mut rest: ByteRange<'_>, target: &Target) -> Result<Vec<Edit>> {
+    let mut edits = Vec::new();
+    loop {
+        rest = rest.skip_zeros()?;
+        if rest.len == 0 {
+            return Ok(edits);
+        }
+        let head = rest.head(MAX_TABLE)?;
+        let length = if head.starts_with(COMPRESSED_MAGIC) {
+            let bundle =
+                CompressedBundle::read(rest)?.ok_or(Corrupt("a bundle has a newer format"))?;
+            if let Some(thinned) = thin_compressed(&bundle, target)? {
+                let end = rest.start() + thinned.len() as u64;
+                edits.push(Edit::bytes(rest.start(), thinned));
+                edits.push(Edit::zeros(end..rest.start() + bundle.length));
+            }
+            bundle.length
+        } else {
+            let table = Table::read(&head)?;
+            edits.extend(thin_plain(rest.slice(0, table.bundle_length())?, &table, target)?);
+            table.bundle_length()
+        };
+        rest = rest.skip(length)?;
+    }
+}
+
+/// The entries that stay, if any other entry can go.
+fn choose<'a>(table: &'a Table, target: &Target) -> Result<Option<Vec<&'a BundleEntry>>> {
+    let mut end = table.length;
+    for entry in table.entries.iter().filter(|entry| entry.size > 0) {
+        ensure!(entry.offset >= end, Corrupt("the entries of an offload bundle overlap"));
+        end = entry.offset.saturating_add(entry.size);
+    }
+    let fit = |entry: &BundleEntry| Some(entry.code()?.fit(target));
+    // The runtime reports a bundle with no code for its GPU, and may not expect one with no code at all.
+    let device_entries = table.entries.iter().filter(|entry| fit(entry).is_some());
+    let placeholder = if device_entries.clone().all(|entry| fit(entry) == Some(Fit::No)) {
+        device_entries.min_by_key(|entry| entry.size)
+    } else {
+        None
+    };
+    let is_kept = |entry: &&BundleEntry| {
+        fit(entry) != Some(Fit::No) || placeholder.is_some_and(|kept| std::ptr::eq(kept, *entry))
+    };
+    let kept: Vec<_> = table.entries.iter().filter(is_kept).collect();
+    Ok((kept.len() < table.entries.len()).then_some(kept))
+}
+
+/// Each entry comes with its offset.
+fn encode_table<'a>(entries: impl ExactSizeIterator<Item = (&'a BundleEntry, u64)>) -> Vec<u8> {
+    let mut table = [PLAIN_MAGIC, &(entries.len() as u64).to_le_bytes()].concat();
+    for (entry, offset) in entries {
+        table.extend([offset, entry.size, entry.id.len() as u64].map(u64::to_le_bytes).concat());
+        table.extend(&entry.id);
+    }
+    table
+}
+
+fn thin_plain(bundle: ByteRange<'_>, table: &Table, target: &Target) -> Result<Vec<Edit>> {
+    let Some(kept) = choose(table, target)? else { return Ok(Vec::new()) };
+    let header = encode_table(kept.iter().map(|entry| (*entry, entry.offset)));
+    let mut end = bundle.start() + header.len() as u64;
+    let mut edits = vec![Edit::bytes(bundle.start(), header)];
+    for entry in kept.iter().filter(|entry| entry.size > 0) {
+        let start = bundle.start() + entry.offset;
+        edits.push(Edit::zeros(end..start));
+        end = start + entry.size;
+    }
+    edits.push(Edit::zeros(end..bundle.start() + bundle.len));
+    Ok(edits)
+}
+
+/// Returns the new bundle, if it is smaller than the old one.
+fn thin_compressed(bundle: &CompressedBundle<'_>, target: &Target) -> Result<Option<Vec<u8>>> {
+    // Version 1 does not state its length, so it is not known where a reader takes it to end.
+    let kept = choose(&bundle.table, target)?.filter(|_| bundle.version > 1);
+    let Some(kept) = kept else { return Ok(None) };
+    let mut size = encode_table(kept.iter().map(|entry| (*entry, 0))).len() as u64;
+    let mut placed = Vec::new();
+    for entry in kept {
+        let offset = size.checked_next_multiple_of(ALIGNMENT).ok_or(BAD_COMPRESSION)?;
+        size = offset.checked_add(entry.size).ok_or(BAD_COMPRESSION)?;
+        placed.push((entry, offset));
+    }
+
+    let mut hash = Md5::new();
+    let mut data = Vec::new();
+    if bundle.method == ZSTD {
+        let mut decoder = zstd::Decoder::new(bundle.data.reader())?.single_frame();
+        decoder.window_log_max(MAX_WINDOW_LOG)?;
+        let mut encoder = zstd::Encoder::new(&mut data, LEVEL)?;
+        encoder.set_pledged_src_size(Some(size))?;
+        encoder.long_distance_matching(true)?;
+        encoder.window_log(WINDOW_LOG)?;
+        copy_entries(decoder, &placed, &mut encoder, &mut hash)?;
+        encoder.finish()?;
+    } else {
+        let decoder = flate2::bufread::ZlibDecoder::new(BufReader::new(bundle.data.reader()));
+        let mut encoder = flate2::write::ZlibEncoder::new(&mut data, flate2::Compression::best());
+        copy_entries(decoder, &placed, &mut encoder, &mut hash)?;
+        encoder.finish()?;
+    }
+
+    let width = if bundle.version == 2 { 4 } else { 8 };
+    let length = (16 + 2 * width + data.len()) as u64;
+    if length > bundle.length || width == 4 && u32::try_from(size).is_err() {
+        return Ok(None);
+    }
+    let fields = [(bundle.version, 2), (bundle.method, 2), (length, width), (size, width)];
+    let fields = fields.map(|(value, width)| value.to_le_bytes()[..width].to_vec()).concat();
+    Ok(Some([COMPRESSED_MAGIC, &fields, &hash.finalize()[..8], &data].concat()))
+}
+
+/// Writes a plain bundle of `placed`, whose code objects it takes from the plain bundle `old`.
+fn copy_entries(
+    mut old: impl Read,
+    placed: &[(&BundleEntry, u64)],
+    new: &mut impl Write,
+    hash: &mut Md5,
+) -> Result<()> {
+    let table = encode_table(placed.iter().copied());
+    let mut written = table.len() as u64;
+    let mut write = |bytes: &[u8]| {
+        hash.update(bytes);
+        new.write_all(bytes)
+    };
+    write(&table)?;
+    let mut buffer = vec![0; 1 << 17];
+    let mut position = 0;
+    for &(entry, offset) in placed {
+        write(&vec![0; usize::try_from(offset - written)?])?;
+        written = offset + entry.size;
+        while entry.size > 0 && position < entry.offset.saturating_add(entry.size) {
+            let is_inside = position >= entry.offset;
+            let end =
+                if is_inside { entry.offset.saturating_add(entry.size) } else { entry.offset };
+            let wanted = usize::try_from(end - position)?.min(buffer.len());
+            old.read_exact(&mut buffer[..wanted]).map_err(decoding_error)?;
+            position += wanted as u64;
+            if is_inside {
+                write(&buffer[..wanted])?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A file that cannot be read must not pass for one that is not understood.
+fn decoding_error(error: io::Error) -> anyhow::Error {
+    ByteRange::read_error(error).unwrap_or_else(|| BAD_COMPRESSION.into())
+}

@@ -1,0 +1,52 @@
+//! Works out the edits that cut other GPUs' code out of a binary.
+//!
+//! Only the insides of fat binaries and offload bundles change, so no section or address moves. A
+//! file in which anything is not understood gets no edits at all.
+
+mod amd;
+mod cuda;
+
+use anyhow::Result;
+use object::elf::{EM_X86_64, ET_DYN, ET_EXEC};
+
+use super::elf::{self, Elf};
+use crate::base::byte_range::{ByteRange, Corrupt, read_le};
+use crate::base::edit::Edit;
+use crate::base::target::{Target, Vendor};
+
+/// Returns the edits in the order of their offsets. The other vendors' code is left alone.
+pub fn thin(file: ByteRange<'_>, target: &Target) -> Result<Vec<Edit>> {
+    match plan(file, target) {
+        Err(error) if error.is::<Corrupt>() => Ok(Vec::new()),
+        planned => planned,
+    }
+}
+
+fn plan(file: ByteRange<'_>, target: &Target) -> Result<Vec<Edit>> {
+    let head = file.head(64)?;
+    let code = |section, is_bare_code: bool| match is_bare_code {
+        true => Ok(Some(file)),
+        false if is_linked_program(&head) => Elf::parse(file)?.section_content(section),
+        false => Ok(None),
+    };
+    let edits = match target.vendor() {
+        Vendor::Cuda => code(".nv_fatbin", head.starts_with(super::cuda::MAGIC))?
+            .map(|containers| cuda::thin(containers, target)),
+        Vendor::Rocm => code(".hip_fatbin", super::amd::is_bundle(&head))?
+            .map(|bundles| amd::thin(bundles, target)),
+        Vendor::Xpu => None,
+    };
+    edits.unwrap_or(Ok(Vec::new()))
+}
+
+/// An object file may yet be linked for any GPU, and its relocations may point into its code.
+fn is_linked_program(head: &[u8]) -> bool {
+    head.len() >= 20
+        && head.starts_with(elf::MAGIC)
+        && head[4] == 2
+        && [ET_DYN.0, ET_EXEC.0].map(u64::from).contains(&read_le(&head[16..18]))
+        && read_le(&head[18..20]) == u64::from(EM_X86_64.0)
+}
+
+#[cfg(test)]
+mod tests;
