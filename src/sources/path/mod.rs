@@ -6,6 +6,7 @@
 mod build_inputs;
 mod line_ends;
 mod misencoded_rules;
+pub mod own_output;
 mod selection;
 mod withheld;
 

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -14,9 +13,9 @@ use globset::{Glob, GlobSet, GlobSetBuilder};
 use ignore::WalkBuilder;
 
 use super::misencoded_rules::MisencodedRules;
+use super::own_output::is_own_output;
 use super::withheld::Withheld;
 use crate::base::diagnostic::Diagnostic;
-use crate::recipe::lock::Lock;
 use crate::recipe::spec::{FileSelection, Source};
 use crate::system::{atomic_file, cachedir_tag, host};
 
@@ -106,7 +105,7 @@ impl Selector {
         {
             let disk_path = folder.join(OsStr::from_bytes(path));
             if disk_path.symlink_metadata().is_ok_and(|metadata| !metadata.is_dir())
-                && !is_lock_file(&disk_path)
+                && !is_own_output(&disk_path)
             {
                 listing.insert(path.into(), disk_path);
             }
@@ -138,7 +137,7 @@ impl Selector {
             let path = disk_path.strip_prefix(&top).unwrap_or(disk_path).as_os_str().as_bytes();
             let is_cache = entry.file_type().is_some_and(|kind| kind.is_dir())
                 && disk_path.join(cachedir_tag::NAME).exists();
-            !selector.excludes(path) && !is_lock_file(disk_path) && !is_cache
+            !selector.excludes(path) && !is_own_output(disk_path) && !is_cache
         });
         let mut listing = Listing::new();
         for entry in walk.build() {
@@ -177,13 +176,4 @@ pub fn git_output(folder: &Path, arguments: &[&str]) -> Option<Vec<u8>> {
     git.args(["-c", "core.fsmonitor=false", "-c", "safe.directory=*"]).args(arguments);
     let output = git.current_dir(folder).stdin(Stdio::null()).output().ok()?;
     output.status.success().then_some(output.stdout)
-}
-
-/// A lock contains the digests of its sources, so it cannot be part of one.
-fn is_lock_file(file: &Path) -> bool {
-    let mut start = [0; Lock::HEADING.len()];
-    file.extension().is_some_and(|extension| extension == "lock")
-        && file.is_file()
-        && std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && start == Lock::HEADING.as_bytes()
 }

@@ -176,3 +176,12 @@ fn a_name_follows_its_spec_from_another_folder_and_after_a_move() {
     assert_eq!(project.word_in("app -o b/out"), "new");
     project.sh("rm -r b/specs; imgbuild run app -o b/out --dry-run").fails(0, "its spec is gone");
 }
+
+#[test]
+fn a_batch_script_in_a_source_s_folder_does_not_make_the_image_stale() {
+    let project = Project::with_word("sources.code.path = '../code'\nbuild.run = 'ls code > /listed'");
+    project.write("code/mine.sh", "#!/bin/bash\n# Written by me.\n").make();
+    project.sh("for time in 1 2; do imgbuild job app --site ours > code/job.sh; done").succeeds();
+    assert!(project.imgbuild("make app --locked --json").json()["ran"][0].is_null());
+    assert_eq!(project.cat("listed"), "mine.sh\n");
+}

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use anyhow::Result;
 
 use super::{BatchJob, check_directive};
+use crate::sources::path::own_output::JOB_SCRIPT_HEADING;
 use crate::system::slurm::Allocation;
 
 impl BatchJob<'_> {
@@ -24,7 +25,7 @@ impl BatchJob<'_> {
         // Every task sees all of its node's GPUs, which NCCL needs for its fastest paths.
         options.extend(site.gpus_per_node.map(|gpus| format!("--gpus-per-node={gpus}")));
         options.extend(self.allocation.options(site));
-        writeln!(script, "#!/bin/bash")?;
+        writeln!(script, "#!/bin/bash\n{JOB_SCRIPT_HEADING}")?;
         for option in options {
             let option = check_directive(&option)?;
             match option.split_once('=').filter(|(_, value)| value.contains([' ', '#', '\''])) {
@@ -54,7 +55,7 @@ impl BatchJob<'_> {
         ];
         let known = known.into_iter().filter_map(|(flag, value)| Some(format!("{flag}{}", value?)));
         // PBS passes on none of the user's environment, so only a login shell has `module`.
-        writeln!(script, "#!/bin/bash -l")?;
+        writeln!(script, "#!/bin/bash -l\n{JOB_SCRIPT_HEADING}")?;
         for option in known.chain(site.job.options.iter().chain(options).cloned()) {
             writeln!(script, "#PBS {}", check_directive(&option)?)?;
         }
