@@ -114,6 +114,8 @@ fn one_relative_path_in_two_folders_names_two_repositories() {
     project.layer("a", &format!("{source}\nbuild.run = 'cp s/file /first'"));
     project.spec(&format!("layers = ['a']\n{source}\nbuild.run = 'cp s/file /second'")).make();
     assert_eq!([project.cat("first"), project.cat("second")], ["layers\n", "specs\n"]);
+    // Now both are looked up in the lock.
+    assert!(project.make().is_empty());
 }
 
 #[test]

@@ -15,7 +15,6 @@ mod vendor_check;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use pep508_rs::MarkerTree;
 
 use super::{LockPolicy, LockedVariant, Locker, project_hashes, repos};
 use crate::base::diagnostic::{Diagnostic, ErrorCategory};
@@ -24,7 +23,7 @@ use crate::image::base_image::BaseImage;
 use crate::packages::pypi::NeedsMetadata;
 use crate::packages::pypi::metadata::Metadata;
 use crate::recipe::lock::{BUILT, Lock, Package, Request};
-use crate::recipe::spec::python::{DirectRequirement, Origin, marker_environment};
+use crate::recipe::spec::python::{DirectRequirement, Origin, marker_environment, parse_marker};
 use crate::recipe::spec::{Catalogue, Ecosystem, Expansion, SourceBuild, Spanned, Variant};
 use image_contents::ImageContents;
 
@@ -219,7 +218,7 @@ impl Expander<'_, '_> {
         {
             let markers = marker_environment(&self.python_version(direct)?);
             let marker =
-                direct.value.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
+                direct.value.marker.as_deref().and_then(|marker| parse_marker(marker).ok());
             if marker.is_none_or(|marker| marker.evaluate(&markers, &[])) {
                 return Ok(Some(direct.clone()));
             }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use pep508_rs::{ExtraName, ExtraOperator, MarkerExpression, MarkerTree};
 use serde::{Deserialize, Serialize};
 
-use super::pypi_entry::parse_requirement;
+use super::pypi_entry::{parse_marker, parse_requirement};
 use super::{Importer, Pyproject};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
@@ -242,8 +242,8 @@ impl Importer<'_> {
             return Ok(());
         }
         let UrlRequirement { name, extras, address, marker } = parsed;
-        if let Some(Err(error)) = marker.as_deref().map(str::parse::<MarkerTree>) {
-            bail!(entry.error(format!("its marker cannot be read: {}", error.message)));
+        if let Some(Err(error)) = marker.as_deref().map(parse_marker) {
+            bail!(entry.error(format!("its marker cannot be read: {error}")));
         }
         let stated = name.as_ref().and_then(|name| self.layer.declared.origins.get(name));
         let origin = match (stated, Origin::from_address(&entry.with(address.to_owned()))?) {
@@ -344,7 +344,7 @@ impl Importer<'_> {
     ) -> Result<()> {
         let extras: Vec<ExtraName> =
             direct.value.extras.iter().filter_map(|extra| extra.parse().ok()).collect();
-        let condition = direct.value.marker.as_deref().and_then(|marker| marker.parse().ok());
+        let condition = direct.value.marker.as_deref().and_then(|marker| parse_marker(marker).ok());
         for line in requires {
             let Some(mut requirement) = parse_requirement(line) else {
                 bail!(direct.error(format!("`{name}` requires `{line}`, which is no requirement")));

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 
 pub use direct_url::{DirectRequirement, Origin};
 pub use project::{ProjectCode, python_for};
-pub use pypi_entry::{PypiEntry, marker_environment, parse_requirement};
+pub use pypi_entry::{PypiEntry, marker_environment, parse_marker, parse_requirement};
 pub use pyproject::Pyproject;
 
 use super::keys::{Paths, Recipe};

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use pep440_rs::Version;
-use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder, Requirement};
+use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder, MarkerTree, Requirement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PypiEntry<'a> {
@@ -73,7 +73,33 @@ impl fmt::Display for PypiEntry<'_> {
 
 /// Parses a PEP 508 requirement, and ignores any `--hash` after it.
 pub fn parse_requirement(text: &str) -> Option<Requirement> {
-    text.split(" --hash").next()?.parse().ok()
+    let text = text.split(" --hash").next()?;
+    // pep508_rs panics on a name or an extra that ends in a separator.
+    let names = text.split(|c| "<>=!~@;(".contains(c)).next()?;
+    let mut names = names.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
+    if names.any(|name| name.ends_with(['-', '_', '.'])) || has_misplaced_tilde(text) {
+        return None;
+    }
+    text.parse().ok()
+}
+
+/// Parses a PEP 508 marker, or says what is wrong with it.
+pub fn parse_marker(text: &str) -> Result<MarkerTree, String> {
+    if has_misplaced_tilde(text) {
+        return Err("`~=` compares only versions".into());
+    }
+    text.parse::<MarkerTree>().map_err(|error| error.message.to_string())
+}
+
+/// The parser panics on a marker such as `'a' ~= os_name`.
+fn has_misplaced_tilde(text: &str) -> bool {
+    text.match_indices("~=").any(|(at, operator)| {
+        let key = text[at + operator.len()..].trim_start();
+        text[..at].trim_end().ends_with(['\'', '"'])
+            && !["python_version", "python_full_version", "implementation_version"]
+                .iter()
+                .any(|version| key.starts_with(version))
+    })
 }
 
 /// The values that environment markers have in an image with this Python.

@@ -263,3 +263,11 @@ fn a_project_with_no_backend_is_installed_if_its_package_lies_under_src() {
         "conda python=3.11 | my-lab[] @ ."
     );
 }
+
+#[test]
+fn what_pep508_rs_would_panic_on_is_no_requirement() {
+    for text in ["a-==1", "a[b_]", "a ; 'b' ~= os_name"] {
+        assert!(super::parse_requirement(text).is_none(), "{text}");
+    }
+    assert!(super::parse_requirement("a.b[c-d]~=1.0 ; '3.9' ~= python_version").is_some());
+}

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use pep440_rs::Version;
-use pep508_rs::{ExtraName, MarkerTree};
+use pep508_rs::ExtraName;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use super::pyproject::get_normalized;
-use super::{Importer, Origin, PypiEntry};
+use super::{Importer, Origin, PypiEntry, parse_marker};
 use crate::recipe::spec::packages::Ecosystem;
 use crate::recipe::spec::spanned::{File, Text};
 
@@ -103,8 +103,7 @@ impl UvLock {
         let active: Vec<_> =
             extra_names.chain(groups.iter().filter_map(|name| encoded("group", name))).collect();
         let applies = |edge: &Edge| {
-            let marker =
-                edge.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
+            let marker = edge.marker.as_deref().and_then(|marker| parse_marker(marker).ok());
             let on = |minor| super::marker_environment(&Version::new([3, minor]));
             marker.is_none_or(|marker| (7..30).any(|minor| marker.evaluate(&on(minor), &active)))
         };

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use pep440_rs::Version;
-use pep508_rs::MarkerTree;
 use serde::Deserialize;
 
 use super::{Pyproject, is_same_name};
 use crate::base::diagnostic::Diagnostic;
 use crate::recipe::spec::packages::Ecosystem;
-use crate::recipe::spec::python::{Importer, Origin, PypiEntry, marker_environment};
+use crate::recipe::spec::python::{Importer, Origin, PypiEntry, marker_environment, parse_marker};
 use crate::recipe::spec::spanned::{File, Location};
 
 type MakeEntry = fn(&str) -> PypiEntry<'_>;
@@ -93,7 +92,7 @@ impl Source {
     /// Sources differ by platform, and hardly ever by the version of Python.
     fn applies(&self, chosen: &[String]) -> bool {
         let platform = marker_environment(&Version::new([3, 11]));
-        let marker = self.marker.as_deref().and_then(|marker| marker.parse::<MarkerTree>().ok());
+        let marker = self.marker.as_deref().and_then(|marker| parse_marker(marker).ok());
         marker.is_none_or(|marker| marker.evaluate(&platform, &[]))
             && self
                 .extra
@@ -173,11 +172,8 @@ impl Importer<'_> {
                 continue;
             }
             for marker in sources.iter().filter_map(|source| source.marker.as_deref()) {
-                if let Err(error) = marker.parse::<MarkerTree>() {
-                    bail!(
-                        file.find(marker)
-                            .error(format!("the marker cannot be read: {}", error.message))
-                    );
+                if let Err(error) = parse_marker(marker) {
+                    bail!(file.find(marker).error(format!("the marker cannot be read: {error}")));
                 }
             }
             let Some(source) = sources.iter().find(|source| source.applies(chosen)) else {
