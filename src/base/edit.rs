@@ -53,11 +53,11 @@ pub fn apply(edits: &[Edit], file: ByteRange<'_>, start: u64, piece: &mut [u8]) 
         let part = &mut piece[usize::try_from(from - start)?..][..usize::try_from(len)?];
         match &edit.content {
             Content::Bytes(bytes) => {
-                part.copy_from_slice(&bytes[usize::try_from(skipped)?..][..part.len()])
+                part.copy_from_slice(&bytes[usize::try_from(skipped)?..][..part.len()]);
             }
             Content::Zeros { .. } => part.fill(0),
             Content::Copy { offset, .. } => {
-                part.copy_from_slice(&file.read(offset + skipped, len)?)
+                part.copy_from_slice(&file.read(offset + skipped, len)?);
             }
         }
     }

@@ -32,6 +32,12 @@ struct Piece {
     in_member: Range<usize>,
 }
 
+struct RewrittenMember {
+    content: Vec<u8>,
+    bytes: Vec<u8>,
+    member: Member,
+}
+
 impl IndexedBlob {
     /// Calls `read` with the file that is entry number `entry`.
     pub fn with_file<T>(
@@ -66,7 +72,8 @@ impl IndexedBlob {
             let tasks = batch
                 .par_chunks(MEMBERS_PER_TASK)
                 .map(|numbers| self.rewrite_members(numbers, &pieces, files));
-            for (content, bytes, member) in tasks.collect::<Result<Vec<_>>>()?.into_iter().flatten()
+            for RewrittenMember { content, bytes, member } in
+                tasks.collect::<Result<Vec<_>>>()?.into_iter().flatten()
             {
                 index.members.push(Member { start: blob.size() + member.start, ..member });
                 tar.write_all(&content)?;
@@ -79,13 +86,12 @@ impl IndexedBlob {
         Ok(index)
     }
 
-    /// Returns each member's content, its bytes and its description.
     fn rewrite_members(
         &self,
         numbers: &[usize],
         pieces: &BTreeMap<usize, Vec<Piece>>,
         files: &BTreeMap<usize, EditedFile>,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>, Member)>> {
+    ) -> Result<Vec<RewrittenMember>> {
         let mut reader = Reader::open(self)?;
         let file_reader = RefCell::new(Reader::open(self)?);
         let rewrite = |&number: &usize| {
@@ -100,7 +106,7 @@ impl IndexedBlob {
             } else {
                 gzip_member::encode(&content)
             };
-            Ok((content, bytes, member))
+            Ok(RewrittenMember { content, bytes, member })
         };
         numbers.iter().map(rewrite).collect()
     }

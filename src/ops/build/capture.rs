@@ -15,7 +15,7 @@ use crate::format::tree::{Entry, Kind, Tree, diff};
 use crate::ops::Context;
 use crate::ops::resolve::provenance;
 use crate::recipe::plan::{Action, Step};
-use crate::recipe::spec::{Layer, PathPatterns};
+use crate::recipe::spec::PathPatterns;
 use crate::sources::file_set::FileSet;
 use crate::storage::sandbox::{MOUNT_POINTS, Sandbox};
 use crate::storage::scratch::{OverlayChanges, make_folder, path_in};
@@ -59,7 +59,6 @@ pub fn add_finishing_files(upper: &Path, before: &Tree, record: &FileSet) -> Res
 pub fn capture(
     context: &Context<'_>,
     step: &Step,
-    layer: Option<&Layer>,
     sandbox: &Sandbox,
     before: &Tree,
 ) -> Result<Output> {
@@ -81,11 +80,13 @@ pub fn capture(
     after.apply(&std::mem::take(&mut scan.entries))?;
     let changes = diff(before, &after);
     drop(after);
+    let mut output = Output::default();
     if matches!(step.action, Action::Script { .. }) {
-        script_rules::check(&changes, layer, upper, before)?;
+        script_rules::check(&changes, upper, before)?;
+        output.replaced = script_rules::replaced_packages(&changes, before);
+        script_rules::check_supplies(step, &output)?;
     }
 
-    let mut output = Output::default();
     for (gpu, part) in split_by_gpu(changes, &PathPatterns::new(&step.kernel_files)?) {
         for entries in split_by_size(part, BLOB_CONTENT_LIMIT) {
             output.push(pack(context.store, entries, upper)?, gpu.clone());

@@ -112,9 +112,7 @@ impl Build<'_> {
         } else if let Some(compilation) = Compilation::find(&sandbox.upper(), &before, packaged)? {
             run(Task::Bytecode(compilation))?;
         }
-        let layers = &self.variant_of(step).variant.layers;
-        let layer = layers.iter().find(|layer| layer.name == step.layer);
-        let output = capture(self.context, step, layer, &sandbox, &before)
+        let output = capture(self.context, step, &sandbox, &before)
             .with_context(|| format!("in `{label}`"))?;
         Ok(Output { is_resumed, ..output })
     }

@@ -4,17 +4,18 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 
-use super::Build;
 use super::cache_lookup::CacheLookup;
 use super::resource_budget::Budget;
 use super::run_step::RunOptions;
 use super::step_results::{StepResult, StepResults};
+use super::{Build, script_rules};
 use crate::base::event::{Event, with_activity};
 use crate::base::parallel::lock;
 use crate::recipe::plan::{Action, Step, StepId};
 use crate::recipe::spec::Resources;
+use crate::storage::store::Output;
 use crate::system::{glibc, resource_limits};
 
 impl Build<'_> {
@@ -33,8 +34,10 @@ impl Build<'_> {
     /// Runs or fetches steps until each of `goals` has a result, with its files in the store.
     pub(super) fn run(&self, goals: &BTreeSet<StepId>) -> Result<StepResults> {
         let CacheLookup { step_results, needed } = self.look_up_and_fetch(goals)?;
-        for &id in &needed {
-            if let Some(result) = step_results.get(id) {
+        for id in 0..self.plan.steps.len() {
+            let Some(result) = step_results.get(id) else { continue };
+            self.check_supplies(id, &result.output)?;
+            if needed.contains(&id) {
                 self.check_gpu_code(id, &result.output)?;
             }
         }
@@ -61,6 +64,11 @@ impl Build<'_> {
         }
         recorded?;
         Ok(scheduler.step_results)
+    }
+
+    fn check_supplies(&self, id: StepId, output: &Output) -> Result<()> {
+        script_rules::check_supplies(&self.plan.steps[id], output)
+            .with_context(|| format!("in `{}`", self.plan.label(id)))
     }
 }
 
@@ -124,6 +132,7 @@ impl Scheduler<'_> {
         if let Some(result) = self.fetch_or_run(id)? {
             // The result is in the store before the check, so adding a waiver costs no second compile.
             self.build.check_gpu_code(id, &result.output)?;
+            self.build.check_supplies(id, &result.output)?;
             self.step_results.set(id, result);
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Refuses changes that a layer's script must not make, such as editing dpkg's state.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -9,17 +10,15 @@ use crate::base::diagnostic::Diagnostic;
 use crate::base::image_path::{is_inside, split};
 use crate::format::tree::{Entry, Kind, Node, Tree};
 use crate::packages::pypi::installed::distribution_at;
-use crate::recipe::spec::{Ecosystem, Layer};
+use crate::recipe::plan::{Action, Step};
 use crate::storage::scratch::path_in;
+use crate::storage::store::Output;
 
-/// Checks the `changes` that the script of `layer` made to `before`. Their files are in `upper`.
-pub fn check(changes: &[Entry], layer: Option<&Layer>, upper: &Path, before: &Tree) -> Result<()> {
+/// Checks the `changes` that a script made to `before`. Their files are in `upper`.
+pub fn check(changes: &[Entry], upper: &Path, before: &Tree) -> Result<()> {
     for change in changes {
         check_dpkg_state(change)?;
         check_replaced_link(change, before)?;
-    }
-    for change in changes {
-        check_replaced_python_package(change, layer, before)?;
     }
     for change in changes {
         check_editable_install(change, upper)?;
@@ -54,24 +53,24 @@ fn check_replaced_link(change: &Entry, before: &Tree) -> Result<()> {
     Ok(())
 }
 
-/// A script must not replace a locked package unnoticed, as pip does when it swaps ROCm's torch for CUDA's.
-fn check_replaced_python_package(
-    change: &Entry,
-    layer: Option<&Layer>,
-    before: &Tree,
-) -> Result<()> {
-    let dist_info = match change.path.strip_suffix(b"/RECORD") {
-        Some(folder) if before.get(&change.path).is_some() => folder,
-        _ if change.kind == Kind::Whiteout => &change.path,
-        _ => return Ok(()),
-    };
-    let Some((name, version)) = distribution_at(dist_info) else {
-        return Ok(());
-    };
-    let is_supplied = layer.is_some_and(|layer| {
-        layer.supplied(Ecosystem::Pypi).any(|supply| supply.value.name == name)
+/// The Python packages that `changes` replace or remove, with their old versions.
+pub fn replaced_packages(changes: &[Entry], before: &Tree) -> BTreeMap<String, String> {
+    let replaced = changes.iter().filter_map(|change| match change.path.strip_suffix(b"/RECORD") {
+        Some(folder) if before.get(&change.path).is_some() => distribution_at(folder),
+        _ if change.kind == Kind::Whiteout => distribution_at(&change.path),
+        _ => None,
     });
-    if !is_supplied {
+    replaced.collect()
+}
+
+/// A script must not replace a locked package unnoticed, as pip does when it swaps ROCm's torch for CUDA's.
+///
+/// `supplies` changes no byte of an output, so it is in no key, and a cached output is checked again.
+pub fn check_supplies(step: &Step, output: &Output) -> Result<()> {
+    let Action::Script { supplies, .. } = &step.action else { return Ok(()) };
+    if let Some((name, version)) =
+        output.replaced.iter().find(|(name, _)| !supplies.contains(*name))
+    {
         bail!(
             Diagnostic::failure(format!("the script replaced or removed the Python package {name} {version}"))
                 .hint(format!("give pip `--no-deps`; if that is what the layer is for, add `supplies = [\"pypi:{name}==VERSION\"]`"))

@@ -85,9 +85,6 @@ pub struct Definition {
     listed_as: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     tools: BTreeMap<String, Digest>,
-    /// Left out if the layer supplies just the package of its own name, which `listed_as` has.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    supplies: BTreeSet<String>,
 }
 
 impl Definition {
@@ -111,10 +108,7 @@ impl Definition {
                     .map(|package| (package.file_name().to_owned(), package.digest))
                     .collect();
             }
-            Action::Script { run, sources, listed_as, supplies, .. } => {
-                if !supplies.iter().eq(listed_as) {
-                    definition.supplies.clone_from(supplies);
-                }
+            Action::Script { run, sources, listed_as, .. } => {
                 definition.listed_as.clone_from(listed_as);
                 definition.body = Some(Digest::from_content(run));
                 definition.sources = sources
@@ -152,9 +146,6 @@ impl Definition {
         }
         if self.listed_as != old.listed_as {
             changes.push("it lists its sources in another way".into());
-        }
-        if self.supplies != old.supplies {
-            changes.push("its `supplies` changed".into());
         }
         if self.kernel_files != old.kernel_files {
             changes.push("its `kernel_files` changed".into());

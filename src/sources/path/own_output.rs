@@ -19,7 +19,8 @@ pub fn is_own_output(file: &Path) -> bool {
         return head(file).starts_with(Lock::HEADING.as_bytes());
     }
     JOB_SCRIPT_EXTENSIONS.iter().any(|known| extension == *known)
-        && (head(file).lines().nth(1) == Some(JOB_SCRIPT_HEADING.as_bytes()) || is_standard_output(file))
+        && (head(file).lines().nth(1) == Some(JOB_SCRIPT_HEADING.as_bytes())
+            || is_standard_output(file))
 }
 
 /// A file that cannot be read is not imgbuild's here. It is reported when the source is hashed.

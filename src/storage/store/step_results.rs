@@ -28,6 +28,9 @@ pub struct Output {
     /// The blobs, by position, that hold one GPU's kernel files.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub only_for: BTreeMap<usize, GpuCode>,
+    /// The Python packages that a script replaced or removed, with their old versions.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replaced: BTreeMap<String, String>,
 }
 
 impl Output {

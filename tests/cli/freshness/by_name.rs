@@ -179,7 +179,8 @@ fn a_name_follows_its_spec_from_another_folder_and_after_a_move() {
 
 #[test]
 fn a_batch_script_in_a_source_s_folder_does_not_make_the_image_stale() {
-    let project = Project::with_word("sources.code.path = '../code'\nbuild.run = 'ls code > /listed'");
+    let project =
+        Project::with_word("sources.code.path = '../code'\nbuild.run = 'ls code > /listed'");
     project.write("code/mine.sh", "#!/bin/bash\n# Written by me.\n").make();
     project.sh("for time in 1 2; do imgbuild job app --site ours > code/job.sh; done").succeeds();
     assert!(project.imgbuild("make app --locked --json").json()["ran"][0].is_null());
