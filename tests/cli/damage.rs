@@ -1,8 +1,8 @@
 //! Whatever happens to a stored file, no command hands out wrong bytes.
 
-mod limits;
 mod random_faults;
 mod scratch;
+mod stalls;
 mod store;
 mod unreadable;
 

@@ -100,17 +100,17 @@ fn what_no_layer_may_hold_is_refused() {
 }
 
 #[test]
-fn more_layers_than_runtimes_allow_are_refused() {
+fn more_layers_than_runtimes_allow_are_refused_before_the_build() {
     let project = Project::new();
     let names: Vec<_> = (0..126).map(|number| format!("l{number}")).collect();
     for name in &names {
         project.layer(name, &format!("build.run = 'touch /{name}'"));
     }
     project.spec(&format!("layers = {names:?}")).imgbuild("make app").fails(1, "128 layers");
-    project
-        .spec(&format!("layers = {:?}", &names[1..]))
-        .sh("ulimit -n 64; imgbuild make app")
-        .succeeds();
+    assert_eq!(project.sh("ls store/v1/logs").succeeds(), "", "a step has run");
+    let layers = format!("layers = {:?}", &names[1..]);
+    project.spec(&format!("description = 'first'\n{layers}")).make();
+    project.spec(&layers).sh("ulimit -n 64; imgbuild make app").succeeds();
     assert!(project.has("/l125"));
 }
 

@@ -1,4 +1,4 @@
-//! What cannot succeed fails early: an image with too many layers, and a server that stalls.
+//! A server that stalls is given up on soon.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -7,19 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::harness::server::response;
 use crate::harness::{Project, Run};
-
-#[test]
-fn too_many_layers_are_refused_before_any_step_runs() {
-    let project = Project::new();
-    let names: Vec<_> = (0..126).map(|number| format!("l{number}")).collect();
-    for name in &names {
-        project.layer(name, &format!("build.run = 'touch /{name}'"));
-    }
-    project.spec(&format!("layers = {names:?}"));
-    project.imgbuild("make app").fails(1, "would have 128 layers, 1 of them from its base");
-    assert_eq!(project.sh("ls store/v1/logs").succeeds(), "");
-    project.spec(&format!("layers = {:?}", &names[1..])).imgbuild("plan app").succeeds();
-}
 
 /// Sends what `answer` gives for a request and its number, and then keeps the connection open. Returns
 /// `HOST:PORT`, and the count of requests.
