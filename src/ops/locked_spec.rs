@@ -97,7 +97,7 @@ impl<'a> LockedSpec<'a> {
             shell_arguments: shell_quoting::join_quoted(&shell_arguments),
             rebuild_arguments,
         };
-        let options = build::Options { thin: request.thin, ..options };
+        let options = build::Options { thin: request.thin.or(options.thin), ..options };
         Build::new(context, &self.resolved.variants, caches, options, naming)
     }
 

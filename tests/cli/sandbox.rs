@@ -165,9 +165,33 @@ fn a_compiler_is_never_told_to_use_this_machine_s_cpu() {
     project.spec(
         r#"build.run = '''
         printf '#!/bin/sh\necho "$@" >> /seen\n' > x86_64-linux-gnu-gcc-14; chmod +x *; cp x86* other
-        FLAGS="-march=$(echo native) -O2 -mtune=native" sh -c './x86* $FLAGS; ./other $FLAGS' '''"#,
+        FLAGS="-march=$(echo native) -O2 -mtune=native" sh -c './x86* $FLAGS; ./other $FLAGS; ./x86* -march=znver3 $FLAGS' '''"#,
     );
     let outcome = project.imgbuild("make app").outcome();
     assert!(outcome.stderr.contains("gave a compiler `-march=native`"), "{}", outcome.stderr);
-    assert_eq!(project.cat("seen"), "-march=x86-64 -O2 -pipe\n-march=native -O2 -mtune=native\n");
+    assert_eq!(
+        project.cat("seen"),
+        "-march=x86-64 -O2 -pipe\n-march=native -O2 -mtune=native\n-march=znver3 -pipe -O2 -pipe\n"
+    );
+}
+
+#[test]
+fn a_watched_script_gets_its_signals_and_none_interrupts_a_call() {
+    let script = "for round in $(seq 200); do sh -c ': & exec /bin/true'; done
+        sh -c 'trap \"echo caught\" USR1; kill -USR1 $$'
+        sleep 9 & kill -STOP $!; until grep -q 'State:.[tT]' /proc/$!/status; do :; done
+        kill -CONT $!; kill $!; wait $! 2> /dev/null || echo $?";
+    assert_eq!(printed(script), "caught\n143\n");
+}
+
+#[test]
+fn a_machine_that_forbids_ptrace_builds_and_warns() {
+    let project = Project::new();
+    project.spec("build.run = 'touch /built'");
+    let outcome = MissingFeature::Ptrace.simulate(|| project.imgbuild("make app").outcome());
+    assert!(
+        outcome.stderr.contains("does not allow ptrace") && project.has("/built"),
+        "{}",
+        outcome.stderr
+    );
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::harness::peers::{assert_same_tree, unsquashfs};
+use crate::harness::registry::Registry;
 use crate::harness::{Project, Run, sha256};
 
 const SITE: &str = "opt/lib/site-packages";
@@ -132,4 +133,20 @@ fn a_mistaken_thin_is_refused_before_the_build() {
         .spec("layers = ['l']")
         .imgbuild("make app")
         .fails(2, "belongs in a spec");
+}
+
+#[test]
+fn an_image_that_pull_has_thinned_can_be_verified() {
+    let project = project();
+    let registry = Registry::start();
+    let base = registry.docker("base");
+    project.imgbuild(&format!("push oci:base {base}")).succeeds();
+    let spec = format!(
+        "base = '{base}'\ngpus = ['sm_80']\nsources.code.path = 'code.fatbin'\nbuild.run = 'cp code/* /opt'"
+    );
+    project.write("specs/code.fatbin", fat_binary()).write("specs/app.toml", spec).make();
+    project
+        .sh("imgbuild pull out/app-sm_80.oci --thin -o thin.sif; imgbuild verify thin.sif")
+        .succeeds();
+    assert_eq!(project.check("thin.sif")["gpu_code"]["/opt/code.fatbin"], json!(["sm_80"]));
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rattler_conda_types::ChannelConfig;
 use serde::{Deserialize, Deserializer};
 use url::Url;
@@ -131,9 +131,14 @@ pub fn conda_channel(name: &str) -> Result<Url> {
     let from_variables = Condarc { channel_alias, ..Condarc::default() };
     let from_files = condarc_paths().into_iter().map(|path| Condarc::read(&path));
     for condarc in std::iter::once(Ok(from_variables)).chain(from_files) {
-        if let Some(url) = condarc?.channel(name) {
+        let condarc = condarc?;
+        if let Some(url) = condarc.channel(name) {
             return Ok(url);
         }
+        ensure!(
+            name == DEFAULTS || condarc.channel_alias.is_none(),
+            unusable("conda's `channel_alias`")
+        );
     }
     if name == DEFAULTS {
         return Ok(DEFAULTS_URL.parse()?);

@@ -128,6 +128,9 @@ fn runtime_config(variant: &Variant, mut runtime: Runtime, naming: &Naming) -> R
     runtime.cmd = startup.cmd.unwrap_or(runtime.cmd);
     runtime.working_dir = startup.workdir.unwrap_or(runtime.working_dir);
 
+    if let Some(level) = runtime.labels.get_mut(label::THIN) {
+        *level = "base".into();
+    }
     let tests: Vec<_> = variant.shipped().iter().flat_map(|layer| &layer.tests).collect();
     let mut waivers = runtime.waivers()?;
     waivers.extend(variant.shipped().iter().flat_map(|layer| layer.waivers.clone()));

@@ -101,7 +101,9 @@ impl Build<'_> {
         let blobs: Vec<_> =
             step_results.lower_outputs(step).flat_map(|output| output.blobs).collect();
         let (ran, before) = join(run_tasks, || self.context.store.hashed_stack(&blobs));
-        if let Some(warning) = script_warnings::native_options(&label, &sandbox)? {
+        if matches!(step.action, Action::Script { .. })
+            && let Some(warning) = script_warnings::native_options(&label, &sandbox)?
+        {
             self.context.observer.notify(Event::Warning(&warning));
         }
         ran?;

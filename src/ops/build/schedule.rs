@@ -59,7 +59,9 @@ impl Build<'_> {
         let recorded = self.record_history(&scheduler.step_results);
         if let Some(failure) = lock(&scheduler.failure).take() {
             // The steps that finished before the failure are worth sharing.
-            self.publish(&scheduler.step_results).ok();
+            if let Err(error) = self.publish(&scheduler.step_results) {
+                self.context.observer.notify(Event::Warning(&format!("{error:#}")));
+            }
             return Err(failure);
         }
         recorded?;

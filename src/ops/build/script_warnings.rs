@@ -12,7 +12,12 @@ use crate::storage::scratch::path_in;
 const MAX_ATTRIBUTE_LIST_SIZE: usize = 64 << 10;
 
 pub fn native_options(label: &str, sandbox: &Sandbox) -> Result<Option<String>> {
-    let options = sandbox.native_options()?;
+    let Some(options) = sandbox.native_options()? else {
+        return Ok(Some(format!(
+            "this machine does not allow ptrace, so imgbuild cannot replace `-march=native` in `{label}`. \
+             If the script uses that option, build on another machine"
+        )));
+    };
     Ok((!options.is_empty()).then(|| {
         format!(
             "`{label}` gave a compiler {}, which would tie the image to this machine's CPU. \

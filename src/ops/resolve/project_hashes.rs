@@ -1,6 +1,7 @@
 //! Compares the locked wheels and sdists with the hashes in the project's `uv.lock` or `poetry.lock`.
 
 use anyhow::{Result, bail};
+use percent_encoding::percent_decode_str;
 
 use crate::recipe::lock::Lock;
 use crate::recipe::spec::{Ecosystem, Variant};
@@ -12,6 +13,8 @@ pub fn check(variant: &Variant, lock: &Lock) -> Result<()> {
         Some((source.origin.file.as_ref()?.rsplit('/').next()?, source.digest))
     });
     for (name, digest) in wheels.chain(sdists) {
+        // A direct address is locked as it was written.
+        let name = &*percent_decode_str(name).decode_utf8_lossy();
         for stated in variant.layers.iter().filter_map(|layer| layer.declared.hashes.get(name)) {
             if let Some(first) = stated.first()
                 && stated.iter().all(|hash| hash.value != digest)

@@ -150,17 +150,24 @@ fn thin_files(
     Ok((files, hashes))
 }
 
+/// Returns the edits to the lists in `blob`. dpkg's and conda's lists may have the hash of a wheel's.
 fn mend_lists(blob: &IndexedBlob, hashes: &[ChangedHash]) -> Result<EditedFiles> {
+    let entries = blob.index.entries.iter().enumerate();
+    let mut lists: Vec<_> = entries
+        .filter(|(_, entry)| {
+            (1..=MAX_READ_SIZE).contains(&entry.size()) && checksums::is_list(entry.path.as_ref())
+        })
+        .collect();
+    lists.sort_by_key(|(_, entry)| !entry.path.ends_with(b"/RECORD"));
+    let mut hashes = hashes.to_vec();
     let mut files = EditedFiles::new();
-    for (number, entry) in blob.index.entries.iter().enumerate() {
-        if !(1..=MAX_READ_SIZE).contains(&entry.size()) || !checksums::is_list(entry.path.as_ref())
-        {
-            continue;
-        }
+    for (number, entry) in lists {
         blob.with_file(number, |list| {
-            let edits = checksums::mend(&list.read(0, list.len)?, hashes);
+            let edits = checksums::mend(&list.read(0, list.len)?, &hashes);
             if !edits.is_empty() {
-                files.insert(number, checksums::hash(entry.path.as_ref(), list, edits)?.0);
+                let (file, changed) = checksums::hash(entry.path.as_ref(), list, edits)?;
+                files.insert(number, file);
+                hashes.extend(changed);
             }
             Ok(())
         })?;

@@ -14,6 +14,7 @@ use super::request::{BuildRequest, DEFAULT_OUT};
 use super::{Context, GlobalContext, bundle};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
+use crate::format::oci::label;
 use crate::image::{Location, NameOrLocation, Opened};
 
 const OPTIONS: build::Options = build::Options {
@@ -86,7 +87,12 @@ fn rebuild(
     original: &Opened,
 ) -> Result<VerifyResult> {
     let spec = LockedSpec::open(context, request)?;
-    let build = spec.plan(build::Options { is_transient: true, ..OPTIONS })?;
+    // `pull` may have thinned the image after it was made.
+    let thin = original
+        .image
+        .as_ref()
+        .and_then(|image| image.config.runtime.labels.get(label::THIN)?.parse().ok());
+    let build = spec.plan(build::Options { is_transient: true, thin, ..OPTIONS })?;
     let step_results = build.run_every_step()?;
     // A stored result proves nothing, since it may be the very one that is in doubt.
     let was_cached = |id: &usize| step_results.get(*id).is_some_and(|done| !done.ran);

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{ABS, renameat};
+use rustix::fs::rename;
 use rustix::io::Errno;
 
 use super::system_call::SystemCall;
@@ -49,13 +49,13 @@ fn copy_up(folder: &Path, destination: &Path) -> Result<()> {
     let Ok(folder) = folder.canonicalize() else { return Ok(()) };
     let temporary = folder.with_file_name(TEMPORARY_NAME);
     let copy_up = || {
-        match renameat(ABS, &folder, ABS, &temporary) {
+        match rename(&folder, &temporary) {
             Ok(()) => {}
             Err(Errno::XDEV) if folder.parent().is_some() => move_entries(&folder, &temporary)?,
             // The task's own call fails in the same way.
             Err(_) => return Ok(()),
         }
-        anyhow::Ok(renameat(ABS, &temporary, ABS, &folder)?)
+        anyhow::Ok(rename(&temporary, &folder)?)
     };
     copy_up().with_context(|| format!("cannot rename `{}`", folder.display()))
 }
@@ -64,7 +64,7 @@ fn move_entries(from: &Path, to: &Path) -> Result<()> {
     let metadata = fs_err::metadata(from)?;
     fs_err::create_dir(to)?;
     for name in host::list(from)? {
-        match renameat(ABS, from.join(&name), ABS, to.join(&name)) {
+        match rename(from.join(&name), to.join(&name)) {
             Err(Errno::XDEV) => move_entries(&from.join(&name), &to.join(&name))?,
             moved => moved?,
         }

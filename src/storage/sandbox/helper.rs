@@ -12,11 +12,11 @@ use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStat
 use rustix::thread::{CpuSet, UnshareFlags};
 use serde::de::DeserializeOwned;
 
-use super::supervisor::Supervisor;
 use super::system_call::SystemCall;
 use super::{
-    ERROR_FILE, HELPER_NAME, HOST_NAME, NATIVE_OPTIONS_FILE, NO_NAMESPACE_STATUS, PROCESS_ID_SHIFT,
-    REQUEST_FILE, Request, confine, copied_root, folder_rename, mounts, native_options,
+    ERROR_FILE, HELPER_NAME, HOST_NAME, NO_NAMESPACE_STATUS, PROCESS_ID_SHIFT, REPORT_FILE,
+    REQUEST_FILE, Request, UNSUPERVISED, confine, copied_root, folder_rename, mounts,
+    native_options, supervisor,
 };
 
 /// Whether this process was started by [`super::Sandbox`].
@@ -79,8 +79,7 @@ enum Role<T> {
 
 fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     let request: Request<T> = serde_json::from_slice(&fs_err::read(REQUEST_FILE)?)?;
-    let mut report =
-        fs_err::OpenOptions::new().create(true).append(true).open(NATIVE_OPTIONS_FILE)?;
+    let mut report = fs_err::OpenOptions::new().create(true).append(true).open(REPORT_FILE)?;
     enter_namespaces().context(NoUserNamespace)?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(process::getppid()) == request.parent, "imgbuild has ended");
@@ -118,8 +117,6 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     rustix::system::setdomainname(b"(none)")?;
     confine::bring_up_loopback().context("cannot bring up the loopback interface")?;
     confine::restrict()?;
-    // Otherwise /proc/1 would lead to the host's copy of imgbuild.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if let Some(cores) = request.unusual_cores {
         limit_cores(cores)?;
         for _ in 0..PROCESS_ID_SHIFT {
@@ -127,14 +124,23 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
             wait_for(child)?;
         }
     }
-    let supervisor = request.is_supervised.then(Supervisor::install).flatten();
+    let (mut task_end, mut init_end) = io::pipe()?;
     if let Some(task) = fork()? {
-        return Ok(Role::Exited(match supervisor {
-            Some(supervisor) => {
-                shell_status(supervisor.wait_for(task, |call| inspect(call, &mut report))?)?
-            }
-            None => wait_for(task)?,
-        }));
+        let is_attached = request.is_supervised && supervisor::attach(task);
+        if request.is_supervised && !is_attached {
+            writeln!(report, "{UNSUPERVISED}")?;
+        }
+        hide_own_binary()?;
+        init_end.write_all(&[is_attached.into()])?;
+        let status = supervisor::wait_for(task, |call| inspect(call, &mut report))?;
+        return Ok(Role::Exited(shell_status(status)?));
+    }
+    drop(init_end);
+    let mut is_attached = [0];
+    task_end.read_exact(&mut is_attached)?;
+    hide_own_binary()?;
+    if is_attached == [1] {
+        supervisor::report_calls()?;
     }
     for (name, value) in &request.env {
         // SAFETY: this process has one thread.
@@ -143,17 +149,19 @@ fn enter<T: DeserializeOwned>() -> Result<Role<T>> {
     Ok(Role::Task(request.task))
 }
 
-/// Returns whether `call` may go on.
-fn inspect(call: &SystemCall, report: &mut impl Write) -> Result<bool> {
+/// Otherwise `/proc` would lead to the host's copy of imgbuild. No supervisor can attach afterwards.
+fn hide_own_binary() -> io::Result<()> {
+    Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+fn inspect(call: &SystemCall, report: &mut impl Write) -> Result<()> {
     if call.number != libc::SYS_execve {
-        folder_rename::prepare(call)?;
-        return Ok(true);
+        return folder_rename::prepare(call);
     }
-    let options = native_options::replace(call);
-    for option in &options {
-        writeln!(report, "{}", option.text)?;
+    for option in native_options::replace(call)? {
+        writeln!(report, "{option}")?;
     }
-    Ok(options.iter().all(|option| option.is_replaced))
+    Ok(())
 }
 
 fn enter_namespaces() -> Result<()> {

@@ -48,7 +48,9 @@ const REQUEST_FILE: &str = "request.json";
 /// This file is empty unless the sandbox itself failed. A task's own errors go to its output.
 const ERROR_FILE: &str = "setup-error";
 /// The supervisor adds a line to this file for each compiler option that it finds tied to this CPU.
-const NATIVE_OPTIONS_FILE: &str = "native-options";
+const REPORT_FILE: &str = "supervisor-report";
+/// The report has this line instead if the supervisor could not attach.
+const UNSUPERVISED: &str = "unsupervised";
 
 /// The helper's instructions. Paths are relative to the sandbox's folder, where it starts.
 #[derive(Serialize, Deserialize)]
@@ -74,7 +76,7 @@ pub struct Sandbox {
     /// Whether only `/build` and `/tmp` can be written to.
     pub is_read_only: bool,
     /// Whether a task can rename the folders of lower layers, and has `-march=native` replaced. That
-    /// slows each rename and each start of a program.
+    /// slows each rename and each start of a program, and keeps debuggers from working.
     pub is_supervised: bool,
     /// If this is set, the task gets this many cores and higher process ids. That exposes a build
     /// whose output depends on either.
@@ -111,7 +113,7 @@ impl Sandbox {
             lowers: lowers.len() + 2,
             inputs: Vec::new(),
             is_read_only: false,
-            is_supervised: true,
+            is_supervised: false,
             unusual_cores: None,
         })
     }
@@ -131,10 +133,13 @@ impl Sandbox {
         if self.uses_copied_root() { self.folder.join("root") } else { self.upper() }
     }
 
-    /// The options such as `-march=native` that the tasks gave to a compiler.
-    pub fn native_options(&self) -> Result<BTreeSet<String>> {
-        let options = host::read_if_present(&self.folder.join(NATIVE_OPTIONS_FILE))?;
-        Ok(String::from_utf8(options.unwrap_or_default())?.lines().map(String::from).collect())
+    /// The options such as `-march=native` that the tasks gave to a compiler. Returns `None` if this
+    /// machine does not let the supervisor see them.
+    pub fn native_options(&self) -> Result<Option<BTreeSet<String>>> {
+        let report = host::read_if_present(&self.folder.join(REPORT_FILE))?;
+        let lines: BTreeSet<_> =
+            String::from_utf8(report.unwrap_or_default())?.lines().map(String::from).collect();
+        Ok((!lines.contains(UNSUPERVISED)).then_some(lines))
     }
 
     /// The folder that the sandbox sees as `/build`.

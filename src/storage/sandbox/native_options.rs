@@ -5,13 +5,14 @@
 
 use std::ffi::CStr;
 
+use anyhow::{Context, Result};
 use bstr::ByteSlice;
 
 use super::system_call::SystemCall;
 use crate::base::image_path::split;
 
 /// A compiler has one of these between the dashes of its name, as `x86_64-linux-gnu-gcc-14` has.
-const COMPILERS: [&str; 18] = [
+const COMPILERS: [&str; 20] = [
     "amdclang",
     "amdclang++",
     "c++",
@@ -25,6 +26,8 @@ const COMPILERS: [&str; 18] = [
     "g++",
     "gcc",
     "gfortran",
+    "icc",
+    "icpc",
     "icpx",
     "icx",
     "ifort",
@@ -42,26 +45,35 @@ const REPLACEMENTS: [(&str, &CStr); 7] = [
     ("-Ctarget-cpu=native", c"-Ctarget-cpu=x86-64"),
 ];
 
-pub struct NativeOption {
-    pub text: &'static str,
-    /// It is not if the calling program has it in read-only memory.
-    pub is_replaced: bool,
-}
-
 /// Replaces the options in a call of `execve`, and returns those that it found.
-pub fn replace(call: &SystemCall) -> Vec<NativeOption> {
+pub fn replace(call: &SystemCall) -> Result<Vec<&'static str>> {
     let [program, arguments, ..] = call.arguments;
-    let Some(memory) = call.memory() else { return Vec::new() };
+    let Some(memory) = call.memory() else { return Ok(Vec::new()) };
     if !memory.string(program).is_some_and(|path| is_compiler(&path)) {
-        return Vec::new();
+        return Ok(Vec::new());
     }
-    let replace_at = |address| {
-        let argument = memory.string(address)?;
-        let (text, replacement) =
-            REPLACEMENTS.into_iter().find(|(option, _)| option.as_bytes() == argument)?;
-        Some(NativeOption { text, is_replaced: memory.write_string(address, replacement) })
-    };
-    memory.pointers(arguments).filter_map(replace_at).collect()
+    let arguments: Vec<_> = memory
+        .pointers(arguments)
+        .filter_map(|address| Some((address, memory.string(address)?)))
+        .collect();
+    // The last `-march` wins, and the user may have named a CPU before the project added its own.
+    let names_cpu =
+        arguments.iter().any(|(_, text)| text.starts_with(b"-march=") && text != b"-march=native");
+    let mut found = Vec::new();
+    for (address, argument) in &arguments {
+        for (option, replacement) in
+            REPLACEMENTS.into_iter().filter(|(option, _)| option.as_bytes() == argument)
+        {
+            match memory.write_string(*address, if names_cpu { c"-pipe" } else { replacement }) {
+                // The process was killed while it was stopped.
+                Err(_) if memory.string(*address).is_none() => {}
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                written => written.with_context(|| format!("cannot replace `{option}`"))?,
+            }
+            found.extend((!names_cpu).then_some(option));
+        }
+    }
+    Ok(found)
 }
 
 fn is_compiler(path: &[u8]) -> bool {

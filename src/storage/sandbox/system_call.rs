@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -60,15 +61,19 @@ impl Memory {
         Some(OsStr::from_bytes(&path).into())
     }
 
-    /// Overwrites a string with one that is no longer. Returns `false` if it is read-only.
-    pub fn write_string(&self, address: u64, text: &CStr) -> bool {
-        let size = text.count_bytes() + 1;
-        let local = libc::iovec { iov_base: text.as_ptr().cast_mut().cast(), iov_len: size };
-        let remote = libc::iovec { iov_base: address as *mut _, iov_len: size };
-        // SAFETY: `local` is only read, and `remote` is in another process.
-        let written = unsafe {
-            libc::process_vm_writev(self.process, &raw const local, 1, &raw const remote, 1, 0)
-        };
-        usize::try_from(written) == Ok(size)
+    /// Overwrites a string with one that is no longer, even in read-only memory.
+    pub fn write_string(&self, address: u64, text: &CStr) -> io::Result<()> {
+        for (address, &byte) in (address..).zip(text.to_bytes_with_nul()) {
+            let mut word = [0; 8];
+            let start = address & !7;
+            self.file.read_exact_at(&mut word, start)?;
+            word[usize::from(address.to_le_bytes()[0] & 7)] = byte;
+            let word = u64::from_ne_bytes(word);
+            // SAFETY: the address is in another process, and the data is a number.
+            if unsafe { libc::ptrace(libc::PTRACE_POKEDATA, self.process, start, word) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
     }
 }

@@ -10,6 +10,7 @@ pub enum MissingFeature {
     /// Overlay mounts need extended attributes, so they fail too.
     ExtendedAttributes,
     Namespaces,
+    Ptrace,
 }
 
 impl MissingFeature {
@@ -22,6 +23,7 @@ impl MissingFeature {
             Self::ExtendedAttributes => {
                 (&[libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr], libc::EOPNOTSUPP)
             }
+            Self::Ptrace => (&[libc::SYS_ptrace], libc::EPERM),
             Self::Namespaces => (&[libc::SYS_unshare], libc::EPERM),
         };
         let rules = calls.iter().map(|&call| (call, Vec::new())).collect();

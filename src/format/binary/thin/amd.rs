@@ -2,12 +2,14 @@
 //! bundle is inflated, cut and compressed again.
 
 use std::io::{self, BufReader, Read, Write};
+use std::sync::Mutex;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use md5::{Digest, Md5};
 
 use crate::base::byte_range::{ByteRange, Corrupt};
 use crate::base::edit::Edit;
+use crate::base::parallel::lock;
 use crate::base::target::{Fit, Target};
 use crate::format::binary::amd::{
     BAD_COMPRESSION, BundleEntry, COMPRESSED_MAGIC, CompressedBundle, MAX_TABLE, PLAIN_MAGIC,
@@ -21,6 +23,11 @@ const WINDOW_LOG: u32 = 27;
 const LEVEL: i32 = 9;
 /// zstd allows no larger window, and clang uses that one for a large bundle.
 const MAX_WINDOW_LOG: u32 = 31;
+/// The zstd crate gives only the name of an error, and not this code.
+const ZSTD_ALLOCATION_ERROR: usize = 64usize.wrapping_neg();
+/// A decoder's window can be as large as the bundle, so larger ones are inflated one at a time.
+const MAX_PARALLEL_SIZE: u64 = 32 << 20;
+static LARGE_BUNDLE: Mutex<()> = Mutex::new(());
 
 /// `rest` holds bundles that follow each other.
 pub fn thin(mut rest: ByteRange<'_>, target: &Target) -> Result<Vec<Edit>> {
@@ -108,6 +115,8 @@ fn thin_compressed(bundle: &CompressedBundle<'_>, target: &Target) -> Result<Opt
         placed.push((entry, offset));
     }
 
+    let _one_at_a_time =
+        (bundle.table.bundle_length() > MAX_PARALLEL_SIZE).then(|| lock(&LARGE_BUNDLE));
     let mut hash = Md5::new();
     let mut data = Vec::new();
     if bundle.method == ZSTD {
@@ -170,7 +179,10 @@ fn copy_entries(
     Ok(())
 }
 
-/// A file that cannot be read must not pass for one that is not understood.
+/// A lack of memory, or a file that cannot be read, must not pass for a bundle that is not understood.
 fn decoding_error(error: io::Error) -> anyhow::Error {
+    if error.to_string() == zstd::zstd_safe::get_error_name(ZSTD_ALLOCATION_ERROR) {
+        return anyhow!("there is not enough memory to inflate an offload bundle");
+    }
     ByteRange::read_error(error).unwrap_or_else(|| BAD_COMPRESSION.into())
 }

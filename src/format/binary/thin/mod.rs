@@ -1,7 +1,8 @@
 //! Works out the edits that cut other GPUs' code out of a binary.
 //!
 //! Only the insides of fat binaries and offload bundles change, so no section or address moves. A
-//! file in which anything is not understood gets no edits at all.
+//! file in which anything is not understood gets no edits at all. Neither does a file that has no
+//! code for the target, which may yet run with an override of the GPU's version.
 
 mod amd;
 mod cuda;
@@ -9,13 +10,18 @@ mod cuda;
 use anyhow::Result;
 use object::elf::{EM_X86_64, ET_DYN, ET_EXEC};
 
+use super::BinaryInfo;
 use super::elf::{self, Elf};
 use crate::base::byte_range::{ByteRange, Corrupt, read_le};
 use crate::base::edit::Edit;
-use crate::base::target::{Target, Vendor};
+use crate::base::target::{Fit, Target, Vendor};
 
 /// Returns the edits in the order of their offsets. The other vendors' code is left alone.
 pub fn thin(file: ByteRange<'_>, target: &Target) -> Result<Vec<Edit>> {
+    let binary_info = BinaryInfo::parse(file)?.unwrap_or_default();
+    if binary_info.listed.iter().all(|code| code.fit(target) <= Fit::Unknown) {
+        return Ok(Vec::new());
+    }
     match plan(file, target) {
         Err(error) if error.is::<Corrupt>() => Ok(Vec::new()),
         planned => planned,

@@ -103,7 +103,9 @@ fn a_generation_s_cubins_stay_and_ptx_only_where_it_is_needed() {
     assert_eq!(listing(&all, "sm_90"), "sm_90a");
     assert_eq!(listing(&all, "sm_100"), "sm_100a compute_80");
     assert_eq!(listing(&all, "sm_120"), "compute_80");
-    assert_eq!(listing(&all, "sm_70"), "sm_75");
+    assert_eq!(thinned(&all, &"sm_70".parse().unwrap()), all);
+    let with_volta = [container(&[(2, 70, 0)]), all.clone()].concat();
+    assert_eq!(listing(&with_volta, "sm_70"), "sm_70 sm_75");
     assert_eq!(thinned(&all, &"gfx90a".parse().unwrap()), all);
 }
 
@@ -116,7 +118,7 @@ fn a_processor_s_code_objects_stay_in_every_kind_of_bundle_but_the_first_version
         assert_eq!(listing(&bytes, "gfx90a"), "gfx90a:xnack+ gfx90a:xnack-");
         assert_eq!(listing(&bytes, "gfx90a:xnack-"), "gfx90a:xnack-");
         assert_eq!(listing(&bytes, "gfx1100"), "gfx11-generic gfx1100");
-        assert_eq!(listing(&bytes, "gfx1200"), "gfx908");
+        assert_eq!(listing(&[bytes, bundle(&["gfx1200"])].concat(), "gfx1200"), "gfx1200 gfx908");
     }
     let first_version = compress(&plain, 1, 1);
     assert_eq!(thinned(&first_version, &"gfx90a".parse().unwrap()), first_version);
@@ -170,9 +172,7 @@ proptest! {
         let target = target.parse().unwrap();
         let bytes = form.map_or_else(|| bundle(&ids), |(version, method)| compress(&bundle(&ids), version, method));
         let mut expected = amd_entries(&bytes);
-        if best_fit(&expected, &target) == Some(Fit::No) {
-            expected.truncate(2);
-        } else {
+        if best_fit(&expected, &target) != Some(Fit::No) {
             expected.retain(|(code, _)| code.as_ref().is_none_or(|code| code.fit(&target) != Fit::No));
         }
         prop_assert_eq!(amd_entries(&thinned(&bytes, &target)), expected);
