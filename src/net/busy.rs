@@ -7,7 +7,7 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::StatusCode;
 use reqwest::blocking::Response;
 
-use super::error_body;
+use super::error_body::ErrorBody;
 use super::retry::{AttemptError, MAX_TOTAL_DELAY};
 use crate::base::diagnostic::Diagnostic;
 use crate::system::host;
@@ -28,7 +28,7 @@ impl Busy {
             status: response.status(),
             retry_after,
             limit,
-            reasons: error_body::reasons(response),
+            reasons: ErrorBody::read(response).reasons,
         }
     }
 }

@@ -6,14 +6,25 @@ use serde_json::Value;
 
 const MAX_SIZE: u64 = 64 << 10;
 
-/// Returns one line for each error, and none for a body of another form. This is more lenient than
-/// oci-client's `OciEnvelope`, because some registries give no error code.
-pub fn reasons(body: impl Read) -> Vec<String> {
-    let body: Value = serde_json::from_reader(body.take(MAX_SIZE)).unwrap_or_default();
-    let errors = body["errors"].as_array().into_iter().flatten();
-    errors
-        .map(|error| reason(error["message"].as_str().unwrap_or_default(), &error["detail"]))
-        .collect()
+pub struct ErrorBody {
+    pub codes: Vec<String>,
+    /// One line for each error.
+    pub reasons: Vec<String>,
+}
+
+impl ErrorBody {
+    /// A body of another form lists no errors. This is more lenient than oci-client's `OciEnvelope`,
+    /// because some registries give no error code.
+    pub fn read(body: impl Read) -> Self {
+        let body: Value = serde_json::from_reader(body.take(MAX_SIZE)).unwrap_or_default();
+        let errors = || body["errors"].as_array().into_iter().flatten();
+        let message =
+            |error: &Value| reason(error["message"].as_str().unwrap_or_default(), &error["detail"]);
+        Self {
+            codes: errors().filter_map(|error| Some(error["code"].as_str()?.into())).collect(),
+            reasons: errors().map(message).collect(),
+        }
+    }
 }
 
 /// GitLab's message is a general one, and its `detail` says what is wrong.

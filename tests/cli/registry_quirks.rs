@@ -184,7 +184,7 @@ fn a_rate_limit_is_named_with_its_wait() {
 }
 
 #[test]
-fn a_wait_is_announced_and_a_download_gets_the_same_advice() {
+fn a_wait_is_announced_and_a_download_names_it_too() {
     let server = Server::start(|request, number| match request.path.as_str() {
         "/v2/" => response(200, &[], b""),
         _ if number == 1 => response(429, &[("Retry-After", "1")], b""),
@@ -195,7 +195,8 @@ fn a_wait_is_announced_and_a_download_gets_the_same_advice() {
     let stderr = project.imgbuild(&pull).fails(1, "hours");
     assert!(stderr.starts_with("Waiting for") && stderr.contains("wait 1 s"), "{stderr}");
     project.spec(&format!("sources.s.url = '{}/file'\nbuild.run = 'true'", server.url));
-    project.imgbuild("lock app").fails(1, "asks to wait");
+    let outcome = project.imgbuild("lock app").outcome();
+    assert!(outcome.status != 0 && outcome.stderr.contains("asks to wait"), "{}", outcome.stderr);
 }
 
 #[test]

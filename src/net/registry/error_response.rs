@@ -9,18 +9,25 @@ use reqwest::blocking::Response;
 
 use super::credentials;
 use crate::base::diagnostic::Diagnostic;
-use crate::net::error_body::{reason, reasons};
+use crate::net::error_body::{ErrorBody, reason};
 use crate::net::retry::AttemptError;
 
 pub struct ErrorResponse {
     pub status: StatusCode,
     /// One line for each error that the registry has listed.
     pub reasons: Vec<String>,
+    /// Whether it refuses a manifest because it does not find a blob that the manifest names.
+    pub misses_blob: bool,
 }
 
 impl ErrorResponse {
     pub fn new(status: StatusCode, body: impl Read) -> Self {
-        Self { status, reasons: reasons(body) }
+        let ErrorBody { codes, reasons } = ErrorBody::read(body);
+        Self {
+            status,
+            reasons,
+            misses_blob: codes.iter().any(|code| code.ends_with("BLOB_UNKNOWN")),
+        }
     }
 
     pub fn from_response(response: Response) -> Self {
@@ -29,7 +36,7 @@ impl ErrorResponse {
 
     pub fn from_envelope(status: StatusCode, envelope: &OciEnvelope) -> Self {
         let reasons = envelope.errors.iter().map(|error| reason(&error.message, &error.detail));
-        Self { status, reasons: reasons.collect() }
+        Self { status, reasons: reasons.collect(), misses_blob: false }
     }
 
     /// The protocol has no code for this. Harbor answers 412, ECR 400, GitLab 401 and Docker Hub

@@ -9,6 +9,7 @@ use super::Repository;
 use super::error_response::ErrorResponse;
 use super::requests::Reply;
 use crate::format::oci::{Manifest, MediaType};
+use crate::net::retry::AttemptError;
 use crate::net::stall;
 
 impl Repository<'_> {
@@ -26,7 +27,8 @@ impl Repository<'_> {
         media_type: &MediaType,
         json: &[u8],
     ) -> Result<Reply<()>> {
-        let reply = self.send_manifest(reference, media_type, json)?;
+        let reply = self
+            .retry(|| retry_if_blob_is_missed(self.send_manifest(reference, media_type, json)?))?;
         if reply.is_err() && self.manifest(reference).is_ok_and(|old| old.as_deref() == Some(json))
         {
             return Ok(Ok(()));
@@ -43,7 +45,7 @@ impl Repository<'_> {
             _ if Manifest::parse(current).is_ok() => MediaType::ImageManifest,
             _ => MediaType::ImageIndex,
         };
-        match self.send_manifest(tag, &media_type, current)? {
+        match self.retry(|| self.send_manifest(tag, &media_type, current))? {
             Err(refusal) if refusal.is_about_immutable_tag() => Err(refusal.into_diagnostic())
                 .with_context(|| format!("`{tag}` exists, and cannot be replaced")),
             // Any other refusal may be of the old manifest. If it is not, the push meets it too.
@@ -56,22 +58,30 @@ impl Repository<'_> {
         reference: &str,
         media_type: &MediaType,
         json: &[u8],
-    ) -> Result<Reply<()>> {
+    ) -> Result<Reply<()>, AttemptError> {
         let session = self.session()?;
         let path = format!("manifests/{reference}");
         let media_type = HeaderValue::try_from(media_type.as_ref())?;
-        self.retry(|| {
-            session.call(&path, stall::timeout()?, async |client, repository| {
-                // A digest goes in the tag's place too. Otherwise oci-client panics if the response
-                // has no `Location`, as ECR's has not.
-                let image = with_tag(repository, reference);
-                match client.push_manifest_raw(&image, json.to_vec(), media_type.clone()).await {
-                    // The violation is a success with another status than 201.
-                    Ok(_) | Err(OciDistributionError::SpecViolationError(_)) => Ok(()),
-                    Err(error) => Err(error),
-                }
-            })
+        session.call(&path, stall::timeout()?, async |client, repository| {
+            // A digest goes in the tag's place too. Otherwise oci-client panics if the response
+            // has no `Location`, as ECR's has not.
+            let image = with_tag(repository, reference);
+            match client.push_manifest_raw(&image, json.to_vec(), media_type.clone()).await {
+                // The violation is a success with another status than 201.
+                Ok(_) | Err(OciDistributionError::SpecViolationError(_)) => Ok(()),
+                Err(error) => Err(error),
+            }
         })
+    }
+}
+
+/// docker-registry does not find a blob during the moment in which another push stores it again.
+pub fn retry_if_blob_is_missed<T>(reply: Reply<T>) -> Result<Reply<T>, AttemptError> {
+    match reply {
+        Err(refusal) if refusal.misses_blob => Err(AttemptError::transient(
+            refusal.into_diagnostic().hint("the registry has lost a blob, so push again"),
+        )),
+        reply => Ok(reply),
     }
 }
 

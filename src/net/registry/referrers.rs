@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use reqwest::header::CONTENT_TYPE;
 
 use super::error_response::ErrorResponse;
+use super::put_manifest::retry_if_blob_is_missed;
 use super::requests::Reply;
 use super::{Repository, referrers_tag};
 use crate::base::digest::Digest;
@@ -12,7 +13,7 @@ use crate::format::oci::{
     BlobRef, Descriptor, EMPTY_JSON, Manifest, MediaType, index, manifest, to_json,
 };
 use crate::format::sbom;
-use crate::format::signature::{ANNOTATIONS, BUNDLE_TYPE, PublicKey};
+use crate::format::signature::{ANNOTATIONS, BUNDLE_TYPE, PrivateKey, PublicKey};
 
 /// How many referrers are read at most, since whoever can push can attach any number.
 const MAX_REFERRERS: usize = 200;
@@ -20,14 +21,14 @@ const MAX_REFERRERS: usize = 200;
 const OLD_SBOM_TYPE: &str = "text/spdx+json";
 
 impl Repository<'_> {
-    /// Pushes a bill of materials and a signature's bundle as artifacts that refer to `subject`.
+    /// Pushes a bill of materials and a signature by `key` as artifacts that refer to `subject`.
     ///
     /// The image holds its bill of materials too, so a registry that refuses it causes only a warning.
     pub fn attach(
         &self,
         subject: &BlobRef,
         sbom: Option<&[u8]>,
-        bundle: Option<&[u8]>,
+        key: Option<&PrivateKey>,
     ) -> Result<()> {
         let warn = |refusal: ErrorResponse| {
             let warning =
@@ -42,11 +43,15 @@ impl Repository<'_> {
             }
             unlisted.extend(reply.map_err(warn).ok().flatten());
         }
-        let Some(bundle) = bundle else {
+        // No two ECDSA signatures are equal, so each push would otherwise attach one more.
+        // A signature that cannot be read counts as missing, so that a push can repair it.
+        let key = key.filter(|key| !self.is_signed(subject.digest, &key.public()).unwrap_or(false));
+        let Some(key) = key else {
             self.add_to_referrers_tag(subject.digest, unlisted)?.unwrap_or_else(warn);
             return Ok(());
         };
-        let reply = match self.put_artifact(subject, BUNDLE_TYPE, bundle, &ANNOTATIONS)? {
+        let bundle = key.sign(subject.digest)?;
+        let reply = match self.put_artifact(subject, BUNDLE_TYPE, &bundle, &ANNOTATIONS)? {
             Ok(entry) => {
                 unlisted.extend(entry);
                 self.add_to_referrers_tag(subject.digest, unlisted)?
@@ -101,7 +106,7 @@ impl Repository<'_> {
                     .body(json.to_vec()))
             })?;
             if !response.status().is_success() {
-                return Ok(Err(ErrorResponse::from_response(response)));
+                return retry_if_blob_is_missed(Err(ErrorResponse::from_response(response)));
             }
             Ok(Ok(response.headers().contains_key("oci-subject")))
         })

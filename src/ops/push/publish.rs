@@ -102,18 +102,7 @@ impl Publisher<'_> {
         sbom: Option<&[u8]>,
     ) -> Result<()> {
         self.repository.put_manifest(&manifest.digest.to_string(), &manifest.media_type, json)?;
-        self.attach(manifest, sbom)?;
+        self.repository.attach(manifest, sbom, self.key)?;
         self.repository.put_manifest(tag, &manifest.media_type, json)
-    }
-
-    /// Attaches the bill of materials, and a signature if there is a key.
-    pub(super) fn attach(&self, manifest: &BlobRef, sbom: Option<&[u8]>) -> Result<()> {
-        // No two ECDSA signatures are equal, so each push would otherwise attach one more.
-        // A signature that cannot be read counts as missing, so that a push can repair it.
-        let key = self.key.filter(|key| {
-            !self.repository.is_signed(manifest.digest, &key.public()).unwrap_or(false)
-        });
-        let bundle = key.map(|key| key.sign(manifest.digest)).transpose()?;
-        self.repository.attach(manifest, sbom, bundle.as_deref())
     }
 }

@@ -179,7 +179,7 @@ impl<'a> VariantIndex<'a> {
                 self.publisher.put_manifest(self.tag, &index, &json, None)?;
                 continue;
             }
-            self.publisher.attach(&index, None)?;
+            self.repository.attach(&index, None, self.publisher.key)?;
             for (target, reason) in left_out {
                 let warning = format!("`{target}` is left out of `{}`, because {reason}", self.tag);
                 self.publisher.context.observer.notify(Event::Warning(&warning));

@@ -1,5 +1,6 @@
 //! Pushes that overlap lose no variant and no signature.
 
+use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 
@@ -64,6 +65,28 @@ fn four_pushes_at_once_leave_every_variant() {
         let pull = format!("pull {image} --gpu {target} -o app.sif --json");
         assert_eq!(project.imgbuild(&pull).json()["target"], target);
     }
+}
+
+#[test]
+fn a_manifest_is_sent_again_if_another_push_hides_its_blob_for_a_moment() {
+    let registry = Registry::start();
+    let written = Mutex::new(BTreeSet::new());
+    let proxy = registry.behind(move |request, forward| match written_reference(request) {
+        Some(reference) if written.lock().unwrap().insert(reference.to_owned()) => {
+            refusal(400, "MANIFEST_BLOB_UNKNOWN", "blob unknown to registry", "")
+        }
+        _ => forward(),
+    });
+    let script = format!(
+        "imgbuild make app --format oci; imgbuild push app docker://{}/app",
+        proxy.address()
+    );
+    let outcome = Project::new().spec("").sh(&script).outcome();
+    assert!(
+        outcome.status == 0 && !outcome.stderr.contains("bill of materials"),
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]
