@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Context;
+use super::resolve::provenance;
 use crate::base::byte_range::MAX_READ_SIZE;
 use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
@@ -72,7 +73,9 @@ fn thin_blobs(
     level: Thin,
 ) -> Result<Vec<Blob>> {
     let restricted = RESTRICTED.lines().filter(|line| level != Thin::All && line.starts_with('/'));
-    let restricted: Vec<_> = restricted.map(String::from).collect();
+    let mut restricted: Vec<_> = restricted.map(String::from).collect();
+    // The lock has the hashes of the sources that the image carries.
+    restricted.push(format!("/{}", provenance::FOLDER));
     let mut hashes = Vec::new();
     for blob in &mut blobs {
         let inputs = (target.to_string(), &restricted);
