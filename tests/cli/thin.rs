@@ -148,5 +148,7 @@ fn an_image_that_pull_has_thinned_can_be_verified() {
     project
         .sh("imgbuild pull out/app-sm_80.oci --thin -o thin.sif; imgbuild verify thin.sif")
         .succeeds();
-    assert_eq!(project.check("thin.sif")["gpu_code"]["/opt/code.fatbin"], json!(["sm_80"]));
+    let thinned =
+        unsquashfs(&project.path("thin.sif"), &["-cat"]).arg("opt/code.fatbin").output().unwrap();
+    assert!(thinned.stdout.ends_with(&[0; 9999]));
 }

@@ -43,11 +43,6 @@ impl Image {
         BlobRef::from_content(self.manifest.media_type.clone(), &self.manifest_json)
     }
 
-    /// The compressed size of the blobs.
-    pub fn size(&self) -> u64 {
-        self.manifest.layers.iter().map(|blob| blob.size).sum()
-    }
-
     pub fn target(&self) -> Option<Target> {
         self.config.runtime.labels.get(label::TARGET)?.parse().ok()
     }

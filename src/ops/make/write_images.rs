@@ -13,10 +13,10 @@ use crate::image::job_pins;
 use crate::image::named_spec::listed_targets;
 use crate::image::output_record::{Origin, Record, RecordedFile};
 use crate::image::outputs::Format;
-use crate::ops::Context;
 use crate::ops::build::{Build, StepResults};
 use crate::ops::export::{FileFormat, ensure_replaceable, write_file, write_layout};
 use crate::ops::locked_spec::LockedSpec;
+use crate::ops::{Context, thin};
 use crate::recipe::spec::Site;
 
 pub struct ImageWriter<'a> {
@@ -115,7 +115,7 @@ impl ImageWriter<'_> {
             sif,
             sqsh: sqsh.transpose()?,
             omitted_kernel_bytes: self.build.omitted_kernel_bytes(index, self.step_results),
-            thinned_bytes: whole.size().saturating_sub(image.size()),
+            thinned_bytes: thin::saved_bytes(context.store, whole, image)?,
             check,
             resumed: image.config.runtime.labels.contains_key(label::RESUMED),
         })

@@ -19,6 +19,7 @@ use crate::format::binary;
 use crate::format::blob::{EditedFile, IndexedBlob};
 use crate::format::oci::{Blob, Image, label};
 use crate::recipe::spec::{PathPatterns, Thin};
+use crate::storage::store::Store;
 use checksums::ChangedHash;
 
 /// Raise this whenever the same blob would be thinned to other bytes, as by a new release of zstd.
@@ -64,6 +65,17 @@ pub fn thin_image(
     })?;
     config.rootfs.diff_ids = blobs.iter().map(|blob| blob.diff_id).collect();
     Image::new(config, &blobs)
+}
+
+/// The compressed size that thinning saved. Another tool's blob counts as it is after repacking.
+pub fn saved_bytes(store: &Store, whole: &Image, thinned: &Image) -> Result<u64> {
+    let mut saved = 0;
+    for (before, after) in
+        whole.blobs().iter().zip(thinned.blobs()).filter(|(before, after)| *before != after)
+    {
+        saved += store.open_blob(before)?.index.size.saturating_sub(after.descriptor.size);
+    }
+    Ok(saved)
 }
 
 fn thin_blobs(

@@ -20,7 +20,8 @@ pub fn attach(task: Pid) -> bool {
     let options = libc::PTRACE_O_TRACESECCOMP
         | libc::PTRACE_O_TRACEFORK
         | libc::PTRACE_O_TRACEVFORK
-        | libc::PTRACE_O_TRACECLONE;
+        | libc::PTRACE_O_TRACECLONE
+        | libc::PTRACE_O_EXITKILL;
     ptrace(libc::PTRACE_SEIZE, task, options.into()).is_ok()
 }
 

@@ -72,11 +72,12 @@ fn verify_does_not_reproduce_what_was_made_of_a_damaged_download() {
 #[test]
 fn a_damaged_layer_is_built_or_fetched_again_and_never_sent() {
     let made = Made::new();
-    let registry = Registry::start();
-    let proxy = registry.watched();
     let layer = made.layer();
-    for (number, fault) in FLIPS.into_iter().enumerate() {
-        let address = format!("docker://{}/app-{number}", proxy.address());
+    for fault in FLIPS {
+        // A registry that had the blob would mount it, and nothing would be read.
+        let registry = Registry::start();
+        let proxy = registry.watched();
+        let address = format!("docker://{}/app", proxy.address());
         let push = || made.project.imgbuild(&format!("push app {address}"));
         fault.apply(&layer);
         let before = proxy.requests().len();
@@ -93,7 +94,8 @@ fn a_damaged_layer_is_built_or_fetched_again_and_never_sent() {
         let pull = format!("imgbuild pull {address} -o new.sif; cmp new.sif right.sif; rm new.sif");
         made.project.sh(&pull).succeeds();
         // The layout still links to the damaged file, and the store has a sound one.
-        made.project.imgbuild(&format!("push app {}", registry.docker("again"))).succeeds();
+        let empty = Registry::start();
+        made.project.imgbuild(&format!("push app {}", empty.docker("again"))).succeeds();
         made.assert_makes_the_right_image("");
     }
 }
