@@ -27,7 +27,8 @@ const MAX_AGE: Duration = Duration::from_hours(30 * 24);
 const MIN_REPORTED_BYTES: u64 = 1_000_000_000;
 
 /// Returns the path of the pinned copy, or `None` if this user cannot write beside `image`.
-pub fn pin(image: &Path, identity: Digest, observer: &dyn Observer) -> Result<Option<PathBuf>> {
+/// `content` is the digest of a file, or the identity of a layout.
+pub fn pin(image: &Path, content: Digest, observer: &dyn Observer) -> Result<Option<PathBuf>> {
     // A hard link cannot leave the file system on which the image really is.
     let image = if image.is_symlink() { &fs_err::canonicalize(image)? } else { image };
     let out = parent_folder(image);
@@ -36,17 +37,15 @@ pub fn pin(image: &Path, identity: Digest, observer: &dyn Observer) -> Result<Op
     let nearest = folders.into_iter().find(|folder| folder.is_dir());
     let is_writable = nearest.is_some_and(|folder| access(folder, Access::WRITE_OK).is_ok());
     let Some(name) = image.file_name().filter(|_| is_writable) else { return Ok(None) };
-    // A file's identity covers only its header, which two squashfs files can share.
-    let metadata = fs_err::metadata(image)?;
-    let written = metadata.is_file().then(|| (metadata.mtime(), metadata.mtime_nsec()));
     let user = rustix::process::geteuid().as_raw();
-    let id = Digest::from_value(&(identity, name, written, user)).short();
+    let id = Digest::from_value(&(content, name, user)).short();
     let folder = create_state_folder(out)?.join(PINS).join(id);
     fs_err::create_dir_all(&folder)?;
     AtomicFile::new(&folder, atomic_file::WRITABLE)?.commit(&folder.join(LAST_USED))?;
     let pinned = folder.join(name);
-    link_tree(image, &pinned)
-        .with_context(|| format!("cannot keep `{}` for the job", image.display()))?;
+    let link =
+        if image.is_dir() { link_tree(image, &pinned) } else { relink(image, &pinned, content) };
+    link.with_context(|| format!("cannot keep `{}` for the job", image.display()))?;
     remove_old(out, observer)?;
     Ok(Some(pinned))
 }
@@ -54,6 +53,21 @@ pub fn pin(image: &Path, identity: Digest, observer: &dyn Observer) -> Result<Op
 /// Removes the copy that [`pin`] returned.
 pub fn unpin(pinned: &Path) -> Result<()> {
     Ok(fs_err::remove_dir_all(parent_folder(pinned))?)
+}
+
+/// Makes `to` the file `from` again. An earlier pin may have been written to, or be a second copy by now.
+fn relink(from: &Path, to: &Path, content: Digest) -> Result<()> {
+    let Ok(pinned) = to.metadata() else { return link_tree(from, to) };
+    if pinned.ino() == fs_err::metadata(from)?.ino() {
+        return Ok(());
+    }
+    if let Ok(link) = atomic_file::link_temporary(from, parent_folder(to)) {
+        return Ok(fs_err::rename(&link, to)?);
+    }
+    if Digest::from_reader(fs_err::File::open(to)?)?.0 != content {
+        fs_err::remove_file(to)?;
+    }
+    link_tree(from, to)
 }
 
 /// Links what `to` lacks, or copies it where the file system has no hard links.

@@ -2,10 +2,13 @@
 
 pub mod base_image;
 pub mod choose_variant;
+pub mod file_content;
 pub mod files;
 pub mod job_pins;
+pub mod known_failures;
 mod location;
 mod name;
+mod name_lock;
 pub mod named_spec;
 mod opened;
 pub mod output_record;

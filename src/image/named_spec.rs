@@ -4,9 +4,10 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
 
-use super::output_record::{Origin, Record};
+use super::output_record::{Origin, Record, RecordedFile};
 use super::outputs::{DEFAULT_OUT, Outputs};
 use super::overrides::Overrides;
+use crate::base::event::Observer;
 use crate::base::shell_quoting::join_quoted;
 use crate::base::target::Target;
 use crate::recipe::spec::Location;
@@ -25,6 +26,25 @@ pub struct NamedSpec {
 /// Whether the project or the catalogue has a spec of this name.
 pub fn is_spec_name(text: &str) -> bool {
     !is_path(text) && Project::current().locate(SPECS, text).is_some()
+}
+
+/// What the images of `spec` are called in the folder `out`, if there is no `--name`. Overrides never take
+/// the name of another spec or of another image.
+pub fn default_image_name(
+    spec: &str,
+    overrides: &Overrides,
+    out: &Path,
+    observer: &dyn Observer,
+) -> Result<String> {
+    let name = overrides.image_name(spec);
+    if overrides.is_empty() {
+        return Ok(name);
+    }
+    let record = Outputs { folder: out, name: &name }.record(observer)?;
+    // A bundle's image also has the overrides that the bundle was made with.
+    let is_another = |file: &RecordedFile| !file.overrides().includes(overrides);
+    let is_taken = is_spec_name(&name) || record.files.last().is_some_and(is_another);
+    Ok(if is_taken { overrides.hashed_name(spec) } else { name })
 }
 
 /// The variants of a spec. With no targets, it has one variant for no GPU.

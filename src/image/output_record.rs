@@ -8,6 +8,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use super::file_content::{Stamp, stamp};
 use super::outputs::Format;
 use super::overrides::Overrides;
 use crate::base::digest::Digest;
@@ -30,8 +31,20 @@ pub struct RecordedFile {
     pub digest: Digest,
     pub origin: Origin,
     pub written_at: Timestamp,
+    /// Whether `make --resume` built it.
+    #[serde(default)]
+    pub is_resumed: bool,
     fingerprint: Digest,
-    size: u64,
+    pub(super) size: u64,
+    /// A layout has none, and nor has a file that was there before the record.
+    pub(super) content: Option<Content>,
+}
+
+/// The bytes of a single file, as they were written.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Content {
+    pub digest: Digest,
+    pub stamp: Stamp,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -93,16 +106,20 @@ impl RecordedFile {
         target: Option<Target>,
         format: Format,
         digest: Digest,
+        file_digest: Option<Digest>,
         origin: Origin,
     ) -> Result<Self> {
+        let metadata = fs_err::metadata(path)?;
         Ok(Self {
             target,
             format,
             digest,
             origin,
             written_at: host::now().try_into()?,
+            is_resumed: false,
+            content: file_digest.map(|digest| Content { digest, stamp: stamp(&metadata) }),
             fingerprint: fingerprint(path, format)?,
-            size: if format == Format::Oci { 0 } else { fs_err::metadata(path)?.len() },
+            size: if format == Format::Oci { 0 } else { metadata.len() },
         })
     }
 
@@ -132,7 +149,7 @@ impl RecordedFile {
         listed.contains(&self.target) || self.is_for_unlisted_target()
     }
 
-    /// Whether `path` still holds this image. A SIF does so after it has been signed, too.
+    /// Whether `path` still holds this image and no other. It may have been signed or damaged since.
     pub fn is_at(&self, path: &Path) -> bool {
         fingerprint(path, self.format).is_ok_and(|found| found == self.fingerprint)
     }

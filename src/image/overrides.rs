@@ -26,6 +26,12 @@ impl Overrides {
         self.variables.is_empty() && self.without.is_empty() && self.thin.is_none()
     }
 
+    pub fn includes(&self, other: &Self) -> bool {
+        other.variables.iter().all(|(name, value)| self.variables.get(name) == Some(value))
+            && other.without.is_subset(&self.without)
+            && (other.thin.is_none() || other.thin == self.thin)
+    }
+
     /// The flags, as `make` takes them.
     pub fn arguments(&self) -> Vec<String> {
         let mut arguments = Vec::new();
@@ -74,8 +80,13 @@ impl Overrides {
         if suffix.len() <= MAX_SUFFIX_LENGTH && suffix.split(['-', '_', '.']).all(is_word) {
             format!("{spec}-{suffix}")
         } else {
-            format!("{spec}-{}", Digest::from_value(self).short())
+            self.hashed_name(spec)
         }
+    }
+
+    /// The name to use where the overrides cannot be spelled out.
+    pub fn hashed_name(&self, spec: &str) -> String {
+        format!("{spec}-{}", Digest::from_value(self).short())
     }
 }
 

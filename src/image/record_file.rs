@@ -1,9 +1,8 @@
-//! Reads, writes and locks the record of a name, which is `OUT/.imgbuild/NAME.json`.
+//! Reads and writes the record of a name, which is `OUT/.imgbuild/NAME.json`.
 
-use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::location::read_layout;
 use super::opened::describe_sif;
@@ -27,7 +26,7 @@ pub(super) fn create_state_folder(out: &Path) -> Result<PathBuf> {
 }
 
 impl Outputs<'_> {
-    fn state_file(&self, extension: &str) -> PathBuf {
+    pub(super) fn state_file(&self, extension: &str) -> PathBuf {
         self.folder.join(STATE_FOLDER).join(format!("{}.{extension}", self.name))
     }
 
@@ -74,7 +73,9 @@ impl Outputs<'_> {
         };
         let flags = arguments.get(1..).unwrap_or_default();
         let origin = Origin::Unknown(Overrides::from_arguments(flags));
-        let mut file = RecordedFile::new(path, target, format, image.digest(), origin).ok()?;
+        let mut file =
+            RecordedFile::new(path, target, format, image.digest(), None, origin).ok()?;
+        file.is_resumed = image.config.runtime.labels.contains_key(label::RESUMED);
         file.written_at = last_written.metadata().ok()?.modified().ok()?.try_into().ok()?;
         Some(file)
     }
@@ -82,25 +83,5 @@ impl Outputs<'_> {
     /// The caller holds [`Self::lock`].
     pub fn save_record(&self, record: &Record) -> Result<()> {
         atomic_file::write(&self.state_file("json"), &serde_json::to_vec_pretty(record)?)
-    }
-
-    /// Waits until no other command writes under this name. The lock lasts until the file is dropped.
-    pub fn lock(&self, observer: &dyn Observer) -> Result<std::fs::File> {
-        create_state_folder(self.folder)?;
-        let path = self.state_file("lock");
-        // A colleague's lock file may be read-only, which is enough on a local disk.
-        let file = (fs_err::OpenOptions::new().append(true).create(true).open(&path))
-            .or_else(|error| fs_err::File::open(&path).map_err(|_| error))?
-            .into_file();
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                let note = format!("Waiting for another command that writes `{}`", self.name);
-                observer.notify(Event::Note(&note));
-                file.lock().with_context(|| format!("cannot lock `{}`", path.display()))?;
-            }
-            // Some cluster file systems have no locks.
-            Ok(()) | Err(TryLockError::Error(_)) => {}
-        }
-        Ok(file)
     }
 }

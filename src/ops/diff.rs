@@ -49,8 +49,11 @@ pub fn diff(global: &GlobalContext<'_>, request: &DiffRequest) -> Result<DiffRes
         };
         let from = open(&request.from)?;
         let to = open(&request.to)?;
+        let packages = compare::packages(&from.files, &to.files);
+        from.files.report_unreadable(&request.from, global.observer)?;
+        to.files.report_unreadable(&request.to, global.observer)?;
         Ok(DiffResult {
-            packages: compare::packages(&from.files, &to.files),
+            packages,
             settings: settings(&to).changes_since(&settings(&from)),
             files: compare::files(&from.files, &to.files)?,
             from: Sizes::new(&from),

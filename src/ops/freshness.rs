@@ -21,7 +21,10 @@ use crate::recipe::spec::{File, Location, SourceAddress};
 /// Why a file is not the image that its spec describes.
 pub enum Staleness {
     Missing,
+    Damaged,
     Unrecorded,
+    SpecGone,
+    Resumed,
     Pulled,
     OtherOverrides(Overrides),
     Recipes,
@@ -34,6 +37,9 @@ impl Display for Staleness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Missing => f.write_str("is missing"),
+            Self::Damaged => f.write_str("has changed since it was written"),
+            Self::SpecGone => f.write_str("may be out of date: its spec is gone"),
+            Self::Resumed => f.write_str("comes from `--resume`, and cannot be reproduced"),
             Self::Unrecorded => f.write_str("has no record of what it was made from"),
             Self::Pulled => f.write_str("was pulled, and not made from its spec"),
             Self::OtherOverrides(old) if old.is_empty() => {

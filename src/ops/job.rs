@@ -9,7 +9,9 @@ use super::GlobalContext;
 use super::launch::{self, RunnableImage, WritableEnv, path_as_str};
 use super::run::{Purpose, RunRequest, find_image, open};
 use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
 use crate::base::event::with_activity;
+use crate::image::file_content::ensure_as_recorded;
 use crate::image::job_pins;
 use crate::recipe::spec::{File, Location};
 use crate::system::slurm::Allocation;
@@ -44,12 +46,15 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
     let image =
         find_image(global, &request.run, settings.runtime, device.as_slice(), Purpose::Job)?;
 
+    let content = content_digest(global, &image)?;
+
     let default_name = || image.name().replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
     let tasks_per_node = request.tasks_per_node.map(NonZero::get).or(site.gpus_per_node);
     // The script names imgbuild by its path, since a job may have another `PATH`.
     let program = path_as_str(&std::env::current_exe()?, &[])?.into();
     let mut job = launch::BatchJob {
         image: &image,
+        content,
         is_pinned: false,
         request: &settings,
         allocation: &request.allocation,
@@ -64,15 +69,29 @@ pub fn job(global: &GlobalContext<'_>, request: &JobRequest) -> Result<JobResult
     if !settings.skips_check {
         with_activity(global.observer, "check", || job.check())?;
     }
-    let pinned = pin(global, &image)?;
+    let pinned = pin(global, &image, content)?;
     job.is_pinned = pinned.is_some();
     job.image = pinned.as_ref().unwrap_or(&image);
     Ok(JobResult { script: job.script()? })
 }
 
+/// The digest of a file, which must be what was written to it, or the identity of a layout.
+fn content_digest(global: &GlobalContext<'_>, image: &RunnableImage) -> Result<Digest> {
+    if image.path.is_dir() {
+        return Ok(image.identity);
+    }
+    let (digest, _) = Digest::from_reader(fs_err::File::open(&image.path)?)?;
+    ensure_as_recorded(&image.path, digest, global.observer)?;
+    Ok(digest)
+}
+
 /// The copy of `image` that a later `make` leaves alone, if one can be made.
-fn pin(global: &GlobalContext<'_>, image: &RunnableImage) -> Result<Option<RunnableImage>> {
-    let Some(path) = job_pins::pin(&image.path, image.identity, global.observer)? else {
+fn pin(
+    global: &GlobalContext<'_>,
+    image: &RunnableImage,
+    content: Digest,
+) -> Result<Option<RunnableImage>> {
+    let Some(path) = job_pins::pin(&image.path, content, global.observer)? else {
         return Ok(None);
     };
     let pinned = open(global, &path)?;

@@ -11,7 +11,7 @@ use super::request::{BuildRequest, DEFAULT_OUT, file_name};
 use super::resolve::{LockPolicy, Resolved, resolve};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::shell_quoting;
-use crate::image::named_spec::is_spec_name;
+use crate::image::named_spec::{default_image_name, is_spec_name};
 use crate::recipe::spec::Selection;
 use crate::storage::scratch::WorkFolder;
 use crate::system::project::FoundSpec;
@@ -50,7 +50,10 @@ impl<'a> LockedSpec<'a> {
             let name = found.spec.name.clone();
             (found, name, None)
         };
-        let name = request.name.clone().unwrap_or_else(|| overrides.image_name(&default_name));
+        let name = match &request.name {
+            Some(name) => name.clone(),
+            None => default_image_name(&default_name, &overrides, &request.out, context.observer)?,
+        };
         let name = file_name(&name).map_err(Diagnostic::bad_input)?;
         let history_name = request.name.clone().unwrap_or(default_name);
 

@@ -180,6 +180,7 @@ pub(super) fn pull_to(
             target.clone(),
             form.into(),
             manifest,
+            Some(digest),
             Origin::Pulled,
         )?);
         outputs.save_record(&record)?;

@@ -1,4 +1,4 @@
-//! Reads that go on without a file that cannot be read. Each such file is kept, for `check` to report.
+//! Reads that go on without a file that cannot be read. Each such file is kept, to be reported.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,8 @@ use bstr::BString;
 
 use super::Files;
 use crate::base::byte_range::ByteRange;
+use crate::base::event::{Event, Observer};
+use crate::format::blob::Damaged;
 
 /// No more than this is read of a package list or a script.
 const MAX_TEXT_SIZE: u64 = 64 << 20;
@@ -32,5 +34,19 @@ impl Files {
     /// Returns the paths that could not be read since the last call, each with the reason.
     pub fn take_unreadable(&self) -> BTreeMap<BString, Error> {
         self.unreadable.take()
+    }
+
+    /// Warns of each file that a command has had to do without. `image` is how the user named the image.
+    pub fn report_unreadable(&self, image: &str, observer: &dyn Observer) -> Result<()> {
+        for (path, error) in self.take_unreadable() {
+            // That is a fault of the store, and not of the image.
+            if error.is::<Damaged>() {
+                return Err(error);
+            }
+            let warning =
+                format!("`/{path}` in `{image}` cannot be read, and is ignored: {error:#}");
+            observer.notify(Event::Warning(&warning));
+        }
+        Ok(())
     }
 }

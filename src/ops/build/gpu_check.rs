@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::{Build, pip_check};
 use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
+use crate::base::parallel::lock;
 use crate::format::oci::Image;
 use crate::image::outputs::file_stem;
 use crate::ops::check::{self, Destination, Finding, Level, Report, Verdict};
@@ -29,6 +30,7 @@ impl Build<'_> {
         let report =
             check::compiled_for(self.context.store, &output.blobs, &step.name, target, waivers)?;
         ensure_passed(&report, &format!("`{}` made code that does not serve {target}", step.name))
+            .inspect_err(|_| _ = lock(&self.rejected_steps).insert(id))
     }
 
     fn check_requirements(&self, index: usize, image: &Image, name: &str) -> Result<()> {
@@ -93,6 +95,13 @@ impl Build<'_> {
         ensure_passed(&report, &format!("`{name}` would not run after thinning"))?;
         Ok(report)
     }
+}
+
+/// Whether a check has found a fault in the image, as opposed to being unable to run.
+pub fn is_failed_check(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<Diagnostic>()
+        .is_some_and(|error| error.hints.iter().any(|hint| hint == WAIVER_HINT))
 }
 
 fn ensure_passed(report: &Report, problem: &str) -> Result<()> {

@@ -29,9 +29,13 @@ mod step_inputs;
 mod step_results;
 mod unpack_sources;
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use anyhow::Result;
 
 pub use explain::Explanation;
+pub use gpu_check::is_failed_check;
 pub use package_metadata::read_package_metadata;
 pub use rerun_and_compare::clean_tmpfs_scratch;
 pub use sandbox_task::{run_task, try_sandbox};
@@ -39,11 +43,13 @@ pub use shared_cache::CacheAddress;
 pub use slurm::Cluster;
 pub use step_results::StepResults;
 
+use crate::base::parallel::lock;
+use crate::image::known_failures::Gate;
 use crate::ops::Context;
 use crate::ops::resolve::LockedVariant;
 use crate::ops::thin;
 use crate::packages::pypi::uv;
-use crate::recipe::plan::{BaseInputs, Plan, Step, ToolPins, VariantInputs};
+use crate::recipe::plan::{Action, BaseInputs, Plan, Step, StepId, ToolPins, VariantInputs};
 use crate::recipe::spec::Thin;
 use shared_cache::SharedCache;
 
@@ -82,6 +88,8 @@ pub struct Build<'a> {
     options: Options,
     naming: Naming,
     pub plan: Plan,
+    /// The tests that have failed, and the scripts whose GPU code has failed its check.
+    rejected_steps: Mutex<BTreeSet<StepId>>,
 }
 
 impl<'a> Build<'a> {
@@ -113,9 +121,29 @@ impl<'a> Build<'a> {
             thin::target_for(options.thin.unwrap_or(variant.thin), variant.target.as_ref())?;
         }
         let caches = caches.into_iter().map(|address| SharedCache::new(context, address)).collect();
-        let build = Self { context, variants, caches, options, naming, plan };
+        let build = Self {
+            context,
+            variants,
+            caches,
+            options,
+            naming,
+            plan,
+            rejected_steps: Mutex::default(),
+        };
         build.check_planned_layer_counts()?;
         Ok(build)
+    }
+
+    /// The variants, by position, that a step has shown to fail a test or the check.
+    pub fn failed_gates(&self) -> Vec<(usize, Gate)> {
+        let mut failed = Vec::new();
+        for &id in lock(&self.rejected_steps).iter() {
+            let step = &self.plan.steps[id];
+            let gate =
+                if matches!(step.action, Action::Test { .. }) { Gate::Test } else { Gate::Check };
+            failed.extend(step.variants.keys().map(|&index| (index, gate)));
+        }
+        failed
     }
 
     /// The first variant that uses `step`. Any of them has all that the step needs.

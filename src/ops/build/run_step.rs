@@ -14,7 +14,7 @@ use super::sandbox_task::{Job, Task};
 use super::{Build, StepResults, script_warnings};
 use crate::base::digest::Digest;
 use crate::base::event::Event;
-use crate::base::parallel::{join, try_for_each_index};
+use crate::base::parallel::{join, lock, try_for_each_index};
 use crate::recipe::plan::{Action, CacheKey, Step, StepId};
 use crate::storage::sandbox::Sandbox;
 use crate::storage::scratch::remove_tree;
@@ -88,6 +88,9 @@ impl Build<'_> {
             }
             if is_unpacking {
                 bail!(source_failure(&label, status, &log.tail()));
+            }
+            if is_test {
+                lock(&self.rejected_steps).insert(id);
             }
             work.move_to(&failed_path)?;
             bail!(self.script_failure(id, status, &log.tail(), &log_path))

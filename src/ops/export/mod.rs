@@ -8,4 +8,4 @@ mod single_file;
 
 pub use oci_layout::write_layout;
 pub use replaceable::ensure_replaceable;
-pub use single_file::{FileFormat, write_file, written_digest};
+pub use single_file::{FileFormat, ensure_as_written, write_file};

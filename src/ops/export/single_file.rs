@@ -4,13 +4,15 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::hashing_writer::write_hashed;
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::format::oci::Image;
 use crate::format::sif;
+use crate::image::file_content::{damage, has_additions};
 use crate::image::outputs::Format;
 use crate::ops::Context;
 use crate::storage::store::Store;
@@ -51,8 +53,19 @@ pub fn write_file(
     approve: impl FnOnce() -> Result<()>,
 ) -> Result<Digest> {
     let store = context.store;
-    if let Some(digest) = written_digest(store, image, format, path)? {
-        return Ok(digest);
+    let key = note_key(format, path)?;
+    if let Some(noted) = store.note::<Written>(&key)
+        && let Ok(now) = Written::new(image, path, noted.digest)
+        && (now.image, now.size) == (noted.image, noted.size)
+    {
+        if now == noted {
+            return Ok(noted.digest);
+        }
+        // A job's hard link changes the ctime too. A new file would double the space that the job holds.
+        if store.hash_file(path).is_ok_and(|(found, _)| found == noted.digest) {
+            store.set_note(&key, &now)?;
+            return Ok(noted.digest);
+        }
     }
     let digest = with_activity(context.observer, &format!("write {}", path.display()), || {
         let (file, digest) = convert(store, image, format, path)
@@ -61,30 +74,48 @@ pub fn write_file(
         file.commit(path)?;
         Ok(digest)
     })?;
-    store.set_note(&note_key(format, path)?, &(fingerprint(image, path), digest))?;
+    store.set_note(&key, &Written::new(image, path, digest)?)?;
     Ok(digest)
 }
 
-/// The digest that the file at `path` had when `image` was written to it, if nothing has written to it since.
-pub fn written_digest(
-    store: &Store,
-    image: &Image,
-    format: FileFormat,
-    path: &Path,
-) -> Result<Option<Digest>> {
-    let note = store.note::<(Digest, Digest)>(&note_key(format, path)?);
-    Ok(note.filter(|(noted, _)| Some(*noted) == fingerprint(image, path)).map(|(_, digest)| digest))
+/// Fails if `image` was written to this very SIF, and with another digest than `found`.
+pub fn ensure_as_written(store: &Store, image: &Image, path: &Path, found: Digest) -> Result<()> {
+    let Some(noted) = store.note::<Written>(&note_key(FileFormat::Sif, path)?) else {
+        return Ok(());
+    };
+    let now = Written::new(image, path, found)?;
+    let differs = (now.image, now.inode) == (noted.image, noted.inode) && found != noted.digest;
+    ensure!(!differs || has_additions(path, noted.size), damage(path));
+    Ok(())
 }
 
 fn note_key(format: FileFormat, path: &Path) -> Result<(&'static str, OsString)> {
     Ok((format.extension(), std::path::absolute(path)?.into()))
 }
 
-/// Any write to the file, even one that restores its time, changes its ctime.
-fn fingerprint(image: &Image, path: &Path) -> Option<Digest> {
-    let metadata = path.metadata().ok()?;
-    let state = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-    Some(Digest::from_value(&(image.digest(), env!("CARGO_PKG_VERSION"), state)))
+/// The store's note of a file that was written.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Written {
+    /// The image, and the version of imgbuild that converted it.
+    image: Digest,
+    digest: Digest,
+    inode: u64,
+    size: u64,
+    /// Any write to the file changes this, even one that restores its mtime.
+    ctime: (i64, i64),
+}
+
+impl Written {
+    fn new(image: &Image, path: &Path, digest: Digest) -> Result<Self> {
+        let file = fs_err::metadata(path)?;
+        Ok(Self {
+            image: Digest::from_value(&(image.digest(), env!("CARGO_PKG_VERSION"))),
+            digest,
+            inode: file.ino(),
+            size: file.len(),
+            ctime: (file.ctime(), file.ctime_nsec()),
+        })
+    }
 }
 
 /// Writes `image` to a temporary file beside `path`.

@@ -1,5 +1,6 @@
 //! `make`: builds a spec's images, tests and checks them, and writes their files.
 
+mod record_failures;
 mod write_images;
 
 use std::collections::BTreeSet;
@@ -21,6 +22,7 @@ use crate::recipe::plan::StepId;
 use crate::recipe::spec::Site;
 use crate::system::project::Project;
 use crate::system::slurm::Allocation;
+use record_failures::FailureRecorder;
 use write_images::{ImageWriter, ensure_nothing_is_lost};
 
 pub struct MakeRequest {
@@ -100,9 +102,17 @@ pub(super) fn build_and_write(
     ensure_nothing_is_lost(spec, &spec.outputs().record(context.observer)?, &request.formats)?;
     let ran_in_jobs =
         if request.on_slurm { run_on_slurm(request, spec, &build)? } else { BTreeSet::new() };
-    let step_results = build.run_needed_steps()?;
+    let failures = FailureRecorder { request, spec, build: &build, observer: context.observer };
+    let step_results = build.run_needed_steps().inspect_err(|_| failures.failed_steps())?;
 
-    let writer = ImageWriter { context, request, spec, build: &build, step_results: &step_results };
+    let writer = ImageWriter {
+        context,
+        request,
+        spec,
+        build: &build,
+        step_results: &step_results,
+        failures,
+    };
     let images = writer.write_all(site);
     // The finished steps go to the shared cache even if an image has failed its check.
     let published = build.publish(&step_results);
@@ -120,7 +130,10 @@ pub(super) fn build_and_write(
 /// What one job of `make --slurm` does: it runs the steps that `part` names, and writes no image.
 pub fn make_part(global: &GlobalContext<'_>, request: &MakeRequest, part: &str) -> Result<()> {
     global.with_store(request.build.limits, |context| {
-        LockedSpec::open(context, &request.build)?.plan(request.options)?.run_slurm_job(part)
+        let spec = &LockedSpec::open(context, &request.build)?;
+        let build = &spec.plan(request.options)?;
+        let failures = FailureRecorder { request, spec, build, observer: context.observer };
+        build.run_slurm_job(part).inspect_err(|_| failures.failed_steps())
     })
 }
 

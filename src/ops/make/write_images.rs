@@ -5,15 +5,17 @@ use std::sync::mpsc;
 
 use anyhow::Result;
 
+use super::record_failures::FailureRecorder;
 use super::{ImageFile, MadeImage, MakeRequest};
 use crate::base::parallel::join;
 use crate::base::target::Target;
 use crate::format::oci::{Image, label};
 use crate::image::job_pins;
+use crate::image::known_failures::Gate;
 use crate::image::named_spec::listed_targets;
 use crate::image::output_record::{Origin, Record, RecordedFile};
 use crate::image::outputs::Format;
-use crate::ops::build::{Build, StepResults};
+use crate::ops::build::{Build, StepResults, is_failed_check};
 use crate::ops::export::{FileFormat, ensure_replaceable, write_file, write_layout};
 use crate::ops::locked_spec::LockedSpec;
 use crate::ops::{Context, thin};
@@ -25,6 +27,7 @@ pub struct ImageWriter<'a> {
     pub spec: &'a LockedSpec<'a>,
     pub build: &'a Build<'a>,
     pub step_results: &'a StepResults,
+    pub failures: FailureRecorder<'a>,
 }
 
 impl ImageWriter<'_> {
@@ -39,20 +42,30 @@ impl ImageWriter<'_> {
         record.files.retain(|file| file.belongs_to(&listed));
         let mut images = Vec::new();
         for index in 0..self.spec.resolved.variants.len() {
-            let image = self.write(index, site, &record)?;
+            let image = self.write(index, site, &record).inspect_err(|error| {
+                // An image that does not suit another site than its own is none the worse for that.
+                if site.is_none() && is_failed_check(error) {
+                    self.failures.failed(index, Gate::Check);
+                }
+            })?;
             let recipe = self.spec.recipe(&self.build.plan, index)?;
             for &format in &self.request.formats {
                 let path = outputs.path(image.target.as_ref(), format);
                 let origin = Origin::Made(recipe.clone());
-                record.add(RecordedFile::new(
-                    &path,
-                    image.target.clone(),
-                    format,
-                    image.digest,
-                    origin,
-                )?);
+                let content = match format {
+                    Format::Oci => None,
+                    Format::Sif => image.sif.as_ref(),
+                    Format::Sqsh => image.sqsh.as_ref(),
+                };
+                let content = content.map(|file| file.digest);
+                let target = image.target.clone();
+                let mut file =
+                    RecordedFile::new(&path, target, format, image.digest, content, origin)?;
+                file.is_resumed = image.resumed;
+                record.add(file);
             }
             outputs.save_record(&record)?;
+            self.failures.written(index)?;
             images.push(image);
         }
         job_pins::remove_old(outputs.folder, observer)?;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use crate::base::diagnostic::Diagnostic;
+use crate::base::event::Event;
 use crate::base::target::Target;
 use crate::image::Location;
 use crate::image::named_spec::{NamedSpec, listed_targets};
@@ -46,25 +47,39 @@ impl FreshImages {
                 (Some(named), _) => compare(context, named, file)
                     .with_context(|| format!("cannot compare `{shown}` with its spec"))?,
                 (None, Origin::Unknown(_)) => Some(Staleness::Unrecorded),
+                (None, Origin::Made(recipe)) if recipe.spec.is_some() => Some(Staleness::SpecGone),
                 (None, _) => None,
             };
-            if let Some(staleness) = staleness {
-                // Making one variant of a whole spec would only lead to the next refusal.
-                let remedy = named.as_ref().map_or("make it again".into(), |named| {
-                    format!("run `{}` first", named.make_command(target.filter(|_| !is_whole_spec)))
-                });
+            // Making one variant of a whole spec would only lead to the next refusal.
+            let make =
+                named.as_ref().map(|named| named.make_command(target.filter(|_| !is_whole_spec)));
+            let as_it_is = format!("to push that very image, name `{shown}` instead");
+            if let Some(staleness) = staleness.or(file.is_resumed.then_some(Staleness::Resumed)) {
+                let remedy =
+                    make.map_or("make it again".into(), |make| format!("run `{make}` first"));
                 bail!(
                     Diagnostic::bad_input(format!("`{shown}` {staleness}"))
                         .hint(remedy)
-                        .hint(format!("to push that very image, name `{shown}` instead"))
+                        .hint(as_it_is)
                 );
+            }
+            for (gate, failure) in outputs.failures_of(file)? {
+                let problem = outputs.describe_failure(file, gate);
+                let make = make.as_deref().unwrap_or("imgbuild make");
+                ensure!(
+                    failure.is_accepted,
+                    Diagnostic::bad_input(problem)
+                        .hint(format!(
+                            "`{make}` shows why, and `--no-{}` accepts the failure",
+                            gate.name()
+                        ))
+                        .hint(as_it_is)
+                );
+                context.observer.notify(Event::Warning(&problem));
             }
             images.push((path, file.clone()));
         }
         outputs.warn_of_overrides(&record, context.observer);
-        if named.is_none() {
-            outputs.warn_of_missing_spec(&record, context.observer);
-        }
         Ok(Self(images))
     }
 

@@ -2,19 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::base::diagnostic::Diagnostic;
 use crate::base::event::Event;
 use crate::base::target::Target;
 use crate::format::oci::{
     BlobRef, EMPTY_JSON, History, Image, MediaType, label, manifest, media_type, to_json,
 };
 use crate::format::sbom;
+use crate::image::file_content::ensure_as_recorded;
 use crate::image::{Source, describe_sif};
 use crate::net::registry::Upload;
 use crate::ops::Context;
-use crate::ops::export::{FileFormat, written_digest};
+use crate::ops::export::ensure_as_written;
 use crate::recipe::plan;
 
 pub struct PushItem {
@@ -49,13 +49,9 @@ impl PushItem {
     pub fn from_sif(context: &Context<'_>, path: &Path) -> Result<Self> {
         let description = describe_sif(path)?;
         let (digest, size) = context.store.hash_file(path)?;
+        ensure_as_recorded(path, digest, context.observer)?;
         if let Some(image) = &description.image {
-            let written = written_digest(context.store, image, FileFormat::Sif, path)?;
-            ensure!(
-                written.is_none_or(|written| written == digest),
-                Diagnostic::failure(format!("`{}` is damaged", path.display()))
-                    .hint("delete it, and make or pull it again")
-            );
+            ensure_as_written(context.store, image, path, digest)?;
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let sif = BlobRef::new(media_type::SIF, digest, size);

@@ -39,7 +39,12 @@ pub fn run(global: &GlobalContext<'_>, request: &RunRequest) -> Result<Invocatio
     launch::ensure_can_start(settings.runtime)?;
     let gpus = Gpus::detect(&settings);
     let image = find_image(global, request, settings.runtime, &gpus.kinds, Purpose::Run)?;
-    launch::prepare(&image, &settings, &gpus, global.observer)
+    let invocation = launch::prepare(&image, &settings, &gpus, global.observer);
+    // A file that could not be read may be the cause of an error, too.
+    if launch::is_first_rank() {
+        image.files.report_unreadable(&request.image, global.observer)?;
+    }
+    invocation
 }
 
 impl RunRequest {

@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 
 use super::RunRequest;
 use crate::base::diagnostic::{Diagnostic, quoted_list};
 use crate::base::event::{Event, Observer};
 use crate::base::target::Target;
 use crate::image::choose_variant::choose_to_run;
+use crate::image::file_content::damage;
 use crate::image::named_spec::{NamedSpec, listed_targets};
-use crate::image::output_record::{Origin, Record};
+use crate::image::output_record::{Origin, Record, RecordedFile};
 use crate::image::outputs::{Format, Outputs};
 use crate::ops::freshness::Staleness;
 use crate::ops::locked_spec::LockedSpec;
@@ -50,10 +51,17 @@ impl NamedImage<'_> {
             observer.notify(Event::Warning(&warning));
             return Ok(path);
         }
-        if record.latest(target).is_some_and(|latest| latest.digest != file.digest) {
-            let warning = format!("`{shown}` is older than the image's other formats");
+        ensure!(!outputs.is_damaged(file)?, damage(&path));
+        if let Some(latest) = record.latest(target).filter(|latest| latest.digest != file.digest) {
+            let warning = format!(
+                "`{shown}` is not the latest build: that was written only as `{}`, which this runtime \
+                 cannot start; `make --format {}` brings this file up to date",
+                outputs.path(target, latest.format).display(),
+                format.extension()
+            );
             observer.notify(Event::Warning(&warning));
         }
+        self.warn_of_flaws(file, observer)?;
         let verb = match file.origin {
             Origin::Made(_) => "made",
             Origin::Pulled => "pulled",
@@ -63,6 +71,22 @@ impl NamedImage<'_> {
         observer.notify(Event::Note(&format!("Using {shown}, {verb} on {time}")));
         outputs.warn_of_overrides(record, observer);
         Ok(path)
+    }
+
+    /// Says what is known against an image that is used as it is.
+    fn warn_of_flaws(&self, file: &RecordedFile, observer: &dyn Observer) -> Result<()> {
+        if file.is_resumed {
+            let path = self.outputs.path(file.target.as_ref(), file.format);
+            observer.notify(Event::Warning(&format!(
+                "`{}` {}",
+                path.display(),
+                Staleness::Resumed
+            )));
+        }
+        for (gate, _) in self.outputs.failures_of(file)? {
+            observer.notify(Event::Warning(&self.outputs.describe_failure(file, gate)));
+        }
+        Ok(())
     }
 
     /// Makes the variant that is to run, if it is missing or stale.
@@ -79,7 +103,9 @@ impl NamedImage<'_> {
         let path = outputs.path(target.as_ref(), self.format);
         let request = BuildRequest::for_variant(&named, target.as_ref());
         global
-            .with_store(request.limits, |context| self.update(context, request.clone(), run))
+            .with_store(request.limits, |context| {
+                self.update(context, &named, request.clone(), run)
+            })
             .map_err(|mut error| {
                 if let Some(diagnostic) = error.downcast_mut::<Diagnostic>()
                     && path.exists()
@@ -93,19 +119,34 @@ impl NamedImage<'_> {
         Ok(path)
     }
 
-    fn update(&self, context: &Context<'_>, build: BuildRequest, run: &RunRequest) -> Result<()> {
+    fn update(
+        &self,
+        context: &Context<'_>,
+        named: &NamedSpec,
+        build: BuildRequest,
+        run: &RunRequest,
+    ) -> Result<()> {
         let options = build::Options { skips_check: run.skips_check, ..build::Options::default() };
         let spec = LockedSpec::open(context, &build)?;
         let plan = spec.plan(options)?.plan;
         let target = build.targets.first();
         let path = self.outputs.path(target, self.format);
         let shown = path.display();
-        let staleness = match self.record.file(target, self.format) {
-            Some(file) if file.is_at(&path) => spec.staleness(&plan, file)?,
-            _ if path.exists() => Some(Staleness::Unrecorded),
-            _ => Some(Staleness::Missing),
+        let file = self.record.file(target, self.format).filter(|file| file.is_at(&path));
+        let staleness = match file {
+            Some(file) => match spec.staleness(&plan, file)? {
+                // `--dev` can put up with older sources, but not with damage.
+                None | Some(Staleness::Sources(_)) if self.outputs.is_damaged(file)? => {
+                    Some(Staleness::Damaged)
+                }
+                staleness => staleness,
+            },
+            None if path.exists() => Some(Staleness::Unrecorded),
+            None => Some(Staleness::Missing),
         };
-        let Some(staleness) = staleness else { return Ok(()) };
+        let use_as_it_is =
+            || file.map_or(Ok(()), |file| self.warn_of_flaws(file, context.observer));
+        let Some(staleness) = staleness else { return use_as_it_is() };
         // `--dev` is there to try an edit of its checkout with no build.
         let checkouts: Vec<_> =
             run.checkouts.iter().flat_map(|checkout| spec.sources_at(&checkout.root)).collect();
@@ -115,7 +156,19 @@ impl NamedImage<'_> {
             let note =
                 format!("Using {shown} as it is, since only the checkout of `--dev` changed");
             context.observer.notify(Event::Note(&note));
-            return Ok(());
+            return use_as_it_is();
+        }
+        // A build without `--resume` would compile from the start, and empty the folders to resume in.
+        if self.record.latest(target).is_some_and(|latest| latest.is_resumed) {
+            let option = if self.format == Format::Sqsh { " --format sqsh" } else { "" };
+            let make = format!("{}{option}", named.make_command(target));
+            bail!(
+                Diagnostic::bad_input(format!(
+                    "`{shown}` {staleness}, and the last build was resumed"
+                ))
+                .hint(format!("to go on from what was compiled, run `{make} --resume`"))
+                .hint(format!("for a clean build, run `{make}`"))
+            );
         }
         context.observer.notify(Event::Note(&format!("Making {shown}, which {staleness}")));
         // The variant's other files must not stay behind with an older image.

@@ -2,6 +2,8 @@
 
 mod batch_jobs;
 mod by_name;
+mod changed_files;
+mod flawed_images;
 mod odd_input;
 mod overwriting;
 mod unrecorded;

@@ -18,6 +18,8 @@ fn the_script_for_each_site_matches_its_snapshot_and_passes_shellcheck() {
         let pin = &script.split_once("/jobs/").unwrap().1[..12];
         let shown = script
             .replace(pin, "PIN")
+            .replace(&project.digest_of("out/app.sif"), "SUM")
+            .replace(&project.digest_of("out/app.sqsh"), "SUM")
             .replace(env!("CARGO_BIN_EXE_imgbuild"), "/bin/imgbuild")
             .replace(project.root.to_str().unwrap(), "/project")
             .replace(id[7..].trim(), "ID")

@@ -74,6 +74,7 @@ fi"#
             )?;
         } else if *runtime != Runtime::Podman {
             let extension = Format::for_runtime(*runtime).extension();
+            let sum = self.content.hex();
             writeln!(
                 script,
                 r#"
@@ -82,8 +83,12 @@ original={path}
 image="$disk/imgbuild-{job}.{extension}"
 trap 'on_each_node rm -rf "$image" "$caches" || true' EXIT
 {copy}
-sum=$(sha256sum < "$original")
-on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "${{sum%% *}}" "$image""#
+sum={sum}
+if ! on_each_node sh -c 'echo "$1  $2" | sha256sum --check --quiet' - "$sum" "$image"; then
+    echo "$sum  $original" | sha256sum --check --status ||
+        echo "$original is no longer the image that this script was written for; run imgbuild job again" >&2
+    exit 1
+fi"#
             )?;
         }
         Ok(())

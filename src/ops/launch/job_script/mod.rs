@@ -13,12 +13,15 @@ use anyhow::{Result, bail};
 
 use super::{LINE_CONTINUATION, LaunchRequest, RunnableImage};
 use crate::base::diagnostic::Diagnostic;
+use crate::base::digest::Digest;
 use crate::base::shell_quoting::{join_quoted, quote_if_needed};
 use crate::recipe::spec::{Runtime, Scheduler, Text};
 use crate::system::slurm::Allocation;
 
 pub struct BatchJob<'a> {
     pub image: &'a RunnableImage,
+    /// The digest of the image's file, which each node's copy must have.
+    pub content: Digest,
     /// Whether the image is a copy that is kept for this job, and that no command replaces.
     pub is_pinned: bool,
     pub request: &'a LaunchRequest,
