@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::opened::describe_sif;
-use super::output_record::RecordedFile;
+use super::output_record::{Origin, RecordedFile};
 use super::outputs::Outputs;
 use super::record_file::STATE_FOLDER;
 use crate::base::diagnostic::Diagnostic;
@@ -29,7 +29,7 @@ impl Outputs<'_> {
         let Some(content) = file.content else { return Ok(false) };
         let path = self.path(file.target.as_ref(), file.format);
         let now = stamp(&fs_err::metadata(&path)?);
-        if now == content.stamp || has_additions(&path, file.size) {
+        if now == content.stamp || file.has_user_data(&path) {
             return Ok(false);
         }
         let mut note = self.folder.join(STATE_FOLDER).join(path.file_name().unwrap_or_default());
@@ -61,20 +61,27 @@ pub fn ensure_as_recorded(path: &Path, found: Digest, observer: &dyn Observer) -
             let differs = outputs.path(file.target.as_ref(), file.format).ends_with(file_name)
                 && file.is_at(path)
                 && file.content.is_some_and(|content| content.digest != found);
-            ensure!(!differs || has_additions(path, file.size), damage(path));
+            ensure!(!differs || file.has_user_data(path), damage(path));
         }
     }
     Ok(())
 }
 
-/// Whether `path` is a SIF with a signature, an overlay or other data, which make it the user's own.
+/// Whether `path` is a SIF that a signature, an overlay or other data has made the user's own.
 pub fn has_additions(path: &Path, written_size: u64) -> bool {
-    let (Ok(description), Ok(file)) = (describe_sif(path), path.metadata()) else { return false };
-    // A pulled SIF can come with an overlay, which changes in place.
-    file.len() > written_size
-        || description
-            .squashfs
-            .is_none_or(|(offset, size)| offset.saturating_add(size) < file.len())
+    path.metadata().is_ok_and(|file| file.len() > written_size) && describe_sif(path).is_ok()
+}
+
+impl RecordedFile {
+    fn has_user_data(&self, path: &Path) -> bool {
+        // A pulled SIF can come with an overlay, which changes in place.
+        let came_with_overlay = || {
+            describe_sif(path).is_ok_and(|sif| {
+                sif.squashfs.is_none_or(|(offset, size)| offset.saturating_add(size) < self.size)
+            })
+        };
+        has_additions(path, self.size) || self.origin == Origin::Pulled && came_with_overlay()
+    }
 }
 
 pub fn damage(path: &Path) -> Diagnostic {

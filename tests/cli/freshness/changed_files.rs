@@ -16,6 +16,8 @@ fn a_damaged_sif_is_made_again_or_refused() {
     for (damage, command) in [
         (FLIP, "run app --dry-run"),
         (FLIP, "job app --site ours"),
+        // This wipes the table of the SIF's objects.
+        ("dd if=/dev/zero of=out/app.sif bs=4096 seek=1 count=2 conv=notrunc", "run app --dry-run"),
         ("truncate -s 40000 out/app.sif", "run app --dry-run"),
     ] {
         project.sh(damage).succeeds();
