@@ -1,9 +1,17 @@
 //! Recognizes passwords and tokens in text, so that they can be refused or masked.
 
+mod assignments;
+#[cfg(test)]
+mod tests;
+mod values;
+
 use std::ops::Range;
 use std::sync::Mutex;
 
+pub use assignments::{are_assigned_in, are_in_command, are_in_settings};
+
 use super::parallel::lock;
+use values::{is_placeholder, looks_random};
 
 /// How the tokens of well-known services start, and how many characters follow at least.
 const TOKEN_PREFIXES: [(&str, usize); 14] = [
@@ -22,25 +30,7 @@ const TOKEN_PREFIXES: [(&str, usize); 14] = [
     ("sk-", 40),
     ("xoxb-", 30),
 ];
-/// The endings of a name that stands for a credential, without case and separators.
-const SECRET_NAMES: [&str; 11] = [
-    "accesskey",
-    "apikey",
-    "credential",
-    "credentials",
-    "passphrase",
-    "passwd",
-    "password",
-    "privatekey",
-    "secret",
-    "secretkey",
-    "token",
-];
-/// These endings have other uses too, so they count only with a value that looks random.
-const AMBIGUOUS_NAMES: [&str; 4] = ["auth", "key", "pass", "pat"];
-/// These endings stand for a credential only in the query of an address.
-const SECRET_PARAMETERS: [&str; 4] = ["auth", "jwt", "sig", "signature"];
-const SWITCHES: [&str; 9] = ["0", "1", "false", "no", "none", "off", "on", "true", "yes"];
+const PRIVATE_KEY_MARK: &str = "PRIVATE KEY-----";
 
 /// A shorter value would be found in ordinary words.
 const MIN_MASKED_LENGTH: usize = 6;
@@ -50,7 +40,15 @@ static KNOWN_SECRETS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 /// Whether `text` has an address with a credential, a private key, or the token of a well-known
 /// service.
 pub fn are_in(text: &str) -> bool {
-    !found_in(text).is_empty() || text.contains("PRIVATE KEY-----")
+    !found_in(text).is_empty() || private_key_start(text).is_some()
+}
+
+/// Returns the offset of a private key's heading. A heading with no key after it does not count.
+pub fn private_key_start(text: &str) -> Option<usize> {
+    text.match_indices(PRIVATE_KEY_MARK).map(|(at, _)| at).find(|at| {
+        let mut lines = text[at + PRIVATE_KEY_MARK.len()..].lines().take(5);
+        lines.any(|line| line.split(|c| !values::is_base64(c)).any(values::is_base64_key))
+    })
 }
 
 /// Like [`are_in`], for the address of a package repository. Some services put a token into its path.
@@ -61,8 +59,7 @@ pub fn are_in_repository(address: &str) -> bool {
 
 /// Whether a variable or a label holds a credential, by its name or by its value.
 pub fn are_in_variable(name: &str, value: &str) -> bool {
-    // A path says where a secret is, and a tokenizer's special tokens are in brackets.
-    names_secret(name, value) && !value.starts_with(['/', '.', '~', '[']) || are_in(value)
+    values::is_secret(name, value) || are_in(value) || are_in_command(value)
 }
 
 /// Makes [`masked`] hide `secret` from now on, whatever it looks like.
@@ -76,6 +73,8 @@ pub fn always_mask(secret: String) {
 pub fn masked(text: &str) -> String {
     let mut secrets = found_in(text);
     secrets.extend(words(text).flat_map(random_path_parts));
+    // A short token looks like the name of a user.
+    secrets.extend(addresses(text).filter_map(|(scheme, address)| http_user(scheme, address)));
     for known in lock(&KNOWN_SECRETS).iter() {
         secrets.extend(text.matches(known.as_str()));
     }
@@ -103,31 +102,38 @@ fn random_path_parts(word: &str) -> impl Iterator<Item = &str> {
     path.split(['/', '-', '_']).filter(|part| looks_random(part))
 }
 
-/// Whether `word` is a long run of digits and of letters in both cases, which change too often for
-/// it to be a name.
-fn looks_random(word: &str) -> bool {
-    let kinds = [u8::is_ascii_digit, u8::is_ascii_lowercase, u8::is_ascii_uppercase];
-    let sequence: Vec<_> =
-        word.bytes().map(|byte| kinds.iter().position(|is_kind| is_kind(&byte))).collect();
-    let changes = sequence.windows(2).filter(|pair| pair[0] != pair[1]).count();
-    word.len() >= 16
-        && !sequence.contains(&None)
-        && (0..kinds.len()).all(|kind| sequence.contains(&Some(kind)))
-        && changes * 5 >= word.len() * 2
+/// Returns the text before and after each `://`.
+fn addresses(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    words(text).flat_map(|word| {
+        word.match_indices("://")
+            .map(|(at, separator)| (&word[..at], &word[at + separator.len()..]))
+    })
 }
 
 fn found_in(text: &str) -> Vec<&str> {
     let is_in_word = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let mut found: Vec<_> = text.split(|c| !is_in_word(c)).filter(|word| is_token(word)).collect();
-    for word in words(text) {
-        for (at, separator) in word.match_indices("://") {
-            let (scheme, address) = (&word[..at], &word[at + separator.len()..]);
-            found.extend(login(scheme, address));
-            found.extend(conda_token(address));
-            found.extend(secret_parameters(address));
-        }
+    for (scheme, address) in addresses(text) {
+        found.extend(login(address));
+        found.extend(http_user(scheme, address).filter(|user| is_token_as_user(user)));
+        found.extend(conda_token(address));
+        found.extend(secret_parameters(address));
     }
+    found.extend(authorizations(text));
     found
+}
+
+/// Returns the credentials of HTTP's `Bearer` and `Basic` schemes.
+fn authorizations(text: &str) -> impl Iterator<Item = &str> {
+    words(text).zip(words(text).skip(1)).filter_map(|(scheme, rest)| {
+        let value = rest.split(|c| !values::is_base64(c) && !"-_.".contains(c)).next()?;
+        let is_secret = match scheme.rsplit([':', '=']).next()? {
+            "Bearer" | "bearer" => value.starts_with("eyJ") || values::looks_generated(value),
+            "Basic" => values::is_encoded_login(value),
+            _ => false,
+        };
+        is_secret.then_some(value)
+    })
 }
 
 fn is_token(word: &str) -> bool {
@@ -140,108 +146,52 @@ fn is_token(word: &str) -> bool {
     })
 }
 
-fn login<'a>(scheme: &str, address: &'a str) -> Option<&'a str> {
+fn user_info(address: &str) -> Option<&str> {
     let (login, host) = address.split(['/', '?', '#']).next()?.rsplit_once('@')?;
-    let is_secret = match login.split_once(':') {
-        Some((user, "" | "x-oauth-basic")) => !is_placeholder(user),
-        Some((_, password)) => !is_placeholder(password),
-        // Over HTTP a token can take the place of the user's name.
-        None => {
-            (scheme.ends_with("http") || scheme.ends_with("https"))
-                && login != "git"
-                && !is_placeholder(login)
-        }
-    };
     // An image's reference has an `@` before its digest.
-    (is_secret && !host.starts_with("sha256:")).then_some(login)
+    (!host.starts_with("sha256:")).then_some(login)
 }
 
-/// conda writes `/t/TOKEN/`. Forums have `/t/` too, before a title or a number.
+/// Returns `USER:PASSWORD`.
+fn login(address: &str) -> Option<&str> {
+    let login = user_info(address)?;
+    let ((secret, "" | "x-oauth-basic") | (_, secret)) = login.split_once(':')?;
+    (!is_placeholder(secret)).then_some(login)
+}
+
+/// Returns a user that has no password. Over HTTP a token can take that place.
+fn http_user<'a>(scheme: &str, address: &'a str) -> Option<&'a str> {
+    let is_http = scheme.ends_with("http") || scheme.ends_with("https");
+    user_info(address)
+        .filter(|user| is_http && !user.contains(':') && *user != "git" && !is_placeholder(user))
+}
+
+fn is_token_as_user(user: &str) -> bool {
+    let is_too_long = |part: &str| {
+        part.len() >= 32 || part.len() >= 20 && part.bytes().filter(u8::is_ascii_digit).count() > 4
+    };
+    values::looks_generated(user) || user.split(['-', '_', '.', '%']).any(is_too_long)
+}
+
+/// conda writes `/t/TOKEN/CHANNEL`. Forums write `/t/TITLE/NUMBER`, or only one of the two.
 fn conda_token(address: &str) -> Option<&str> {
     let (_, rest) = address.split_once("/t/")?;
-    let token = rest.split('/').next()?;
+    let mut parts = rest.split(['?', '#']).next()?.split('/');
+    let token = parts.next()?;
+    let has_channel = parts.next().is_some_and(|part| part.contains(char::is_alphabetic));
     let digits = token.bytes().filter(u8::is_ascii_digit).count();
     let is_title = token.split('-').filter(|word| word.bytes().any(|byte| byte > b'f')).count() > 2;
-    (digits >= 6 && digits < token.len() && !is_title).then_some(token)
+    // The tokens of anaconda.org have two letters of the user's name in front.
+    let is_generated =
+        [Some(token), token.get(3..)].into_iter().flatten().any(values::looks_generated);
+    (digits >= 6 && digits < token.len() && !is_title && (has_channel || is_generated))
+        .then_some(token)
 }
 
 fn secret_parameters(address: &str) -> impl Iterator<Item = &str> {
     let (_, query) = address.split_once('?').unwrap_or_default();
     query.split(['&', ';', '#']).filter_map(|parameter| {
         let (name, value) = parameter.split_once('=')?;
-        let is_signature = ends_with_one_of(name, &SECRET_PARAMETERS) && !is_placeholder(value);
-        (is_signature || names_secret(name, value)).then_some(value)
+        values::is_secret_parameter(name, value).then_some(value)
     })
-}
-
-fn names_secret(name: &str, value: &str) -> bool {
-    ends_with_one_of(name, &SECRET_NAMES) && !is_placeholder(value)
-        || ends_with_one_of(name, &AMBIGUOUS_NAMES) && looks_random(value)
-}
-
-fn ends_with_one_of(name: &str, endings: &[&str]) -> bool {
-    let name = name.to_lowercase().replace(['-', '.', '_'], "");
-    endings.iter().any(|ending| name.ends_with(ending))
-}
-
-/// Whether `value` only stands for a credential, or switches the use of one on or off.
-fn is_placeholder(value: &str) -> bool {
-    value.is_empty()
-        || value.starts_with(['$', '{', '<', '*', '…'])
-        || SWITCHES.iter().any(|switch| value.eq_ignore_ascii_case(switch))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_credential_is_masked() {
-        for (text, expected) in [
-            ("'https://me:pé@example.com/a@v1'", "'https://******@example.com/a@v1'"),
-            ("git+https://abc@example.com/a", "git+https://***@example.com/a"),
-            ("https://a.test/f?ref=1&private_token=ab", "https://a.test/f?ref=1&private_token=**"),
-            ("https://a.test/f?X-Amz-Signature=ab#x", "https://a.test/f?X-Amz-Signature=**#x"),
-            ("https://a.test/x7Kq2mZp9RtB4vNc/a", "https://a.test/****************/a"),
-            ("https://a.test/t/ab-012345/main", "https://a.test/t/*********/main"),
-        ] {
-            assert_eq!(masked(text), expected);
-        }
-    }
-
-    #[test]
-    fn ordinary_text_has_no_credentials() {
-        for text in [
-            "# see https://example.com/t/a-topic/1234567",
-            "https://example.com/t/why-is-torch-2-4-1-slow-on-4090/1",
-            "git+ssh://git@example.com/a/b@v0.3.0",
-            "ssh://alice@example.com/a",
-            "docker://debian:13@sha256:0123",
-            "https://me:${TOKEN}@example.com/a?token=$TOKEN&tokenizer=bpe",
-            "hf_transfer hf_hub_download_with_a_very_long_name_indeed",
-        ] {
-            assert!(!are_in(text), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_variable_is_judged_by_its_name_and_its_value() {
-        for (name, value, is_secret) in [
-            ("PGPASSWORD", "abc", true),
-            ("hfToken", "abc", true),
-            ("SERVICE_KEY", "x7Kq2mZp9RtB4vNc", true),
-            ("SORT_KEY", "name", false),
-            ("TOKENIZERS_PARALLELISM", "auto", false),
-            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", false),
-            ("GOOGLE_APPLICATION_CREDENTIALS", "/run/key.json", false),
-        ] {
-            assert_eq!(are_in_variable(name, value), is_secret, "{name}");
-        }
-    }
-
-    #[test]
-    fn a_token_in_a_path_is_told_from_a_name() {
-        assert!(looks_random("x7Kq2mZp9RtB4vNc"));
-        assert!(!looks_random("PyTorch2Nightly2024") && !looks_random("0123456789abcdef0123"));
-    }
 }

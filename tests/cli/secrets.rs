@@ -9,7 +9,7 @@ use memchr::memmem;
 
 use crate::harness::registry::Registry;
 use crate::harness::server::{Request, Server, response};
-use crate::harness::{Project, Run, peers};
+use crate::harness::{Project, Run, peers, sha256};
 
 /// Every planted secret has this in it.
 const MARK: &str = "plantedmark";
@@ -209,12 +209,16 @@ fn a_recipe_or_a_variable_with_a_credential_is_refused_and_not_repeated() {
     let source = |keys: &str| format!("sources.a = {{ {keys} }}\nbuild.run = 'true'");
     let wheel = "https://a.invalid/a-1-py3-none-any.whl";
     let random = "x7Kq2mZp9RtB4vNc";
+    let hex = &sha256(MARK)[..40];
     let known = format!("ghp_{random}{random}");
     project.write("specs/requirements.txt", format!("{wheel}?X-Amz-Signature={MARK}"));
     project.write("specs/site.toml", format!("env.API_TOKEN = '{MARK}'"));
     for (spec, arguments) in [
         (source(&format!("url = 'https://a.invalid/a?private_token={MARK}'")), String::new()),
-        (source(&format!("git = 'https://{MARK}@a.invalid/a', rev = 'v1'")), String::new()),
+        (
+            source(&format!("git = 'https://{MARK}-{random}@a.invalid/a', rev = 'v1'")),
+            String::new(),
+        ),
         (source(&format!("git = 'ssh://me:{MARK}@a.invalid/a', rev = 'v1'")), String::new()),
         (format!("pypi = ['a @ {wheel}?token={MARK}']"), String::new()),
         ("requirements = 'requirements.txt'".into(), String::new()),
@@ -225,6 +229,13 @@ fn a_recipe_or_a_variable_with_a_credential_is_refused_and_not_repeated() {
         (format!("env.HF_TOKEN = '{MARK}'"), String::new()),
         (format!("when.rocm.labels.api-key = '{MARK}'"), String::new()),
         (format!("# {known}"), String::new()),
+        (format!("# WANDB_API_KEY={hex}"), String::new()),
+        (format!("build.run = 'export WANDB_API_KEY={hex}'"), String::new()),
+        (format!("cmd = ['jupyter', '--NotebookApp.token={MARK}']"), String::new()),
+        (format!("cmd = ['serve', '--api-key', '{random}']"), String::new()),
+        ("vars.a = ''\ncmd = ['serve', '--token={{a}}']".into(), format!("--set a={MARK}")),
+        (format!("env.WANDB_KEY = '{hex}'"), String::new()),
+        (format!("# -----BEGIN PRIVATE KEY-----\n# {random}{random}"), String::new()),
         ("vars.token = ''\nenv.A = '{{token}}'".into(), format!("--set token={MARK}")),
         ("vars.a = ''\nenv.A = '{{a}}'".into(), format!("--set a={known}")),
         ("vars.a = ''\nenv.A = '{{a}}'".into(), format!("--set a=https://me:{MARK}@a.invalid")),
@@ -278,4 +289,70 @@ fn a_login_does_not_follow_a_redirect_to_another_host() {
     let has_login = |request: &Request| request.header("authorization").is_some();
     assert_eq!(first.requests().iter().map(has_login).collect::<Vec<_>>(), [true]);
     assert_eq!(other.requests().iter().map(has_login).collect::<Vec<_>>(), [false, false]);
+}
+
+#[test]
+fn keys_and_settings_with_credentials_are_withheld_but_tracked_fixtures_are_not() {
+    let project = Project::new();
+    let key = format!("-----BEGIN ENCRYPTED SIGSTORE PRIVATE KEY-----\r\n{MARK}\r\n");
+    let token = format!("ghp_{}", "x7Kq2mZp9RtB4vNc".repeat(2));
+    for (path, content) in [
+        ("cosign.key", key.clone()),
+        ("deploy_key", key.clone()),
+        ("id_dsa", MARK.into()),
+        ("prod.env", format!("DB_PASSWORD={MARK}")),
+        (".env-local", format!("export A={token}")),
+        (".npmrc", format!("//a.invalid/:_authToken={MARK}")),
+        (".docker/config.json", format!(r#"{{"auths":{{"a":{{"auth":"{}"}}}}}}"#, encoded_login())),
+        (".huggingface/token", token.clone()),
+        (".streamlit/secrets.toml", format!("github = '{token}'")),
+        ("config.toml", format!("[db]\npassword = \"{MARK}\"")),
+        ("tests/server.key", key.clone()),
+        ("plain/.npmrc", "//a.invalid/:_authToken=${NPM_TOKEN}".into()),
+        ("plain/config.toml", "pad_token = 'eos'\npassword = '' # none\nkey = 'name'".into()),
+        ("plain/cosign.pub", "-----BEGIN PUBLIC KEY-----".into()),
+        ("plain/train.env", "MAX_TOKEN=512".into()),
+    ] {
+        project.write(&format!("code/{path}"), content);
+    }
+    project.sh("git init -q; git add code").succeeds();
+    project.write("code/tests/mine.pem", &key);
+    project.spec("sources.code.path = '../code'\nbuild.run = 'find code -type f | sort > /seen'");
+    let warnings = project.imgbuild("make app").outcome().stderr;
+    assert!(warnings.contains("files for credentials: `.docker/config.json`"), "{warnings}");
+    assert_eq!(
+        project.cat("seen"),
+        "code/plain/.npmrc\ncode/plain/config.toml\ncode/plain/cosign.pub\ncode/plain/train.env\n\
+         code/tests/server.key\n"
+    );
+    project.sh("rm -rf .git code/tests/mine.pem; imgbuild make app --locked").succeeds();
+    project
+        .spec("sources.code = { path = '../code', include = ['deploy_key'] }\nbuild.run = 'test -f code/deploy_key'")
+        .make();
+}
+
+#[test]
+fn a_recipe_that_only_looks_as_if_it_had_secrets_is_built() {
+    let project = Project::new();
+    project
+        .sh("git init -qb main top; cd top; touch file; git add file
+        git -c user.name=a -c user.email=a@example.com commit -qm a
+        git clone -q --bare . ../www/top; git -C ../www/top update-server-info")
+        .succeeds();
+    let www = project.path("www");
+    let server = Server::start(move |request, _| {
+        let file = std::fs::read(www.join(&request.path.split('?').next().unwrap()[1..]));
+        file.map_or_else(|_| response(404, &[], b""), |content| response(200, &[], &content))
+    });
+    project.spec(&format!(
+        r#"# https://example.com/t/pep-668-2021/10302
+        vars.eos_token = ''
+        env = {{ EOS = '{{{{eos_token}}}}', BYTES_PER_TOKEN = '2', GOOGLE_APPLICATION_CREDENTIALS = 'key.json' }}
+        sources.a = {{ git = 'http://alice@{}/top', rev = 'main' }}
+        build.run = "! grep 'BEGIN PRIVATE KEY-----' a/file; cp a/file /""#,
+        server.address()
+    ));
+    let shown =
+        project.imgbuild("shell app --set eos_token=EOS -- sh -c 'ls /file; echo $EOS'").succeeds();
+    assert_eq!(shown, "/file\nEOS\n");
 }

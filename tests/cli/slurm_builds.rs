@@ -102,3 +102,16 @@ fn rejected_and_failed_jobs_are_reported() {
         sed -i s/false/true/ specs/app.toml; squeue --noheader --format=%i | xargs scontrol release; wait $! || cat log";
     assert!(project.sh(script).succeeds().contains("changed while this job was in the queue"));
 }
+
+#[test]
+fn the_jobs_leave_out_the_log_of_the_command_that_submitted_them() {
+    let project = Project::new();
+    project
+        .write("code/file", "")
+        .spec("sources.code.path = '../code'\nbuild.run = 'ls code > /seen'");
+    let _slurm = Slurm::start_for(&project);
+    project
+        .sh("imgbuild make app --slurm > code/result 2> code/log || { cat code/log; false; }")
+        .succeeds();
+    assert_eq!(project.cat("seen"), "file\n");
+}

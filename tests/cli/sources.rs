@@ -168,3 +168,64 @@ fn a_script_that_was_saved_with_crlf_runs() {
     project.spec("sources.code.path = '../code'\nbuild.run = 'cd code; sh a.sh; ./b.cmd; cat table.csv >> /seen'").make();
     assert_eq!(project.cat("seen"), "a\nb\na\r\n");
 }
+
+const FILES: &str =
+    "sources.src.path = '../src'\nbuild.run = 'cd src; find . -type f | sort > /seen'";
+
+#[test]
+fn the_rules_above_a_folder_count_even_if_they_ignore_it_and_without_git() {
+    let project = Project::new();
+    for path in ["main.c", "sub/b.c", "a.ckpt", ".venv/python"] {
+        project.write(&format!("src/{path}"), "");
+    }
+    for rule in ["", "src/", "/src/*", "src/**", "*", "*\n!*/\n!*.c", "src/*\n!*.c\n!sub"] {
+        project.write(".gitignore", format!("{rule}\n*.ckpt\n.venv\n"));
+        project.sh("git init -q").succeeds();
+        project.spec(FILES).make();
+        assert_eq!(project.cat("seen"), "./main.c\n./sub/b.c\n", "{rule}");
+        project.sh("rm -rf .git; imgbuild make app --locked").succeeds();
+    }
+}
+
+#[test]
+fn what_only_the_users_own_rules_ignore_is_named() {
+    let project = Project::new();
+    for path in ["main.c", "mine.yaml", "notes/a", ".DS_Store", "a.o", "tracked.yaml"] {
+        project.write(&format!("src/{path}"), "");
+    }
+    project.sh("git init -q; git add src/tracked.yaml").succeeds();
+    project.write(".gitignore", "*.o").write(".git/info/exclude", "notes/");
+    project.write("home/.config/git/ignore", "*.yaml\n*.o\n.DS_Store\n");
+    let mut make = project.spec(FILES).imgbuild("make app");
+    let warnings =
+        make.env("HOME", project.path("home")).env_remove("XDG_CONFIG_HOME").outcome().stderr;
+    assert!(warnings.contains("your own git settings ignore: `mine.yaml`, `notes`;"), "{warnings}");
+    assert_eq!(project.cat("seen"), "./main.c\n./tracked.yaml\n");
+}
+
+#[test]
+fn logs_and_batch_scripts_are_no_part_of_a_source() {
+    let project = Project::new();
+    let script = "#!/bin/bash\r\n#SBATCH --time=5\r\n# Written by `imgbuild job`.\r\n";
+    project.write("src/submit", script).write("src/job.sh", script);
+    for path in ["model.e100", "run", "app.o4711", "app.e4711", "app.o7.1", "app.e7.1", "47.pbs.OU"]
+    {
+        project.write(&format!("src/{path}"), "");
+    }
+    project.spec(FILES).imgbuild("make app > src/log.txt 2> src/errors").succeeds();
+    assert_eq!(project.cat("seen"), "./model.e100\n./run\n");
+    project.imgbuild("make app --locked >> src/log.txt 2>> src/errors").succeeds();
+}
+
+#[test]
+fn a_failed_download_is_no_bad_input_and_keeps_its_hints() {
+    let project = Project::new();
+    let server = Server::start(|request, _| {
+        response(request.path[1..].parse().unwrap_or(200), &[("Retry-After", "0")], b"")
+    });
+    for (status, message) in [(429, "hint: "), (403, "~/.netrc"), (404, "404")] {
+        project.spec(&format!("sources.code.url = '{}/{status}'\n{LIST}", server.url));
+        let error = project.imgbuild("lock app").fails(1, message);
+        assert!(error.contains("source `code`") && error.contains("app.toml:2"), "{error}");
+    }
+}

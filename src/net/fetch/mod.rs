@@ -3,6 +3,7 @@
 mod apt_pins;
 mod denied;
 mod downloader;
+mod extra_indexes;
 pub mod http;
 mod locked_files;
 mod mirrors;
@@ -22,6 +23,7 @@ use url::Url;
 pub use apt_pins::{APT_PINS, apt_downloads};
 pub use denied::Denied;
 pub use downloader::{Body, NotFound, Page, RemoteFile};
+pub use extra_indexes::extra_pypi_indexes;
 pub use mirrors::Mirrors;
 pub use reachability::RequiredUrls;
 pub use system_mirrors::debian_codename;

@@ -161,12 +161,6 @@ fn condarc_paths() -> Vec<PathBuf> {
 /// Returns the index that uv's variables, or pip's variable and files, put in place of PyPI.
 pub fn pypi() -> Result<Option<Url>> {
     let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
-    let paths = [
-        host::path_variable("PIP_CONFIG_FILE"),
-        host::user_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("pip/pip.conf")),
-        host::path_variable("HOME").map(|home| home.join(".pip/pip.conf")),
-        Some("/etc/pip.conf".into()),
-    ];
     for variable in variables {
         if let Some(index) = host::text_variable(variable) {
             return parse_index(&index)
@@ -174,7 +168,7 @@ pub fn pypi() -> Result<Option<Url>> {
                 .with_context(|| unusable(&format!("`{variable}`")));
         }
     }
-    for path in paths.into_iter().flatten() {
+    for path in pip_conf_paths() {
         if let Some(index) = pip_index_url(&read_settings(&path)?) {
             return parse_index(index)
                 .map(Some)
@@ -182,6 +176,17 @@ pub fn pypi() -> Result<Option<Url>> {
         }
     }
     Ok(None)
+}
+
+/// Lists pip's files of settings, in order of precedence.
+pub(super) fn pip_conf_paths() -> impl Iterator<Item = PathBuf> {
+    let paths = [
+        host::path_variable("PIP_CONFIG_FILE"),
+        host::user_folder("XDG_CONFIG_HOME", ".config").map(|config| config.join("pip/pip.conf")),
+        host::path_variable("HOME").map(|home| home.join(".pip/pip.conf")),
+        Some("/etc/pip.conf".into()),
+    ];
+    paths.into_iter().flatten()
 }
 
 fn pip_index_url(pip_conf: &str) -> Option<&str> {
@@ -193,13 +198,13 @@ fn pip_index_url(pip_conf: &str) -> Option<&str> {
 }
 
 /// An index is a URL or a folder. uv also takes `NAME=URL`.
-fn parse_index(index: &str) -> Option<Url> {
+pub(super) fn parse_index(index: &str) -> Option<Url> {
     let named = || index.split_once('=')?.1.parse().ok();
     index.parse().ok().or_else(|| Url::from_file_path(index).ok()).or_else(named)
 }
 
 /// A missing file counts as empty.
-fn read_settings(path: &Path) -> Result<String> {
+pub(super) fn read_settings(path: &Path) -> Result<String> {
     if !path.is_file() {
         return Ok(String::new());
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use url::Url;
 
 use super::Locker;
+use crate::base::diagnostic::Diagnostic;
 use crate::base::digest::Digest;
 use crate::base::event::with_activity;
 use crate::format::web_page;
@@ -55,11 +56,7 @@ impl Locker<'_> {
 
         let fetch = || self.context.fetcher.fetch_unlocked(url);
         let (digest, size) = with_activity(self.context.observer, &format!("fetch {name}"), fetch)
-            .map_err(|error| {
-                let diagnostic = source.error(format!("cannot fetch the source `{name}`"));
-                let is_denied = error.is::<Denied>();
-                error.context(if is_denied { diagnostic.hint(LOGIN_HINT) } else { diagnostic })
-            })?;
+            .map_err(|error| fetch_error(error, name, source))?;
         ensure!(
             stated == Some(digest)
                 || url.scheme() == "file"
@@ -85,6 +82,18 @@ impl Locker<'_> {
         let (digest, _) = Digest::from_reader(fs_err::File::open(path)?)?;
         Ok(Some(digest))
     }
+}
+
+/// Points at the source, and keeps the category and the hints of an error that has them.
+fn fetch_error(mut error: anyhow::Error, name: &str, source: &Source) -> anyhow::Error {
+    let message = format!("cannot fetch the source `{name}`");
+    if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+        diagnostic.place.get_or_insert(source.place().into());
+        return error.context(message);
+    }
+    let diagnostic = Diagnostic::failure(message).at(&source.place());
+    let is_denied = error.is::<Denied>();
+    error.context(if is_denied { diagnostic.hint(LOGIN_HINT) } else { diagnostic })
 }
 
 fn check_stated_hash(

@@ -135,6 +135,17 @@ impl Index {
         Ok(html(url, String::new()))
     }
 
+    /// Whether there is nothing at the index's own address.
+    pub fn lacks_root(&self, fetcher: &Fetcher<'_>) -> Result<bool> {
+        let root = self.url(fetcher)?;
+        if root.scheme() == "file" {
+            return Ok(root.to_file_path().is_ok_and(|path| !path.exists()));
+        }
+        let url = if self.is_flat { root } else { join(&root, "") };
+        let page = fetcher.fetch_page(&url, HTML);
+        Ok(page.is_err_and(|error| error.is::<NotFound>() && !error.is::<Denied>()))
+    }
+
     /// Looks up the URL of a locked file, whose `path` is `PROJECT/FILE`.
     pub fn file_url(&self, fetcher: &Fetcher<'_>, path: &str) -> Result<Url> {
         let (project, file) = path.split_once('/').unwrap_or_default();

@@ -10,6 +10,7 @@ pub mod metadata;
 mod provided_packages;
 mod solve;
 pub mod source_files;
+pub mod unused_indexes;
 pub mod uv;
 
 pub use install::install;

@@ -140,10 +140,16 @@ fn evaluate(name: &Text, keys: &keys::Source, scope: &Scope) -> Result<Source> {
 }
 
 fn git(repository: &Text, keys: &keys::Source, scope: &Scope) -> Result<SourceAddress> {
-    if repository.starts_with("http") && repository.contains("://") {
-        url(repository)?;
-    } else if credentials::are_in(repository) {
+    if credentials::are_in(repository) {
         return Err(no_secrets::address_error(repository.file()));
+    }
+    if repository.starts_with("http") && repository.contains("://") {
+        // Some services put the name of the user into the address that they offer for cloning.
+        let anonymous = Url::parse(repository).ok().and_then(|mut url| {
+            url.set_username("").ok()?;
+            Some(repository.with(url.into()))
+        });
+        url(anonymous.as_ref().unwrap_or(repository))?;
     }
     let rev = scope.expand_option(keys.rev.as_ref())?.ok_or_else(|| {
         repository.error("the repository has no `rev`").hint("name a tag, a branch or a commit")

@@ -4,8 +4,8 @@
 //! checkout, under every umask.
 
 mod build_inputs;
+mod ignore_rules;
 mod line_ends;
-mod misencoded_rules;
 pub mod own_output;
 mod selection;
 mod withheld;
@@ -111,6 +111,7 @@ impl PathSource {
         for (kind, what) in [
             (Withheld::Credentials, "files for credentials"),
             (Withheld::Image, "images and bundles"),
+            (Withheld::PersonalRule, "files that only your own git settings ignore"),
         ] {
             let paths = self.withheld.iter().filter(|(_, why)| **why == kind).map(|(path, _)| path);
             let paths: Vec<_> = paths

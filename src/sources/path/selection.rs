@@ -10,13 +10,14 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use bstr::{BString, ByteSlice};
 use globset::{Glob, GlobSet, GlobSetBuilder};
-use ignore::WalkBuilder;
+use walkdir::WalkDir;
 
-use super::misencoded_rules::MisencodedRules;
+use super::ignore_rules::{IgnoreRules, Owner};
 use super::own_output::is_own_output;
-use super::withheld::Withheld;
+use super::withheld::{Withheld, holds_credentials, is_litter};
 use crate::base::diagnostic::Diagnostic;
-use crate::recipe::spec::{FileSelection, Source};
+use crate::recipe::spec::{FileSelection, Location, Source};
+use crate::system::project::{LAYERS, SPECS};
 use crate::system::{atomic_file, cachedir_tag, host};
 
 /// A source never has git's history, nor the log of a build, which would change the source.
@@ -25,13 +26,22 @@ const ALWAYS_EXCLUDED: [&str; 2] = [".git", "slurm-*.out"];
 /// Maps the path in a source of each file and link to its path on disk.
 pub type Listing = BTreeMap<BString, PathBuf>;
 
-#[derive(Clone)]
+/// What a walk through a folder finds.
+#[derive(Default)]
+struct Found {
+    listing: Listing,
+    /// The files and folders that only the user's own rules ignore.
+    ignored_by_user: Listing,
+}
+
 pub struct Selector {
     excluded: GlobSet,
     included: GlobSet,
     /// The patterns of `include` that name files, and do not just take all of a folder.
     named: GlobSet,
     is_copy: bool,
+    /// The folder of the project whose recipe has the source.
+    project: Option<PathBuf>,
 }
 
 impl Selector {
@@ -55,6 +65,7 @@ impl Selector {
             included: glob_set("include", &mut include())?,
             named: glob_set("include", &mut include().filter(is_name))?,
             is_copy: selection.is_copy,
+            project: project_folder(source.file()),
         })
     }
 
@@ -69,29 +80,44 @@ impl Selector {
     /// Returns the selected files, and the files and folders that are withheld from among them.
     pub fn list(&self, folder: &Path) -> Result<(Listing, BTreeMap<BString, Withheld>)> {
         let mut withheld = BTreeMap::new();
+        let folder = &fs_err::canonicalize(folder)?;
         if self.is_copy {
-            return Ok((self.walk(folder, false)?, withheld));
+            return Ok((self.walk(folder, None)?.listing, withheld));
         }
-        let mut listing = self.not_ignored(folder)?;
-        listing.retain(|path, _| {
-            let ancestors = Path::new(OsStr::from_bytes(path)).ancestors();
+        let Found { mut listing, ignored_by_user } = self.not_ignored(folder)?;
+        for (path, disk_path) in ignored_by_user {
+            let is_left_out_anyway = is_litter(&disk_path)
+                || Withheld::classify(&disk_path).is_some()
+                || holds_credentials(folder, &disk_path);
+            if !is_left_out_anyway && !listing.contains_key(&path) && !self.includes(&path) {
+                withheld.insert(path, Withheld::PersonalRule);
+            }
+        }
+        listing.retain(|path, disk_path| {
+            let file = Path::new(OsStr::from_bytes(path));
             // To include a folder is not to name the credentials in it.
-            let found = ancestors
+            let found = file
+                .ancestors()
                 .filter(|path| path.file_name().is_some() && !names(&self.named, path))
                 .filter_map(|path| Some((path, Withheld::classify(&folder.join(path))?)))
-                .last();
+                .last()
+                .or_else(|| {
+                    let is_secret =
+                        !names(&self.named, file) && holds_credentials(folder, disk_path);
+                    is_secret.then_some((file, Withheld::Credentials))
+                });
             withheld.extend(found.map(|(path, why)| (path.as_os_str().as_bytes().into(), why)));
             found.is_none()
         });
         Ok((listing, withheld))
     }
 
-    fn not_ignored(&self, folder: &Path) -> Result<Listing> {
-        let mut listing = self.walk(folder, true)?;
+    fn not_ignored(&self, folder: &Path) -> Result<Found> {
+        let rules = IgnoreRules::above(folder, self.project.as_deref())?;
+        let Found { mut listing, ignored_by_user } = self.walk(folder, Some(rules))?;
         if !self.included.is_empty() {
-            listing.extend(
-                self.walk(folder, false)?.into_iter().filter(|(path, _)| self.includes(path)),
-            );
+            let all = self.walk(folder, None)?.listing;
+            listing.extend(all.into_iter().filter(|(path, _)| self.includes(path)));
         }
         // An ignore rule does not apply to a file that was committed in spite of it.
         let tracked =
@@ -110,48 +136,47 @@ impl Selector {
                 listing.insert(path.into(), disk_path);
             }
         }
-        Ok(listing)
+        Ok(Found { listing, ignored_by_user })
     }
 
-    fn walk(&self, folder: &Path, uses_gitignore: bool) -> Result<Listing> {
-        let root = fs_err::canonicalize(folder)?;
-        let mut walk = WalkBuilder::new(&root);
-        walk.standard_filters(false);
-        let mut misencoded = MisencodedRules::default();
-        if uses_gitignore {
-            // The ignore rules of parent folders apply only inside a checkout. If they ignore the
-            // whole folder they are left out, since the recipe names that folder.
-            let is_in_checkout = root.ancestors().any(|ancestor| ancestor.join(".git").exists())
-                && git_output(&root, &["check-ignore", "--quiet", "."]).is_none();
-            walk.git_ignore(true).require_git(is_in_checkout).parents(is_in_checkout);
-            walk.git_exclude(is_in_checkout).git_global(is_in_checkout);
-            let inside = root.ancestors().take_while(|folder| !folder.join(".git").exists());
-            for parent in inside.filter(|_| is_in_checkout).filter_map(Path::parent) {
-                misencoded.add(parent)?;
+    fn walk(&self, root: &Path, rules: Option<IgnoreRules>) -> Result<Found> {
+        let mut found = Found::default();
+        let mut folders = vec![(root.to_owned(), rules)];
+        while let Some((folder, rules)) = folders.pop() {
+            let rules = rules.map(|rules| rules.inside(&folder)).transpose()?;
+            for entry in WalkDir::new(&folder).min_depth(1).max_depth(1) {
+                let entry = entry?;
+                let kind = entry.file_type();
+                let disk_path = entry.into_path();
+                let path = BString::from(disk_path.strip_prefix(root)?.as_os_str().as_bytes());
+                let ignored_by =
+                    rules.as_ref().and_then(|rules| rules.ignored_by(&disk_path, kind.is_dir()));
+                if ignored_by == Some(Owner::Project)
+                    || self.excludes(&path)
+                    || kind.is_dir() && disk_path.join(cachedir_tag::NAME).exists()
+                    || !kind.is_dir() && !self.is_copy && is_own_output(&disk_path)
+                {
+                    continue;
+                }
+                if ignored_by.is_some() {
+                    found.ignored_by_user.insert(path, disk_path);
+                } else if kind.is_dir() {
+                    folders.push((disk_path, rules.clone()));
+                } else if kind.is_file() || kind.is_symlink() {
+                    found.listing.insert(path, disk_path);
+                }
             }
         }
-        let selector = self.clone();
-        let top = root.clone();
-        walk.filter_entry(move |entry| {
-            let disk_path = entry.path();
-            let path = disk_path.strip_prefix(&top).unwrap_or(disk_path).as_os_str().as_bytes();
-            let is_cache = entry.file_type().is_some_and(|kind| kind.is_dir())
-                && disk_path.join(cachedir_tag::NAME).exists();
-            !selector.excludes(path) && !is_own_output(disk_path) && !is_cache
-        });
-        let mut listing = Listing::new();
-        for entry in walk.build() {
-            let entry = entry?;
-            let Some(kind) = entry.file_type() else { continue };
-            if kind.is_dir() && uses_gitignore {
-                misencoded.add(entry.path())?;
-            } else if (kind.is_file() || kind.is_symlink()) && !misencoded.ignore(entry.path()) {
-                let path = entry.path().strip_prefix(&root)?.as_os_str().as_bytes().into();
-                listing.insert(path, entry.into_path());
-            }
-        }
-        Ok(listing)
+        Ok(found)
     }
+}
+
+fn project_folder(recipe: &Location) -> Option<PathBuf> {
+    let Location::Disk(_) = recipe else { return None };
+    let recipe = recipe.absolute().ok()?;
+    let folder = recipe.parent()?;
+    let is_recipe_folder = folder.ends_with(SPECS) || folder.ends_with(LAYERS);
+    if is_recipe_folder { folder.parent()? } else { folder }.canonicalize().ok()
 }
 
 /// A pattern matches a whole path or the last component, of the file or of a folder above it.

@@ -116,3 +116,48 @@ fn the_tokens_of_an_index_and_of_a_wheel_stay_out_of_the_image() {
     );
     assert!(!outcome.stderr.contains("hunter2"));
 }
+
+#[test]
+fn an_extra_index_of_the_machine_is_not_passed_over_in_silence() {
+    let indexes = indexes();
+    let project = indexes.spec("pypi = ['outer']");
+    let url = |index| format!("http://alice:hunter2@{}/{index}", indexes.server.address());
+    let conf = format!("[global]\r\nextra-index-url =\r\n  /a\r\n  {}\r\ntimeout = 5", url("lab"));
+    project.write("pip.conf", conf);
+    for (variable, value) in [
+        ("PIP_EXTRA_INDEX_URL", url("lab")),
+        ("UV_EXTRA_INDEX_URL", url("lab")),
+        ("UV_INDEX", format!("lab={}", url("lab"))),
+        ("PIP_CONFIG_FILE", "pip.conf".into()),
+    ] {
+        let error = project
+            .imgbuild("lock app")
+            .env(variable, value)
+            .fails(2, "`inner` would come from PyPI");
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+
+    // A wheelhouse for everyone stops nothing, and neither does a private copy of PyPI.
+    project.sh("cp -r www/main www/copy").succeeds();
+    let harmless = format!("{}/lab {}", indexes.server.url, url("copy"));
+    let locked = project.imgbuild("lock app").env("PIP_EXTRA_INDEX_URL", harmless).outcome();
+    assert!(locked.stderr.contains("extra index in `PIP_EXTRA_INDEX_URL`"), "{}", locked.stderr);
+    assert_eq!(project.locked_versions("inner"), ["9.0"]);
+
+    indexes.spec(&format!("pypi = ['inner==1.0']\nrepos.lab.pypi = '{}/lab'", indexes.server.url));
+    let locked = project.imgbuild("lock app").env("PIP_EXTRA_INDEX_URL", url("lab")).outcome();
+    assert!(locked.status == 0 && !locked.stderr.contains("extra index"), "{}", locked.stderr);
+}
+
+#[test]
+fn an_index_that_answers_404_to_everything_is_reported() {
+    let indexes = indexes();
+    let lab = Server::start(|_, _| response(404, &[], b""));
+    let url = lab.url.replace("127.0.0.1", "localhost");
+    let project = indexes.spec(&format!("pypi = ['outer']\nrepos.lab.pypi = '{url}'"));
+    project.write("logins", "machine localhost login alice password expired");
+    let message = "the index `lab` has no page at its address";
+    project.imgbuild("lock app").env("NETRC", project.path("logins")).fails(1, message);
+    let public = project.imgbuild("lock app").outcome();
+    assert!(public.status == 0 && public.stderr.contains(message), "{}", public.stderr);
+}

@@ -12,6 +12,7 @@ use crate::base::digest::Digest;
 use crate::base::event::Event;
 use crate::base::shell_quoting::{join_quoted, quote};
 use crate::ops::build::Build;
+use crate::sources::path::own_output;
 use crate::system::slurm::{self, JobId};
 
 impl Build<'_> {
@@ -70,6 +71,9 @@ impl Build<'_> {
         let mut script = format!("#!/bin/sh\nexec >> {} 2>&1\n", quoted(log));
         writeln!(script, "cd {} || exit", quoted(&std::env::current_dir()?))?;
         writeln!(script, "export IMGBUILD_STORE={}", quoted(&self.context.config.store))?;
+        for (name, file) in own_output::redirection_variables() {
+            writeln!(script, "export {name}={}", quoted(&file))?;
+        }
         if let Some(scratch) = &cluster.site.scratch {
             writeln!(script, "[ -d \"{scratch}\" ] && export IMGBUILD_SCRATCH=\"{scratch}\"")?;
         }

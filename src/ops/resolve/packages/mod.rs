@@ -16,6 +16,7 @@ use crate::packages::conda::{self, CondaSolver};
 use crate::packages::deb::{AptSolver, STATUS_PATH};
 use crate::packages::pypi::PypiSolver;
 use crate::packages::pypi::metadata::Metadata;
+use crate::packages::pypi::unused_indexes;
 use crate::recipe::lock::{Lock, Package, Request, Resolution};
 use crate::recipe::spec::{Ecosystem, Variant};
 use conda_virtual_packages::{
@@ -60,9 +61,13 @@ impl Locker<'_> {
                     let environment =
                         self.pypi_environment(variant, lock, base_python, minor, sdists)?;
                     let fetcher = &self.context.fetcher;
+                    let undeclared = unused_indexes::undeclared(fetcher, &request)?;
                     let mut solver =
                         PypiSolver::new(fetcher, scratch.work_folder()?, environment, &request)?;
-                    solve_layers_together::solve(&mut solver, request, preferred)
+                    let resolution = solve_layers_together::solve(&mut solver, request, preferred)?;
+                    unused_indexes::check_undeclared(fetcher, &undeclared, &resolution)?;
+                    unused_indexes::check_declared(fetcher, &resolution)?;
+                    Ok(resolution)
                 }
             }
         };

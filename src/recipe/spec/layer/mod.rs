@@ -196,9 +196,14 @@ fn settings(recipe: &Recipe, scope: &Scope) -> Result<Settings> {
         no_secrets::check_key(name, &value)?;
         settings.labels.insert(name.value.clone(), value);
     }
-    let words = |list: &Spanned<Vec<Text>>| Ok(list.with(scope.expand_strings(&list.value)?));
-    settings.entrypoint = recipe.entrypoint.as_ref().map(words).transpose()?;
-    settings.cmd = recipe.cmd.as_ref().map(words).transpose()?;
+    let words = |key, list: &Spanned<Vec<Text>>| {
+        let words = scope.expand_strings(&list.value)?;
+        no_secrets::check_command(key, &words.join(" "), list.file())?;
+        Ok(list.with(words))
+    };
+    settings.entrypoint =
+        recipe.entrypoint.as_ref().map(|list| words("entrypoint", list)).transpose()?;
+    settings.cmd = recipe.cmd.as_ref().map(|list| words("cmd", list)).transpose()?;
     settings.workdir = scope.expand_option(recipe.workdir.as_ref())?;
     Ok(settings)
 }
