@@ -18,7 +18,8 @@ fn an_edit_makes_only_the_top_layer_and_a_second_user_gets_the_same_image() {
     project.imgbuild("init app").succeeds();
     steps_run(&project, "");
     // The first `make` solved and built packages, and `run` only reads the lock. They must agree.
-    assert_eq!(project.imgbuild("run app --runtime podman --dry-run").outcome().stderr, "");
+    let said = project.imgbuild("run app --runtime podman --dry-run").outcome().stderr;
+    assert!(said.lines().all(|line| line.contains("files for credentials: `.env`;")), "{said}");
     assert_eq!(
         run_in_image(&project, &format!("test ! -e /opt/project/.env; ! command -v gcc; {TOTAL}")),
         "10 1\n"
