@@ -49,7 +49,7 @@ fn a_layout_with_several_images_needs_a_tag() {
 fn a_blob_that_does_not_match_its_digest_never_enters_the_store() {
     let project = Project::new();
     project
-        .sh("cd base/blobs/sha256; printf x | dd of=$(ls -S | head -1) bs=1 seek=999 conv=notrunc")
+        .sh("cd base/blobs/sha256; printf damaged | dd of=$(ls -S | head -1) bs=1 seek=999 conv=notrunc")
         .succeeds();
     project.spec("").imgbuild("make app").fails(1, "does not match its digest");
     assert_eq!(project.sh("find store/v1/blobs -type f -size +4k").succeeds(), "");

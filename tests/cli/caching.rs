@@ -79,7 +79,7 @@ fn a_lost_or_damaged_file_is_made_again() {
     let project = three_layers();
     let first = project.imgbuild("make app").succeeds();
     for damage in [
-        "printf x | dd of=out/app.sif bs=1 seek=40000 conv=notrunc",
+        "printf damaged | dd of=out/app.sif bs=1 seek=40000 conv=notrunc",
         "rm -rf out",
         "rm -f store/v1/indexes/* out/app.sif",
         "rm -f store/v1/blobs/*",

@@ -80,7 +80,7 @@ fn a_damaged_cache_is_reported_and_the_build_goes_on() {
     let project = Project::new();
     project.spec("build.run = 'seq 99999 > /made'");
     let made = project.imgbuild("make app --cache cache --cache-write").succeeds();
-    project.sh("rm -rf store; chmod u+w cache/v1/blobs/*; for blob in cache/v1/blobs/*; do printf x | dd of=$blob bs=1 seek=99 conv=notrunc; done").succeeds();
+    project.sh("rm -rf store; chmod u+w cache/v1/blobs/*; for blob in cache/v1/blobs/*; do printf damaged | dd of=$blob bs=1 seek=99 conv=notrunc; done").succeeds();
     let outcome = project.imgbuild("make app --cache cache").outcome();
     assert_eq!(
         (outcome.stdout, outcome.stderr.matches("warning: going on without a cache").count()),
