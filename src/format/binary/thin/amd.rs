@@ -21,6 +21,7 @@ const ALIGNMENT: u64 = 4096;
 /// Code objects repeat themselves over long distances. No zstd decoder refuses a window of this size.
 const WINDOW_LOG: u32 = 27;
 const LEVEL: i32 = 9;
+const SKIPPABLE_FRAME: u32 = 0x184d_2a50;
 /// zstd allows no larger window, and clang uses that one for a large bundle.
 const MAX_WINDOW_LOG: u32 = 31;
 /// The zstd crate gives only the name of an error, and not this code.
@@ -102,7 +103,7 @@ fn thin_plain(bundle: ByteRange<'_>, table: &Table, target: &Target) -> Result<V
     Ok(edits)
 }
 
-/// Returns the new bundle, if it is smaller than the old one.
+/// Returns the start of the new bundle, if that fits in the old one. The rest is zeros.
 fn thin_compressed(bundle: &CompressedBundle<'_>, target: &Target) -> Result<Option<Vec<u8>>> {
     // Version 1 does not state its length, so it is not known where a reader takes it to end.
     let kept = choose(&bundle.table, target)?.filter(|_| bundle.version > 1);
@@ -136,8 +137,17 @@ fn thin_compressed(bundle: &CompressedBundle<'_>, target: &Target) -> Result<Opt
     }
 
     let width = if bundle.version == 2 { 4 } else { 8 };
-    let length = (16 + 2 * width + data.len()) as u64;
-    if length > bundle.length || width == 4 && u32::try_from(size).is_err() {
+    // The bundle keeps its length. clang's bundler reads on to the next bundle whatever the header says,
+    // so zstd must be told to skip the zeros. zlib stops by itself.
+    let length = bundle.length;
+    let padding = bundle.data.len.checked_sub(data.len() as u64 + 8);
+    let Some(padding) = padding.and_then(|padding| u32::try_from(padding).ok()) else {
+        return Ok(None);
+    };
+    if bundle.method == ZSTD {
+        data.extend([SKIPPABLE_FRAME, padding].map(u32::to_le_bytes).concat());
+    }
+    if width == 4 && u32::try_from(size).is_err() {
         return Ok(None);
     }
     let fields = [(bundle.version, 2), (bundle.method, 2), (length, width), (size, width)];
