@@ -37,7 +37,7 @@ mod cli;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing {
-    pub use crate::format::fuzzing::{binary, blob, reference, sif, squashfs};
+    pub use crate::format::fuzzing::{binary, blob, reference, sif, squashfs, thin};
 }
 
 /// Runs imgbuild with this process's arguments.
